@@ -1,0 +1,23 @@
+# Functions for .ci/run and the test beds.
+
+# need COMMAND PACKAGE...: install Debian packages unless the command is there.
+need() {
+    command -v "$1" >/dev/null && return
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${@:2}"
+}
+
+# find_python VERSION: print the path of a Python that can make a venv, installing one if there is none.
+find_python() {
+    local version="$1" prefix="$CACHE/python$1" candidate
+    for candidate in "python$version" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$version".*/bin/python "$prefix/bin/python"; do
+        # Running it weeds out pyenv's shims for versions that are not selected.
+        "$candidate" -c 'import ensurepip, ssl, sys; print(sys.executable)' 2>/dev/null && return
+    done
+    if ! command -v micromamba >/dev/null; then
+        echo "Python $version was not found. Install it, or micromamba to fetch it." >&2
+        return 1
+    fi
+    micromamba create -y -q -p "$prefix" --override-channels -c conda-forge "python=$version" pip >&2 || return
+    echo "$prefix/bin/python"
+}

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.has-core
+	$(BIN)/cleanstop demo
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n auto -ra $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "cleanstop needs Python 3.11 or later. Name one: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-core: TARGET := .
+$(VENV)/.has-test: TARGET := .[test]
+$(VENV)/.has-lint: TARGET := .[test,lint]
+$(VENV)/.has-core $(VENV)/.has-test $(VENV)/.has-lint: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '$(TARGET)'
+	@touch $@

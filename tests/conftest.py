@@ -1,0 +1,88 @@
+import gc
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support.blocking import forbid_blocking_calls  # noqa: E402
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and isinstance(report.longrepr, tuple):
+        _require_testbed(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if report.skipped:
+        _require_testbed(report)
+    return report
+
+
+def _require_testbed(report):
+    reason = report.longrepr[2].removeprefix("Skipped: ")
+    if reason.startswith("testbed:") and os.environ.get("CLEANSTOP_REQUIRE_TESTBEDS") == "1":
+        report.outcome = "failed"
+        report.longrepr = f"CLEANSTOP_REQUIRE_TESTBEDS=1 forbids this skip: {reason}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, forbid_blocking_calls():
+        for name in list(os.environ):
+            if name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        netrc = tmp_path_factory.mktemp("netrc") / "empty"
+        netrc.touch()
+        patch.setenv("NETRC", str(netrc))
+        # Sets the imported modules aside, so that a collection after each test costs little.
+        gc.collect()
+        gc.freeze()
+        yield
+        gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _blame_leaks_on_this_test():
+    yield
+    gc.collect()
+
+
+@pytest.fixture
+def small_disk(tmp_path_factory):
+    """`small_disk(size)` mounts a real filesystem of that many bytes, and returns its folder."""
+    mounted = []
+
+    def mount(size=8 * 2**20):
+        if sys.platform != "linux":
+            pytest.skip("tmpfs exists only on Linux")
+        folder = tmp_path_factory.mktemp("disk")
+        command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+        try:
+            subprocess.run(command, check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("testbed: cannot mount a tmpfs; run as root, or under `unshare -rm`")
+        mounted.append(folder)
+        return folder
+
+    yield mount
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)

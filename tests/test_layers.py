@@ -1,0 +1,78 @@
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import cleanstop
+
+PACKAGE = Path(cleanstop.__file__).parent
+FLOORS = [
+    {"_core"},
+    {"_policies"},
+    {"fs"},
+    {"_temp"},
+    {"_stores"},
+    {"_ingest"},
+    {"mds", "sync", "testing"},
+    {"compat", "integrations"},
+    {"_cli"},
+    {"__init__", "__main__"},
+]
+FLOOR = {name: number for number, names in enumerate(FLOORS) for name in names}
+HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "obstore", "ray", "tqdm"}
+
+
+def imported_layers(source, package):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for name in names:
+            top, layer, *_ = [*name.split("."), ""]
+            if top == "cleanstop":
+                yield layer if layer in FLOOR else "__init__"
+
+
+def forbidden_imports(path, source):
+    own = path.parts[0].removesuffix(".py")
+    assert own in FLOOR, f"{own} has no floor: add it to FLOORS"
+    allowed = {own} | {name for name in FLOOR if FLOOR[name] < FLOOR[own]}
+    if FLOOR[own] > FLOOR["_ingest"]:
+        allowed.add("__init__")  # the upper floors may use the public names, as a user would
+    return set(imported_layers(source, ".".join(["cleanstop", *path.parts[:-1]]))) - allowed
+
+
+def test_no_layer_imports_from_above():
+    found = {
+        str(path): forbidden_imports(path.relative_to(PACKAGE), path.read_text(encoding="utf-8"))
+        for path in PACKAGE.rglob("*.py")
+    }
+    assert found
+    assert {name: layers for name, layers in found.items() if layers} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from .._temp import atomic_write",
+        "from .. import _temp",
+        "from cleanstop import atomic_write",
+        "def late():\n    import cleanstop._ingest.plan",
+    ],
+)
+def test_an_import_from_above_is_seen(source):
+    assert forbidden_imports(Path("fs/example.py"), source)
+
+
+def test_importing_the_package_loads_no_http_cloud_or_cli_library():
+    command = [sys.executable, "-c", "import sys, cleanstop; print(*sys.modules)"]
+    loaded = set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
+    assert "cleanstop" in loaded
+    assert not loaded & HEAVY
