@@ -12,9 +12,7 @@ import pytest
 from cleanstop import testing
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(
-    r"^(?: *<!-- needs: (?P<needs>[\w.]+) -->\s*\n)? *```python\n(?P<code>.*?)^ *```$", re.M | re.S
-)
+BLOCK = re.compile(r"^(?: *<!-- needs: (?P<needs>[\w.]+) -->\s*\n)? *```python\n(?P<code>.*?)^ *```$", re.M | re.S)
 
 # What the examples find at https://example.com/.
 SAMPLES = {

@@ -216,9 +216,7 @@ def test_put_stores_unless_refused(server, client):
     assert server.files == {"f": DATA, "length": DATA, "chunked": b"a" + DATA}
 
 
-@pytest.mark.parametrize(
-    "rest", [b"Content-Length: 9\r\n\r\nabc", b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n"]
-)
+@pytest.mark.parametrize("rest", [b"Content-Length: 9\r\n\r\nabc", b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n"])
 def test_a_broken_upload_is_recorded_but_not_stored(rest):
     with FlakyServer() as server, connect(server, b"PUT /f HTTP/1.1\r\n" + rest) as sock:
         sock.shutdown(socket.SHUT_WR)

@@ -40,9 +40,7 @@ class FlakyServer:
             it, so wait on this to check that a client left nothing open.
     """
 
-    def __init__(
-        self, files: Mapping[str, bytes] | None = None, *, ssl_context: ssl.SSLContext | None = None
-    ) -> None:
+    def __init__(self, files: Mapping[str, bytes] | None = None, *, ssl_context: ssl.SSLContext | None = None) -> None:
         self.requests: list[Request] = []
         self.stalled = threading.Event()
         self.idle = threading.Event()

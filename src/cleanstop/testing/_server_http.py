@@ -66,9 +66,7 @@ def _size(text: str, base: int) -> int:
     return size
 
 
-def send_reply(
-    connection: Connection, request: Request, reply: Reply, fault: Fault, stall: Callable[[], None]
-) -> bool:
+def send_reply(connection: Connection, request: Request, reply: Reply, fault: Fault, stall: Callable[[], None]) -> bool:
     """Send as much of `reply` as `fault` allows, and return whether the connection stays open."""
     size = len(reply.body)
     end = size if fault.cut_after is None else min(size, fault.cut_after)
@@ -88,9 +86,7 @@ def send_reply(
     return not reply.close
 
 
-def _send_body(
-    connection: Connection, request: Request, body: memoryview, chunked: bool, rate: float | None
-) -> None:
+def _send_body(connection: Connection, request: Request, body: memoryview, chunked: bool, rate: float | None) -> None:
     step = _PIECE if rate is None else max(1, int(min(_PIECE, rate / 50)))
     began = time.monotonic()
     for offset in range(0, len(body), step):

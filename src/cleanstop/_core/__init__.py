@@ -1,0 +1,1 @@
+"""Cancellation checks, the thread call that cannot be orphaned, errors and units."""

@@ -1,0 +1,91 @@
+"""The one check for "was I cancelled?", and the clock of the running loop.
+
+asyncio counts cancellation requests on the task; anyio and trio keep them in scopes; Ctrl-C may arrive as
+``KeyboardInterrupt``. Code that it interrupts can turn any of these into an ordinary error.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import anyio
+
+
+def native_task() -> asyncio.Task[Any] | None:
+    """The running asyncio task; None on trio and outside a loop."""
+    loop = asyncio._get_running_loop()
+    return None if loop is None else asyncio.current_task(loop)
+
+
+def now() -> float:
+    """The running loop's clock, which a test may have made virtual."""
+    task = native_task()
+    return anyio.current_time() if task is None else task.get_loop().time()
+
+
+async def stop_if_cancelled() -> None:
+    """Raise a cancellation that is waiting to be delivered. Yields to the loop only if there may be one."""
+    task = native_task()
+    if task is not None and task.cancelling():
+        await asyncio.sleep(0)
+    await anyio.lowlevel.checkpoint_if_cancelled()
+
+
+def was_cancelled(requests_before: int, error: BaseException | None, handling: BaseException | None) -> bool:
+    """Was the current task cancelled while it did the work that ended in ``error``?
+
+    ``requests_before`` is ``Task.cancelling()`` and ``handling`` is ``sys.exception()``, both from before
+    the work began. What they show belongs to a cancellation that the caller is already cleaning up after.
+    """
+    task = native_task()
+    if task is not None:
+        if sys.version_info < (3, 13):
+            for link in causes(error, handling):
+                if task.cancelling() > requests_before and _left_stale_request(link, task):
+                    task.uncancel()
+        if task.cancelling() > requests_before:
+            return True
+    return anyio.current_effective_deadline() == -math.inf or was_interrupted(error, handling)
+
+
+def was_interrupted(error: BaseException | None, handling: BaseException | None) -> bool:
+    """Did ``error`` take the place of a Ctrl-C or an exit?"""
+    return any(isinstance(link, KeyboardInterrupt | SystemExit) for link in causes(error, handling))
+
+
+def causes(error: BaseException | None, until: BaseException | None = None) -> Iterator[BaseException]:
+    """``error`` and all that led to it, each once, not going past ``until``."""
+    seen = {id(None), id(until)}
+    pending = [error]
+    while pending:
+        link = pending.pop()
+        if link is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            pending += (link.__context__, link.__cause__)
+
+
+def _left_stale_request(error: BaseException, task: asyncio.Task[Any]) -> bool:
+    """Before Python 3.13, a TaskGroup whose child fails while it waits in ``__aexit__`` cancels its own
+    task and never takes that back. The count alone looks like a real cancellation that a child masked,
+    so ask the group itself, which the frame that raised ``error`` still holds.
+    """
+    if not isinstance(error, BaseExceptionGroup) or (raised := error.__traceback__) is None:
+        return False
+    while raised.tb_next is not None:
+        raised = raised.tb_next
+    names = raised.tb_frame.f_locals
+    group = names.get("self")
+    if (
+        isinstance(group, asyncio.TaskGroup)
+        and getattr(group, "_parent_cancel_requested", False)
+        and getattr(group, "_parent_task", None) in (task, None)
+        and names.get("et") is None
+    ):
+        vars(group)["_parent_cancel_requested"] = False  # a nested policy sees the same error
+        return True
+    return False

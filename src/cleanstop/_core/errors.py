@@ -1,0 +1,81 @@
+"""The errors that cleanstop raises itself. All of them survive pickling."""
+
+from __future__ import annotations
+
+import errno
+from contextlib import suppress
+from typing import Any
+
+
+class CleanstopError(Exception):
+    """The base of cleanstop's own errors."""
+
+
+class SpaceError(CleanstopError, OSError):
+    """A write would pass ``max_bytes``, ``quota`` or ``min_free``, or the disk is full."""
+
+    def __init__(self, message: str) -> None:
+        OSError.__init__(self, errno.ENOSPC, message)
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.strerror,), vars(self)
+
+
+class SourceError(CleanstopError):
+    """A file could not be transferred. ``status`` is the HTTP status, if that was the cause."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SourceChanged(CleanstopError):
+    """The source changed while it was read, or cannot be shown to be the same."""
+
+
+class ChecksumError(CleanstopError):
+    """The source's bytes do not have the ``expected`` checksum or size, but the ``actual`` one."""
+
+    def __init__(self, message: str, expected: str | None = None, actual: str | None = None) -> None:
+        super().__init__(message)
+        self.expected = expected
+        self.actual = actual
+
+
+class ManifestError(CleanstopError, ValueError):
+    """A list of sources cannot be read. The message has the file, the line and the cause."""
+
+
+class ResultRejected(CleanstopError):
+    """``until`` accepted no result; ``result`` is the last one."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class UnusedRetryWarning(UserWarning):
+    """A retryable error left an ``async with retrying(...)`` block in which nothing was retried."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a note once, even to an error that is raised again and again or refuses attributes."""
+    if note not in getattr(error, "__notes__", ()):
+        with suppress(Exception):
+            error.add_note(note)
+
+
+def describe(error: BaseException) -> str:
+    """``ClassName: message``, for an error whose ``__str__`` may be empty or broken."""
+    name = type(error).__name__
+    try:
+        return f"{name}: {text}" if (text := str(error)) else name
+    except Exception:
+        return name
+
+
+def missing_extra(package: str, extra: str) -> str:
+    return f"{package} is needed for this but is not installed. Install it with: pip install 'cleanstop[{extra}]'"
