@@ -1,0 +1,68 @@
+"""What kind of function a decorator was given."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def _layers(fn: Any) -> Iterator[Any]:
+    """``fn``, and what it calls if it is a partial or a callable object."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    yield fn
+    if not inspect.isroutine(fn) and not isinstance(fn, type):
+        yield type(fn).__call__
+
+
+def is_async(fn: object) -> bool:
+    return callable(fn) and any(map(inspect.iscoroutinefunction, _layers(fn)))
+
+
+def may_return_awaitable(fn: Callable[..., Any]) -> bool:
+    """For a plain function: is it a lambda, a wrapper of an async one, or annotated to return an awaitable?"""
+    inner = next(_layers(fn))
+    returns = str(getattr(inner, "__annotations__", {}).get("return"))
+    return (
+        getattr(inner, "__name__", None) == "<lambda>"
+        or is_async(inspect.unwrap(inner))
+        or re.match(r"(<class ')?[\w.]*\b(Awaitable|Coroutine|Future|Task)\b", returns) is not None
+    )
+
+
+def name_of(fn: object) -> str:
+    inner = next(_layers(fn))
+    return str(getattr(inner, "__qualname__", type(inner).__qualname__))
+
+
+def require_function(fn: object, argument: str) -> None:
+    """Refuse what cannot be called afresh for each attempt."""
+    if inspect.iscoroutine(fn):
+        fn.close()  # spares the user a second message, that it was never awaited
+        raise TypeError(
+            f"{argument} must be a function, not the coroutine from calling {fn.__qualname__}(), which can run "
+            f"only once. Pass {fn.__name__} itself, and its arguments after it."
+        )
+    if not callable(fn):
+        raise TypeError(f"{argument} must be a function, not {fn!r}")
+
+
+def require_repeatable(fn: object) -> None:
+    require_function(fn, "fn")
+    if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in _layers(fn)):
+        raise TypeError(
+            f"{name_of(fn)} is a generator function, which fails only after it has returned. Use "
+            "`async with policy.iterate(factory) as items`, which carries on after the items already delivered."
+        )
+
+
+def decorate(fn: Any, wrap: Callable[[Any], Callable[..., Any]]) -> Any:
+    """``wrap(fn)`` with ``fn``'s name and signature, also above ``@staticmethod`` or ``@classmethod``."""
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(decorate(fn.__func__, wrap))
+    require_repeatable(fn)
+    # A callable object's attributes are its state, not metadata to copy.
+    return functools.update_wrapper(wrap(fn), fn, updated=("__dict__",) if inspect.isroutine(fn) else ())

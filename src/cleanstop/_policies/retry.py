@@ -1,0 +1,183 @@
+"""``retrying`` and the policy that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from types import TracebackType
+from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
+
+from .._core.units import Duration
+from . import loop
+from .backoff import Backoff
+from .block import RetryBlock, is_attempting, open_block
+from .callables import decorate, is_async, may_return_awaitable, require_repeatable
+from .classify import Match, On
+from .schedule import RetryEvent
+from .settings import Budget, Settings, check
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+Wait: TypeAlias = Duration | Callable[[int, Any], Duration]
+
+_BACKOFF = Backoff()
+
+
+class RetryPolicy:
+    """When and how to retry; made by ``retrying``. Immutable, so any number of tasks may share one."""
+
+    __slots__ = ("_given", "_settings")
+    _given: dict[str, Any]
+    _settings: Settings
+
+    def __init__(self, **arguments: Any) -> None:
+        if unknown := arguments.keys() - _DEFAULTS.keys():
+            raise TypeError(f"a retry policy has no argument {min(unknown)!r}; it has {', '.join(_DEFAULTS)}")
+        given = _DEFAULTS | arguments
+        for name in ("on", "match"):  # a list that the caller changes later, or an iterator
+            if isinstance(given[name], list | set) or hasattr(given[name], "__next__"):
+                given[name] = tuple(given[name])
+        object.__setattr__(self, "_given", given)
+        object.__setattr__(self, "_settings", check(given))
+
+    def replace(self, **changes: Any) -> RetryPolicy:
+        """A policy like this one, with some of ``retrying``'s arguments changed."""
+        return RetryPolicy(**self._given | changes)
+
+    async def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Retry ``fn(*args, **kwargs)``."""
+        require_repeatable(fn)
+        return await loop.run(loop.begin(self._settings, fn), fn, args, kwargs)  # type: ignore[no-any-return]
+
+    def __call__(self, fn: F, /) -> F:
+        """Decorate ``fn``. A plain function stays sync, unless it returns an awaitable."""
+        return decorate(fn, self._wrap)  # type: ignore[no-any-return]
+
+    def _wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        settings, begin, run = self._settings, loop.begin, loop.run
+
+        async def retried(*args: Any, **kwargs: Any) -> Any:
+            return await run(begin(settings, fn), fn, args, kwargs)
+
+        def retried_sync(*args: Any, **kwargs: Any) -> Any:
+            return loop.run_sync(loop.begin_sync(settings, fn), fn, args, kwargs)
+
+        if is_async(fn):
+            return retried
+        if not may_return_awaitable(fn):
+            loop.refuse_async_only(settings, fn)
+        return retried_sync
+
+    async def __aenter__(self) -> RetryBlock:
+        return RetryBlock(self, self._settings)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if (block := open_block(self)) is not None:
+            await block._exit(error)
+
+    def __aiter__(self) -> NoReturn:
+        raise TypeError(
+            "a policy is not iterable, since `break` could lose an error. Write "
+            "`async with retrying(...) as retry:` and inside it `async for attempt in retry:`."
+        )
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"a retry policy is immutable; use policy.replace({name}=...)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._given,)
+
+    def __repr__(self) -> str:
+        changed = (f"{name}={value!r}" for name, value in self._given.items() if value != _DEFAULTS[name])
+        return f"retrying({', '.join(changed)})"
+
+
+def _restore(given: dict[str, Any]) -> RetryPolicy:
+    return RetryPolicy(**given)
+
+
+def _defer_to_block(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Bare ``@retrying``: the policy of the block that the call runs in, else the default one."""
+    default = DEFAULT_POLICY._wrap(fn)
+
+    async def retried(*args: Any, **kwargs: Any) -> Any:
+        if (block := open_block()) is None:
+            return await default(*args, **kwargs)
+        return await (fn(*args, **kwargs) if is_attempting(block) else block(fn, *args, **kwargs))
+
+    def retried_sync(*args: Any, **kwargs: Any) -> Any:
+        if (block := open_block()) is None:
+            return default(*args, **kwargs)
+        if is_attempting(block):
+            return fn(*args, **kwargs)
+        return block._call_sync(fn, args, kwargs)
+
+    return retried if is_async(fn) else retried_sync
+
+
+@overload
+def retrying(
+    fn: None = None,
+    /,
+    *,
+    on: On | None = None,
+    match: Match | None = None,
+    until: Callable[[Any], object] | None = None,
+    attempts: int | None = 5,
+    wait: Wait = _BACKOFF,
+    timeout: Duration | None = None,
+    attempt_timeout: Duration | None = None,
+    budget: Budget | None = None,
+    cleanup: Callable[[], object] | None = None,
+    on_retry: Callable[[RetryEvent], object] | None = None,
+    name: str | None = None,
+) -> RetryPolicy: ...
+@overload
+def retrying(fn: F, /) -> F: ...
+def retrying(
+    fn: Any = None,
+    /,
+    *,
+    on: On | None = None,
+    match: Match | None = None,
+    until: Callable[[Any], object] | None = None,
+    attempts: int | None = 5,
+    wait: Wait = _BACKOFF,
+    timeout: Duration | None = None,
+    attempt_timeout: Duration | None = None,
+    budget: Budget | None = None,
+    cleanup: Callable[[], object] | None = None,
+    on_retry: Callable[[RetryEvent], object] | None = None,
+    name: str | None = None,
+) -> Any:
+    """A retry policy: a decorator, and an ``async with`` block. A cancelled task is never retried.
+
+    Args:
+        on: The errors to retry: a class, a tuple or list of them, or a predicate. None means ``transient``.
+        match: Substrings or compiled patterns, one of which the error's text must hold.
+        until: A test of the result. When attempts run out, ``ResultRejected`` has the last result.
+        attempts: The most attempts, the first included; None for no limit.
+        wait: A ``Backoff``, a duration, or ``wait(attempt_number, error)``. ``Retry-After`` is the least.
+        timeout: Bounds the whole call or block. Interrupts it, and raises ``TimeoutError``.
+        attempt_timeout: Bounds one attempt, which is then retried.
+        budget: A ``RetryBudget`` shared with other calls.
+        cleanup: Called, sync or async, after each failed attempt.
+        on_retry: Called, sync or async, with a ``RetryEvent`` before each wait.
+        name: For logs and events; by default the function's.
+
+    On giving up, the last error is raised as itself, with a note that says why.
+    """
+    given = {argument: value for argument, value in locals().items() if argument != "fn"}
+    if isinstance(fn, tuple | list) or (isinstance(fn, type) and issubclass(fn, BaseException)):
+        shown = getattr(fn, "__name__", "(...)")
+        raise TypeError(f"the errors to retry go by keyword: write retrying(on={shown})")
+    policy = RetryPolicy(**given)
+    if fn is None:
+        return policy
+    return decorate(fn, _defer_to_block) if given == _DEFAULTS else policy(fn)
+
+
+_DEFAULTS: dict[str, Any] = dict(retrying.__kwdefaults__ or {})
+DEFAULT_POLICY = RetryPolicy()

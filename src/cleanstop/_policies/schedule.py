@@ -1,0 +1,128 @@
+"""One call's retry state, and the decision after each failure. No I/O and no sleeping happen here.
+
+Invariant: once the task is cancelled, the decision is to stop, whatever the policy says.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import anyio
+
+from .._core import units
+from .._core.cancel import now, was_cancelled, was_interrupted
+from .._core.errors import add_note, describe
+from .._core.signals import logger, notify
+from .backoff import RETRY_AFTER_LIMIT, retry_after
+from .callables import name_of
+
+if TYPE_CHECKING:
+    from .settings import Settings
+
+GAVE_UP = "cleanstop: gave up"
+
+skipped_waits: ContextVar[list[float] | None] = ContextVar("cleanstop.skipped_waits", default=None)
+"""Where tests collect the waits that are then not waited."""
+
+
+@dataclass(frozen=True, slots=True)
+class RetryEvent:
+    """Attempt number ``attempt`` failed with ``error``, ``elapsed`` seconds in. The next follows in ``wait``."""
+
+    name: str
+    attempt: int
+    error: Exception
+    wait: float
+    elapsed: float
+
+
+class Schedule:
+    __slots__ = ("attempt", "deadline", "last", "requests", "settings", "spent", "started", "subject", "sync")
+
+    def __init__(
+        self, settings: Settings, subject: object, started: float, requests: int = 0, sync: bool = False
+    ) -> None:
+        self.settings = settings
+        self.subject = subject  # the function, or a name
+        self.started = started
+        self.requests = requests  # Task.cancelling() at the start
+        self.sync = sync
+        self.attempt = 1
+        self.spent = 0  # failures that count against `attempts`
+        self.deadline = started + settings.timeout
+        self.last = ""
+
+    @property
+    def name(self) -> str:
+        subject = self.subject
+        return self.settings.name or (subject if isinstance(subject, str) else name_of(subject))
+
+    def retryable(self, error: Exception) -> bool:
+        return self.settings.retryable(error)
+
+    def cancelled(self, error: BaseException | None, handling: BaseException | None) -> bool:
+        if self.sync:
+            return was_interrupted(error, handling)
+        return was_cancelled(self.requests, error, handling)
+
+    def decide(self, error: Exception, *, always: bool = False) -> RetryEvent | None:
+        """The retry that follows this failure, or None to give up. ``always`` skips ``on`` and ``match``."""
+        settings = self.settings
+        self.spent += 1
+        if not (always or self.retryable(error)):
+            if self.attempt > 1:
+                self.give_up(error, "this error is not retried")
+            return None
+        if self.spent >= settings.attempts:
+            self.give_up(error, "no attempts left")
+            return None
+        asked = retry_after(error)
+        if asked > RETRY_AFTER_LIMIT:
+            self.give_up(error, f"told to wait {asked:.0f} s (Retry-After), over the limit of 5 minutes")
+            return None
+        wait = max(asked, units.seconds(settings.wait(self.spent, error), "the result of wait"))
+        moment = time.monotonic() if self.sync else now()
+        if moment + wait >= min(self.deadline, math.inf if self.sync else anyio.current_effective_deadline()):
+            self.give_up(error, f"the next wait, of {wait:.3g} s, would pass the deadline")
+            return None
+        if settings.budget is not None and not settings.budget._spend():
+            self.give_up(error, "the retry budget is spent")
+            return None
+        self.last = describe(error) if settings.timeout < math.inf else ""
+        return RetryEvent(self.name, self.attempt, error, wait, moment - self.started)
+
+    def give_up(self, error: Exception, why: str) -> None:
+        add_note(error, f"{GAVE_UP} after {units.plural(self.attempt, 'attempt')}: {why}")
+        notify("give_up", name=self.name, attempt=self.attempt, error=error)
+
+    def announce(self, event: RetryEvent) -> float:
+        """Log the retry and count it. Returns the time to sleep."""
+        # As text: a handler that keeps records would otherwise keep every failed attempt's frames.
+        if logger.isEnabledFor(logging.WARNING):
+            message = "%s: attempt %d failed (%s); retrying in %.3g s"
+            logger.warning(message, event.name, event.attempt, describe(event.error), event.wait)
+        notify("retry", name=event.name, attempt=event.attempt, error=event.error, wait=event.wait)
+        self.attempt += 1
+        return self.real_wait(event.wait)
+
+    def real_wait(self, wait: float) -> float:
+        if (skipped := skipped_waits.get()) is None:
+            return wait
+        skipped.append(wait)
+        self.deadline -= wait
+        self.started -= wait
+        return 0.0
+
+    def timed_out(self) -> TimeoutError:
+        last = f" (last error: {self.last})" if self.last else ""
+        error = TimeoutError(f"{self.name} did not finish within timeout={self.settings.timeout:g} s{last}")
+        self.give_up(error, "out of time")
+        return error
+
+    def attempt_timed_out(self) -> TimeoutError:
+        return TimeoutError(f"{self.name} took longer than attempt_timeout={self.settings.attempt_timeout:g} s")
