@@ -1,1 +1,86 @@
 """Retries, temp files and dataset ingestion that stop when told and leave nothing behind."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._core.errors import (
+    ChecksumError,
+    CleanstopError,
+    ManifestError,
+    ResultRejected,
+    SourceChanged,
+    SourceError,
+    SpaceError,
+    UnusedRetryWarning,
+)
+from ._core.stop import check_cancelled
+from ._core.threads import run_in_thread
+from ._policies.backoff import Backoff
+from ._policies.classify import transient
+from ._policies.retry import RetryPolicy, retrying
+from ._policies.schedule import RetryEvent
+
+if TYPE_CHECKING:
+    from ._ingest.api import download, ingest, ingesting
+    from ._ingest.report import Event, IngestError, Report, Result
+    from ._ingest.source import Source
+    from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
+    from ._temp.manager import TempManager
+    from ._temp.sweep import sweep
+
+# Loaded on first use, so that a program that only retries pays only for that.
+_LAZY = {
+    "_ingest.api": ("download", "ingest", "ingesting"),
+    "_ingest.report": ("Event", "IngestError", "Report", "Result"),
+    "_ingest.source": ("Source",),
+    "_temp.api": ("atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"),
+    "_temp.manager": ("TempManager",),
+    "_temp.sweep": ("sweep",),
+}
+
+__all__ = [
+    "Backoff",
+    "ChecksumError",
+    "CleanstopError",
+    "Event",
+    "IngestError",
+    "ManifestError",
+    "Report",
+    "Result",
+    "ResultRejected",
+    "RetryEvent",
+    "RetryPolicy",
+    "Source",
+    "SourceChanged",
+    "SourceError",
+    "SpaceError",
+    "TempManager",
+    "UnusedRetryWarning",
+    "atomic_dir",
+    "atomic_path",
+    "atomic_write",
+    "check_cancelled",
+    "download",
+    "ingest",
+    "ingesting",
+    "retrying",
+    "run_in_thread",
+    "sweep",
+    "temp_dir",
+    "temp_file",
+    "transient",
+]
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name):
+        for module, names in _LAZY.items():
+            if name in names:
+                globals()[name] = value = getattr(importlib.import_module(f".{module}", __name__), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

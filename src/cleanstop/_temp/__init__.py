@@ -1,0 +1,1 @@
+"""Temp files and atomic writes that leave nothing behind."""

@@ -1,0 +1,56 @@
+"""A staged file whose every byte is counted."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import partial
+from typing import Any
+
+from ..fs._staging import StagedFile
+from ..fs._target import Target
+from .space import Space, full_disk_as_space_error
+
+
+class Draft(StagedFile):
+    """``what`` names the file in errors. Once committed, its bytes count against ``keeper``."""
+
+    def __init__(self, space: Space, what: str, *, durable: bool = True, keeper: Space | None = None) -> None:
+        super().__init__(durable=durable)
+        self.space = space
+        self.what = what
+        self.keeper = keeper
+        self._growing = threading.Lock()
+
+    def create(self, folder: str, **options: Any) -> None:
+        with full_disk_as_space_error(self.what):
+            super().create(folder, **options)
+
+    def grow(self, size: int) -> None:
+        with self._growing:
+            if size > self.space.used:
+                self.space.take(size - self.space.used, self.what)
+
+    def write_some(self, offset: int, data: memoryview) -> int:
+        self.grow(offset + len(data))
+        with full_disk_as_space_error(self.what):
+            return self.space.above_floor(self.folder, len(data), self.what, partial(super().write_some, offset, data))
+
+    def truncate(self, size: int) -> None:
+        self.space.take(size - self.space.used, self.what)
+        with full_disk_as_space_error(self.what):
+            os.ftruncate(self.fd, size)
+
+    def commit(self, target: Target, **options: Any) -> None:
+        try:
+            with full_disk_as_space_error(self.what):
+                super().commit(target, **options)
+        finally:
+            if self.committed:
+                self.space.settle(self.keeper, target.old.st_size if target.old else 0)
+
+    def discard(self, after: BaseException | None = None) -> None:
+        try:
+            super().discard(after)
+        finally:
+            self.space.release()

@@ -1,0 +1,136 @@
+"""Async files: aiofiles' classes, on our thread call, with small writes gathered."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiofiles.threadpool.binary import AsyncBufferedReader
+from aiofiles.threadpool.text import AsyncTextIOWrapper
+
+from .._core.cancel import stop_if_cancelled
+from .._core.errors import describe
+from .._core.threads import run_in_thread
+from ..fs._target import StrPath
+from .handle import Handle, TextFile
+
+T = TypeVar("T")
+
+_GATHER_BYTES = 512 << 10
+_GATHER_WRITES = 2048  # so that a loop of tiny writes lets other tasks run every few milliseconds
+
+
+class _Gatherer:
+    """Holds small writes back. aiofiles takes it for a loop, so every other call comes after them."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self.file: Any = handle.file
+        self.kind = str if isinstance(self.file, TextFile) else bytes
+        self.pending: deque[Any] = deque()
+        self.size = 0
+        self.room = min(_GATHER_BYTES, handle.draft.space.headroom)
+        self.unawaited = 0
+        handle.before_flush = self._finish
+
+    async def write(self, data: Any) -> int:
+        self.unawaited -= 1
+        await stop_if_cancelled()
+        if type(data) is not self.kind:
+            data = self._convert(data)
+        size = len(data)
+        if self.size + size > self.room or len(self.pending) >= _GATHER_WRITES or self.file.closed:
+            await self.run_in_executor(None, lambda: (self.file.write(data), self.file.flush()))
+        else:
+            self.pending.append(data)
+            self.size += size
+        return size
+
+    async def writelines(self, lines: Iterable[Any]) -> None:
+        self.unawaited -= 1
+        for line in lines:
+            self.unawaited += 1
+            await self.write(line)
+
+    def _convert(self, data: Any) -> Any:
+        if isinstance(data, str) != (self.kind is str):
+            other = "a binary mode such as 'wb'" if self.kind is str else "a text mode such as 'w'"
+            raise TypeError(f"this file takes {self.kind.__name__}, not {type(data).__name__}; open it in {other}")
+        if isinstance(data, str):
+            return data
+        view = memoryview(data)
+        # The caller may reuse a buffer once write returns, so what we hold back is a copy.
+        return view.cast("B") if view.nbytes > _GATHER_BYTES and view.c_contiguous else view.tobytes()
+
+    async def run_in_executor(self, executor: None, fn: Callable[[], T]) -> T:
+        self.size = 0
+        return await run_in_thread(self._after_pending, fn)
+
+    def _after_pending(self, fn: Callable[[], T]) -> T:
+        with self.handle.lock:
+            self._write_pending()
+            result = fn()
+            self.room = min(_GATHER_BYTES, self.handle.draft.space.headroom)
+            return result
+
+    def _write_pending(self) -> None:
+        if batch := [self.pending.popleft() for _ in range(len(self.pending))]:
+            try:
+                self.file.write(self.kind().join(batch))
+            except BaseException as error:  # these writes had already returned as successes
+                self.handle.spoil(describe(error))
+                raise
+
+    def _finish(self) -> None:
+        if self.unawaited:
+            raise RuntimeError(
+                f"{self.handle.draft.what} is not kept, because a write() to it was never awaited. Code that is "
+                "not async, such as pickle.dump(x, f), needs a path: use `async with atomic_path(path) as tmp`."
+            )
+        self._write_pending()
+        self.size = 0
+
+
+class _TempFile:
+    _gatherer: _Gatherer
+
+    @property
+    def path(self) -> Path:
+        """Where a ``temp_file`` is, until it is committed. Await ``flush()`` before others read it."""
+        return self._gatherer.handle.path
+
+    @property
+    def committed(self) -> bool:
+        """Has the file taken its final name? A cancellation can arrive just after it has."""
+        return self._gatherer.handle.draft.committed
+
+    async def commit(self, dest: StrPath, overwrite: bool = True, durable: bool = True) -> None:
+        """Close a ``temp_file`` and move it to ``dest`` atomically, from another filesystem too."""
+        await run_in_thread(self._gatherer.handle.commit_to, dest, overwrite, durable)
+
+    # These two are not `async def`, so that a call that nobody awaits is noticed.
+    def write(self, data: Any, /) -> Coroutine[Any, Any, int]:
+        """Write ``data``. A cancellation point."""
+        self._gatherer.unawaited += 1
+        return self._gatherer.write(data)
+
+    def writelines(self, lines: Iterable[Any], /) -> Coroutine[Any, Any, None]:
+        self._gatherer.unawaited += 1
+        return self._gatherer.writelines(lines)
+
+
+class AsyncBinaryFile(_TempFile, AsyncBufferedReader):
+    """A binary temp file, with aiofiles' interface."""
+
+
+class AsyncTextFile(_TempFile, AsyncTextIOWrapper):
+    """A text temp file, with aiofiles' interface."""
+
+
+def wrap(handle: Handle) -> Any:
+    gatherer: Any = _Gatherer(handle)
+    file = (AsyncTextFile if gatherer.kind is str else AsyncBinaryFile)(gatherer.file, loop=gatherer, executor=None)
+    file._gatherer = gatherer
+    return file

@@ -1,0 +1,127 @@
+"""``TempManager``: many temp files under one quota and one lifetime."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, Self, overload
+
+from .._core.stop import cleaning_up
+from .._core.threads import entered_in_thread, run_in_thread, run_to_completion
+from .._core.units import Size
+from ..fs._locks import CLEANUP_GRACE
+from ..fs._target import StrPath
+from . import blocking
+from .api import BinaryMode, TextMode, opened
+from .files import AsyncBinaryFile, AsyncTextFile
+from .handle import Handle
+from .space import MinFree, Space, unwatch, watch
+
+
+class TempManager:
+    """Temp files and folders in ``dir`` that share a ``quota``. All are gone when its block ends."""
+
+    def __init__(self, dir: StrPath | None = None, *, quota: Size | None = None, min_free: MinFree = "auto") -> None:
+        self._dir = dir
+        self._space = Space(limit=quota, min_free=min_free)
+        self._root: str | None = None
+        self._lock = threading.Lock()
+        self._owned: dict[ExitStack[Any], None] = {}
+        self._files: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @property
+    def used(self) -> int:
+        """The bytes in its files, and in what cleanstop wrote beneath its folders."""
+        gathered = (file._gatherer.size for file in self._files if not file.closed)
+        return self._space.used + sum(gathered)
+
+    async def __aenter__(self) -> Self:
+        if self._root is not None:
+            raise RuntimeError("this TempManager is already open; share it inside its one `async with` block")
+        self._root = await run_in_thread(blocking.temp_root, self._dir)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await run_to_completion(self._close, error)
+
+    def _close(self, error: BaseException | None) -> None:
+        with self._lock, cleaning_up(error, CLEANUP_GRACE), ExitStack() as everything:
+            self._root = None
+            while self._owned:
+                everything.push(self._owned.popitem()[0])
+
+    @overload
+    def file(
+        self, mode: BinaryMode = "w+b", *, suffix: str = "", max_bytes: Size | None = None, keep: bool = False
+    ) -> AbstractAsyncContextManager[AsyncBinaryFile]: ...
+    @overload
+    def file(
+        self,
+        mode: TextMode,
+        *,
+        suffix: str = "",
+        encoding: str | None = None,
+        newline: str | None = None,
+        max_bytes: Size | None = None,
+        keep: bool = False,
+    ) -> AbstractAsyncContextManager[AsyncTextFile]: ...
+    @asynccontextmanager
+    async def file(
+        self,
+        mode: str = "w+b",
+        *,
+        suffix: str = "",
+        encoding: str | None = None,
+        newline: str | None = None,
+        max_bytes: Size | None = None,
+        keep: bool = False,
+    ) -> AsyncIterator[Any]:
+        """A ``temp_file``. With ``keep``, one whose block ends cleanly lives as long as the manager."""
+        life = blocking.temp_file(mode, self._root, suffix, encoding, newline, max_bytes, None, self._space)
+        async with opened(self._file(life, keep)) as file:
+            self._files.add(file)
+            yield file
+
+    def directory(self) -> AbstractAsyncContextManager[Path]:
+        """A ``temp_dir``. What cleanstop writes beneath it counts towards ``used`` and the quota."""
+        return entered_in_thread(self._directory())
+
+    @contextmanager
+    def _file(self, life: Any, keep: bool) -> Iterator[Handle]:
+        with self._own(life) as (stack, handle):
+            yield handle
+            if keep and not handle.draft.committed:
+                handle.finish()
+                handle.draft.close()
+                kept = Space(self._space)
+                self._watch(stack, handle.path, kept)
+                handle.draft.space.settle(kept)
+                self._owned[stack.pop_all()] = None
+
+    @contextmanager
+    def _directory(self) -> Iterator[Path]:
+        with self._own(blocking.temp_dir(self._root)) as (stack, folder):
+            self._watch(stack, folder, Space(self._space))
+            yield folder
+
+    def _watch(self, stack: ExitStack[Any], path: Path, space: Space) -> None:
+        stack.callback(unwatch, watch(str(path), space))
+
+    @contextmanager
+    def _own(self, life: Any) -> Iterator[tuple[ExitStack[Any], Any]]:
+        """Enter ``life``, to end with this block or with the manager, whichever comes first."""
+        stack: ExitStack[Any] = ExitStack()
+        try:
+            with self._lock:
+                if self._root is None:
+                    raise RuntimeError("this TempManager is not open: write `async with TempManager() as temps:`")
+                self._owned[stack] = None
+                value = stack.enter_context(life)
+            yield stack, value
+        finally:
+            stack.__exit__(*sys.exc_info())
+            self._owned.pop(stack, None)

@@ -1,0 +1,184 @@
+"""Quotas and the free-space floor. Bytes are counted before they are written, from any thread."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeAlias, TypeVar
+
+from .._core import units
+from .._core.errors import SpaceError
+from .._core.units import format_size
+from ..fs._system import disk_space
+from ..fs._tree import tree_size
+
+T = TypeVar("T")
+MinFree: TypeAlias = units.Size | Literal["auto"] | None
+
+_SMALL = 1 << 20
+_BLOCK = 4096  # what a write may take beyond its length
+_FAR_FROM_FLOOR = 512 << 20  # more than all our threads can have in flight
+_DISK_FULL = (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC))
+
+_counting = threading.RLock()
+_near_floor = threading.Lock()
+_watched: dict[str, Space] = {}
+
+
+class Space:
+    """The bytes of one file, folder, manager or run. They count against the spaces ``within`` which it lies."""
+
+    def __init__(
+        self,
+        *within: Space | None,
+        limit: units.Size | None = None,
+        name: str = "quota",
+        min_free: MinFree = None,
+    ) -> None:
+        self.name = name
+        self.limit = None if limit is None else units.size(limit, name)
+        self.auto = min_free == "auto"
+        self.min_free = 0 if self.auto or min_free is None else units.size(min_free, "min_free")
+        self.used = 0
+        self._finished = 0  # the part of `used` that is in whole files, which the user may delete
+        self._watched = False
+        self._outer: list[Space] = []
+        for space in within:
+            self.join(space)
+
+    def join(self, outer: Space | None) -> None:
+        """Lie within ``outer`` too. Only for a space that is still empty."""
+        if outer is not None:
+            self._outer += [space for space in (outer, *outer._outer) if space not in self._outer]
+
+    @property
+    def headroom(self) -> float:
+        spaces = (self, *self._outer)
+        return min((space.limit - space.used for space in spaces if space.limit is not None), default=float("inf"))
+
+    def take(self, amount: int, what: str) -> None:
+        """Count ``amount`` more bytes, or raise ``SpaceError``. A negative amount gives bytes back."""
+        with _counting:
+            if amount > 0:
+                self.check_quota(amount, what)
+            self._add(amount)
+
+    def check_quota(self, amount: int, what: str) -> None:
+        for space in (self, *self._outer):
+            if space.limit is not None and space.used + amount > space.limit:
+                space._recount()
+                if space.used + amount > space.limit:
+                    raise SpaceError(
+                        f"{what} needs at least {format_size(space.used + amount)} in all, but {space.name} is "
+                        f"{format_size(space.limit)}. Raise {space.name}, or write less."
+                    )
+
+    def check_move(self, keeper: Space | None, what: str) -> None:
+        """Raise ``SpaceError`` unless these bytes fit in ``keeper``, where they do not count already."""
+        if keeper is not None and set(keeper._outer).isdisjoint(self._outer):
+            keeper.check_quota(self.used, what)
+
+    def floor_only(self) -> Space:
+        """An empty space with the same floor and no quota."""
+        spaces = (self, *self._outer)
+        other = Space(min_free=max(space.min_free for space in spaces))
+        other.auto = any(space.auto for space in spaces)
+        return other
+
+    def release(self) -> None:
+        """The bytes are gone from the disk."""
+        with _counting:
+            self._add(-self.used, -self._finished)
+
+    def settle(self, keeper: Space | None, replaced: int = 0) -> None:
+        """The bytes are a whole file now, in place of ``replaced`` bytes, and count against ``keeper`` alone."""
+        with _counting:
+            amount = self.used
+            self.release()
+            if keeper is not None:
+                keeper._add(amount, amount)
+                if keeper._watched:
+                    gone = min(replaced, keeper._finished - amount)
+                    keeper._add(-gone, -gone)
+
+    def _add(self, amount: int, finished: int = 0) -> None:
+        for space in (self, *self._outer):
+            space.used += amount
+            space._finished += finished
+
+    def _recount(self) -> None:
+        """Stop counting files that have been deleted."""
+        for path, space in list(_watched.items()):
+            if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
+                space._add(-gone, -gone)
+
+    def check_disk(self, folder: str, amount: int, what: str) -> float:
+        """Raise ``SpaceError`` unless ``amount`` fits above the floor. Returns what would be left above it."""
+        spaces = (self, *self._outer)
+        floor = max(space.min_free for space in spaces)
+        auto = any(space.auto for space in spaces) and max(amount, *(space.used for space in spaces)) >= _SMALL
+        free, total = disk_space(folder) if floor or auto else (0, 0)
+        if not total:
+            return float("inf")
+        if auto:
+            floor = max(floor, min(1 << 30, total // 20))
+        if (spare := free - floor - amount - _BLOCK) < 0:
+            raise SpaceError(
+                f"{what} needs at least {format_size(amount)} more, but {folder} has {format_size(free)} free and "
+                f"min_free keeps {format_size(floor)} of that. Free {format_size(-spare)} or more, choose another "
+                "disk, or lower min_free."
+            )
+        return spare
+
+    def above_floor(self, folder: str, amount: int, what: str, write: Callable[[], T]) -> T:
+        """Call ``write``, which takes ``amount`` bytes, if that leaves ``min_free``."""
+        if self.check_disk(folder, amount, what) > _FAR_FROM_FLOOR:
+            return write()
+        with _near_floor:  # or several writers would each find room for one
+            self.check_disk(folder, amount, what)
+            return write()
+
+
+def watch(path: str, space: Space) -> str:
+    """From now on, our writes at or beneath ``path`` count against ``space``. Returns the key for ``unwatch``."""
+    space._watched = True
+    _watched[key := os.path.realpath(path)] = space
+    return key
+
+
+def unwatch(key: str) -> None:
+    _watched.pop(key).release()
+
+
+def space_at(path: str) -> Space | None:
+    """The watched space that ``path`` lies in, if any."""
+    if not _watched:
+        return None
+    path = os.path.realpath(path)
+    while (space := _watched.get(path)) is None and path != (parent := os.path.dirname(path)):
+        path = parent
+    return space
+
+
+@contextmanager
+def full_disk_as_space_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DISK_FULL or isinstance(error, SpaceError):
+            raise
+        raise SpaceError(
+            f"The disk is full, so {what} cannot be written. Free space or choose another disk."
+        ) from error
+
+
+def _forget_parent() -> None:
+    global _counting, _near_floor  # a thread that held one did not come along
+    _counting, _near_floor = threading.RLock(), threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

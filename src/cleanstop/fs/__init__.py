@@ -1,0 +1,1 @@
+"""File operations that wait out locks."""

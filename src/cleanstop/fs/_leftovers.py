@@ -1,0 +1,83 @@
+"""Temp names, and getting rid of what bears them.
+
+Format 1 is ``.cleanstop-1-KIND-STAMP-RANDOM`` and then any suffix. KIND is ``t`` for what may be deleted once
+its owner is dead, and ``a`` for a folder that holds another one, set aside under its own name.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import re
+import warnings
+from contextlib import suppress
+
+from .._core.signals import logger, notify
+from .._core.stop import cleaning_up
+from .._core.threads import stop_threads
+from . import _owners
+from ._locks import CLEANUP_GRACE, patiently
+from ._tree import remove_any
+
+PREFIX = ".cleanstop-"
+TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[ta])-(?P<owner>{_owners.STAMP})-[0-9a-f]{{12}}")
+
+_ours: set[str] = set()
+
+
+def new_path(folder: str, suffix: str = "", *, kind: str = "t") -> str:
+    """A fresh temp name, which goes at exit at the latest. It is on the list before anything bears it."""
+    path = os.path.join(folder, f"{PREFIX}1-{kind}-{_owners.stamp()}-{os.urandom(6).hex()}{suffix}")
+    _ours.add(path)
+    return path
+
+
+def forget(path: str) -> None:
+    _ours.discard(path)
+
+
+def dispose(path: str) -> None:
+    """Remove a temp file or folder, but first put back what was set aside in it, if its name is free."""
+    name = TEMP_NAME.match(os.path.basename(path))
+    if name and name["kind"] == "a" and os.path.isdir(path) and not os.path.islink(path):
+        for child in os.listdir(path):
+            if not os.path.lexists(home := os.path.join(os.path.dirname(path), child)):
+                patiently(os.rename, os.path.join(path, child), home)
+    remove_any(path)
+
+
+def discard(path: str, after: BaseException | None = None) -> None:
+    """``dispose`` as clean-up: it finishes though cancelled, and warns rather than hide the error ``after``."""
+    if path not in _ours:  # done already, or inherited through fork
+        return
+    try:
+        with cleaning_up(after, CLEANUP_GRACE):
+            dispose(path)
+    except (OSError, asyncio.CancelledError) as error:
+        notify("cleanup", outcome="left")
+        cause = str(error) or "another process holds it"
+        warn(f"could not remove {path} ({cause}). It goes when this process exits, or with `cleanstop sweep`.")
+    else:
+        forget(path)
+        notify("cleanup", outcome="removed")
+
+
+def warn(message: str) -> None:
+    logger.warning("%s", message)
+    with suppress(RuntimeWarning):  # as an error it would cut the clean-up short
+        warnings.warn(f"cleanstop {message}", RuntimeWarning, stacklevel=2)
+
+
+@atexit.register
+def _discard_all() -> None:
+    """For what was locked, and for what a repeated Ctrl-C kept the loop from cleaning up."""
+    stop_threads()
+    with cleaning_up(SystemExit(), CLEANUP_GRACE):
+        for path in list(_ours):
+            with suppress(OSError, asyncio.CancelledError):
+                dispose(path)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ours.clear)

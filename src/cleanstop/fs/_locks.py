@@ -1,0 +1,51 @@
+"""Wait out the short locks that virus scanners and indexers take on Windows."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from .._core import units
+from .._core.errors import add_note
+from .._core.signals import logger
+from .._policies import loop
+from .._policies.backoff import Backoff
+from .._policies.classify import file_locked
+from .._policies.schedule import RetryEvent, Schedule
+from .._policies.settings import Settings
+
+T = TypeVar("T")
+
+LOCK_TIMEOUT = 30
+CLEANUP_GRACE = 2.0
+"""How long clean-up after a cancellation waits for a lock."""
+
+_SETTINGS = Settings(file_locked, math.inf, Backoff(initial=0.002, cap=0.25), timeout=LOCK_TIMEOUT)
+
+
+class _LockWait(Schedule):
+    def announce(self, event: RetryEvent) -> float:
+        if self.attempt == 1:
+            logger.info("waiting for a file lock: %s", str(event.error))
+        self.attempt += 1
+        return event.wait
+
+    def give_up(self, error: Exception, why: str) -> None:
+        if file_locked(error):
+            add_note(
+                error,
+                f"cleanstop: waited {time.monotonic() - self.started:.1f} s for the file to be released. A virus "
+                "scanner, a search indexer, a sync client or a handle that this program left open usually holds "
+                "such files: close it, exclude the folder from scanning, or raise lock_timeout.",
+            )
+
+
+def patiently(fn: Callable[..., T], *args: Any, lock_timeout: units.Duration = LOCK_TIMEOUT, **kwargs: Any) -> T:
+    """Call ``fn``, again while a file is locked. Blocks; a cancellation ends the wait."""
+    settings = _SETTINGS
+    if lock_timeout != LOCK_TIMEOUT:
+        settings = replace(settings, timeout=units.seconds(lock_timeout, "lock_timeout"))
+    return loop.run_sync(_LockWait(settings, fn, time.monotonic(), sync=True), fn, args, kwargs)  # type: ignore[no-any-return]

@@ -1,0 +1,129 @@
+"""System calls that the standard library lacks, or that differ between platforms."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+O_BINARY: int = getattr(os, "O_BINARY", 0)
+# An unnamed file gets its name through /proc.
+O_TMPFILE: int = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
+
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM})
+
+
+@functools.cache
+def _libc(name: str) -> Any:
+    if sys.platform == "win32":
+        return None
+    try:
+        import ctypes
+
+        return getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    except (ImportError, OSError):
+        return None
+
+
+def _succeeded(result: int, *paths: Any) -> bool:
+    """False if the filesystem does not know the call; any other failure is raised."""
+    import ctypes
+
+    if result != 0 and (code := ctypes.get_errno()) not in UNSUPPORTED:
+        raise OSError(code, os.strerror(code), *paths)
+    return result == 0
+
+
+def _rename(source: str, target: str, *, linux: int, macos: int) -> bool:
+    old, new = os.fsencode(source), os.fsencode(target)
+    if call := _libc("renameat2"):
+        return _succeeded(call(-100, old, -100, new, linux), source, None, target)  # -100 is AT_FDCWD
+    if call := _libc("renamex_np"):
+        return _succeeded(call(old, new, macos), source, None, target)
+    return False
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two names atomically. False if the system cannot."""
+    return _rename(first, second, linux=2, macos=2)
+
+
+def rename_new(source: str, target: str) -> None:
+    """Rename, or raise ``FileExistsError``; atomically wherever the system offers a way."""
+    if sys.platform == "win32":
+        return os.rename(source, target)  # never replaces
+    if _rename(source, target, linux=1, macos=4):
+        return None
+    try:
+        os.link(source, target)  # NFS has no flags for rename, but this is atomic there
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    else:
+        return os.unlink(source)
+    if os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+    return os.rename(source, target)
+
+
+def sync(fd: int) -> None:
+    """Force a file to the medium."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # network filesystems refuse it
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # here fsync stops at the drive's cache
+            return
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+
+
+def sync_folder(path: str) -> None:
+    """Make a rename in ``path`` survive a power cut. Windows has no such call."""
+    if sys.platform != "win32":
+        with suppress(PermissionError):  # a folder that we may write but not read
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                sync(fd)
+            finally:
+                os.close(fd)
+
+
+def write_back(fd: int) -> bool:
+    """Wait for the last write-back and start the next, so that little is left to sync. False if we cannot."""
+    if (call := _libc("sync_file_range")) is None:
+        return False
+    import ctypes
+
+    whole = ctypes.c_int64(0)
+    return _succeeded(call(fd, whole, whole, 3))  # WAIT_BEFORE | WRITE
+
+
+def disk_space(folder: str) -> tuple[int, int]:
+    """The free and the total bytes of a filesystem. Those that cannot tell give a total of 0."""
+    try:
+        if sys.platform == "win32":
+            import shutil
+
+            usage = shutil.disk_usage(folder)
+            return usage.free, usage.total
+        info = os.statvfs(folder)
+    except OSError:
+        return 0, 0
+    return info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize
+
+
+def umask() -> int:
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"Umask:"):
+                return int(line.split()[1], 8)
+    mask = os.umask(0o077)  # the only other way to read it; other threads get private files for an instant
+    os.umask(mask)
+    return mask

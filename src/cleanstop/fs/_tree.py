@@ -1,0 +1,61 @@
+"""Walk, measure and remove folder trees. Nothing here follows a link."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from .._core.stop import check_cancelled
+from .._core.units import Duration
+from ._locks import LOCK_TIMEOUT, patiently
+
+
+def is_real_folder(info: os.stat_result) -> bool:
+    """A folder, and not a link or Windows junction to one."""
+    return stat.S_ISDIR(info.st_mode) and getattr(info, "st_reparse_tag", 0) != 0xA0000003
+
+
+def walk(top: str, entering: Callable[[str], object] | None = None) -> Iterator[tuple[str, os.stat_result]]:
+    """``top`` and all beneath it, children before their folder. Stops between entries when cancelled."""
+    pending: list[tuple[str, os.stat_result | None]] = [(top, None)]
+    while pending:
+        check_cancelled()
+        path, info = pending.pop()
+        if info is None:
+            try:
+                info = patiently(os.lstat, path)
+                if is_real_folder(info):
+                    if entering is not None:
+                        entering(path)
+                    children = patiently(os.listdir, path)
+                    pending += [(path, info), *((os.path.join(path, name), None) for name in children)]
+                    continue
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        yield path, info
+
+
+def tree_size(top: str) -> int:
+    return sum(info.st_size for _, info in walk(top) if stat.S_ISREG(info.st_mode))
+
+
+def remove_any(top: str, lock_timeout: Duration = LOCK_TIMEOUT) -> None:
+    """Remove a file or a tree that we made, whatever modes it was given, if it is there."""
+    for path, info in walk(top, _open_up):
+        remove_entry(path, info, lock_timeout)
+
+
+def remove_entry(path: str, info: os.stat_result, lock_timeout: Duration) -> None:
+    with suppress(FileNotFoundError):
+        if sys.platform == "win32" and not info.st_mode & stat.S_IWRITE and not stat.S_ISLNK(info.st_mode):
+            os.chmod(path, stat.S_IWRITE)  # Windows will not delete what is read-only
+        patiently(os.rmdir if stat.S_ISDIR(info.st_mode) else os.unlink, path, lock_timeout=lock_timeout)
+
+
+def _open_up(folder: str) -> None:
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        with suppress(OSError):
+            os.chmod(folder, 0o700)
