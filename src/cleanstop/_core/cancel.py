@@ -7,9 +7,11 @@ asyncio counts cancellation requests on the task; anyio and trio keep them in sc
 from __future__ import annotations
 
 import asyncio
+import inspect
 import math
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import anyio
@@ -83,9 +85,24 @@ def _left_stale_request(error: BaseException, task: asyncio.Task[Any]) -> bool:
     if (
         isinstance(group, asyncio.TaskGroup)
         and getattr(group, "_parent_cancel_requested", False)
-        and getattr(group, "_parent_task", None) in (task, None)
+        and _belongs_to(task, group, raised.tb_frame)
         and names.get("et") is None
     ):
         vars(group)["_parent_cancel_requested"] = False  # a nested policy sees the same error
         return True
     return False
+
+
+def _belongs_to(task: asyncio.Task[Any], group: asyncio.TaskGroup, frame: FrameType) -> bool:
+    """Did ``group`` run in the current task, rather than in another whose error this one awaited?"""
+    if (parent := getattr(group, "_parent_task", None)) is not None:
+        return parent is task
+    # Later 3.12 releases forget the parent on exit, but the finished frame still knows its callers.
+    return not set(_coroutine_frames(frame)).isdisjoint(_coroutine_frames(sys._getframe()))
+
+
+def _coroutine_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if frame.f_code.co_flags & inspect.CO_COROUTINE:
+            yield frame
+        frame = frame.f_back

@@ -38,6 +38,18 @@ class Pool:
 
     def submit(self, job: Job, *, urgent: bool) -> None:
         """Run ``job``; if every thread is busy, queue it unless it is ``urgent``."""
+        try:
+            self._hand_over(job, urgent)
+            return
+        except RuntimeError:
+            # No thread can start: the system is out of them, or this is an exit hook on Python 3.12.
+            # Blocking the loop is better than losing clean-up or a last checkpoint.
+            if not urgent and threading.main_thread().is_alive():
+                raise
+        job.run()
+        job.announce()
+
+    def _hand_over(self, job: Job, urgent: bool) -> None:
         with self._lock:
             if self._idle:
                 worker = self._idle.pop()

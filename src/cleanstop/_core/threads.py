@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
@@ -93,6 +94,8 @@ class ThreadCall(Generic[T]):
     def run(self) -> None:
         try:
             self._context.run(current_flag.set, self._flag)
+            if (sniffio := sys.modules.get("sniffio")) is not None:  # or the thread would seem to run a loop
+                self._context.run(sniffio.current_async_library_cvar.set, None)
             self._value = self._context.run(self._fn)
         except BaseException as error:
             self._error = error

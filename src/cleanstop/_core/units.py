@@ -49,7 +49,7 @@ def count(value: Any, name: str, low: int = 1) -> int:
 def size(value: Any, name: str) -> int:
     """Bytes, from a number or text: ``10GB`` is 10**10; ``10GiB`` and ``10G`` are binary."""
     if not isinstance(value, str):
-        return count(int(value) if isinstance(value, float) and math.isfinite(value) else value, name, 0)
+        return count(math.floor(value) if isinstance(value, float) and math.isfinite(value) else value, name, 0)
     match = re.fullmatch(_SIZE, "".join(value.lower().split()), re.ASCII)
     if not match or not (match[1] or match[2]):
         raise ValueError(f"{name} must be a size such as 4096, '500MB' or '1.5GiB', not {value!r}")

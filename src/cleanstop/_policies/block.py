@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
-from .._core.cancel import causes, now, stop_if_cancelled
+from .._core.cancel import causes, native_task, now, stop_if_cancelled
 from .._core.errors import UnusedRetryWarning, add_note
 from .._core.tasks import reraise
 from . import loop
@@ -42,7 +42,8 @@ class RetryBlock:
 
     def __init__(self, policy: object, settings: Settings) -> None:
         self._policy = policy
-        self._whole = Schedule(settings, "the retrying block", now())
+        task = native_task()
+        self._whole = Schedule(settings, "the retrying block", now(), task.cancelling() if task else 0)
         self._sync_deadline = time.monotonic() + settings.timeout
         # Each use has its own counters, but the time-out is the block's, once.
         self._settings = replace(settings, timeout=math.inf)
@@ -98,16 +99,25 @@ class RetryBlock:
         if _innermost.get() is self:
             _innermost.set(self._outer)
         left, self._loops = self._loops, []
-        if self._scope is not None:
-            kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
-            if self._scope.__exit__(kind, error, traceback):
-                raise self._whole.timed_out() from None
+        if _expired(self._scope, error):
+            raise self._whole.timed_out() from None
         if error is None and left:
             await left[0].abandon()
-        if isinstance(error, Exception) and not _was_attempted(error) and self._settings.retryable(error):
+        if not isinstance(error, Exception) or self._whole.cancelled(error, None):
+            return
+        if not _was_attempted(error) and self._settings.retryable(error):
             add_note(error, _HOW)
             if not self._used:
                 warnings.warn(_HOW, UnusedRetryWarning, stacklevel=3)
+
+
+def _expired(scope: anyio.CancelScope | None, error: BaseException | None) -> bool:
+    """Leave ``scope``. Was ``error`` its own cancellation?"""
+    if scope is None:
+        return False
+    kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
+    scope.__exit__(kind, error, traceback)  # on trio, this returns True after a success too
+    return scope.cancelled_caught
 
 
 def _was_attempted(error: BaseException) -> bool:
@@ -163,13 +173,13 @@ class Attempt:
     ) -> bool:
         self._marked.__exit__(None, None, None)
         schedule = self._attempts.schedule
-        timed_out = self._scope is not None and bool(self._scope.__exit__(kind, error, traceback))
-        if timed_out:
+        if timed_out := _expired(self._scope, error):
             error = schedule.attempt_timed_out()
-        if not isinstance(error, Exception) or (schedule.cancelled(error, self._handling) and not timed_out):
+        if not isinstance(error, Exception):
             return False
-        event = schedule.decide(error, always=timed_out)
-        if event is None and schedule.settings.cleanup is None:
+        cancelled = schedule.cancelled(error, self._handling)
+        event = None if cancelled else schedule.decide(error, always=timed_out)
+        if cancelled or (event is None and schedule.settings.cleanup is None):
             if timed_out:
                 raise error from None
             return False
@@ -201,6 +211,7 @@ class _Attempts:
         else:
             self.block._loops.remove(self)
             await anyio.sleep(await loop.before_retry(self.schedule, *self._failure.pop()))
+            await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
             if self.schedule.cancelled(None, None):  # and the lines after `with attempt:` swallowed it
                 reraise(anyio.get_cancelled_exc_class()())
         self._current = Attempt(self, self.schedule.attempt)

@@ -22,14 +22,23 @@ def is_async(fn: object) -> bool:
     return callable(fn) and any(map(inspect.iscoroutinefunction, _layers(fn)))
 
 
+def returns_awaitable(fn: Callable[..., Any]) -> bool:
+    """Is ``fn`` async, or annotated so that it can be treated as if it were?"""
+    return is_async(fn) or _annotated_to_return(fn, "Awaitable|Coroutine")
+
+
+def _annotated_to_return(fn: Callable[..., Any], names: str) -> bool:
+    returns = str(getattr(next(_layers(fn)), "__annotations__", {}).get("return"))
+    return re.match(rf"(<class ')?[\w.]*\b({names})\b", returns) is not None
+
+
 def may_return_awaitable(fn: Callable[..., Any]) -> bool:
     """For a plain function: is it a lambda, a wrapper of an async one, or annotated to return an awaitable?"""
     inner = next(_layers(fn))
-    returns = str(getattr(inner, "__annotations__", {}).get("return"))
     return (
         getattr(inner, "__name__", None) == "<lambda>"
         or is_async(inspect.unwrap(inner))
-        or re.match(r"(<class ')?[\w.]*\b(Awaitable|Coroutine|Future|Task)\b", returns) is not None
+        or _annotated_to_return(fn, "Awaitable|Coroutine|Future|Task")
     )
 
 

@@ -9,7 +9,7 @@ import socket
 import stat
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_origin
 
 from .._core.cancel import causes
 from .._core.errors import CleanstopError, describe
@@ -154,7 +154,7 @@ def _anything(error: Exception) -> bool:
 
 
 def _by_kind(on: On) -> Callable[[Exception], object]:
-    if callable(on) and not isinstance(on, type):
+    if callable(on) and not isinstance(on, type) and get_origin(on) is None:  # a typing.Union is callable
         if is_async(on):
             raise TypeError("on must be a plain function, not an async one")
         return on
@@ -172,5 +172,5 @@ def _patterns(match: Match) -> list[re.Pattern[str]]:
 
 
 def _holds(error: Exception, patterns: list[re.Pattern[str]]) -> bool:
-    named = describe(error)
-    return any(pattern.search(text) for pattern in patterns for text in (named.partition(": ")[2], named))
+    text = describe(error).partition(": ")[2]
+    return any(pattern.search(text) for pattern in patterns)

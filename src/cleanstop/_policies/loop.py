@@ -72,6 +72,7 @@ async def _attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwarg
             ours, failure = True, [_rejected(schedule, result)]
             del result
         await anyio.sleep(await after_failure(schedule, failure.pop(), always=ours))
+        await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
 
 
 async def after_failure(schedule: Schedule, error: Exception, *, always: bool) -> float:
@@ -157,8 +158,8 @@ def _sync_hook(hook: Callable[..., object], *args: object) -> None:
 def refuse_async_only(settings: Settings, fn: object) -> None:
     if (argument := settings.async_only) is not None:
         raise TypeError(
-            f"{name_of(fn)} is a plain function, so it cannot be retried with {argument}. Make it `async def`, or if it "
-            "returns an awaitable, annotate it so."
+            f"{name_of(fn)} is a plain function, so it cannot be retried with {argument}. Make it `async def`, or "
+            "if it returns an awaitable, annotate it so."
         )
 
 

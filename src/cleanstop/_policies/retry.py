@@ -10,7 +10,7 @@ from .._core.units import Duration
 from . import loop
 from .backoff import Backoff
 from .block import RetryBlock, is_attempting, open_block
-from .callables import decorate, is_async, may_return_awaitable, require_repeatable
+from .callables import decorate, may_return_awaitable, require_repeatable, returns_awaitable
 from .classify import Match, On
 from .schedule import RetryEvent
 from .settings import Budget, Settings, check
@@ -62,7 +62,7 @@ class RetryPolicy:
         def retried_sync(*args: Any, **kwargs: Any) -> Any:
             return loop.run_sync(loop.begin_sync(settings, fn), fn, args, kwargs)
 
-        if is_async(fn):
+        if returns_awaitable(fn):
             return retried
         if not may_return_awaitable(fn):
             loop.refuse_async_only(settings, fn)
@@ -114,7 +114,7 @@ def _defer_to_block(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*args, **kwargs)
         return block._call_sync(fn, args, kwargs)
 
-    return retried if is_async(fn) else retried_sync
+    return retried if returns_awaitable(fn) else retried_sync
 
 
 @overload

@@ -1,0 +1,234 @@
+import asyncio
+import contextvars
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import anyio
+import pytest
+from support import LOOPS, ctrl_c_everywhere, on_every_loop
+
+from cleanstop import check_cancelled, run_in_thread
+from cleanstop._core import pool
+from cleanstop._core.stop import cleaning_up, pause
+from cleanstop._core.threads import ThreadCall, entered_in_thread, run_to_completion
+from cleanstop.testing._cancel import cancel_everywhere
+
+on_asyncio = on_every_loop("asyncio", "uvloop", "eager")
+
+
+async def reached(event):
+    while not event.is_set():
+        await anyio.sleep(0.001)
+
+
+class Work:
+    running = 0
+
+    def body(self):
+        self.running += 1
+        time.sleep(0.005)
+        self.running -= 1
+
+    @contextmanager
+    def held(self):
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+
+    async def __call__(self):
+        async with entered_in_thread(self.held()):
+            await run_in_thread(self.body)
+
+    def check(self):
+        assert not self.running
+        assert not pool.pool.running
+
+
+@on_every_loop
+async def test_arguments_results_and_errors_pass_through():
+    assert await run_in_thread(dict, [("a", 1)], fn=2) == {"a": 1, "fn": 2}
+    assert await run_in_thread(threading.get_ident) != threading.get_ident()
+    with pytest.raises(ValueError, match="invalid literal"):
+        await run_in_thread(int, "x")
+
+
+@on_every_loop
+async def test_the_thread_gets_a_copy_of_the_context():
+    variable = contextvars.ContextVar("variable")
+    variable.set("task")
+    assert await run_in_thread(variable.get) == "task"
+    await run_in_thread(variable.set, "thread")
+    assert variable.get() == "task"
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_the_thread_may_run_a_loop_of_its_own(backend):
+    async def answer():
+        return await run_in_thread(int, "42")
+
+    assert anyio.run(run_in_thread, anyio.run, answer, backend=backend) == 42
+
+
+@on_every_loop
+async def test_no_cancellation_orphans_a_thread_or_an_entered_manager():
+    work = Work()
+    assert await cancel_everywhere(work, work.check)
+
+
+@pytest.mark.parametrize("loop_name", LOOPS)
+def test_ctrl_c_orphans_no_thread(loop_name):
+    work = Work()
+    assert ctrl_c_everywhere(work, work.check, loop_name)
+
+
+@on_every_loop
+async def test_only_clean_up_starts_in_a_cancelled_task():
+    ran = []
+    for run in (run_in_thread, run_to_completion):
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await run(ran.append, run)
+    assert ran == [run_to_completion]
+
+
+@pytest.mark.parametrize("run", [run_in_thread, anyio.to_thread.run_sync])
+@on_every_loop
+async def test_check_cancelled_ends_a_thread_early(run):
+    started, ended = threading.Event(), []
+
+    def spin():
+        started.set()
+        try:
+            while True:
+                check_cancelled()
+                time.sleep(0.001)
+        except BaseException as error:
+            ended.append(isinstance(error, Exception))
+            raise
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(run, spin)
+        await reached(started)
+        group.cancel_scope.cancel()
+    assert ended == [False]
+
+
+def test_check_cancelled_does_nothing_elsewhere():
+    results = [check_cancelled()]
+    thread = threading.Thread(target=lambda: results.append(check_cancelled()))
+    thread.start()
+    thread.join()
+    assert results == [None, None]
+
+
+@pytest.mark.parametrize("order", [("scope", "task"), ("task", "scope")])
+@on_asyncio
+async def test_a_scope_does_not_swallow_a_task_cancel_during_the_same_call(order):
+    started, release = threading.Event(), threading.Event()
+    scope = anyio.CancelScope()
+
+    async def main():
+        with scope:
+            await run_in_thread(lambda: (started.set(), release.wait()))
+
+    task = asyncio.create_task(main())
+    await reached(started)
+    for way in order:
+        {"scope": scope, "task": task}[way].cancel()
+        await anyio.wait_all_tasks_blocked()
+    release.set()
+    await asyncio.wait([task])
+    assert task.cancelled()
+
+
+@on_every_loop
+async def test_a_full_pool_queues_calls_but_not_clean_up(monkeypatch):
+    monkeypatch.setattr(pool, "MAX_THREADS", 2)
+    monkeypatch.setattr("cleanstop._core.threads.pool", pool.Pool())
+    release, ran = threading.Event(), []
+    busy = [ThreadCall(release.wait) for _ in range(2)]
+    withdrawn, queued = ThreadCall(lambda: ran.append("withdrawn")), ThreadCall(lambda: ran.append("queued"))
+    await withdrawn.stop()
+    assert ran == []
+    await run_to_completion(ran.append, "clean-up")
+    release.set()
+    for call in (*busy, queued):
+        await call.result()
+    assert ran == ["clean-up", "queued"]
+
+
+@on_every_loop
+async def test_clean_up_runs_even_when_no_thread_can_start(monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("cleanstop._core.threads.pool", pool.Pool())
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert await run_to_completion(int, "1") == 1
+        with pytest.raises(RuntimeError, match="can't start"):
+            await run_in_thread(int, "1")
+
+
+@on_every_loop
+async def test_clean_up_outlives_a_cancellation_but_its_waits_end_after_the_grace():
+    started, steps = threading.Event(), []
+
+    def work():
+        try:
+            started.set()
+            pause(1000)
+        except BaseException as error:
+            with cleaning_up(error, grace=0.01):
+                check_cancelled()
+                steps.append("cleaned")
+                pause(1000)
+                steps.append("waited")
+
+    call = ThreadCall(work)
+    await reached(started)
+    await call.stop()
+    assert steps == ["cleaned"]
+
+
+def output_of(script):
+    prelude = "import asyncio, atexit, os, signal, time\nfrom cleanstop import check_cancelled, run_in_thread\n"
+    done = subprocess.run([sys.executable, "-c", prelude + script], capture_output=True, text=True, timeout=60)
+    return done.stdout.split() or done.stderr
+
+
+def test_an_exit_hook_may_use_a_thread():
+    assert output_of("atexit.register(lambda: asyncio.run(run_in_thread(print, 1)))") == ["1"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    script = """
+asyncio.run(run_in_thread(int))
+if os.fork() == 0:
+    signal.alarm(30)
+    asyncio.run(run_in_thread(print, "child", flush=True))
+    os._exit(0)
+os.wait()
+"""
+    assert output_of(script) == ["child"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_the_process_outlives_its_thread_after_three_ctrl_cs():
+    script = """
+def work():
+    for _ in range(3):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1)
+    print("finished", flush=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+asyncio.run(run_in_thread(work))
+"""
+    assert output_of(script) == ["finished"]
