@@ -57,7 +57,7 @@ def temp_file(
     min_free: MinFree,
     within: Space | None = None,
 ) -> Iterator[Handle]:
-    if not isinstance(suffix, str) or "/" in suffix or os.sep in suffix:
+    if not isinstance(suffix, str) or any(mark in suffix for mark in ("/", os.sep, "\0")):
         raise ValueError(f"suffix must be the end of a file name, such as '.csv', not {suffix!r}")
     folder = temp_root(dir)
     space = Space(within, space_at(folder), limit=max_bytes, name="max_bytes", min_free=min_free)
@@ -84,11 +84,11 @@ def atomic_path(path: StrPath, overwrite: bool, durable: bool) -> Iterator[Path]
     with temp_dir(target.folder) as folder:
         temp = folder / _inner_name(os.path.basename(os.fsdecode(path)))
         yield temp
-        if (written := os.listdir(folder)) != [temp.name] or not temp.is_file():
+        if (written := os.listdir(folder)) != [temp.name] or temp.is_symlink() or not temp.is_file():
             found = ", ".join(sorted(written)) or "nothing"
             raise OSError(
                 errno.EINVAL if temp.name in written else errno.ENOENT,
-                f"atomic_path expects one file, at the path that it gave ({temp.name}), but found {found}. "
+                f"atomic_path expects one regular file, at the path that it gave ({temp.name}), but found {found}. "
                 "Write to that path and close it; for several files, use atomic_dir",
                 target.path,
             )

@@ -37,9 +37,10 @@ class Draft(StagedFile):
             return self.space.above_floor(self.folder, len(data), self.what, partial(super().write_some, offset, data))
 
     def truncate(self, size: int) -> None:
-        self.space.take(size - self.space.used, self.what)
+        self.space.check_quota(size - self.space.used, self.what)
         with full_disk_as_space_error(self.what):
             os.ftruncate(self.fd, size)
+        self.space.take(size - self.space.used, self.what)
 
     def commit(self, target: Target, **options: Any) -> None:
         try:

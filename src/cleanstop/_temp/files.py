@@ -40,13 +40,15 @@ class _Gatherer:
         await stop_if_cancelled()
         if type(data) is not self.kind:
             data = self._convert(data)
-        size = len(data)
+        size = count = len(data)
+        if self.kind is str and count <= _GATHER_BYTES and not data.isascii():
+            size = len(data.encode(self.file.encoding))
         if self.size + size > self.room or len(self.pending) >= _GATHER_WRITES or self.file.closed:
             await self.run_in_executor(None, lambda: (self.file.write(data), self.file.flush()))
         else:
             self.pending.append(data)
             self.size += size
-        return size
+        return count
 
     async def writelines(self, lines: Iterable[Any]) -> None:
         self.unawaited -= 1
@@ -79,6 +81,7 @@ class _Gatherer:
         if batch := [self.pending.popleft() for _ in range(len(self.pending))]:
             try:
                 self.file.write(self.kind().join(batch))
+                self.file.flush()  # bytes in the file's own buffer would count nowhere
             except BaseException as error:  # these writes had already returned as successes
                 self.handle.spoil(describe(error))
                 raise

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import errno
 import io
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,10 @@ from .._core.errors import SpaceError, describe
 from .._core.stop import check_cancelled
 from ..fs import _system
 from ..fs._locks import patiently
-from ..fs._staging import CHUNK
+from ..fs._open_file import CHUNK
 from ..fs._target import StrPath, Target, file_target
 from .draft import Draft
-from .space import space_at
+from .space import Space, full_disk_as_space_error, space_at
 
 
 class _Raw(io.FileIO):
@@ -35,17 +37,24 @@ class _Raw(io.FileIO):
             written = self.draft.write_some(offset, memoryview(data).cast("B")[:CHUNK])
             self.seek(offset + written)
         except BaseException as error:
-            self.failure = describe(error)
-            if isinstance(error, SpaceError):  # give the space back before anyone hears of it
-                self.close()
-                self.draft.discard()
+            self._fail(error)
             raise
         return written
 
     def truncate(self, size: int | None = None) -> int:
         size = self.tell() if size is None else size
-        self.draft.truncate(size)
+        try:
+            self.draft.truncate(size)
+        except SpaceError as error:
+            self._fail(error)
+            raise
         return size
+
+    def _fail(self, error: BaseException) -> None:
+        self.failure = describe(error)
+        if isinstance(error, SpaceError):  # give the space back before anyone hears of it
+            self.close()
+            self.draft.discard()
 
 
 class Handle:
@@ -62,6 +71,7 @@ class Handle:
         self.lock = threading.RLock()  # for calls that several tasks make at once
         self.before_flush: Callable[[], None] | None = None
         self.named: Path | None = None
+        self.kept: Space | None = None  # where its bytes count while a manager keeps it
         self._options = mode, encoding, newline
         self._raw: _Raw | None = None
 
@@ -72,7 +82,7 @@ class Handle:
         with self.lock:
             if self._raw is not None:
                 self._raw.close()  # from below, so that nothing buffered is written
-                del self.file, self._raw
+            vars(self).pop("file", None)  # there is none if the encoding was refused
             self._raw = self.before_flush = None
             self.draft.discard(error)
 
@@ -108,6 +118,9 @@ class Handle:
             if self._raw.failure is not None:
                 raise OSError(errno.EIO, f"{self.draft.what} is incomplete, so it is not kept: {self._raw.failure}")
             self.file.close()
+            if self.named is not None:  # another program may replace the file at its path, so a commit opens it anew
+                with full_disk_as_space_error(self.draft.what):
+                    self.draft.close()
 
     def commit_to(self, dest: StrPath, overwrite: bool, durable: bool) -> None:
         """Commit a named temp file, which may lie on another filesystem."""
@@ -116,13 +129,25 @@ class Handle:
             target = file_target(dest, overwrite=overwrite)
             self.finish()
             draft.durable, draft.keeper = durable, space_at(target.path)
+            if self.kept is not None:
+                draft.space.reclaim(self.kept)
             draft.space.check_move(draft.keeper, target.path)
-            try:
-                draft.commit(target, overwrite=overwrite, mode=None if target.old else 0o666 & ~_system.umask())
-            except OSError as error:
-                if error.errno != errno.EXDEV:
-                    raise
+            if not self._rename_to(path, target, overwrite):
                 self._copy_to(path, target, overwrite)
+
+    def _rename_to(self, path: Path, target: Target, overwrite: bool) -> bool:
+        """False if ``target`` is on another filesystem."""
+        if not os.path.isdir(target.folder) or patiently(os.stat, path).st_dev != os.stat(target.folder).st_dev:
+            return False  # the copy explains a missing folder
+        try:
+            self.draft.commit(target, overwrite=overwrite, mode=None if target.old else 0o666 & ~_system.umask())
+        except BaseException as error:
+            with suppress(OSError):
+                os.chmod(path, 0o600)  # it is a private file again
+            if isinstance(error, OSError) and error.errno == errno.EXDEV:  # two mounts of one device
+                return False
+            raise
+        return True
 
     def _copy_to(self, path: Path, target: Target, overwrite: bool) -> None:
         draft = self.draft

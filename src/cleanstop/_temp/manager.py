@@ -19,7 +19,7 @@ from . import blocking
 from .api import BinaryMode, TextMode, opened
 from .files import AsyncBinaryFile, AsyncTextFile
 from .handle import Handle
-from .space import MinFree, Space, unwatch, watch
+from .space import MinFree, Space, space_at, unwatch, watch
 
 
 class TempManager:
@@ -96,20 +96,22 @@ class TempManager:
             yield handle
             if keep and not handle.draft.committed:
                 handle.finish()
-                handle.draft.close()
-                kept = Space(self._space)
-                self._watch(stack, handle.path, kept)
-                handle.draft.space.settle(kept)
-                self._owned[stack.pop_all()] = None
+                with self._lock:
+                    if stack in self._owned:  # else the manager has just ended, and taken the file along
+                        handle.kept = self._watch(stack, handle.path)
+                        handle.draft.space.settle(handle.kept)
+                        self._owned[stack.pop_all()] = None
 
     @contextmanager
     def _directory(self) -> Iterator[Path]:
         with self._own(blocking.temp_dir(self._root)) as (stack, folder):
-            self._watch(stack, folder, Space(self._space))
+            self._watch(stack, folder)
             yield folder
 
-    def _watch(self, stack: ExitStack[Any], path: Path, space: Space) -> None:
+    def _watch(self, stack: ExitStack[Any], path: Path) -> Space:
+        space = Space(self._space, space_at(str(path.parent)))  # we may lie in another manager's folder
         stack.callback(unwatch, watch(str(path), space))
+        return space
 
     @contextmanager
     def _own(self, life: Any) -> Iterator[tuple[ExitStack[Any], Any]]:

@@ -62,13 +62,12 @@ class Space:
     def take(self, amount: int, what: str) -> None:
         """Count ``amount`` more bytes, or raise ``SpaceError``. A negative amount gives bytes back."""
         with _counting:
-            if amount > 0:
-                self.check_quota(amount, what)
+            self.check_quota(amount, what)
             self._add(amount)
 
     def check_quota(self, amount: int, what: str) -> None:
         for space in (self, *self._outer):
-            if space.limit is not None and space.used + amount > space.limit:
+            if amount > 0 and space.limit is not None and space.used + amount > space.limit:
                 space._recount()
                 if space.used + amount > space.limit:
                     raise SpaceError(
@@ -104,6 +103,12 @@ class Space:
                     gone = min(replaced, keeper._finished - amount)
                     keeper._add(-gone, -gone)
 
+    def reclaim(self, keeper: Space) -> None:
+        """Undo ``settle``, for a ``keeper`` that holds nothing else."""
+        with _counting:
+            self._add(keeper.used)
+            keeper.release()
+
     def _add(self, amount: int, finished: int = 0) -> None:
         for space in (self, *self._outer):
             space.used += amount
@@ -111,9 +116,10 @@ class Space:
 
     def _recount(self) -> None:
         """Stop counting files that have been deleted."""
-        for path, space in list(_watched.items()):
-            if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
-                space._add(-gone, -gone)
+        with _counting:
+            for path, space in list(_watched.items()):
+                if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
+                    space._add(-gone, -gone)
 
     def check_disk(self, folder: str, amount: int, what: str) -> float:
         """Raise ``SpaceError`` unless ``amount`` fits above the floor. Returns what would be left above it."""
@@ -150,7 +156,9 @@ def watch(path: str, space: Space) -> str:
 
 
 def unwatch(key: str) -> None:
-    _watched.pop(key).release()
+    with _counting:
+        space = _watched.pop(key)
+        space._add(-space._finished, -space._finished)  # files that are still open give their own bytes back
 
 
 def space_at(path: str) -> Space | None:

@@ -44,7 +44,12 @@ def dispose(path: str) -> None:
         for child in os.listdir(path):
             if not os.path.lexists(home := os.path.join(os.path.dirname(path), child)):
                 patiently(os.rename, os.path.join(path, child), home)
+        if os.listdir(path):  # change its kind first, so that a half-deleted folder is never put back
+            doomed = new_path(os.path.dirname(path))
+            patiently(os.rename, path, doomed)
+            path = doomed
     remove_any(path)
+    forget(path)
 
 
 def discard(path: str, after: BaseException | None = None) -> None:
@@ -59,7 +64,7 @@ def discard(path: str, after: BaseException | None = None) -> None:
         cause = str(error) or "another process holds it"
         warn(f"could not remove {path} ({cause}). It goes when this process exits, or with `cleanstop sweep`.")
     else:
-        forget(path)
+        forget(path)  # it may have gone under another name
         notify("cleanup", outcome="removed")
 
 

@@ -10,7 +10,6 @@ import errno
 import os
 import stat
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
@@ -19,13 +18,10 @@ from .._core.stop import check_cancelled
 from .._core.units import Duration
 from . import _leftovers, _system
 from ._locks import LOCK_TIMEOUT, patiently
+from ._open_file import CHUNK as CHUNK
+from ._open_file import OpenFile, open_to_sync
 from ._target import Target, exists_error
-from ._tree import walk
-
-CHUNK = 2 << 20
-"""The most that is written between two looks for a cancellation."""
-_WRITE_BACK_EVERY = 16 << 20
-_SYNC_EVERY = 256 << 20  # where write-back cannot be started without waiting for it
+from ._tree import sync_tree
 
 
 class Staged:
@@ -54,14 +50,8 @@ class Staged:
         _leftovers.forget(path)
 
 
-class StagedFile(Staged):
-    fd = -1
+class StagedFile(Staged, OpenFile):
     folder = ""
-
-    def __init__(self, *, durable: bool = True) -> None:
-        self.durable = durable
-        self._unsynced = 0
-        self._seeking = threading.Lock()
 
     def create(self, folder: str, *, named: bool = False, suffix: str = "", mode: int = 0o666) -> None:
         """Open an empty file in ``folder``. Unless ``named``, not even ``kill -9`` leaves it behind on Linux."""
@@ -72,7 +62,7 @@ class StagedFile(Staged):
                 return
         self.path = _leftovers.new_path(folder, suffix)
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | _system.O_BINARY
-        with _blaming(folder):
+        with _creating(self.path):
             self.fd = patiently(os.open, self.path, flags, mode, lock_timeout=self.lock_timeout)
 
     def create_for(self, target: Target) -> None:
@@ -82,46 +72,7 @@ class StagedFile(Staged):
     def adopt(self, path: str) -> None:
         """Take over a file that something else wrote."""
         self.path, self.folder = path, os.path.dirname(path)
-        self.fd = _open_to_sync(path)
-
-    def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        """Write all of ``data``. Several threads may write at once."""
-        view = memoryview(data)
-        while view:
-            check_cancelled()
-            written = self.write_some(offset, view[:CHUNK])  # a filling disk gives a short write first
-            offset, view = offset + written, view[written:]
-
-    def write_some(self, offset: int, data: memoryview) -> int:
-        if sys.platform == "win32":
-            with self._seeking:
-                os.lseek(self.fd, offset, os.SEEK_SET)
-                written = os.write(self.fd, data)
-        else:
-            written = os.pwrite(self.fd, data, offset)
-        self._unsynced += written
-        if self.durable and self._unsynced >= _WRITE_BACK_EVERY:
-            if _system.write_back(self.fd):
-                self._unsynced = 0
-            elif self._unsynced >= _SYNC_EVERY:
-                self._unsynced = 0
-                _system.sync(self.fd)
-        return written
-
-    def read_at(self, offset: int, size: int) -> bytes:
-        check_cancelled()
-        if sys.platform == "win32":
-            with self._seeking:
-                os.lseek(self.fd, offset, os.SEEK_SET)
-                return os.read(self.fd, size)
-        return os.pread(self.fd, size, offset)
-
-    def fill_from(self, fd: int) -> None:
-        """Copy the rest of an open file into this one."""
-        offset = 0
-        while chunk := patiently(os.read, fd, CHUNK, lock_timeout=self.lock_timeout):
-            self.write_at(offset, chunk)
-            offset += len(chunk)
+        self.fd = open_to_sync(path)
 
     def commit(
         self,
@@ -135,7 +86,7 @@ class StagedFile(Staged):
         """Give the file its final name. It keeps the old file's owner and, unless given one, its mode."""
         check_cancelled()
         if self.fd < 0 and self.path is not None:
-            self.fd = _open_to_sync(self.path)
+            self.fd = open_to_sync(self.path)
         handle = self.path or self.fd
         _inherit(handle, target.old, mode)
         if mtime_ns is not None and sys.platform != "win32":
@@ -169,11 +120,6 @@ class StagedFile(Staged):
             self.path = _leftovers.new_path(target.folder)  # a link cannot replace, a rename can
             os.link(source, self.path, dst_dir_fd=self.fd)
 
-    def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
-
     def discard(self, after: BaseException | None = None) -> None:
         with suppress(OSError):
             self.close()
@@ -183,7 +129,7 @@ class StagedFile(Staged):
 class StagedFolder(Staged):
     def create(self, folder: str, mode: int = 0o777) -> str:
         self.path = _leftovers.new_path(folder)
-        with _blaming(folder):
+        with _creating(self.path):
             patiently(os.mkdir, self.path, mode, lock_timeout=self.lock_timeout)
         return self.path
 
@@ -194,22 +140,29 @@ class StagedFolder(Staged):
         if mtime_ns is not None:
             patiently(os.utime, self.path, ns=(mtime_ns, mtime_ns))
         if durable:
-            _sync_tree(self.path)
+            sync_tree(self.path)
         check_cancelled()
         if not (overwrite and os.path.isdir(target.path)):
             self._rename(self.path, target, overwrite=False)
         elif _system.exchange(self.path, target.path):
             self.committed = True
         else:
-            aside = _leftovers.new_path(target.folder, kind="a")
-            try:
-                os.mkdir(aside)
-                patiently(os.rename, target.path, os.path.join(aside, os.path.basename(target.path)))
-                self._rename(self.path, target, overwrite=False)
-            finally:
-                _leftovers.discard(aside, sys.exception())  # puts the old one back if the name is still free
+            return self._replace_in_two_steps(self.path, target, durable)
         if durable:
             _system.sync_folder(target.folder)
+
+    def _replace_in_two_steps(self, path: str, target: Target, durable: bool) -> None:
+        aside = _leftovers.new_path(target.folder, kind="a")
+        try:
+            with _creating(aside):
+                patiently(os.mkdir, aside, lock_timeout=self.lock_timeout)
+            old = os.path.join(aside, os.path.basename(target.path))
+            patiently(os.rename, target.path, old, lock_timeout=self.lock_timeout)
+            self._rename(path, target, overwrite=False)
+            if durable:  # before the old one goes, or a power cut could take both
+                _system.sync_folder(target.folder)
+        finally:
+            _leftovers.discard(aside, sys.exception())  # puts the old one back if the name is still free
 
 
 def _inherit(handle: str | int, old: os.stat_result | None, mode: int | None) -> None:
@@ -224,30 +177,14 @@ def _inherit(handle: str | int, old: os.stat_result | None, mode: int | None) ->
             os.chmod(handle, mode)
 
 
-def _open_to_sync(path: str) -> int:
-    writable = sys.platform == "win32" and os.access(path, os.W_OK)  # Windows syncs only what it may write
-    return patiently(os.open, path, (os.O_RDWR if writable else os.O_RDONLY) | _system.O_BINARY)
-
-
-def _sync_tree(top: str) -> None:
-    for path, info in walk(top):
-        if stat.S_ISDIR(info.st_mode):
-            _system.sync_folder(path)
-        elif stat.S_ISREG(info.st_mode) and os.access(path, os.W_OK if sys.platform == "win32" else os.R_OK):
-            fd = _open_to_sync(path)
-            try:
-                _system.sync(fd)
-            finally:
-                os.close(fd)
-
-
 @contextmanager
-def _blaming(folder: str) -> Iterator[None]:
+def _creating(path: str) -> Iterator[None]:
     """Name the user's folder in an error, not a temp name that they never chose."""
     try:
         yield
     except OSError as error:
-        error.filename = folder
+        _leftovers.forget(path)  # nothing of ours is there, and a look could fail for the same cause
+        error.filename = os.path.dirname(path)
         if error.errno == errno.ENOENT:
             error.strerror = "No such folder (create it first)"
         raise

@@ -1,4 +1,4 @@
-"""Walk, measure and remove folder trees. Nothing here follows a link."""
+"""Walk, measure, sync and remove folder trees. Nothing here follows a link."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from contextlib import suppress
 
 from .._core.stop import check_cancelled
 from .._core.units import Duration
+from . import _system
 from ._locks import LOCK_TIMEOUT, patiently
+from ._open_file import open_to_sync
 
 
 def is_real_folder(info: os.stat_result) -> bool:
@@ -40,6 +42,18 @@ def walk(top: str, entering: Callable[[str], object] | None = None) -> Iterator[
 
 def tree_size(top: str) -> int:
     return sum(info.st_size for _, info in walk(top) if stat.S_ISREG(info.st_mode))
+
+
+def sync_tree(top: str) -> None:
+    for path, info in walk(top):
+        if stat.S_ISDIR(info.st_mode):
+            _system.sync_folder(path)
+        elif stat.S_ISREG(info.st_mode) and os.access(path, os.W_OK if sys.platform == "win32" else os.R_OK):
+            fd = open_to_sync(path)
+            try:
+                _system.sync(fd)
+            finally:
+                os.close(fd)
 
 
 def remove_any(top: str, lock_timeout: Duration = LOCK_TIMEOUT) -> None:
