@@ -1,0 +1,1 @@
+"""Sources -> plan -> transfer (read, verify, decode, write) -> report."""

@@ -1,0 +1,115 @@
+"""``ingest``, ``ingesting`` and ``download``."""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from .._core.tasks import reraise
+from .._core.units import Size
+from .._policies.retry import RetryPolicy
+from .._stores.http_session import UserHeaders
+from .._temp.space import MinFree
+from ..fs._target import StrPath
+from . import names
+from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments
+from .plan import Item, SourceLike, Sources, as_source
+from .report import Report, Result
+from .run import Run, Work, running
+from .work import Download, Ingestion
+
+
+async def ingest(
+    sources: Sources,
+    dest: StrPath,
+    *,
+    base_url: str | None = None,
+    concurrency: int = 16,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    errors: Errors = "raise",
+    quota: Size | None = None,
+    min_free: MinFree = "auto",
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    on_event: OnEvent | None = None,
+) -> Report:
+    """Fetch ``sources`` into the folder ``dest``. Each file there is whole and verified, or is not there.
+
+    ``sources`` is one, or an iterable or async iterable, of URLs, local files and folders, or ``Source``s.
+    When a file fails, ``errors="raise"`` stops the rest and raises ``IngestError`` from its error;
+    ``"continue"`` goes on and returns the report.
+
+    When cancelled, writing stops at the next chunk. Whole files stay. Partial ones are gone, and all connections
+    closed, before the cancellation leaves this call.
+    """
+    options = Options.among(locals())
+    return await finish(Ingestion(sources, dest, options), options)
+
+
+def ingesting(
+    sources: Sources,
+    dest: StrPath,
+    *,
+    base_url: str | None = None,
+    concurrency: int = 16,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    errors: Errors = "raise",
+    quota: Size | None = None,
+    min_free: MinFree = "auto",
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    on_event: OnEvent | None = None,
+) -> AbstractAsyncContextManager[Run]:
+    """``ingest`` as it happens: ``async for result in run``, or ``await run.wait()``.
+
+    Leaving the block stops what is unfinished. ``run.report`` is live and survives a cancellation.
+    """
+    options = Options.among(locals())
+    return running(Ingestion(sources, dest, options), options, paced=True)
+
+
+async def download(
+    source: SourceLike,
+    path: StrPath,
+    *,
+    base_url: str | None = None,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    quota: Size | None = None,
+    min_free: MinFree = "auto",
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    on_event: OnEvent | None = None,
+) -> Result:
+    """Fetch one source to the file ``path``, as ``ingest`` would. Its error is raised as itself."""
+    options = Options.among(locals() | {"errors": "continue"})
+    folder, name = os.path.split(os.fsdecode(path))
+    if name in ("", ".", ".."):
+        raise IsADirectoryError(errno.EISDIR, "download needs a file's name; to fill a folder, use ingest", str(path))
+    item = Item(names.resolve(as_source(source), options.base_url), name)
+    report = await finish(Download(item, folder or ".", options), options)
+    (result,) = report.done + report.skipped + report.failed
+    if result.error is not None:
+        reraise(result.error)
+    return result
+
+
+async def finish(work: Work, options: Options) -> Report:
+    async with running(work, options, paced=False) as run:
+        return await run.wait()

@@ -1,0 +1,128 @@
+"""What each source is saved as. No name leads outside the destination, and no two sources share one."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import unicodedata
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from .._core.errors import SourceError
+from .._stores.urls import local_path, scheme_of
+from ..fs._leftovers import PREFIX
+from .source import Source
+
+WINDOWS = sys.platform == "win32"
+FOLDS_CASE = sys.platform in ("win32", "darwin")
+
+_DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$) *([.:].*)?", re.IGNORECASE)
+
+
+def safe_name(name: str) -> str:
+    """``name`` as a relative path with ``/``, or a ``ValueError`` that says what is wrong with it.
+
+    What would lead elsewhere on any system is refused on all, so that a list that works here is safe there.
+    """
+    path = name.replace("\\", "/")
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path.startswith("/") or re.match("[a-zA-Z]:", path):
+        raise ValueError("it is absolute or names a drive")
+    if not parts or path.endswith("/"):
+        raise ValueError("it names no file")
+    for part in parts:
+        if part == "..":
+            raise ValueError("it holds '..'")
+        if _DEVICE.fullmatch(part):
+            raise ValueError(f"{part!r} is a device on Windows")
+        if part.startswith(PREFIX):
+            raise ValueError(f"names that begin with {PREFIX} are for temp files")
+        if re.search(r"[\0-\x1f\x7f]", part):
+            raise ValueError("it holds a control character")
+        if WINDOWS and (re.search('[<>:"|?*]', part) or part.endswith((".", " "))):
+            raise ValueError('Windows allows none of <>:"|?* in a name, and no dot or space at its end')
+        if len(part if WINDOWS else os.fsencode(part)) > 255:
+            raise ValueError("a part of it is longer than 255 bytes")
+    return "/".join(parts)
+
+
+def resolve(source: Source, base_url: str | None) -> Source:
+    """``source`` with its URL and mirrors made absolute against ``base_url``, which is taken for a folder."""
+    if base_url is None or source._local or source._stream:
+        return source
+    url, mirrors = _join(base_url, source.url), tuple(_join(base_url, mirror) for mirror in source.mirrors)
+    return source if (url, mirrors) == (source.url, source.mirrors) else source._but(url=url, mirrors=mirrors)
+
+
+def _join(base: str, location: str) -> str:
+    if scheme_of(location):
+        return location
+    if not scheme_of(base):
+        return os.path.join(base, location)
+    folder, mark, query = base.partition("?")
+    folder = folder.removesuffix("/") + "/"
+    if scheme_of(base) not in ("http", "https", "file"):
+        return folder + location.removeprefix("./")
+    joined = urljoin(folder, location if location.startswith("/") else f"./{location}")
+    inherits = "?" not in location and joined.startswith(folder)  # a signature for the whole folder
+    return joined + mark + query if inherits else joined
+
+
+def url_for(base: str | None, name: str) -> str:
+    """The relative source for a literal file name, whose ``%``, ``#`` or ``?`` mean nothing."""
+    return quote(name, errors="surrogateescape") if base and scheme_of(base) in ("http", "https", "file") else name
+
+
+def name_of(source: Source, base_url: str | None) -> str:
+    """Its ``path``; else its path below ``base_url``; else its last segment. ``source`` must be resolved."""
+    name = source.path
+    try:
+        if name is None:
+            place, path = _split(source.url)
+            base_place, folder = _split(base_url) if base_url and not source._local else (None, "")
+            folder = folder.removesuffix("/") + "/"
+            name = path[len(folder) :] if place == base_place and path.startswith(folder) else path.rpartition("/")[2]
+            if scheme_of(source.url) in ("http", "https"):
+                name = unquote(name, errors="replace" if WINDOWS else "surrogateescape")
+        return safe_name(name)
+    except ValueError as error:
+        problem = f"cannot be saved as {name!r}: {error}" if name is not None else "is not a valid URL"
+        raise SourceError(f"{source} {problem}. Give it a name with Source(url, path).") from None
+
+
+def _split(location: str) -> tuple[str, str]:
+    scheme = scheme_of(location)
+    if scheme in ("", "file"):
+        return "", local_path(location).replace(os.sep, "/")
+    if scheme in ("http", "https"):
+        parts = urlsplit(location)
+        return f"{scheme}://{parts.netloc.rpartition('@')[2].lower()}", parts.path
+    bucket, slash, key = location.partition("://")[2].partition("/")
+    return f"{scheme}://{bucket}", slash + key
+
+
+class Names:
+    """The names taken in one run, compared as this system's disks compare them."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, Source] = {}
+        self._folders: dict[str, Source] = {}
+
+    def claim(self, name: str, source: Source) -> bool:
+        """False if this very source has the name already."""
+        key = unicodedata.normalize("NFC", name).lower() if FOLDS_CASE else name
+        if self._files.get(key) == source:
+            return False
+        folders = [key[:index] for index, char in enumerate(key) if char == "/"] if "/" in key else []
+        rival = (
+            self._files.get(key) or self._folders.get(key) or next(filter(None, map(self._files.get, folders)), None)
+        )
+        if rival is not None:
+            raise SourceError(
+                f"{rival} and {source} both need the name {name!r}. Give one another with Source(url, path), "
+                "or keep their folders with base_url."
+            )
+        self._files[key] = source
+        for folder in folders:
+            self._folders.setdefault(folder, source)
+        return True

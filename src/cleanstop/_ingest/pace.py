@@ -1,0 +1,54 @@
+"""Notice a connection that has stalled or only trickles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from .._core.cancel import now
+from .._core.units import format_size
+from .._stores.base import Hiccup
+
+WINDOW = 30.0
+
+
+class Pace:
+    """A block that raises ``Hiccup`` unless each window brings ``min_rate`` bytes a second. 0 is no limit."""
+
+    def __init__(self, label: str, min_rate: int) -> None:
+        self._label = label
+        self._min_rate = min_rate
+        self._bytes = 0
+
+    def __enter__(self) -> Self:
+        self._scope = anyio.CancelScope(deadline=now() + WINDOW if self._min_rate else math.inf)
+        self._scope.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._scope.__exit__(kind, error, traceback)
+        if self._scope.cancelled_caught:
+            got = f"only {format_size(self._bytes)}" if self._bytes else "nothing"
+            raise Hiccup(f"{self._label}: {got} moved in {WINDOW:g} s, less than min_rate") from None
+
+    def count(self, size: int, moment: float) -> None:
+        self._bytes += size
+        # Moving a deadline costs as much as a chunk does, so only when it has come noticeably closer.
+        if self._bytes >= self._min_rate * WINDOW:
+            self._bytes = 0
+            if self._scope.deadline < moment + WINDOW * 0.98:
+                self._scope.deadline = moment + WINDOW
+
+    async def excuse(self, wait: Awaitable[object]) -> None:
+        """Await something of our own making, off the clock."""
+        left, self._scope.deadline = self._scope.deadline - now(), math.inf
+        try:
+            await wait
+        finally:
+            self._scope.deadline = now() + left

@@ -1,0 +1,135 @@
+"""Turn what the user gave into named files, no sooner than they are needed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Iterator, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from .._core.errors import SourceError, SpaceError
+from .._core.stop import check_cancelled
+from .._core.tasks import close_iterator
+from .._core.threads import run_in_thread
+from .._stores.local import list_folder
+from .._stores.urls import local_path, scheme_of
+from ..fs._target import StrPath
+from . import names
+from .destination import Destination
+from .options import Options
+from .source import Source
+
+SourceLike: TypeAlias = Source | StrPath
+Sources: TypeAlias = SourceLike | Iterable[SourceLike] | AsyncIterable[SourceLike]
+
+
+class Item(NamedTuple):
+    """A file to fetch, or with an ``error`` one that cannot be."""
+
+    source: Source
+    name: str | None
+    error: Exception | None = None
+    size: int | None = None  # if known up front
+
+
+def as_source(given: Any) -> Source:
+    if isinstance(given, Source):
+        return given
+    if not isinstance(given, str | os.PathLike) and type(given).__name__ != "URL":
+        raise TypeError(f"a source must be a URL, a path or a Source, not {type(given).__name__}")
+    return Source(given)
+
+
+class Plan:
+    def __init__(self, sources: Sources, options: Options, destination: Destination) -> None:
+        if isinstance(sources, Mapping):
+            raise TypeError("sources cannot be a mapping; give a list of Source(url, path)")
+        many = isinstance(sources, Iterable | AsyncIterable) and not isinstance(sources, str | bytes)
+        self._sources: Any = sources if many else [as_source(sources)]
+        self._options = options
+        self._destination = destination
+        self._names = names.Names()
+
+    async def items(self) -> AsyncGenerator[Item]:
+        """A collection is checked whole before its first item; an iterator is read as slots come free."""
+        if isinstance(self._sources, Collection):
+            for item in await run_in_thread(self._whole):
+                yield item
+            return
+        async with aclosing(_one_by_one(self._sources)) as sources:
+            async for given in sources:
+                source = names.resolve(as_source(given), self._options.base_url)
+                local = _is_local(source)
+                for item in await run_in_thread(list, self._expand(source)) if local else self._expand(source):
+                    yield item
+
+    def _whole(self) -> list[Item]:
+        items: list[Item] = []
+        for given in self._sources:
+            check_cancelled()
+            items += self._expand(names.resolve(as_source(given), self._options.base_url))
+        if self._options.errors == "raise" and (
+            doomed := next((i for i in items if i.error), None) or self._too_big(items)
+        ):
+            return [doomed]
+        return items
+
+    def _too_big(self, items: list[Item]) -> Item | None:
+        destination = self._destination
+        new = [
+            item
+            for item in items
+            if item.size
+            and item.name
+            and not (destination.may_hold(item.name) and os.path.lexists(destination.path(item.name)))
+        ]
+        if total := sum(item.size or 0 for item in new):
+            what = (
+                f"Fetching {len(new):,} of the files into {destination.shown}" if len(new) > 1 else str(new[0].source)
+            )
+            try:
+                destination.space.check_quota(total, what)
+                destination.space.check_disk(destination.root, total, what)
+            except SpaceError as error:
+                return new[-1]._replace(error=error)
+        return None
+
+    def _expand(self, source: Source) -> Iterator[Item]:
+        """The files that ``source`` stands for. Blocks if it is local."""
+        try:
+            if not _is_local(source):
+                yield from self._named(source)
+            elif os.path.isdir(path := local_path(source.url)):
+                prefix = f"{source.path}/" if source.path else ""
+                for file, name, size in list_folder(path, skip=self._destination.root):
+                    yield from self._named(Source(Path(file), prefix + name), size)
+            else:
+                yield from self._named(source, os.path.getsize(path) if os.path.isfile(path) else None)
+        except (OSError, ValueError) as error:
+            yield Item(source, None, SourceError(f"{source} cannot be read: {error}"))
+
+    def _named(self, source: Source, size: int | None = None) -> Iterator[Item]:
+        try:
+            name = names.name_of(source, self._options.base_url)
+            if self._names.claim(name, source):
+                yield Item(source, name, None, size if source.size is None else source.size)
+        except SourceError as error:
+            yield Item(source, None, error)
+
+
+def _is_local(source: Source) -> bool:
+    return source._stream is None and scheme_of(source.url) in ("", "file")
+
+
+async def _one_by_one(sources: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any]:
+    if not isinstance(sources, AsyncIterable):
+        for given in sources:
+            yield given
+        return
+    iterator = aiter(sources)
+    try:
+        async for given in iterator:
+            yield given
+    finally:
+        await close_iterator(iterator)

@@ -1,0 +1,71 @@
+"""What a run tells its caller."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from .._core.errors import CleanstopError
+from .._core.units import format_size
+from .source import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What became of one file. ``size`` and ``checksum`` are of the source's bytes, where known."""
+
+    source: Source
+    path: Path | None
+    status: Literal["done", "skipped", "failed"]
+    size: int | None = None
+    checksum: str | None = None
+    attempts: int = 0
+    error: Exception | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A step in one file's transfer. ``done``, ``skipped`` and ``failed`` carry its ``result``."""
+
+    kind: Literal["started", "progress", "retry", "done", "skipped", "failed"]
+    source: Source
+    bytes_done: int
+    bytes_total: int | None
+    result: Result | None = None
+
+
+@dataclass(repr=False)
+class Report:
+    """The results so far, in the order in which files ended. ``bytes`` is the size of those ``done``."""
+
+    done: list[Result] = field(default_factory=list)
+    skipped: list[Result] = field(default_factory=list)
+    failed: list[Result] = field(default_factory=list)
+    bytes: int = 0
+    _cut_short: bool = field(default=False, init=False)
+
+    @property
+    def ok(self) -> bool:
+        """Nothing has failed, and the run was not stopped early."""
+        return not self.failed and not self._cut_short
+
+    def _add(self, result: Result) -> None:
+        getattr(self, result.status).append(result)
+        if result.status == "done":
+            self.bytes += result.size or 0
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.done)} done ({format_size(self.bytes)}), {len(self.skipped)} skipped"
+        return f"<Report: {counts}, {len(self.failed)} failed{', stopped early' if self._cut_short else ''}>"
+
+
+class IngestError(CleanstopError):
+    """A file failed and the rest were stopped. Its error is the ``__cause__``; ``report`` has what was kept."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (*self.args, self.report), vars(self)

@@ -1,0 +1,257 @@
+"""Bring every byte of one version of a file from one store, across broken connections.
+
+Invariant: bytes from two replies are joined only if a validator shows them to be of one version, or a checksum
+will. Otherwise the sink starts again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Literal, Protocol
+
+import anyio
+
+from .._core.cancel import now
+from .._core.errors import ChecksumError, SourceError
+from .._core.tasks import reraise, task_group
+from .._stores.base import Body, Hiccup, StartOver, Store, Version, compare
+from .context import Context
+from .gaps import OPEN_END, Gaps, Span, piece_size
+from .pace import Pace
+from .report import Event
+from .source import Source
+
+_PROGRESS_EVERY = 0.1
+_YIELD_EVERY = 0.002  # a source whose bytes are always ready would hold the loop
+_AUTO_CONNECTIONS = 8
+
+
+class Sink(Protocol):
+    in_order: bool
+
+    async def restart(self, version: Version) -> None:
+        """Drop all that was added; ``version`` follows."""
+
+    def add(self, offset: int, chunk: bytes) -> bool:
+        """Take a chunk. True asks for ``make_room`` before the next."""
+
+    def make_room(self) -> Awaitable[None]: ...
+
+
+class Resumer:
+    """``wanted`` may say of the first reply that the file is not needed after all."""
+
+    def __init__(self, context: Context, source: Source, sink: Sink, wanted: Callable[[Version], bool]) -> None:
+        self.context = context
+        self.source = source
+        self.sink = sink
+        self.wanted = wanted
+        self.version: Version | None = None  # of the bytes that the sink holds
+        self.received = 0
+        self.unwanted = False
+        self.web_page = False
+        self.may_split = not sink.in_order
+        self.may_confirm_end = True
+        self._gaps = Gaps()
+        self._piece = OPEN_END
+        self._overlap = 0
+        self._failure: list[Hiccup] = []
+        self._reported = now()
+
+    def adopt(self, version: Version, held: list[tuple[int, int]]) -> None:
+        """Go on from bytes that the sink already holds."""
+        self.version, self._gaps = version, Gaps(version.size, held)
+        self.received = sum(end - start for start, end in held)
+
+    def forget(self) -> None:
+        self.version, self._gaps, self.received, self._overlap = None, Gaps(), 0, 0
+
+    def distrust(self) -> None:
+        """The next store's validators say nothing about this one's."""
+        if self.version is not None:
+            self.version = Version(self.version.size, resumable=self.version.resumable)
+
+    async def attempt(self, store: Store) -> None:
+        """Bring all that is missing, or raise."""
+        while True:
+            held = self.version
+            if held is not None and not (self.received and self._can_prove(held)):
+                self.forget()
+            self._piece = OPEN_END
+            # With nothing missing, the last byte is asked for again, to see that the source is still the same.
+            span = self._gaps.claim() or Span(self.received, self.received)
+            try:
+                body = await self._open(store, span, first=True)
+                try:
+                    if self.unwanted:
+                        return await body.dismiss()
+                    await self._spread(store, span, body)
+                finally:
+                    await body.aclose()
+            finally:
+                self._gaps.give_back(span)
+            if not self._gaps:
+                return None
+
+    def _can_prove(self, version: Version) -> bool:
+        return version.resumable and (version.proof or self.source.checksum) is not None
+
+    async def _open(self, store: Store, span: Span, *, first: bool) -> Body:
+        """A body that holds ``span.start``. Only the ``first`` request of an attempt may start the file again."""
+        held = self.version
+        start = span.start - (self._overlap or (held is not None and span.start == held.size))
+        end = None if held is None or span.end in (OPEN_END, held.size) else span.end
+        with self._pace(store):
+            body = await store.open(start, end, held)
+        try:
+            if held is None or (first and not body.partial and body.start == 0 and (body.version.tag or not held.tag)):
+                if held is not None and compare(held, body.version) != "changed":
+                    self.may_split = self.may_confirm_end = False  # it ignores ranges
+                await self._begin(store, body, span)
+            else:
+                self._check(store, body, span, held)
+        except BaseException:
+            await body.aclose()
+            raise
+        return body
+
+    async def _begin(self, store: Store, body: Body, span: Span) -> None:
+        self.forget()
+        self._gaps.claim()
+        version, size = body.version, self.source.size
+        span.start, span.end = 0, OPEN_END
+        if body.start != 0 or not (self._can_prove(version) or body.end == version.size):
+            raise StartOver(f"{store.label}: the server sent only a part of the file, and no way to get the rest")
+        self.web_page = body.web_page
+        if body.web_page and not self.source.checksum:
+            raise web_page_error(store.label)
+        if None not in (size, version.size) and size != version.size:
+            raise size_error(store.label, size, version.size)
+        self.unwanted = not self.wanted(version)
+        if not self.unwanted:
+            await self.sink.restart(version)
+        self.version = version
+        span.end = OPEN_END if version.size is None else version.size
+
+    def _check(self, store: Store, body: Body, span: Span, held: Version) -> None:
+        verdict = compare(held, body.version)
+        if verdict == "changed":
+            # An error page differs in size too, but it is not a new version of the file.
+            changed = not body.web_page and bool(body.version.tag or body.version.mtime_ns or body.start)
+            raise StartOver(f"{store.label} changed while it was read", changed=changed)
+        if (verdict == "unproven" and not self.source.checksum) or not body.version.resumable:
+            raise StartOver(f"{store.label} cannot be shown to be unchanged; give its checksum")
+        if body.start > span.start or not body.partial or body.web_page:
+            raise StartOver(f"{store.label}: the server did not send the range that was asked for")
+        if held.size is None and (size := body.version.size) is not None:
+            if size < span.start:
+                raise StartOver(f"{store.label} has become shorter", changed=True)
+            self.version, span.end = replace(held, size=size), size
+
+    async def _spread(self, store: Store, span: Span, body: Body) -> None:
+        """Read ``body``, and the rest of a large file over more connections."""
+        assert self.version is not None
+        context, size, segments = self.context, self.version.size, self.context.options.segments
+        auto, helpers = segments == "auto", 0
+        if size and self.may_split and body.divisible and self._can_prove(self.version):
+            most = _AUTO_CONNECTIONS if segments == "auto" else segments
+            least = 8 << 20 if auto else 1 << 20
+            helpers = min(most - 1, (size - self.received) // least - 1, context.spare_connections if auto else most)
+        if not size or helpers < 1:
+            return await self._receive(store, span, body)
+        self._piece = piece_size(size, helpers + 1, least)
+        self._gaps.shorten(span, self._piece)
+        context.spare_connections -= helpers * auto
+        try:
+            async with task_group() as group:
+                for _ in range(helpers):
+                    group.start_soon(self._connection, store, None, None)
+                await self._connection(store, span, body)
+        finally:
+            context.spare_connections += helpers * auto
+            failure, self._failure = self._failure, []
+        if failure:
+            reraise(failure.pop())
+
+    async def _connection(self, store: Store, span: Span | None, body: Body | None) -> None:
+        """Fetch piece after piece. When one breaks off, the others finish theirs and the attempt fails."""
+        while span := span or (None if self._failure else self._gaps.claim(self._piece)):
+            try:
+                if body is None:
+                    try:
+                        body = await self._open(store, span, first=False)
+                    except (Hiccup, SourceError, StartOver) as error:
+                        if isinstance(error, StartOver) and error.changed:
+                            raise
+                        self.may_split = False  # many servers allow one connection; if all are refused, one asks again
+                        return
+                await self._receive(store, span, body)
+            except Hiccup as error:
+                self._failure.append(error)
+            finally:
+                self._gaps.give_back(span)
+                if body is not None:
+                    await body.aclose()
+            span = body = None
+
+    async def _receive(self, store: Store, span: Span, body: Body) -> None:
+        position, began, yielded = body.start, span.start, now()
+        with self._pace(store) as pace:
+            while chunk := await body.read():
+                offset, position, moment = position, position + len(chunk), now()
+                pace.count(len(chunk), moment)
+                if body.end is not None and position > body.end:
+                    raise StartOver(f"{store.label}: the server sent more bytes than it announced")
+                while position > span.end and (more := self._gaps.claim(self._piece, at=span.end)):
+                    span.end = more.end
+                if offset < span.start or position > span.end:
+                    chunk = chunk[span.start - offset : span.end - offset]
+                full = bool(chunk) and self.sink.add(span.start, chunk)
+                span.start += len(chunk)
+                self.received += len(chunk)
+                if self.source.size is not None and self.received > self.source.size:
+                    raise size_error(store.label, self.source.size, f"more than {self.source.size}")
+                if full:
+                    await pace.excuse(self.sink.make_room())
+                if moment - self._reported >= _PROGRESS_EVERY or self.received == len(chunk):
+                    self._reported = moment
+                    if self.context.options.on_event is not None:
+                        await pace.excuse(self.context.emit(self.event("progress")))
+                if position > span.end:
+                    return  # another connection has what follows
+                if moment - yielded > _YIELD_EVERY:
+                    await anyio.lowlevel.checkpoint()
+                    yielded = now()
+        self._at_end(store, span, body, position, progressed=span.start > began)
+
+    def _at_end(self, store: Store, span: Span, body: Body, position: int, *, progressed: bool) -> None:
+        assert self.version is not None
+        if body.end is not None and position < body.end:
+            raise Hiccup(f"{store.label}: the connection closed after {position:,} of {body.end:,} bytes")
+        if self.version.size is None and position >= span.start:
+            if body.final or not progressed or not (body.partial or self.may_confirm_end):
+                self.version, span.end = replace(self.version, size=span.start), span.start
+            self._overlap = 1  # a reply with bytes in it shows the version and the size; a 416 might not
+        elif span.start < span.end and not progressed:
+            raise StartOver(f"{store.label}: the server keeps sending bytes that we have")
+
+    def _pace(self, store: Store) -> Pace:
+        return Pace(store.label, int(self.context.options.min_rate or 0) if store.host else 0)
+
+    def event(self, kind: Literal["progress", "retry"]) -> Event:
+        size = self.version.size if self.version is not None else None
+        return Event(kind, self.source, self.received, self.source.size if size is None else size)
+
+
+def web_page_error(label: str) -> SourceError:
+    return SourceError(
+        f"{label} looks like a web page, not the file: perhaps a login, a warning or an error. Open it in a "
+        "browser to find the direct link, or send credentials. To keep the page, name it .html or give its checksum.",
+        200,
+    )
+
+
+def size_error(label: str, expected: object, actual: object) -> ChecksumError:
+    message = f"{label} has {actual} bytes, but its size was given as {expected}. One of the two is out of date."
+    return ChecksumError(message, str(expected), str(actual))

@@ -1,0 +1,108 @@
+"""``Source``: one thing to fetch."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import AsyncIterable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from .._core import units
+from .._policies.callables import require_function
+from .._stores.http_session import UserHeaders, checked_headers
+from .._stores.urls import redact
+from ..fs._target import StrPath
+from . import checksums
+
+
+@dataclass(frozen=True, slots=True, init=False, repr=False)
+class Source:
+    """A URL, local file or folder, and what is known of it. ``str()`` shows it without its secrets.
+
+    ``path`` is the name to save it under, inside the destination. ``checksum`` (``"sha256:..."``, or bare hex) and
+    ``size`` are of the source's own bytes. ``mirrors`` are tried in turn if it fails. ``headers`` go to its own
+    origin only.
+    """
+
+    url: str
+    path: str | None
+    checksum: str | None
+    size: int | None
+    mirrors: tuple[str, ...]
+    headers: UserHeaders | None
+    _local: bool  # given as a path object, so never relative to a base URL
+    _stream: tuple[Callable[[int], Any], bool] | None
+
+    def __init__(
+        self,
+        url: StrPath,
+        path: StrPath | None = None,
+        *,
+        checksum: str | None = None,
+        size: units.Size | None = None,
+        mirrors: Iterable[StrPath] = (),
+        headers: UserHeaders | None = None,
+    ) -> None:
+        if headers is not None and not callable(headers):
+            headers = checked_headers(headers)
+        self._set(
+            url=_location(url, "url"),
+            path=None if path is None else path.as_posix() if isinstance(path, PurePath) else _location(path, "path"),
+            checksum=None if checksum is None else checksums.parse(checksum),
+            size=None if size is None else units.size(size, "size"),
+            mirrors=tuple(_location(url, "mirrors") for url in ([mirrors] if isinstance(mirrors, str) else mirrors)),
+            headers=headers,
+            _local=isinstance(url, os.PathLike),
+            _stream=None,
+        )
+
+    @classmethod
+    def from_stream(
+        cls,
+        factory: Callable[[int], AsyncIterable[bytes]],
+        path: StrPath,
+        *,
+        checksum: str | None = None,
+        size: units.Size | None = None,
+        resumable: bool = False,
+    ) -> Source:
+        """Your own bytes: ``factory(offset)`` gives an async iterator of them.
+
+        After a failure it is called again: with the offset reached if ``resumable``, else with 0. Each iterator
+        is closed, also on cancellation.
+        """
+        require_function(factory, "factory")
+        source = cls(f"stream:{_location(path, 'path')}", path, checksum=checksum, size=size)
+        source._set(_stream=(factory, resumable))
+        return source
+
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _but(self, **changes: object) -> Source:
+        other = copy.copy(self)
+        other._set(**changes)
+        return other
+
+    def __hash__(self) -> int:
+        return hash((self.url, self.path))
+
+    def __str__(self) -> str:
+        return redact(self.url)
+
+    def __repr__(self) -> str:
+        known = (f", {name}={value!r}" for name in ("path", "checksum", "size") if (value := getattr(self, name)))
+        return f"Source({str(self)!r}{''.join(known)})"
+
+
+def _location(value: object, name: str) -> str:
+    if type(value).__name__ == "URL":  # of httpx or yarl
+        value = str(value)
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be text or a path, not {type(value).__name__}")
+    if not (text := os.fsdecode(value)):
+        raise ValueError(f"{name} is empty")
+    return text

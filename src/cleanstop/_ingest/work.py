@@ -1,0 +1,43 @@
+"""Ingestion as the work of a run."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+
+from .._core.threads import run_in_thread, run_to_completion
+from ..fs._target import StrPath
+from .context import Context
+from .destination import Destination
+from .options import Options
+from .plan import Item, Plan, Sources
+from .transfer import Transfer
+
+
+class Ingestion:
+    def __init__(self, sources: Sources, dest: StrPath, options: Options) -> None:
+        self._destination = Destination(dest, options)
+        self._plan = Plan(sources, options, self._destination)
+
+    async def begin(self, context: Context) -> None:
+        await run_in_thread(self._destination.open)
+
+    def items(self) -> AsyncGenerator[Item]:
+        return self._plan.items()
+
+    def task(self, context: Context, item: Item) -> Transfer:
+        assert item.name is not None
+        return Transfer(context, self._destination, item.source, item.name)
+
+    async def end(self, *, complete: bool) -> None:
+        await run_to_completion(self._destination.close, complete=complete)
+
+
+class Download(Ingestion):
+    """One source under a name that the caller chose, so it is neither expanded nor checked."""
+
+    def __init__(self, item: Item, folder: StrPath, options: Options) -> None:
+        super().__init__((), folder, options)
+        self._item = item
+
+    async def items(self) -> AsyncGenerator[Item]:
+        yield self._item

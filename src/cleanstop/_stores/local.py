@@ -1,0 +1,101 @@
+"""Local files and folders as sources."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+
+from .._core.errors import SourceError
+from .._core.stop import check_cancelled
+from .._core.threads import run_in_thread, run_to_completion
+from ..fs._leftovers import PREFIX
+from ..fs._locks import patiently
+from .base import Body, StartOver, Version
+
+_READ = 1 << 20
+
+
+def _version(info: os.stat_result) -> Version:
+    tag = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_size}"
+    return Version(info.st_size, info.st_mtime_ns, tag, proof=tag)
+
+
+class LocalStore:
+    host: str | None = None
+
+    def __init__(self, path: str) -> None:
+        self.label = path
+
+    async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        body = _LocalBody(self.label, start)
+        try:
+            await run_in_thread(body.open)
+        except BaseException:
+            await body.aclose()
+            raise
+        return body
+
+
+class _LocalBody(Body):
+    def __init__(self, path: str, start: int) -> None:
+        self.path = path
+        self.start = start
+        self._file: io.FileIO | None = None
+        self._first = b""
+
+    def open(self) -> None:
+        try:
+            if not stat.S_ISREG(patiently(os.stat, self.path).st_mode):  # opening a pipe would block for ever
+                raise SourceError(f"{self.path} is not a regular file. Read pipes and devices with Source.from_stream.")
+            self._file = patiently(io.FileIO, self.path)
+        except OSError as error:
+            hint = " A URL needs its scheme, such as https://." if isinstance(error, FileNotFoundError) else ""
+            raise SourceError(f"{self.path} cannot be read: {error.strerror}.{hint}") from error
+        self.version = _version(os.fstat(self._file.fileno()))
+        self.end = self.version.size
+        self._file.seek(self.start)
+        self._first = self._read()
+
+    def _read(self) -> bytes:
+        assert self._file is not None
+        try:
+            chunk = patiently(self._file.read, _READ) or b""
+        except OSError as error:
+            raise SourceError(f"{self.path} cannot be read: {error.strerror}.") from error
+        if not chunk or self._file.tell() >= (self.end or 0):
+            if _version(os.fstat(self._file.fileno())) != self.version:
+                raise StartOver(f"{self.path} changed while it was read", changed=True)
+            self._file.close()
+        return chunk
+
+    async def read(self) -> bytes:
+        chunk, self._first = self._first, b""
+        return chunk if chunk or self._file is None or self._file.closed else await run_in_thread(self._read)
+
+    async def aclose(self) -> None:
+        if self._file is not None and not self._file.closed:
+            await run_to_completion(self._file.close)
+
+
+def list_folder(top: str, skip: str | None = None) -> Iterator[tuple[str, str, int]]:
+    """The path, relative name and size of each file beneath ``top``, in order. Blocks, and follows links.
+
+    Leaves out our temp files, the folder ``skip``, and links that lead back to a folder above them.
+    """
+    pending = [(top, "", frozenset([os.path.realpath(skip)] if skip else []))]
+    while pending:
+        folder, prefix, above = pending.pop()
+        if (real := os.path.realpath(folder)) in above and prefix:
+            continue
+        subfolders = []
+        for name in sorted(patiently(os.listdir, folder)):
+            check_cancelled()
+            if not name.startswith(PREFIX):
+                path = os.path.join(folder, name)
+                if os.path.isdir(path):
+                    subfolders.append((path, f"{prefix}{name}/", above | {real}))
+                else:
+                    yield path, prefix + name, os.path.getsize(path) if os.path.exists(path) else 0
+        pending += reversed(subfolders)

@@ -1,0 +1,52 @@
+"""The user's own stream of bytes as a source."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterable, Callable
+from typing import Any
+
+import anyio
+
+from .._core.tasks import close_iterator
+from .base import Body, Version
+
+
+class StreamStore:
+    host: str | None = None
+
+    def __init__(self, label: str, factory: Callable[[int], Any], *, resumable: bool) -> None:
+        self.label = label
+        self._factory = factory
+        # The user's word is the only proof there is.
+        self._version = Version(tag="stream", proof="stream") if resumable else Version(resumable=False)
+
+    async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        made = self._factory(start)
+        body = IteratorBody(await made if inspect.isawaitable(made) else made, f"the factory of {self.label}")
+        body.version, body.start = self._version, start
+        return body
+
+
+class IteratorBody(Body):
+    """Reads a user's async iterable of bytes; ``maker`` names it in errors."""
+
+    def __init__(self, chunks: object, maker: str) -> None:
+        if not isinstance(chunks, AsyncIterable):
+            if inspect.iscoroutine(chunks):
+                chunks.close()
+            raise TypeError(f"{maker} must give an async iterator of bytes, not {type(chunks).__name__}")
+        self._chunks = aiter(chunks)
+        self._maker = maker
+
+    async def read(self) -> bytes:
+        async for chunk in self._chunks:
+            if not isinstance(chunk, bytes | bytearray | memoryview):
+                raise TypeError(f"{self._maker} must yield bytes, not {type(chunk).__name__}; encode text first")
+            if chunk:
+                return bytes(chunk)  # a copy, if the user may reuse the buffer
+            await anyio.lowlevel.checkpoint()
+        return b""
+
+    async def aclose(self) -> None:
+        await close_iterator(self._chunks)

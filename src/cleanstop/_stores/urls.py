@@ -1,0 +1,74 @@
+"""Take locations apart, and show them without their secrets."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import quote, unquote, urlsplit
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
+_URL_IN_TEXT = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,20}://[^\s'\"<>]+")
+_AS_IS = "%/:@!$&'()*+,;=[]|^"
+
+Origin = tuple[str, str, int]
+
+
+def scheme_of(location: str) -> str:
+    """In lower case; empty for a path."""
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else "file" if location[:6].lower() == "file:/" else ""
+
+
+def redact(location: str) -> str:
+    """Without credentials, query values or fragment. Any of them may be the key to the data."""
+    scheme = scheme_of(location)
+    if scheme == "file" or not (scheme or "=" in location.partition("?")[2]):
+        return location
+    address, mark, query = re.sub(r"(?<=://)([^/?]*|[^/?:]*:(?!\d*[/?])[^@]*)@", "", location, count=1).partition("?")
+    names = (field.partition("=")[0] + "=***" if "=" in field else "***" for field in query.split("#")[0].split("&"))
+    return address.partition("#")[0] + (mark + "&".join(names) if query else "")
+
+
+def scrub(text: str) -> str:
+    """``redact`` each URL in another library's message."""
+    return _URL_IN_TEXT.sub(lambda match: redact(match[0]), text)
+
+
+def local_path(location: str) -> str:
+    """The path of a ``file:`` URL; a path stays as it is."""
+    if scheme_of(location) != "file":
+        return location
+    parts = urlsplit(location)
+    path = unquote(parts.path, errors="surrogateescape")
+    if parts.netloc not in ("", "localhost"):
+        if os.name != "nt":
+            raise ValueError("a file URL names no host: write file:///absolute/path")
+        return parts.netloc + path if parts.netloc.endswith(":") else f"//{parts.netloc}{path}"
+    return path[1:] if os.name == "nt" and re.match("/[a-zA-Z]:", path) else path
+
+
+class HttpUrl:
+    """A URL as it goes on the wire, with its credentials apart. Raises ``ValueError`` without quoting it."""
+
+    __slots__ = ("credentials", "origin", "path", "text")
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            host, port = parts.hostname or "", parts.port
+            host = host if host.isascii() else host.encode("idna").decode()
+        except ValueError:
+            raise ValueError("its host or port is not valid") from None
+        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%~-]+", host):
+            raise ValueError("it is not an http or https URL with a host")
+        self.origin: Origin = (parts.scheme, host, port or (443 if parts.scheme == "https" else 80))
+        user = parts.username
+        self.credentials = None if user is None else (unquote(user), unquote(parts.password or ""))
+        self.path = quote(parts.path or "/", _AS_IS, errors="surrogateescape")
+        query = "?" + quote(parts.query, _AS_IS + "?{}", errors="surrogateescape") if parts.query else ""
+        host = f"[{host}]" if ":" in host else host
+        self.text = f"{parts.scheme}://{host}{f':{port}' if port else ''}{self.path}{query}"
+
+    def may_see_secrets_of(self, home: Origin) -> bool:
+        """The same origin, or the same host upgraded to TLS."""
+        return self.origin == home or (home[::2] == ("http", 80) and self.origin == ("https", home[1], 443))
