@@ -1,0 +1,120 @@
+"""``cleanstop fetch``."""
+
+from __future__ import annotations
+
+from contextlib import AsyncExitStack
+from typing import Any
+
+import click
+
+import cleanstop
+
+from . import options, output
+from .progress import progress_bar
+from .results import Results
+from .running import run
+from .signals import Stopped
+from .sources import count_files, gather
+
+
+@click.command(short_help="Fetch URLs, files and folders into a folder.")
+@click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
+@click.option("-i", "--input", "manifest", metavar="FILE", help="Read sources from FILE, one a line; - is stdin.")
+@click.option("-o", "--output", "dest", metavar="DIR", default=".", help="Where the files go.  [default: .]")
+@click.option("--base-url", metavar="URL", help="Resolve relative sources against URL, and keep paths below it.")
+@click.option(
+    "-j", "--jobs", "concurrency", metavar="N", type=int, callback=options.count, help="Files at once.  [default: 16]"
+)
+@click.option(
+    "-H",
+    "--header",
+    "headers",
+    metavar="'NAME: VALUE'",
+    multiple=True,
+    callback=options.headers,
+    help="Send this header to each source's own origin. Repeatable.",
+)
+@click.option("--checksum", metavar="ALGO:HEX", help="What the one source must hash to.")
+@click.option("--attempts", metavar="N", type=int, callback=options.count, help="Tries for each file.  [default: 5]")
+@click.option(
+    "--timeout", metavar="SECONDS", type=float, callback=options.seconds, help="Limit for one file, retries included."
+)
+@click.option(
+    "--if-exists",
+    type=click.Choice(["update", "skip", "overwrite", "error"]),
+    help="What to do when a file is there already.  [default: update]",
+)
+@click.option("--keep-going", is_flag=True, help="Fetch the other files when one fails.")
+@click.option("--quota", metavar="SIZE", callback=options.size, help="Write at most this much, such as 10GB.")
+@click.option(
+    "--min-free",
+    metavar="SIZE",
+    callback=options.size_or_auto,
+    help="Leave this much of the disk free.  [default: the smaller of 1GiB and 5%]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
+@click.option("-q", "--quiet", is_flag=True, help="No progress bar and no summary.")
+@click.option("-v", "--verbose", is_flag=True, help="Print each file and each retry.")
+def fetch(
+    arguments: tuple[str, ...],
+    manifest: str | None,
+    dest: str,
+    checksum: str | None,
+    attempts: int | None,
+    timeout: float | None,
+    keep_going: bool,
+    as_json: bool,
+    quiet: bool,
+    verbose: bool,
+    **keywords: Any,  # the options that are named after a keyword of ingest
+) -> int:
+    """Fetch each SOURCE (a URL, a file or a folder) into a folder.
+
+    A file gets its name only when it is whole. Ctrl-C keeps the whole files and removes the rest; run the same
+    command again to fetch what is missing.
+    """
+    if quiet and verbose:
+        raise click.UsageError("give --quiet or --verbose, not both")
+    if verbose:
+        output.show_log()
+    with options.usage_errors():
+        sources = gather(arguments, manifest, checksum)
+    keywords["errors"] = "continue" if keep_going else "raise"
+    if limits := _given({"attempts": attempts, "timeout": timeout}):
+        keywords["retry"] = cleanstop.retrying(**limits)
+    expected = count_files(sources)
+    results = Results(as_json=as_json, verbose=verbose)
+    ingesting = cleanstop.ingesting  # loaded before the loop starts, while a signal can still end things at once
+
+    async def transfer() -> bool:
+        async with AsyncExitStack() as stack:
+            stack.callback(results.show_rest)
+            on_event = stack.enter_context(progress_bar(expected, wanted=not quiet))
+            with options.usage_errors():
+                files = await stack.enter_async_context(ingesting(sources, dest, on_event=on_event, **_given(keywords)))
+            results.report = files.report
+            async for result in files:
+                results.show(result)
+        return files.report.ok
+
+    try:
+        ok = run(transfer)
+    except Stopped as stop:
+        output.say(f"{stop}. {results.kept(dest)}")
+        return stop.status
+    except (cleanstop.IngestError, output.OutputError) as error:
+        if not (isinstance(error, cleanstop.IngestError) and error.report.failed):
+            output.complain(error)
+        elif expected != 1 and not quiet:
+            output.say("Stopped at the first failure; --keep-going fetches the other files.")
+        if not quiet:
+            output.say(results.kept(dest))
+        return 1
+    if not quiet:
+        output.say(results.summary(dest))
+    return 0 if ok else 1
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    """Without the flags that were left out, so that the library's defaults hold."""
+    return {name: value for name, value in values.items() if value is not None}

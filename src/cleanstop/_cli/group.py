@@ -1,0 +1,51 @@
+"""The list of commands, and the one place where an error becomes a message and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+import click
+
+from .._core.errors import ManifestError
+from . import output
+
+COMMANDS = ("fetch", "sweep", "demo")
+
+
+class _LazyGroup(click.Group):
+    """Loads a command from the file of its name, and only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f".{name}", __package__), name)
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="cleanstop", message="cleanstop %(version)s")
+def cleanstop() -> None:
+    """Fetch datasets. Stop at any moment, and find only whole files."""
+
+
+def dispatch() -> int:
+    """Run the command that the arguments name. Returns 0, 1 if something failed, or 2 for wrong usage."""
+    try:
+        # Windows would otherwise expand ?, * and %VAR% in URLs.
+        return cleanstop.main(prog_name="cleanstop", standalone_mode=False, windows_expand_args=False) or 0
+    except click.ClickException as error:
+        with output.tolerating(sys.stderr):
+            error.show()
+        return error.exit_code
+    except Exception as error:
+        if os.environ.get("CLEANSTOP_TRACEBACK"):
+            raise
+        output.complain(error)
+        output.flush()
+        return 2 if isinstance(error, ManifestError) else 1

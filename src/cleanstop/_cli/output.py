@@ -1,0 +1,119 @@
+"""All that the commands print: results on stdout, everything else on stderr.
+
+No text and no state of a stream causes a traceback. Control characters, which a server can put in a name or
+an error, are shown escaped.
+"""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import re
+import select
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TextIO
+
+from .._core.errors import CleanstopError, describe
+from .._core.signals import logger
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+make_room: Callable[[], AbstractContextManager[object]] = nullcontext
+"""Entered around each line. The progress bar replaces it, to step aside."""
+
+
+class OutputError(CleanstopError):
+    """Results cannot be printed any more."""
+
+
+def prepare() -> None:
+    """Make both streams take any text, and Python's warnings one line each."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # started with it closed
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8", errors="replace"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+
+
+def show_log() -> None:
+    """Print the library's log, which has a line for each retry."""
+    logger.addHandler(_LogLines())
+    logger.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", "cleanstop ", RuntimeWarning)  # these are in the log too
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def emit(line: str) -> None:
+    """Print a line of results. Raises ``OutputError``, once, if stdout takes no more."""
+    try:
+        _write(sys.stdout, line)
+    except OSError as error:
+        _abandon(sys.stdout)
+        raise OutputError(f"cannot write to standard output: {error.strerror}") from error
+
+
+def say(line: str) -> None:
+    """Print a message, if anyone is there to read it."""
+    with tolerating(sys.stderr):
+        _write(sys.stderr, line)
+
+
+def complain(error: BaseException, subject: str = "") -> None:
+    """Print an error with its notes, and with ``subject`` unless it names that itself."""
+    text = explain(error)
+    say(f"error: {text}" if subject in text else f"error: {subject}: {text}")
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, CleanstopError | TimeoutError) and str(error):
+        text = str(error)
+    elif isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    else:
+        text = describe(error)
+    notes = [note.removeprefix("cleanstop: ") for note in getattr(error, "__notes__", ())]
+    return text + "".join(f" ({note})" for note in notes if note not in text)
+
+
+def flush() -> None:
+    """Flush stdout now, since Python reports a failure at exit in its own words and with its own status."""
+    with tolerating(sys.stdout):
+        sys.stdout.flush()
+
+
+@contextmanager
+def tolerating(stream: TextIO) -> Iterator[None]:
+    """Give up on ``stream`` if the block cannot write to it."""
+    try:
+        yield
+    except OSError:
+        _abandon(stream)
+
+
+def abandon_if_blocked() -> None:
+    """Give up on a pipe that nobody empties, so that a write to it cannot hold up a stop."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # Windows can ask this only of sockets
+            if not stream.isatty() and not select.select([], [stream], [], 0)[1]:
+                _abandon(stream)
+
+
+def _write(stream: TextIO, line: str) -> None:
+    with make_room():
+        stream.write(_CONTROL.sub(lambda match: repr(match[0])[1:-1], line) + "\n")
+        stream.flush()
+
+
+def _abandon(stream: TextIO) -> None:
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,0 +1,78 @@
+"""Telling how each file ended, and the closing summary."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import TYPE_CHECKING
+
+from .._core.units import format_size, plural
+from . import output
+from .progress import count_retries
+
+if TYPE_CHECKING:
+    from cleanstop import Report, Result
+
+
+class Results:
+    """Prints each result once: failures always, the rest as the flags ask."""
+
+    def __init__(self, *, as_json: bool, verbose: bool) -> None:
+        self.report: Report | None = None
+        self._as_json = as_json
+        self._verbose = verbose
+        self._shown: set[int] = set()
+        self._started = time.monotonic()
+
+    def show(self, result: Result) -> None:
+        if id(result) in self._shown:  # the report keeps every result alive, so no id comes twice
+            return
+        self._shown.add(id(result))
+        if result.error is not None:
+            output.complain(result.error, str(result.source))
+        elif self._verbose:
+            output.say(f"{result.status}: {result.path} ({format_size(result.size or 0)})")
+        if self._as_json:
+            output.emit(json.dumps(_record(result)))
+
+    def show_rest(self) -> None:
+        """Print the results that a stop kept from being handed out."""
+        for result in self._all():
+            self.show(result)
+
+    def summary(self, dest: str) -> str:
+        """The line that closes a run which reached its end."""
+        assert self.report is not None
+        report, elapsed = self.report, time.monotonic() - self._started
+        parts = [f"Fetched {plural(len(report.done), 'file')} ({format_size(report.bytes)}) into {dest}"]
+        parts[0] += f" in {elapsed:.1f} s"
+        if report.skipped:
+            parts.append(f"{len(report.skipped):,} already there")
+        if report.failed:
+            parts.append(f"{len(report.failed):,} failed")
+        if retries := sum(max(0, result.attempts - 1) for result in self._all()):
+            parts.append(count_retries(retries))
+        return ", ".join(parts) + "."
+
+    def kept(self, dest: str) -> str:
+        """What a run that was cut short leaves behind."""
+        whole = [*self.report.done, *self.report.skipped] if self.report is not None else []
+        if not whole:
+            return "No file was finished, and nothing partial was kept."
+        amount = format_size(sum(result.size or 0 for result in whole))
+        return f"Kept {plural(len(whole), 'whole file')} ({amount}) in {dest}, and nothing partial."
+
+    def _all(self) -> list[Result]:
+        return [] if self.report is None else [*self.report.done, *self.report.skipped, *self.report.failed]
+
+
+def _record(result: Result) -> dict[str, object]:
+    return {
+        "source": str(result.source),
+        "path": None if result.path is None else str(result.path),
+        "status": result.status,
+        "size": result.size,
+        "checksum": result.checksum,
+        "attempts": result.attempts,
+        "error": None if result.error is None else output.explain(result.error),
+    }

@@ -1,0 +1,23 @@
+from importlib.metadata import version
+
+import pytest
+
+
+def test_version_is_that_of_the_package(cli):
+    done = cli("--version")
+    assert (done.returncode, done.stdout) == (0, f"cleanstop {version('cleanstop')}\n")
+
+
+def test_help_lists_the_commands_without_loading_what_they_need(cli):
+    done = cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert all(command in done.stdout for command in ("fetch", "sweep", "demo"))
+    assert "click" in loaded
+    assert not loaded & {"tqdm", "httpx", "cleanstop._ingest", "cleanstop.testing"}
+
+
+@pytest.mark.parametrize("arguments", [[], ["output"], ["--nonsense"]])
+def test_anything_but_a_command_is_wrong_usage(cli, arguments):
+    done = cli(*arguments)
+    assert done.returncode == 2
+    assert "Usage: cleanstop" in done.stderr
