@@ -157,7 +157,7 @@ def test_a_folder_that_cannot_be_made_is_named(cli, server, tmp_path):
     (tmp_path / "taken").touch()
     done = cli("fetch", server.url("a.csv"), "-o", "taken/out")
     assert done.returncode == 1
-    assert "taken" in done.stderr
+    assert "taken/out" in done.stderr and "-o" in done.stderr
 
 
 def test_a_console_that_is_not_utf8_gets_escapes(cli, server):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 import click
@@ -109,6 +111,11 @@ def fetch(
             output.say("Stopped at the first failure; --keep-going fetches the other files.")
         if not quiet:
             output.say(results.kept(dest))
+        return 1
+    except OSError as error:
+        if not (error.filename and Path(os.path.abspath(dest)).is_relative_to(os.path.abspath(error.filename))):
+            raise
+        output.say(f"error: cannot write into {dest}: {error.strerror}. Choose another folder with -o.")
         return 1
     if not quiet:
         output.say(results.summary(dest))

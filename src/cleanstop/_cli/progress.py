@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from .._core.units import format_size
@@ -83,6 +84,14 @@ def count_retries(amount: int) -> str:
     return f"{amount:,} {'retry' if amount == 1 else 'retries'}"
 
 
+def _width() -> int:
+    """Short of the edge, since the terminal's echo of ^C would wrap there and leave a stale bar behind."""
+    columns = 0
+    with suppress(OSError):
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns
+    return max(10, (columns or 80) - 4)
+
+
 @contextmanager
 def progress_bar(expected: int | None, *, wanted: bool = True) -> Iterator[Callable[[Event], None] | None]:
     """Show a bar on stderr for the length of the block, and give its ``on_event``; None if that is no terminal."""
@@ -102,7 +111,7 @@ def progress_bar(expected: int | None, *, wanted: bool = True) -> Iterator[Calla
         timer = loop.call_later(_REDRAW, draw)
         samples.append((time.monotonic(), tally.received))
         (start, before), (end, after) = samples[0], samples[-1]
-        bar.total, bar.n = tally.total()[0], tally.bytes
+        bar.total, bar.n, bar.ncols = tally.total()[0], tally.bytes, _width()
         bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if bar.total else "{desc}"
         with output.tolerating(sys.stderr):
             bar.set_description_str(tally.describe((after - before) / max(end - start, _REDRAW)))
@@ -110,7 +119,9 @@ def progress_bar(expected: int | None, *, wanted: bool = True) -> Iterator[Calla
     # The default lock is one between processes, whose helper would report it as leaked after a kill.
     tqdm.set_lock(threading.RLock())
     tqdm.monitor_interval = 0
-    with tqdm(file=sys.stderr, leave=False, dynamic_ncols=True, bar_format="{desc}", desc=tally.describe(0)) as bar:
+    with tqdm(
+        file=sys.stderr, leave=False, ncols=_width(), nrows=2, bar_format="{desc}", desc=tally.describe(0)
+    ) as bar:
         timer = loop.call_later(_REDRAW, draw)
         output.make_room = lambda: tqdm.external_write_mode(sys.stderr)
         try:
