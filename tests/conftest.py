@@ -1,14 +1,18 @@
 import gc
 import os
+import ssl
 import subprocess
 import sys
 
 import pytest
+import trustme
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
 from support.blocking import forbid_blocking_calls  # noqa: E402
+
+from cleanstop.testing import FlakyServer  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -64,6 +68,24 @@ def _isolated(tmp_path_factory):
 def _blame_leaks_on_this_test():
     yield
     gc.collect()
+
+
+@pytest.fixture
+def server():
+    with FlakyServer() as server:
+        yield server
+
+
+@pytest.fixture
+def tls_server(tmp_path_factory, monkeypatch):
+    """A server whose authority is trusted through SSL_CERT_FILE."""
+    authority = trustme.CA()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1", "localhost").configure_cert(context)
+    authority.cert_pem.write_to_path(path := tmp_path_factory.mktemp("tls") / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(path))
+    with FlakyServer(ssl_context=context) as server:
+        yield server
 
 
 @pytest.fixture

@@ -30,6 +30,10 @@ class FileSchedule(Schedule):
     def retryable(self, error: Exception) -> bool:
         return isinstance(error, StartOver) or (not isinstance(error, SpaceError | Rewind) and super().retryable(error))
 
+    def explain(self, error: Exception) -> str:
+        ours = isinstance(error, Hiccup | StartOver)
+        return str(error).removeprefix(self.name).lstrip(": ") if ours else super().explain(error)
+
     def give_up(self, error: Exception, why: str) -> None:
         self.why = why
         if not isinstance(error, Rewind):

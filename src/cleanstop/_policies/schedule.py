@@ -65,6 +65,9 @@ class Schedule:
     def retryable(self, error: Exception) -> bool:
         return self.settings.retryable(error)
 
+    def explain(self, error: Exception) -> str:
+        return describe(error)
+
     def cancelled(self, error: BaseException | None, handling: BaseException | None) -> bool:
         if self.sync:
             return was_interrupted(error, handling)
@@ -93,7 +96,7 @@ class Schedule:
         if settings.budget is not None and not settings.budget._spend():
             self.give_up(error, "the retry budget is spent")
             return None
-        self.last = describe(error) if settings.timeout < math.inf else ""
+        self.last = self.explain(error) if settings.timeout < math.inf else ""
         return RetryEvent(self.name, self.attempt, error, wait, moment - self.started)
 
     def give_up(self, error: Exception, why: str) -> None:
@@ -105,7 +108,7 @@ class Schedule:
         # As text: a handler that keeps records would otherwise keep every failed attempt's frames.
         if logger.isEnabledFor(logging.WARNING):
             message = "%s: attempt %d failed (%s); retrying in %.3g s"
-            logger.warning(message, event.name, event.attempt, describe(event.error), event.wait)
+            logger.warning(message, event.name, event.attempt, self.explain(event.error), event.wait)
         notify("retry", name=event.name, attempt=event.attempt, error=event.error, wait=event.wait)
         self.attempt += 1
         return self.real_wait(event.wait)
