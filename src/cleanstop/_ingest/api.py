@@ -14,7 +14,7 @@ from .._stores.http_session import UserHeaders
 from .._temp.space import MinFree
 from ..fs._target import StrPath
 from . import names
-from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments
+from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .plan import Item, SourceLike, Sources, as_source
 from .report import Report, Result
 from .run import Run, Work, running
@@ -34,8 +34,14 @@ async def ingest(
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
+    keep_partial: bool = False,
+    all_or_nothing: bool = False,
+    decompress: bool = False,
+    extract: bool = False,
+    transform: Transform | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
+    max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     durable: bool = True,
     on_event: OnEvent | None = None,
@@ -66,8 +72,14 @@ def ingesting(
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
+    keep_partial: bool = False,
+    all_or_nothing: bool = False,
+    decompress: bool = False,
+    extract: bool = False,
+    transform: Transform | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
+    max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     durable: bool = True,
     on_event: OnEvent | None = None,
@@ -91,8 +103,13 @@ async def download(
     headers: UserHeaders | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
+    keep_partial: bool = False,
+    decompress: bool = False,
+    extract: bool = False,
+    transform: Transform | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
+    max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     durable: bool = True,
     on_event: OnEvent | None = None,

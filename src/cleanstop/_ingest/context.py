@@ -7,6 +7,7 @@ from collections.abc import Callable
 import anyio
 
 from .._core.tasks import call_hook
+from .._policies.limiter import RateLimiter
 from .._stores.base import Store
 from .._stores.places import Places
 from .._stores.streams import StreamStore
@@ -23,6 +24,8 @@ class Context:
         self.settings = options.retry_settings()
         self.places = Places(options.client, options.engine)
         self.spare_connections = max(7, options.concurrency)  # for segments="auto"
+        rate = int(options.max_rate or 0)
+        self.limiter = RateLimiter(rate, burst=rate / 10) if rate else None
         self._abort = abort
 
     def store(self, source: Source, location: str, name: str) -> Store:

@@ -35,8 +35,14 @@ class Options:
     engine: EngineName = "auto"
     if_exists: IfExists = "update"
     errors: Errors = "raise"
+    keep_partial: bool = False
+    all_or_nothing: bool = False
+    decompress: bool = False
+    extract: bool = False
+    transform: Transform | None = None
     quota: units.Size | None = None
     min_free: MinFree = "auto"
+    max_rate: units.Size | None = None
     min_rate: units.Size | None = "1KiB"
     durable: bool = True
     on_event: OnEvent | None = None
@@ -55,6 +61,12 @@ class Options:
         units.choice(self.errors, "errors", "raise", "continue")
         self.space()
         self.min_rate = units.size(self.min_rate or 0, "min_rate")
+        if self.max_rate is not None:
+            self.max_rate = units.count(units.size(self.max_rate, "max_rate"), "max_rate")
+        if self.keep_partial and self.all_or_nothing:
+            raise ValueError("keep_partial and all_or_nothing exclude each other: one keeps what the other removes")
+        if self.transform is not None:
+            require_function(self.transform, "transform")
         if self.base_url is not None:
             self.base_url = os.fspath(self.base_url) if isinstance(self.base_url, os.PathLike) else str(self.base_url)
         if not isinstance(self.retry, RetryPolicy | None):

@@ -207,6 +207,8 @@ class Resumer:
                     span.end = more.end
                 if offset < span.start or position > span.end:
                     chunk = chunk[span.start - offset : span.end - offset]
+                if self.context.limiter is not None:
+                    await pace.excuse(self.context.limiter.acquire(len(chunk)))
                 full = bool(chunk) and self.sink.add(span.start, chunk)
                 span.start += len(chunk)
                 self.received += len(chunk)
