@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import sys
 import zlib
 from collections.abc import Awaitable, Callable
@@ -11,10 +12,19 @@ from typing import Any
 from .._core.errors import missing_extra
 from .._core.stop import check_cancelled
 from .._core.threads import run_in_thread
+from .codecs_extra import SNAPPY_MAGIC, Brotli, Refused, Snappy, Unbroken
 
 _OUT = 1 << 20
 _IN = 64 << 10  # a member's end copies what follows it, so feed little at a time
 XZ_MEMORY_LIMIT = 256 << 20
+
+_MAGIC = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9]",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame
+    "snappy": SNAPPY_MAGIC,
+}
 
 
 class DecodeError(Exception):
@@ -42,11 +52,22 @@ def optional(module: str) -> Any:
         raise ImportError(missing_extra(module, "codecs"), name=module) from None
 
 
+def codec_of(head: bytes) -> str | None:
+    """The codec whose magic number these first bytes have, if any."""
+    return next((codec for codec, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
 def _member(codec: str, head: bytes) -> Any:
     if codec == "gzip":
         return _Zlib(31)
     if codec == "deflate":  # some servers leave out the zlib wrapper (RFC 9110, 8.4.1.2)
         return _Zlib(15 if head[0] & 0x0F == 8 else -15)
+    if codec == "raw deflate":
+        return _Zlib(-15)
+    if codec == "brotli":
+        return Brotli(optional("brotli"))
+    if codec == "snappy":
+        return Snappy(optional("cramjam"))
     if codec == "bz2":
         return importlib.import_module("bz2").BZ2Decompressor()
     if codec == "xz":
@@ -69,15 +90,17 @@ class Decoder:
         self._input, self._ended = memoryview(data), not data
 
     def read(self) -> bytes:
-        """Up to about 1 MiB."""
+        """Up to about 2 MiB."""
         pieces, size = [], 0
         try:
             while size < _OUT and (piece := self._step()) is not None:
                 check_cancelled()
                 pieces.append(piece)
                 size += len(piece)
-        except ImportError:
+        except (ImportError, MemoryError):
             raise
+        except Refused as error:
+            raise DecodeError(str(error)) from None
         except Exception as error:  # each library has its own class
             raise DecodeError(f"it is not valid {self.codec} data ({error})") from error
         if self._ended and not size and not (self._member and self._member.eof):
@@ -91,6 +114,9 @@ class Decoder:
             if not data:
                 data, self._input = bytes(self._input[:_IN]), self._input[_IN:]
             if not data:
+                if self._ended and isinstance(member, Unbroken) and not member.eof:
+                    member.finish()
+                    return None if member.needs_input else b""
                 return None
             if member is not None and member.eof and not (data := data.lstrip(b"\0")):
                 return b""  # padding, as tapes and xz add
