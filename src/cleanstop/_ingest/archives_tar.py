@@ -58,6 +58,8 @@ def _parse(block: bytes) -> tarfile.TarInfo | None:
         info = tarfile.TarInfo.frombuf(block, "utf-8", _ERRORS)
     except tarfile.HeaderError:
         return None
+    if block[257:265] == tarfile.GNU_MAGIC:  # it may hold times where tarfile looks for the start of the name
+        info.name = block[:100].partition(b"\0")[0].decode("utf-8", _ERRORS)
     return info if info.size >= 0 else None
 
 
