@@ -23,7 +23,9 @@ from ._policies.retry import RetryPolicy, retrying
 from ._policies.schedule import RetryEvent
 
 if TYPE_CHECKING:
-    from ._ingest.api import download, ingest, ingesting
+    from ._ingest.api import download, ingest, ingesting, stream
+    from ._ingest.lines import lines
+    from ._ingest.manifest import read_manifest
     from ._ingest.report import Event, IngestError, Report, Result
     from ._ingest.source import Source
     from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
@@ -32,7 +34,9 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that a program that only retries pays only for that.
 _LAZY = {
-    "_ingest.api": ("download", "ingest", "ingesting"),
+    "_ingest.api": ("download", "ingest", "ingesting", "stream"),
+    "_ingest.lines": ("lines",),
+    "_ingest.manifest": ("read_manifest",),
     "_ingest.report": ("Event", "IngestError", "Report", "Result"),
     "_ingest.source": ("Source",),
     "_temp.api": ("atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"),
@@ -65,8 +69,11 @@ __all__ = [
     "download",
     "ingest",
     "ingesting",
+    "lines",
+    "read_manifest",
     "retrying",
     "run_in_thread",
+    "stream",
     "sweep",
     "temp_dir",
     "temp_file",

@@ -1,9 +1,10 @@
-"""``ingest``, ``ingesting`` and ``download``."""
+"""``ingest``, ``ingesting``, ``download`` and ``stream``."""
 
 from __future__ import annotations
 
 import errno
 import os
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -18,6 +19,7 @@ from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, T
 from .plan import Item, SourceLike, Sources, as_source
 from .report import Report, Result
 from .run import Run, Work, running
+from .streaming import streaming
 from .work import Download, Ingestion
 
 
@@ -125,6 +127,29 @@ async def download(
     if result.error is not None:
         reraise(result.error)
     return result
+
+
+def stream(
+    source: SourceLike,
+    *,
+    base_url: str | None = None,
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    decompress: bool = False,
+    transform: Transform | None = None,
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    on_event: OnEvent | None = None,
+) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+    """A source's bytes as they arrive, resumed unseen when a connection breaks. Leaving the block closes it.
+
+    Bytes cannot be taken back, so it raises ``SourceChanged`` where a file would start again, and
+    ``ChecksumError`` after the last chunk: trust what you made of them only when the loop has ended.
+    """
+    options = Options.among(locals())
+    return streaming(names.resolve(as_source(source), options.base_url), options)
 
 
 async def finish(work: Work, options: Options) -> Report:

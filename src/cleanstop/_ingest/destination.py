@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
+from .._temp.partial_names import PARTIAL_NAME
 from .._temp.space import full_disk_as_space_error, space_at
 from ..fs import _system
 from ..fs._locks import patiently
-from ..fs._target import StrPath, absolute
+from ..fs._staging import StagedFolder
+from ..fs._target import StrPath, Target, absolute, folder_target
 from .options import Options
 
 
@@ -19,7 +23,10 @@ class Destination:
         self.shown = Path(path)
         self.root = ""
         self.space = options.space()
-        self._durable = options.durable
+        self._options = options
+        self._staged = StagedFolder()  # for all_or_nothing
+        self._final: Target | None = None
+        self._partials: dict[str, dict[str, list[str]]] = {}
         self._made: set[str] = set()
         self._ready: set[str] = set()
         self._was_empty = False
@@ -29,6 +36,9 @@ class Destination:
         self.space.join(space_at(self.root))
         if os.path.lexists(self.root) and not os.path.isdir(self.root):
             raise NotADirectoryError(errno.ENOTDIR, "The destination must be a folder, but is a file", str(self.shown))
+        if self._options.all_or_nothing:
+            self._final = replaceable_folder(self.root, self._options.if_exists)
+            self.root = self.stage(self._staged, self._final)
         self.make(self.root)
         with suppress(OSError), os.scandir(self.root) as entries:
             self._was_empty = next(entries, None) is None
@@ -57,13 +67,54 @@ class Destination:
                     raise NotADirectoryError(errno.ENOTDIR, "A file is where a folder should go", folder) from None
         self._ready.add(folder)
 
+    def stage(self, staged: StagedFolder, target: Target) -> str:
+        """Create the folder that will become ``target``."""
+        self.make(target.folder)
+        with full_disk_as_space_error(target.path):
+            return staged.create(target.folder)
+
+    def commit_folder(self, staged: StagedFolder, target: Target, mtime_ns: int | None = None) -> None:
+        options = self._options
+        with full_disk_as_space_error(target.path):
+            overwrite: Literal[True, "empty"] = True if options.if_exists == "overwrite" else "empty"
+            staged.commit(target, overwrite=overwrite, durable=options.durable, mtime_ns=mtime_ns)
+
+    def publish(self) -> None:
+        assert self._final is not None
+        self.commit_folder(self._staged, self._final)
+
+    @property
+    def published(self) -> bool:
+        return self._staged.committed
+
+    def partials(self, folder: str) -> dict[str, list[str]]:
+        """The kept partials that ``folder`` held when we first looked, by key."""
+        if folder not in self._partials:
+            found: dict[str, list[str]] = {}
+            with suppress(FileNotFoundError):
+                for match in filter(None, map(PARTIAL_NAME.fullmatch, patiently(os.listdir, folder))):
+                    found.setdefault(match["key"], []).append(match[0])
+            self._partials[folder] = found
+        return self._partials[folder]
+
     def close(self, *, complete: bool) -> None:
         """Remove the folders that the run made and left empty, and sync the rest, each once for all its files."""
+        self._staged.discard(None if complete else asyncio.CancelledError())
+        if self._final is not None and not self.published:
+            self.space.release()
         for folder in sorted(self._made, key=len, reverse=True):
             if not (complete and folder == self.root):
                 with suppress(OSError):
                     os.rmdir(folder)
-        if self._durable:
+        if self._options.durable:
             for folder in self._ready:
                 with suppress(FileNotFoundError):
                     _system.sync_folder(folder)
+
+
+def replaceable_folder(path: str, if_exists: str) -> Target:
+    """The target for a whole folder. One that holds anything is replaced only on the user's word."""
+    target = folder_target(path)
+    if target.old is not None and if_exists != "overwrite" and patiently(os.listdir, target.path):
+        raise FileExistsError(errno.EEXIST, 'This folder is not empty (if_exists="overwrite" replaces it)', path)
+    return target

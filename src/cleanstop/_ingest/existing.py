@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import errno
-import os
 
 from .._stores.base import Version
 from ..fs._target import Target
 from . import checksums
+from .names import Shape
 from .source import Source
 
 
@@ -23,10 +23,23 @@ def has_checksum(target: Target, source: Source) -> bool:
     )
 
 
-def looks_current(old: os.stat_result, version: Version, *, by_size: bool) -> bool:
-    """By time, and ``by_size`` too. With no evidence, it is not."""
-    if version.mtime_ns is None or (by_size and version.size != old.st_size):
+def needs_update(target: Target, shape: Shape, transformed: bool, version: Version) -> bool:
+    """Judged by time, and by size for a file that is as its source sent it. With no evidence, it does."""
+    old = target.old
+    assert old is not None
+    sizes_agree = bool(shape.codec or shape.archive) or version.size == old.st_size
+    if (
+        not transformed
+        and sizes_agree
+        and version.mtime_ns is not None
+        and _same_time(old.st_mtime_ns, version.mtime_ns)
+    ):
         return False
+    if shape.archive:  # the user may have added to the folder
+        raise in_the_way(target.path)
+    return True
+
+
+def _same_time(stored: int, given: int) -> bool:
     # Filesystems round times: NTFS to 100 ns, others to seconds, FAT to two.
-    step = 2 * 10**9 if old.st_mtime_ns % 10**9 == 0 and version.mtime_ns % 10**9 else 1000
-    return abs(old.st_mtime_ns - version.mtime_ns) < step
+    return abs(stored - given) < (2 * 10**9 if stored % 10**9 == 0 and given % 10**9 else 1000)

@@ -6,16 +6,23 @@ import os
 import re
 import sys
 import unicodedata
+from typing import NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from .._core.errors import SourceError
 from .._stores.urls import local_path, scheme_of
 from ..fs._leftovers import PREFIX
+from .options import Options
 from .source import Source
 
 WINDOWS = sys.platform == "win32"
 FOLDS_CASE = sys.platform in ("win32", "darwin")
 
+_CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd", "zstd": "zstd", "br": "brotli"}
+_CODECS |= {"snappy": "snappy", "sz": "snappy"}
+# What is left must be a name of its own: "...zip" would leave "..".
+_CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(_CODECS)})$", re.IGNORECASE)
+_ARCHIVE = re.compile(r"(?<=[^/. ])\.(zip|tgz|tar(\.(gz|bz2|xz|zstd?))?)$", re.IGNORECASE)
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$) *([.:].*)?", re.IGNORECASE)
 
 
@@ -90,6 +97,14 @@ def name_of(source: Source, base_url: str | None) -> str:
         raise SourceError(f"{source} {problem}. Give it a name with Source(url, path).") from None
 
 
+def own_name(source: Source) -> str:
+    """What a source calls itself, for the sake of its suffix; not to be saved under."""
+    try:
+        return source.path or _split(source.url)[1].rpartition("/")[2]
+    except ValueError:
+        return ""
+
+
 def _split(location: str) -> tuple[str, str]:
     scheme = scheme_of(location)
     if scheme in ("", "file"):
@@ -99,6 +114,27 @@ def _split(location: str) -> tuple[str, str]:
         return f"{scheme}://{parts.netloc.rpartition('@')[2].lower()}", parts.path
     bucket, slash, key = location.partition("://")[2].partition("/")
     return f"{scheme}://{bucket}", slash + key
+
+
+class Shape(NamedTuple):
+    """What becomes of a source's bytes: their final ``name``, the ``codec`` undone, the ``archive`` suffix dropped."""
+
+    name: str
+    codec: str | None = None
+    archive: str | None = None
+
+
+def shape(name: str, options: Options) -> Shape:
+    if not (options.decompress or options.extract):
+        return Shape(name)
+    codec = _CODEC.search(name) if options.decompress else None
+    archive = _ARCHIVE.search(name) if options.extract else None
+    if archive and options.transform is None:
+        codec = None  # unpacking undoes it
+    final = name[: archive.start()] if archive else name
+    if codec and not archive:
+        final = name[: codec.start()] + (".tar" if codec[1].lower() == "tgz" else "")
+    return Shape(final, codec and _CODECS[codec[1].lower()], archive and archive[0])
 
 
 class Names:

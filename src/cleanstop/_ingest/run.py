@@ -35,6 +35,12 @@ class Work(Protocol):
 
     def task(self, context: Context, item: Item) -> Task: ...
 
+    async def publish(self) -> None:
+        """For ``all_or_nothing``, once every file is in."""
+
+    @property
+    def published(self) -> bool: ...
+
     async def end(self, *, complete: bool) -> None:
         """Clean up. Runs whatever happened, shielded."""
 
@@ -54,6 +60,7 @@ class Run:
         self._slots = anyio.Semaphore(options.concurrency)
         self._scope = anyio.CancelScope()
         self._results: deque[Result] = deque()
+        self._unpublished: list[Result] = []
         self._news = anyio.Event()
         self._ended = False
         self._error: list[Exception] = []
@@ -97,6 +104,8 @@ class Run:
             with self._scope:
                 await self._work.begin(self._context)
                 await self._spawn_all()
+                if self._options.all_or_nothing and not self.report.failed:
+                    await self._publish()
                 complete = True
         except Exception as error:
             self._error = self._error or [error]
@@ -123,6 +132,15 @@ class Run:
             self._slots.release()
         await anyio.lowlevel.checkpoint()
 
+    async def _publish(self) -> None:
+        try:
+            await self._work.publish()
+        finally:
+            for result in self._unpublished if self._work.published else ():
+                self._count(result)
+        for result in self._unpublished:
+            await self._tell(result)
+
     async def _one(self, item: Item) -> None:
         if item.error is not None:
             return await self._record(Result(item.source, None, "failed", error=item.error))
@@ -134,9 +152,18 @@ class Run:
                 await self._record(task.result)
 
     async def _record(self, result: Result) -> None:
+        if self._options.all_or_nothing and result.status == "done":
+            self._unpublished.append(result)
+            return self._slots.release()
+        self._count(result)
+        await self._tell(result)
+
+    def _count(self, result: Result) -> None:
         self.report._add(result)
         notify("file", status=result.status, size=result.size)
         logger.debug("%s: %s", result.source, result.status)
+
+    async def _tell(self, result: Result) -> None:
         error = result.error
         stops = error is not None and self._options.errors == "raise"
         for link in causes(error):

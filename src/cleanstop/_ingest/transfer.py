@@ -2,92 +2,172 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
+from functools import partial
 from typing import Literal
 
 from .._core.threads import run_in_thread
 from .._temp.draft import Draft
-from ..fs._target import Target, file_target
+from .._temp.space import Space
+from ..fs._staging import StagedFolder
+from ..fs._target import Target, file_target, folder_target
 from . import existing
+from .channel import Read
+from .checksums import Digest
 from .context import Context
-from .destination import Destination
+from .destination import Destination, replaceable_folder
 from .fetch import Fetch
+from .names import Shape
+from .partials import PartialWriter
+from .pipeline import Pipeline, pipeline
 from .report import Event, Result
 from .source import Source
-from .writer import Writer
+from .writer import BATCH, Writer
 
 
 class Transfer:
     """Sets ``result`` as soon as the file is committed or skipped, since a cancellation may come right after."""
 
-    def __init__(self, context: Context, destination: Destination, source: Source, name: str) -> None:
+    def __init__(self, context: Context, destination: Destination, source: Source, name: str, shape: Shape) -> None:
         self.context = context
         self.options = context.options
         self.destination = destination
         self.source = source
-        self.name = name
-        self.path = destination.shown / name
+        self.shape = shape
+        self.path = destination.shown / shape.name
+        self.target = Target(destination.path(shape.name), None)
         self.fetch = Fetch(context, source, name)
         self.result: Result | None = None
 
     async def run(self) -> None:
         """Raises nothing but a cancellation."""
         try:
-            await self._run()
+            if self.destination.may_hold(self.shape.name):
+                await run_in_thread(self._look)
+            if self.result is None:
+                await self.context.emit(Event("started", self.source, 0, self.source.size))
+                await self.fetch.until_right(self._deliver)
         except Exception as error:
             if isinstance(error, FileExistsError) and self.options.if_exists == "skip":
                 self._end("skipped")  # another process was quicker
             else:
-                self.result = Result(
-                    self.source, self.path, "failed", attempts=self.fetch.schedule.attempt, error=error
-                )
-
-    async def _run(self) -> None:
-        self.target = Target(self.destination.path(self.name), None)
-        if self.destination.may_hold(self.name):
-            await run_in_thread(self._look)
-        if self.result is None:
-            await self.context.emit(Event("started", self.source, 0, self.source.size))
-            await self.fetch.until_right(self._deliver)
+                attempts = self.fetch.schedule.attempt
+                self.result = Result(self.source, self.path, "failed", attempts=attempts, error=error)
 
     def _look(self) -> None:
-        self.target = file_target(self.target.path)
-        old, how = self.target.old, self.options.if_exists
-        if old is None or how == "overwrite":
+        """Apply ``if_exists``, as far as that needs no request. Blocks."""
+        shape, how = self.shape, self.options.if_exists
+        self.target = (folder_target if shape.archive else file_target)(self.target.path)
+        old, as_sent = self.target.old, not (shape.codec or shape.archive or self.options.transform)
+        if old is None or how == "overwrite" or (shape.archive and not os.listdir(self.target.path)):
             return
         if how == "error":
             raise existing.in_the_way(str(self.path))
         if how == "skip":
-            self._end("skipped", old.st_size)
-        elif self.source.checksum is None:
-            self.fetch.wanted = lambda version: not existing.looks_current(old, version, by_size=True)
-        elif existing.has_checksum(self.target, self.source):
-            self._end("skipped", old.st_size, self.source.checksum)
+            self._end("skipped", old.st_size if as_sent else self.source.size)
+        elif as_sent and self.source.checksum:
+            if existing.has_checksum(self.target, self.source):
+                self._end("skipped", old.st_size, self.source.checksum)
+        else:
+            self.fetch.wanted = partial(existing.needs_update, self.target, shape, self.options.transform is not None)
 
     async def _deliver(self) -> None:
-        writer = Writer(
-            self.destination, self.target, str(self.path), durable=self.options.durable, like=self.source.checksum
-        )
+        piped = bool(self.shape.codec or self.options.transform)
+        if piped and not self.options.keep_partial:
+            async with pipeline(self.fetch) as stages:
+                incoming = stages.stage(stages.fetching)
+                await incoming.ready()
+                if not self._skipped():
+                    await self._pipe(stages, stages.verified(incoming.read), None)
+            return
+        writer = self._writer(PartialWriter if self.options.keep_partial else Writer)
         try:
             resumer = self.fetch.into(writer)
+            if isinstance(writer, PartialWriter):
+                await writer.resume(resumer)
             await self.fetch.run()
-            assert resumer.version is not None
-            if resumer.unwanted:
-                return self._end("skipped", resumer.version.size)
-            await writer.finish(lambda draft: self._commit(writer, draft))
+            if self._skipped():
+                return
+            if not piped:
+                return await writer.finish(
+                    lambda draft: self._commit(writer, self._verified(writer, draft), writer.digest)
+                )
+            # Only the source's own bytes can be resumed, so the stages run once they are all in.
+            draft = await writer.finish(partial(self._verified, writer))
+            async with pipeline(self.fetch) as stages:
+                await self._pipe(stages, _reader(draft), writer.digest)
         finally:
             await writer.aclose(sys.exception())
 
-    def _commit(self, writer: Writer, draft: Draft) -> None:
-        version, digest = self.fetch.resumer.version, writer.digest
-        assert version is not None
-        self.fetch.verify(digest)
+    async def _pipe(self, stages: Pipeline, read: Read, digest: Digest | None) -> None:
+        writer, size = self._writer(Writer), 0
+        writer.hashing = False
         try:
-            writer.commit(draft, overwrite=self.options.if_exists in ("update", "overwrite"), mtime_ns=version.mtime_ns)
+            async for chunk in stages.output(read, self.shape.codec, self.options.transform):
+                if writer.add(size, chunk):
+                    await writer.make_room()
+                size += len(chunk)
+            await writer.finish(lambda draft: self._commit(writer, draft, digest or stages.digest))
         finally:
-            if draft.committed:
-                self._end("done", digest.size, digest.checksum)
+            await writer.aclose(sys.exception())
+
+    def _writer(self, kind: type[Writer]) -> Writer:
+        durable = self.options.durable and not self.shape.archive
+        return kind(self.destination, self.target, str(self.path), durable=durable, like=self.source.checksum)
+
+    def _skipped(self) -> bool:
+        resumer = self.fetch.resumer
+        if resumer.unwanted:
+            self._end("skipped", resumer.version.size if resumer.version else None)
+        return resumer.unwanted
+
+    # The rest runs in the writer's last thread call.
+
+    def _verified(self, writer: Writer, draft: Draft) -> Draft:
+        assert writer.digest.size == self.fetch.resumer.received, "the temp file has a hole"
+        self.fetch.verify(writer.digest)
+        return draft
+
+    def _commit(self, writer: Writer, draft: Draft, digest: Digest | None) -> None:
+        version, folder = self.fetch.resumer.version, StagedFolder()
+        assert version is not None
+        try:
+            if self.shape.archive:
+                self._extract(draft, folder, version.mtime_ns)
+            else:
+                overwrite = self.options.if_exists in ("update", "overwrite")
+                writer.commit(draft, overwrite=overwrite, mtime_ns=version.mtime_ns)
+        finally:
+            if draft.committed or folder.committed:
+                self._end("done", digest.size if digest else version.size, digest.checksum if digest else None)
+
+    def _extract(self, draft: Draft, folder: StagedFolder, mtime_ns: int | None) -> None:
+        from . import archives
+
+        destination, space = self.destination, Space(self.destination.space)
+        target = replaceable_folder(self.target.path, self.options.if_exists)
+        try:
+            with folder, io.BufferedReader(io.FileIO(draft.fd, closefd=False)) as file:
+                file.seek(0)
+                archives.unpack(file, destination.stage(folder, target), space, str(self.source))
+                destination.commit_folder(folder, target, mtime_ns)
+        finally:
+            space.settle(destination.space if folder.committed else None)
 
     def _end(self, status: Literal["done", "skipped"], size: int | None = None, checksum: str | None = None) -> None:
         attempts = self.fetch.schedule.attempt if status == "done" else 0
         self.result = Result(self.source, self.path, status, size, checksum, attempts)
+
+
+def _reader(draft: Draft) -> Read:
+    offset = 0
+
+    async def read() -> bytes:
+        nonlocal offset
+        data = await run_in_thread(draft.read_at, offset, BATCH)
+        offset += len(data)
+        return data
+
+    return read

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 
 from .._core.threads import run_in_thread, run_to_completion
 from ..fs._target import StrPath
+from . import names
 from .context import Context
 from .destination import Destination
 from .options import Options
@@ -26,7 +27,14 @@ class Ingestion:
 
     def task(self, context: Context, item: Item) -> Transfer:
         assert item.name is not None
-        return Transfer(context, self._destination, item.source, item.name)
+        return Transfer(context, self._destination, item.source, item.name, names.shape(item.name, context.options))
+
+    async def publish(self) -> None:
+        await run_in_thread(self._destination.publish)
+
+    @property
+    def published(self) -> bool:
+        return self._destination.published
 
     async def end(self, *, complete: bool) -> None:
         await run_to_completion(self._destination.close, complete=complete)
@@ -41,3 +49,12 @@ class Download(Ingestion):
 
     async def items(self) -> AsyncGenerator[Item]:
         yield self._item
+
+    def task(self, context: Context, item: Item) -> Transfer:
+        assert item.name is not None
+        options = context.options
+        if not (options.decompress or options.extract):
+            return Transfer(context, self._destination, item.source, item.name, names.Shape(item.name))
+        own = names.own_name(item.source)  # its suffix tells the codec, which the final name no longer does
+        shape = names.shape(own, options)._replace(name=item.name, archive="any" if options.extract else None)
+        return Transfer(context, self._destination, item.source, own, shape)

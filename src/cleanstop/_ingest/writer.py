@@ -34,6 +34,7 @@ class Writer:
         self.target = target
         self.digest = Digest(like)
         self.hashing = True
+        self.version = Version()
         self._destination = destination
         self._what = what
         self._like = like
@@ -46,12 +47,9 @@ class Writer:
         self._call: ThreadCall[None] | None = None
         self._turn: anyio.Lock | None = None
 
-    @property
-    def committed(self) -> bool:
-        return self._draft is not None and self._draft.committed
-
     async def restart(self, version: Version) -> None:
         await self._drop(None)
+        self.version = version
         self._draft, self.digest = None, Digest(self._like)
         self._gathered, self._gathered_size, self._unhashed = {}, 0, {}
         self._queue.clear()
@@ -87,6 +85,9 @@ class Writer:
         call, self._call = self._call, None
         if call is not None:
             await call.result()
+        self._enqueue()
+
+    def _enqueue(self) -> None:
         self._queue += sorted(self._gathered.values())
         self._gathered, self._gathered_size = {}, 0
 
@@ -96,10 +97,17 @@ class Writer:
             if call is not None:
                 await call.stop()
         finally:
-            if self._draft is not None and (self._draft.fd >= 0 or not self._draft.committed):
-                await run_to_completion(self._draft.discard, after)
+            if self._needs_closing(after):
+                await run_to_completion(self._close, after)
+
+    def _needs_closing(self, after: BaseException | None) -> bool:
+        return self._draft is not None and (self._draft.fd >= 0 or not self._draft.committed)
 
     # The rest runs in the thread.
+
+    def _close(self, after: BaseException | None) -> None:
+        if self._draft is not None:
+            self._draft.discard(after)
 
     def _check_room(self, size: int) -> None:
         space = self._destination.space
@@ -109,11 +117,14 @@ class Writer:
 
     def _open(self) -> Draft:
         if self._draft is None:
-            space = self._destination.space
-            self._draft = draft = Draft(Space(space), self._what, durable=self._durable, keeper=space)
+            self._draft = draft = self._new_draft()
             self._destination.make(self.target.folder)
             self._in_folder(lambda: self._create(draft))
         return self._draft
+
+    def _new_draft(self) -> Draft:
+        space = self._destination.space
+        return Draft(Space(space), self._what, durable=self._durable, keeper=space)
 
     def _create(self, draft: Draft) -> None:
         draft.create_for(self.target)

@@ -33,6 +33,12 @@ def new_path(folder: str, suffix: str = "", *, kind: str = "t") -> str:
     return path
 
 
+def take_over(path: str) -> str:
+    """Make a name that we kept on purpose one for ``discard``."""
+    _ours.add(path)
+    return path
+
+
 def forget(path: str) -> None:
     _ours.discard(path)
 

@@ -12,7 +12,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import Literal, Self
 
 from .._core.stop import check_cancelled
 from .._core.units import Duration
@@ -133,7 +133,9 @@ class StagedFolder(Staged):
             patiently(os.mkdir, self.path, mode, lock_timeout=self.lock_timeout)
         return self.path
 
-    def commit(self, target: Target, *, overwrite: bool, durable: bool, mtime_ns: int | None = None) -> None:
+    def commit(
+        self, target: Target, *, overwrite: bool | Literal["empty"], durable: bool, mtime_ns: int | None = None
+    ) -> None:
         """Give the folder its final name. ``discard`` then removes the one that it replaced."""
         assert self.path is not None
         _inherit(self.path, target.old, None)
@@ -142,7 +144,10 @@ class StagedFolder(Staged):
         if durable:
             sync_tree(self.path)
         check_cancelled()
-        if not (overwrite and os.path.isdir(target.path)):
+        if overwrite == "empty":
+            with suppress(OSError):  # if it holds anything, the rename says so
+                os.rmdir(target.path)
+        if overwrite == "empty" or not (overwrite and os.path.isdir(target.path)):
             self._rename(self.path, target, overwrite=False)
         elif _system.exchange(self.path, target.path):
             self.committed = True

@@ -1,0 +1,70 @@
+"""``stream``: a pipeline whose last channel the user reads."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from .._core.errors import SourceChanged
+from .._core.tasks import task_group
+from . import names
+from .channel import Channel
+from .context import Context
+from .fetch import Fetch
+from .options import Options
+from .pipeline import pipeline
+from .report import Event, Result
+from .retries import Rewind
+from .source import Source
+
+
+@asynccontextmanager
+async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
+    out, scope = Channel(), anyio.CancelScope()
+
+    def abort(error: Exception) -> None:
+        out.end(error)
+        scope.cancel()
+
+    context = Context(options, abort)
+
+    async def produce() -> None:
+        try:
+            with scope:
+                await out.fill(lambda: _deliver(context, source, out))
+        finally:
+            with anyio.CancelScope(shield=True):
+                await context.places.aclose()
+
+    async with task_group() as group:
+        group.start_soon(produce)
+        try:
+            yield out
+        finally:
+            abort(RuntimeError(f"the stream of {source} is closed: read it inside its `async with` block"))
+
+
+async def _deliver(context: Context, source: Source, out: Channel) -> None:
+    options, name = context.options, names.own_name(source)
+    fetch = Fetch(context, source, name)
+    await context.emit(Event("started", source, 0, source.size))
+    try:
+        try:
+            async with pipeline(fetch) as stages:
+                read = stages.verified(stages.stage(stages.fetching).read)
+                await out.copy(stages.output(read, names.shape(name, options).codec, options.transform).read)
+        except Rewind:
+            raise SourceChanged(
+                f"{source} broke off and cannot be resumed: it has changed, or cannot be shown to be the same. Start "
+                "the stream again, or use download, which does so by itself."
+            ) from None
+    except Exception as error:
+        result = Result(source, None, "failed", attempts=fetch.schedule.attempt, error=error)
+        await context.emit(Event("failed", source, 0, None, result))
+        raise
+    size, checksum = fetch.resumer.received, stages.digest.checksum if stages.digest else None
+    await context.emit(
+        Event("done", source, size, size, Result(source, None, "done", size, checksum, fetch.schedule.attempt))
+    )
