@@ -143,11 +143,17 @@ def test_verbose_prints_each_retry_and_file(cli, server):
         (["x", "y", "--checksum", "0" * 64], "one file"),
         (["x", "-q", "-v"], "not both"),
         (["-i", "absent"], "cannot read absent"),
-        (["-i", "utf16"], "not UTF-8"),
+        (["-i", "latin"], "latin, line 1: it is not UTF-8"),
+        (["x", "--keep-partial", "--all-or-nothing"], "not both"),
+        (["x", "--segments", "0"], "--segments"),
+        (["x", "--max-rate", "0"], "--max-rate"),
+        (["x", "--write-manifest", "absent/lock"], "no folder absent"),
+        (["x{1..10000001}"], "10,000,000"),
+        (["x{1..2}", "--checksum", "0" * 64], "one file"),
     ],
 )
 def test_wrong_usage_exits_with_2_and_names_the_cause(cli, tmp_path, arguments, told):
-    (tmp_path / "utf16").write_text("x", encoding="utf-16")
+    (tmp_path / "latin").write_text("café", encoding="latin-1")
     done = cli("fetch", *arguments)
     assert done.returncode == 2
     assert told in done.stderr

@@ -11,7 +11,7 @@ def test_version_is_that_of_the_package(cli):
 def test_help_lists_the_commands_without_loading_what_they_need(cli):
     done = cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert all(command in done.stdout for command in ("fetch", "sweep", "demo"))
+    assert all(command in done.stdout for command in ("fetch", "verify", "sweep", "demo"))
     assert "click" in loaded
     assert not loaded & {"tqdm", "httpx", "cleanstop._ingest", "cleanstop.testing"}
 

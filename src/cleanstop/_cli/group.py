@@ -11,7 +11,7 @@ import click
 from .._core.errors import ManifestError
 from . import output
 
-COMMANDS = ("fetch", "sweep", "demo")
+COMMANDS = ("fetch", "verify", "sweep", "demo")
 
 
 class _LazyGroup(click.Group):

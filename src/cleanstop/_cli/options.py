@@ -35,10 +35,18 @@ def _headers(lines: tuple[str, ...]) -> dict[str, str] | None:
     return found or None
 
 
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"it must be a whole number or auto, not {text!r}")
+    return int(text)
+
+
 count = _checked(lambda value: units.count(value, "it"))
 seconds = _checked(lambda value: units.positive(value, "it"))
+count_or_auto = _checked(lambda text: text if text == "auto" else units.count(_whole(text), "it"))
 size = _checked(lambda text: units.size(text, "it"))
 size_or_auto = _checked(lambda text: text if text == "auto" else units.size(text, "it"))
+rate = _checked(lambda text: units.count(units.size(text.removesuffix("/s"), "it"), "it"))
 headers = _checked(_headers)
 
 

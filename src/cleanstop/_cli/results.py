@@ -13,12 +13,15 @@ from .progress import count_retries
 if TYPE_CHECKING:
     from cleanstop import Report, Result
 
+    from .._ingest.options import Options
+
 
 class Results:
     """Prints each result once: failures always, the rest as the flags ask."""
 
-    def __init__(self, *, as_json: bool, verbose: bool) -> None:
+    def __init__(self, options: Options, *, as_json: bool, verbose: bool) -> None:
         self.report: Report | None = None
+        self._options = options
         self._as_json = as_json
         self._verbose = verbose
         self._shown: set[int] = set()
@@ -44,6 +47,8 @@ class Results:
         """The line that closes a run which reached its end."""
         assert self.report is not None
         report, elapsed = self.report, time.monotonic() - self._started
+        if self._options.all_or_nothing and not report.ok:
+            return f"{plural(len(report.failed), 'file')} failed. {self.kept(dest)}"
         parts = [f"Fetched {plural(len(report.done), 'file')} ({format_size(report.bytes)}) into {dest}"]
         parts[0] += f" in {elapsed:.1f} s"
         if report.skipped:
@@ -57,10 +62,17 @@ class Results:
     def kept(self, dest: str) -> str:
         """What a run that was cut short leaves behind."""
         whole = [*self.report.done, *self.report.skipped] if self.report is not None else []
+        if self._options.all_or_nothing and not (self.report is not None and self.report.done):
+            return f"Nothing was kept, and {dest} is as it was."
+        resumable = "Any partial files stay, for the same command to resume."
+        if not whole and self._options.keep_partial:
+            return f"No file was finished. {resumable}"
         if not whole:
             return "No file was finished, and nothing partial was kept."
         amount = format_size(sum(result.size or 0 for result in whole))
-        return f"Kept {plural(len(whole), 'whole file')} ({amount}) in {dest}, and nothing partial."
+        amount += " at the source" if self._options.decompress or self._options.extract else ""
+        kept = f"Kept {plural(len(whole), 'whole file')} ({amount}) in {dest}"
+        return f"{kept}. {resumable}" if self._options.keep_partial else f"{kept}, and nothing partial."
 
     def _all(self) -> list[Result]:
         return [] if self.report is None else [*self.report.done, *self.report.skipped, *self.report.failed]

@@ -8,6 +8,7 @@ work starts there is nothing to clean up, and a signal raises ``Stopped``; from 
 from __future__ import annotations
 
 import signal
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -40,6 +41,8 @@ def _handle(number: int, frame: object) -> None:
     if _received is None:
         _received = number
         if _callback is None:
+            # This may come between an open() and its with block. The exit closes that file.
+            warnings.simplefilter("ignore", ResourceWarning)
             raise Stopped(number)
         _callback()
 

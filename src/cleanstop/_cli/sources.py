@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -11,34 +12,58 @@ import click
 import cleanstop
 
 from .._core.errors import ManifestError
+from .._stores.urls import local_path, scheme_of
 
 if TYPE_CHECKING:
     from cleanstop import Source
 
+    from .._ingest.manifest.entries import Entry
 
-def gather(arguments: Sequence[str], manifest: str | None, checksum: str | None) -> list[Source]:
+
+def listed(manifest: str, base_url: str | None) -> Iterator[tuple[Entry, Source]]:
+    from .._ingest.manifest.reader import read
+
+    if manifest == "-" and sys.stdin is None:
+        raise ManifestError("cannot read stdin: it is closed")
+    return read("stdin", base_url, sys.stdin.buffer) if manifest == "-" else read(manifest, base_url)
+
+
+def gather(
+    arguments: Sequence[str], manifest: str | None, checksum: str | None, base_url: str | None
+) -> tuple[list[Source], set[str]]:
+    """The sources, and which of "decompressed" and "extracted" the manifest says of any."""
+    from .._ingest import braces, checksums
+
     if not arguments and manifest is None:
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
-    urls = [*arguments, *(_read_list(manifest) if manifest is not None else ())]
-    sources = [cleanstop.Source(url, checksum=checksum) for url in urls]
-    if checksum is not None and count_files(sources) != 1:
-        raise click.UsageError("--checksum is for one file, so give exactly one source, not a folder or a range")
-    return sources
+    sources, marks = [cleanstop.Source(url) for url in arguments], set()
+    for entry, source in listed(manifest, base_url) if manifest is not None else ():
+        relative = not scheme_of(source.url) and not os.path.isabs(source.url)
+        if relative and not os.path.lexists(source.url) and not braces.is_range(source):
+            raise ManifestError(
+                f"{'stdin' if manifest == '-' else manifest}, line {entry.line}: {str(source)[:200]!r} is neither a "
+                "URL nor a file here. If it is on a server, give --base-url; if it is a remark, begin it with #"
+            )
+        sources.append(source)
+        if entry.became:
+            marks.add(entry.became[0])
+    if checksum is not None:
+        if count_files(sources) != 1 or sources[0].checksum:
+            raise click.UsageError("--checksum is for one file that has none yet, not several, a folder or a range")
+        sources = [sources[0]._but(checksum=checksums.parse(checksum))]
+    return sources, marks
 
 
 def count_files(sources: Sequence[Source]) -> int | None:
     """How many files the sources stand for, or None if only the run can tell."""
-    urls = {source.url for source in sources}  # a run fetches a repeated source once
-    return None if any("{" in url or ("://" not in url and os.path.isdir(url)) for url in urls) else len(urls)
+    from .._ingest import braces
 
-
-def _read_list(path: str) -> list[str]:
-    """One source a line. Blank lines and those that begin with ``#`` are passed over."""
-    try:
-        with click.open_file(path, encoding="utf-8-sig") as file:
-            lines = [line.strip() for line in file]
-    except OSError as error:
-        raise ManifestError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ManifestError(f"{path} is not UTF-8 text; save it as that, with one URL a line") from None
-    return [line for line in lines if line and not line.startswith("#")]
+    total, known = 0, True
+    for source in set(sources):  # a run fetches a repeated source once
+        try:
+            total += braces.count(source) if braces.is_range(source) else 1
+            local = scheme_of(source.url) in ("", "file")
+            known &= not (os.path.isdir(local_path(source.url)) if local else source.url.endswith("/"))
+        except ValueError as error:
+            raise click.UsageError(f"{source}: {error}") from None
+    return total if known else None

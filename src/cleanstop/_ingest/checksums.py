@@ -12,7 +12,7 @@ from .._core.stop import check_cancelled
 from .._stores.codecs import optional
 from ..fs._locks import patiently
 
-_BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
+BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
 _XXHASH = {"xxh32": 8, "xxh64": 16, "xxh128": 32, "xxh3_64": 16, "xxh3_128": 32}
 
 
@@ -21,7 +21,7 @@ def parse(text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"checksum must be text such as 'sha256:9f86...', not {type(text).__name__}")
     name, _, digits = (part.strip() for part in text.lower().replace("=", ":").rpartition(":"))
-    algorithm = re.sub(r"^sha[-_](?=\d+$)", "sha", name).replace("-", "_") or _BY_LENGTH.get(len(digits))
+    algorithm = re.sub(r"^sha2?[-_](?=\d+$)", "sha", name).replace("-", "_") or BY_LENGTH.get(len(digits))
     if algorithm is None or not re.fullmatch("[0-9a-f]+", digits):
         raise ValueError(
             f"checksum must be 'algorithm:hex', or the bare hex of MD5, SHA-1 or SHA-2, not {text[:150]!r}"

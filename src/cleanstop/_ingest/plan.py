@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import aclosing
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,13 +16,15 @@ from .._core.threads import run_in_thread
 from .._stores.local import list_folder
 from .._stores.urls import local_path, scheme_of
 from ..fs._target import StrPath
-from . import names
+from . import braces, names
 from .destination import Destination
 from .options import Options
 from .source import Source
 
 SourceLike: TypeAlias = Source | StrPath
 Sources: TypeAlias = SourceLike | Iterable[SourceLike] | AsyncIterable[SourceLike]
+
+_BATCH = 256  # files named in one trip to a thread
 
 
 class Item(NamedTuple):
@@ -49,40 +52,48 @@ class Plan:
         self._sources: Any = sources if many else [as_source(sources)]
         self._options = options
         self._destination = destination
-        self._names = names.Names()
+        self._expander = Expander(options, lambda: destination.root)
 
     async def items(self) -> AsyncGenerator[Item]:
-        """A collection is checked whole before its first item; an iterator is read as slots come free."""
-        if isinstance(self._sources, Collection):
-            for item in await run_in_thread(self._whole):
-                yield item
-            return
-        async with aclosing(_one_by_one(self._sources)) as sources:
+        """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
+        whole = isinstance(self._sources, Collection)
+        async with aclosing(_one_by_one(await run_in_thread(self._whole) if whole else self._sources)) as sources:
             async for given in sources:
-                source = names.resolve(as_source(given), self._options.base_url)
-                local = _is_local(source)
-                for item in await run_in_thread(list, self._expand(source)) if local else self._expand(source):
-                    yield item
+                if whole and isinstance(given, Item):
+                    yield given
+                    continue
+                source = given if whole else self._expander.resolve(given)
+                items = self._expander.items(source)
+                if _is_local(source) or braces.is_range(source):
+                    while batch := await run_in_thread(list, islice(items, _BATCH)):
+                        for item in batch:
+                            yield item
+                else:
+                    for item in items:
+                        yield item
 
-    def _whole(self) -> list[Item]:
-        items: list[Item] = []
+    def _whole(self) -> list[Item | Source]:
+        """A long range stays a source."""
+        planned: list[Item | Source] = []
         for given in self._sources:
             check_cancelled()
-            items += self._expand(names.resolve(as_source(given), self._options.base_url))
+            source = self._expander.resolve(given)
+            planned += [source] if _is_long_range(source) else self._expander.items(source)
+        items = [item for item in planned if isinstance(item, Item)]
         if self._options.errors == "raise" and (
             doomed := next((i for i in items if i.error), None) or self._too_big(items)
         ):
             return [doomed]
-        return items
+        return planned
 
     def _too_big(self, items: list[Item]) -> Item | None:
         destination = self._destination
+
+        def exists(name: str) -> bool:
+            return destination.may_hold(name) and os.path.lexists(destination.path(name))
+
         new = [
-            item
-            for item in items
-            if item.size
-            and item.name
-            and not (destination.may_hold(item.name) and os.path.lexists(destination.path(item.name)))
+            item for item in items if item.size and item.name and not exists(names.shape(item.name, self._options).name)
         ]
         if total := sum(item.size or 0 for item in new):
             what = (
@@ -95,14 +106,42 @@ class Plan:
                 return new[-1]._replace(error=error)
         return None
 
-    def _expand(self, source: Source) -> Iterator[Item]:
-        """The files that ``source`` stands for. Blocks if it is local."""
+
+class Expander:
+    """Gives each source its files and each file a name of its own. ``dest()`` is left out of local folders."""
+
+    def __init__(self, options: Options, dest: Callable[[], str]) -> None:
+        self._options = options
+        self._dest = dest
+        self._names = names.Names()
+
+    def resolve(self, given: Any) -> Source:
+        source, base_url = as_source(given), self._options.base_url
+        if source._literal and base_url is not None:
+            source = source._but(url=names.url_for(base_url, source.url), _literal=False)
+        return names.resolve(source, base_url)
+
+    def items(self, source: Source) -> Iterator[Item]:
+        """The files that a resolved source stands for. Blocks if it is local; never uses the network."""
+        try:
+            if not braces.is_range(source):
+                yield from self._files(source)
+                return
+            for one in braces.expand(source):
+                check_cancelled()
+                yield from self._files(one)
+        except SourceError as error:
+            yield Item(source, None, error)
+        except ValueError as error:
+            yield Item(source, None, SourceError(f"{source} cannot be expanded: {error}"))
+
+    def _files(self, source: Source) -> Iterator[Item]:
         try:
             if not _is_local(source):
                 yield from self._named(source)
             elif os.path.isdir(path := local_path(source.url)):
                 prefix = f"{source.path}/" if source.path else ""
-                for file, name, size in list_folder(path, skip=self._destination.root):
+                for file, name, size in list_folder(path, skip=self._dest()):
                     yield from self._named(Source(Path(file), prefix + name), size)
             else:
                 yield from self._named(source, os.path.getsize(path) if os.path.isfile(path) else None)
@@ -112,10 +151,17 @@ class Plan:
     def _named(self, source: Source, size: int | None = None) -> Iterator[Item]:
         try:
             name = names.name_of(source, self._options.base_url)
-            if self._names.claim(name, source):
+            if self._names.claim(names.shape(name, self._options).name, source):
                 yield Item(source, name, None, size if source.size is None else source.size)
         except SourceError as error:
             yield Item(source, None, error)
+
+
+def _is_long_range(source: Source) -> bool:
+    try:
+        return braces.is_range(source) and braces.count(source) > braces.FEW
+    except ValueError:
+        return False  # expanding it gives the error at once
 
 
 def _is_local(source: Source) -> bool:

@@ -33,6 +33,8 @@ class Source:
     mirrors: tuple[str, ...]
     headers: UserHeaders | None
     _local: bool  # given as a path object, so never relative to a base URL
+    _literal: bool  # a file name from a manifest, to be quoted once the base URL is known
+    _base: str | None  # of a range from a manifest: its names are the paths below this URL
     _stream: tuple[Callable[[int], Any], bool] | None
 
     def __init__(
@@ -55,6 +57,8 @@ class Source:
             mirrors=tuple(_location(url, "mirrors") for url in ([mirrors] if isinstance(mirrors, str) else mirrors)),
             headers=headers,
             _local=isinstance(url, os.PathLike),
+            _literal=False,
+            _base=None,
             _stream=None,
         )
 

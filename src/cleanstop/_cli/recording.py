@@ -1,0 +1,83 @@
+"""``fetch --write-manifest``: finding the size and SHA-256 of each source of a finished run."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import anyio
+import click
+
+import cleanstop
+
+from .._core.errors import CleanstopError
+from .._core.tasks import task_group
+from .._core.units import plural
+from .._ingest import checksums, names
+from .._ingest.manifest import stored
+from .._ingest.options import Options
+from .._ingest.report import Report, Result
+from .._stores.urls import redact, scheme_of
+from . import output
+
+_STREAM_KEYWORDS = ("headers", "retry", "max_rate")
+
+
+def check_target(path: str, dest: str) -> None:
+    """Before the run, so that hours of fetching do not end in a mistyped name."""
+    folder = os.path.dirname(os.path.abspath(path))
+    if path in ("", "-") or os.path.isdir(path):
+        raise click.UsageError("--write-manifest needs the name of a file")
+    if not os.path.isdir(folder) and folder != os.path.abspath(dest):
+        raise click.UsageError(f"--write-manifest: there is no folder {os.path.dirname(path)}; create it first")
+
+
+async def record(path: str, report: Report, keywords: dict[str, Any], *, quiet: bool) -> None:
+    options, results = Options(**keywords), [*report.done, *report.skipped]
+    if os.path.abspath(path) in {os.path.abspath(result.path or "") for result in results}:
+        raise CleanstopError(f"{path} is one of the fetched files; give --write-manifest another name")
+    known = await cleanstop.run_in_thread(lambda: [_known(result, options) for result in results])
+    unknown = [index for index, found in enumerate(known) if found is None]
+    if unknown and not quiet:
+        output.say(f"Reading {plural(len(unknown), 'source')} to hash: the files on disk may not have the same bytes.")
+
+    async def hash_sources() -> None:
+        while unknown:
+            index, digest = unknown.pop(), checksums.Digest(None)
+            given = {name: keywords[name] for name in _STREAM_KEYWORDS if name in keywords}
+            async with cleanstop.stream(results[index].source, **given) as chunks:
+                async for chunk in chunks:
+                    await cleanstop.run_in_thread(digest.update, chunk)
+            known[index] = digest.size, digest.checksum
+
+    async with task_group() as group:
+        for _ in range(1 if options.max_rate else min(options.concurrency, len(unknown))):  # each has its own limit
+            group.start_soon(hash_sources)
+    await anyio.lowlevel.checkpoint()
+    records = [_record(result, options, *found) for result, found in zip(results, known, strict=True) if found]
+    await cleanstop.run_in_thread(stored.write, path, records)
+    if any(redact(url) != url for each in records for url in (each.url or "", *each.mirrors)):
+        output.say(f"note: {path} holds the URLs whole, with any passwords and tokens in them.")
+
+
+def _known(result: Result, options: Options) -> tuple[int, str] | None:
+    """The source's size and SHA-256, if they can be had without reading it. Blocks."""
+    source = result.source
+    shape = names.shape(names.name_of(source, options.base_url), options)
+    size, checksum = (result.size, result.checksum) if result.checksum else (source.size, source.checksum)
+    if size is not None and checksum and checksum.startswith("sha256:"):
+        return size, checksum
+    if shape.codec or shape.archive or result.path is None:
+        return None
+    unchecked = result.status == "skipped" and options.if_exists == "skip"
+    if unchecked and not (source.checksum and checksums.of_file(result.path, source.checksum).checksum == checksum):
+        return None
+    digest = checksums.of_file(result.path)
+    return digest.size, digest.checksum
+
+
+def _record(result: Result, options: Options, size: int, checksum: str) -> stored.Record:
+    source = result.source
+    name = names.name_of(source, options.base_url)
+    url, *mirrors = (place if scheme_of(place) else os.path.abspath(place) for place in (source.url, *source.mirrors))
+    return stored.Record(url, name, size, checksum.removeprefix("sha256:"), tuple(mirrors), names.shape(name, options))

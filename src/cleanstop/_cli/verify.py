@@ -1,0 +1,83 @@
+"""``cleanstop verify``."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import click
+
+from .._core.units import plural
+from . import output
+from .sources import listed
+
+if TYPE_CHECKING:
+    from cleanstop import Source
+
+
+@click.command(short_help="Check the files in a folder against a manifest.")
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False))
+@click.option("-i", "--input", "manifest", metavar="FILE", required=True, help="The manifest; - is stdin.")
+@click.option("--base-url", metavar="URL", help="As given to fetch: files have their paths below it.")
+@click.option("--decompress", is_flag=True, help="The files were fetched with --decompress.")
+@click.option("--extract", is_flag=True, help="The files were fetched with --extract.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only the files that are wrong or missing.")
+def verify(
+    folder: str, manifest: str, base_url: str | None, decompress: bool, extract: bool, as_json: bool, quiet: bool
+) -> int:
+    """Hash the files in DIR and compare them with a manifest. Uses no network and changes nothing.
+
+    Prints each file that is wrong, is missing or cannot be checked.
+    """
+    from .._ingest import names
+    from .._ingest.options import Options
+    from .._ingest.plan import Expander
+
+    options = Options(base_url=base_url, decompress=decompress, extract=extract)
+    expander = Expander(options, lambda: "")
+    counts: Counter[str] = Counter()
+    for entry, source in list(listed(manifest, base_url)):  # whole, so that a bad line comes before any hashing
+        for item in expander.items(source):
+            name, status, detail = item.name, "failed", item.error and output.explain(item.error)
+            if name is not None:
+                shape, how = names.shape(name, options), None
+                if entry.became or shape.archive or shape.codec:
+                    how, name = entry.became or ("extracted" if shape.archive else "decompressed", shape.name)
+                    if os.path.isfile(os.path.join(folder, item.name or name)) and name != item.name:
+                        how, name = None, item.name or name  # this time it was fetched as it is
+                status, detail = _check(os.path.join(folder, name), item.source, how)
+            counts[status] += 1
+            if as_json:
+                output.emit(json.dumps({"source": str(item.source), "path": name, "status": status, "detail": detail}))
+            elif status != "ok" and not (quiet and status == "unchecked"):
+                output.emit(f"{status}: {name or item.source}: {detail}")
+    if not quiet:
+        rest = "".join(
+            f", {counts[kind]:,} {kind}" for kind in ("wrong", "missing", "failed", "unchecked") if counts[kind]
+        )
+        output.say(f"Verified {counts['ok']:,} of {plural(counts.total(), 'file')} in {folder}{rest}.")
+    return 1 if counts.keys() - {"ok", "unchecked"} else 0
+
+
+def _check(path: str, source: Source, how: str | None) -> tuple[str, str | None]:
+    from .._ingest import checksums
+
+    try:
+        size = os.stat(path).st_size
+        if not (os.path.isdir if how == "extracted" else os.path.isfile)(path):
+            return "wrong", f"it is not a {'folder' if how == 'extracted' else 'regular file'}"
+        if how:
+            return "unchecked", f"it was {how}, so it cannot be checked against the source's checksum"
+        if source.size not in (None, size):
+            return "wrong", f"it has {size:,} bytes, not {source.size:,}"
+        if source.checksum is None:
+            return "unchecked", "it is there, but the manifest has no checksum for it"
+        actual = checksums.of_file(path, source.checksum).checksum
+    except (FileNotFoundError, NotADirectoryError):
+        return "missing", "it is not there"
+    except OSError as error:
+        return "failed", f"it cannot be read: {error.strerror}"
+    return ("ok", None) if actual == source.checksum else ("wrong", f"it has {actual}, not {source.checksum}")

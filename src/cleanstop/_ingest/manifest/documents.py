@@ -1,0 +1,172 @@
+"""JSON and JSON Lines, read an entry at a time, so a document may be of any size and on one line."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from . import stored
+from .entries import Entry, columns, field_of, from_fields, names_a_file
+from .text import MAX_LINE, Text, clean, is_comment
+
+START = re.compile(r"""\s*(?:\{\s*+(?:["'}]|$)|\[\s*+(?:[\[{"'\]]|$))""")
+
+_GAP = re.compile(r"[\s\ufeff\x1a]*")
+_DECODER = json.JSONDecoder()
+
+
+def _plain(line: int, value: Any) -> Iterator[Entry]:
+    if isinstance(value, str):
+        value = {"url": value}
+    if not isinstance(value, dict):
+        raise ValueError("an entry must be a URL, or an object with a url")
+    values = list(value.values())
+    yield from_fields(line, {field: values[at] for field, at in columns(list(value)).items()})
+
+
+Convert = Callable[[int, Any], Iterable[Entry]]
+
+# The keys under which an object may hold its list, each with what turns an element into entries.
+LISTS: dict[str, Convert] = dict.fromkeys(("files", "sources", "urls", "entries", "items", "data"), _plain)
+
+
+def entries(text: Text) -> Iterator[Entry]:
+    scanner = _Scanner(text)
+    while mark := scanner.peek():
+        if mark == "[":
+            yield from _array(scanner, _plain)
+            continue
+        line = scanner.line
+        whole = scanner.small_object() if mark == "{" else None
+        if whole is not None and stored.MARK in whole:
+            yield from stored.entries(text, scanner.value(), scanner.values())
+        elif mark != "{" or (whole is not None and _is_entry(whole)):
+            yield from _converted(text, _plain, line, scanner.value())
+        else:
+            yield from _wrapper(scanner)
+
+
+def _is_entry(value: dict[str, Any]) -> bool:
+    holds_list = any(key.strip().lower() in LISTS and isinstance(inner, list) for key, inner in value.items())
+    return not holds_list and names_a_file({field: None for key in value if (field := field_of(key))})
+
+
+def _converted(text: Text, convert: Convert, line: int, value: Any) -> list[Entry]:
+    try:
+        return list(convert(line, value))
+    except ValueError as error:
+        raise text.error(error, line) from None
+
+
+def _array(scanner: _Scanner, convert: Convert) -> Iterator[Entry]:
+    for _ in scanner.members("[]"):
+        yield from _converted(scanner.text, convert, scanner.line, scanner.value())
+
+
+def _wrapper(scanner: _Scanner) -> Iterator[Entry]:
+    line, found, has_url = scanner.line, False, False
+    for _ in scanner.members("{}"):
+        key = str(scanner.value())
+        convert, has_url = LISTS.get(key.strip().lower()), has_url or field_of(key) == "url"
+        scanner.take(":")
+        if convert and scanner.peek() == "[":
+            found = True
+            yield from _array(scanner, convert)
+        else:
+            scanner.value()
+    if not found and has_url:
+        raise scanner.text.error("the entry has a comma before its }, or is longer than 64 KiB", line)
+    if not found:
+        raise scanner.text.error('the object has no "url", and no list under "files"', line)
+
+
+def _uncommented(text: Text) -> Iterator[str]:
+    """No JSON string spans lines, so a line that begins as a comment is one."""
+    begins = True
+    for piece in text.pieces():
+        comment = begins and len(piece) <= MAX_LINE and is_comment(clean(piece)) and not piece.lstrip().startswith('"')
+        yield "\n" if comment else piece
+        begins = piece.endswith("\n")
+
+
+class _Scanner:
+    """Holds little more than one entry's worth of text. After ``peek``, ``line`` is that of the next value."""
+
+    def __init__(self, text: Text) -> None:
+        self.text = text
+        self.line = 1
+        self._pieces = _uncommented(text)
+        self._buffer = ""
+        self._at = 0
+
+    def _fill(self) -> None:
+        if len(self._buffer) - self._at <= MAX_LINE:
+            parts, size = [self._buffer[self._at :]], 0
+            for piece in self._pieces:
+                parts.append(piece)
+                if (size := size + len(piece)) > 2 * MAX_LINE:
+                    break
+            if size:
+                self._buffer, self._at = "".join(parts), 0
+
+    def _move(self, to: int) -> None:
+        self.line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def peek(self) -> str:
+        """The next character that means something; empty at the end."""
+        while True:
+            self._fill()
+            gap = _GAP.match(self._buffer, self._at)
+            if not gap or gap.end() == self._at:
+                return self._buffer[self._at : self._at + 1]
+            self._move(gap.end())
+
+    def take(self, mark: str) -> None:
+        if (found := self.peek()) != mark:
+            cause = f"expected {mark!r}" if found else "it ends too early"
+            raise self.text.error(f"it is not valid JSON: {cause}", min(self.line, self.text.line))
+        self._at += 1
+
+    def members(self, brackets: str) -> Iterator[None]:
+        """Stops before each member, for the caller to read it. A comma may follow the last."""
+        self.take(brackets[0])
+        while self.peek() not in (brackets[1], ""):
+            yield
+            if self.peek() != brackets[1]:
+                self.take(",")
+        self.take(brackets[1])
+
+    def small_object(self) -> dict[str, Any] | None:
+        """The object ahead, without moving on; None if it cannot be read in one go."""
+        try:
+            value, end = _DECODER.raw_decode(self._buffer, self._at)
+        except (ValueError, RecursionError):
+            return None
+        return value if end - self._at <= MAX_LINE else None
+
+    def value(self) -> Any:
+        self.peek()
+        too_long = "an entry is longer than 64 KiB"
+        try:
+            value, end = _DECODER.raw_decode(self._buffer, self._at)
+        except json.JSONDecodeError as error:
+            open_end = error.msg.startswith("Unterminated") and len(self._buffer) - self._at > MAX_LINE
+            if open_end or error.pos - self._at > MAX_LINE:
+                raise self.text.error(too_long, self.line) from None
+            line = min(self.line + self._buffer.count("\n", self._at, error.pos), self.text.line)
+            raise self.text.error(f"it is not valid JSON: {error.msg.removesuffix(' at')}", line) from None
+        except (ValueError, RecursionError):
+            raise self.text.error("it is nested too deeply, or holds too long a number", self.line) from None
+        if end - self._at > MAX_LINE:
+            raise self.text.error(too_long, self.line)
+        if re.search("[\udc80-\udcff]", self._buffer[self._at : end]):
+            raise self.text.error("it is not UTF-8; save it as that", self.line)
+        self._move(end)
+        return value
+
+    def values(self) -> Iterator[tuple[int, Any]]:
+        while self.peek():
+            yield self.line, self.value()

@@ -1,0 +1,109 @@
+"""What a manifest says of one file, and how named fields (CSV columns, JSON keys) become that."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from .. import checksums
+
+_ALGORITHMS = ("sha256", "sha512", "sha384", "sha224", "sha1", "md5")  # the first one given is used
+_SPELLINGS = {
+    "url": ("url", "urls", "uri", "link", "href", "downloadurl", "fileurl"),
+    "path": ("path", "filepath", "filename"),
+    "name": ("name", "file"),  # may be a mere label, so it counts only when there is neither url nor path
+    "size": ("size", "bytes", "sizebytes", "sizeinbytes", "filesize"),
+    "checksum": ("checksum", "hash", "digest"),
+    "mirrors": ("mirrors", "mirror"),
+    **{name: (name, f"{name}sum", f"{name}hash", f"{name}checksum") for name in _ALGORITHMS},
+}
+_FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
+_NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}
+
+
+class Entry(NamedTuple):
+    """Without a ``url``, ``path`` is also the file's literal name at the base URL."""
+
+    line: int
+    url: str | None
+    path: str | None = None
+    checksum: str | None = None
+    size: int | None = None
+    mirrors: tuple[str, ...] = ()
+    became: tuple[str, str] | None = None  # "decompressed" or "extracted", and the name that this gave
+    exact: bool = False  # we wrote it, so odd characters are no sign of a wrong encoding
+
+
+@lru_cache(256)
+def field_of(label: str) -> str | None:
+    return _FIELDS.get(re.sub("[^a-z0-9]", "", label.lower()))
+
+
+def columns(labels: list[str]) -> dict[str, int]:
+    """Where each field that we know is."""
+    found: dict[str, int] = {}
+    for index, label in enumerate(labels):
+        if (field := field_of(label)) and found.setdefault(field, index) != index and field != "name":
+            raise ValueError(f"{labels[found[field]].strip()!r} and {label.strip()!r} both give the {field}; keep one")
+    return found
+
+
+def names_a_file(fields: Mapping[str, object]) -> bool:
+    described = any(field in fields for field in ("size", "checksum", *_ALGORITHMS))
+    return "url" in fields or (described and ("path" in fields or "name" in fields))
+
+
+def from_fields(line: int, fields: Mapping[str, object]) -> Entry:
+    """Raises ``ValueError``, which quotes no value that could be a secret."""
+    url, path = _text(fields, "url"), _text(fields, "path")
+    if "url" not in fields:
+        path = path or _text(fields, "name")
+    if url is None and ("url" in fields or path is None):
+        raise ValueError("it has no url")
+    sums = [
+        checksum(given, None if field == "checksum" else field)
+        for field in ("checksum", *_ALGORITHMS)
+        if (given := _text(fields, field)) and given.lower() not in _NOTHING
+    ]
+    if len({given.partition(":")[0] for given in sums}) < len(set(sums)):
+        raise ValueError("its checksums contradict each other")
+    mirrors = fields.get("mirrors") or []
+    mirrors = mirrors.split() if isinstance(mirrors, str) else mirrors
+    if not isinstance(mirrors, list) or not all(isinstance(mirror, str) for mirror in mirrors):
+        raise ValueError("mirrors must be a list of URLs")
+    return Entry(line, url, path, sums[0] if sums else None, _size(fields.get("size")), tuple(mirrors))
+
+
+def checksum(text: str, algorithm: str | None = None) -> str:
+    if not re.fullmatch(r"(?:[\w-]{1,20} ?[:=] ?)?[0-9a-fA-F]+", text):
+        raise ValueError(f"the {algorithm or 'checksum'} is not hex digits, or 'algorithm:hex'")
+    if algorithm and not re.search("[:=]", text):
+        text = f"{algorithm}:{text}"
+    if text.isalnum() and len(text) not in checksums.BY_LENGTH:
+        raise ValueError(f"the checksum has {len(text)} hex digits; MD5 has 32, SHA-1 40 and SHA-256 64")
+    return checksums.parse(text)
+
+
+def _text(fields: Mapping[str, object], field: str) -> str | None:
+    value = fields.get(field)
+    if not isinstance(value, str | None):
+        raise ValueError(f"the {field} must be text, in quotes")
+    return (value or "").strip() or None
+
+
+def _size(value: object) -> int | None:
+    """Exact bytes only: a rounded size would fail a good file."""
+    text = "" if value is None else str(value).strip().lstrip("'")
+    if text.lower() in _NOTHING:
+        return None
+    if match := re.fullmatch(r"\+?([0-9]{1,20})(?:[.,]0{1,2})?(?: ?(?:B|bytes))?", text):
+        return int(match[1])
+    if (match := re.fullmatch(r"([1-9])[.,]([0-9]+)[eE]\+?([0-9]{1,2})", text)) and len(match[2]) == int(match[3]):
+        return int(match[1] + match[2])  # no digit was rounded away
+    grouped = re.fullmatch(r"([1-9][0-9]{0,2}([,.'\u2019_\s])[0-9]{3}(?:\2[0-9]{3}){0,5})(?:(?!\2)[.,]00?)?", text)
+    if grouped and not re.fullmatch(r"\d+[.,]000", text):  # 1.000 is one, or a thousand
+        return int(re.sub(r"\D", "", grouped[1]))
+    shown = f", not {text!r}" if re.fullmatch(r"[-+\d.,eE ]{1,20}[a-zA-Z]{0,3}", text) else ""
+    raise ValueError(f"the size must be the exact number of bytes, in digits only{shown}")

@@ -1,0 +1,124 @@
+"""From a manifest's entries to sources, each checked as a run would check it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from ..._core.errors import ManifestError, SourceError
+from ..._stores.urls import HttpUrl, local_path, redact, scheme_of
+from ...fs._target import StrPath
+from .. import braces, names
+from ..source import Source
+from . import forms
+from .entries import Entry
+from .text import Text
+
+_CLOUDS = ("s3", "gs", "az")
+
+
+def read_manifest(path: StrPath, *, base_url: StrPath | None = None) -> list[Source]:
+    """The sources that the file ``path`` lists. Its form is recognised from its content.
+
+    It may be a URL a line, the output of ``sha256sum`` or its kin, a pooch registry, CSV, TSV, JSON or JSON Lines.
+    Relative entries resolve against ``base_url`` and keep their folders. Without it they stay relative: to the
+    ``base_url`` of the run if it has one, else to the current directory.
+
+    Raises ``ManifestError`` with the file, the line and the cause. It blocks; under ``run_in_thread`` it stops at
+    the next line when cancelled.
+    """
+    return [source for _, source in read(os.fsdecode(path), base_url)]
+
+
+def read(name: str, base_url: StrPath | None, file: IO[bytes] | None = None) -> Iterator[tuple[Entry, Source]]:
+    """Each source once, with its entry. Reads ``file`` if given, and else opens ``name``."""
+    base = None if base_url is None else os.fsdecode(base_url) if isinstance(base_url, os.PathLike) else str(base_url)
+    if base is not None and not scheme_of(base):
+        base = os.path.abspath(base)  # so that a run with the same base does not join it on again
+    try:
+        if file is not None:
+            yield from _sources(Text(file, name), base)
+        elif scheme_of(name) not in ("", "file"):
+            raise ManifestError(f"cannot read {redact(name)}: a manifest must be a local file; download it first")
+        else:
+            with open(name, "rb") as opened:
+                yield from _sources(Text(opened, name), base)
+    except OSError as error:
+        raise ManifestError(f"cannot read {name}: {error.strerror or error}") from error
+
+
+def _sources(text: Text, base: str | None) -> Iterator[tuple[Entry, Source]]:
+    taken, empty = names.Names(), True
+    for entry in forms.entries(text):
+        empty = False
+        try:
+            source = _claimed(_source(entry, base), base, taken)
+        except ValueError as error:
+            raise text.error(error, entry.line) from None
+        except SourceError as error:  # its advice is for those who write code
+            cause = str(error).rpartition(". Give ")[0] or str(error)
+            raise text.error(f"{cause}. List each file once, with a path of its own", entry.line) from None
+        if source is not None:
+            yield entry, source
+    if empty and not text.may_be_empty:
+        raise text.error("it lists no sources")
+
+
+def _source(entry: Entry, base: str | None) -> Source:
+    for value in filter(None, (entry.url, entry.path, *entry.mirrors)):
+        if not entry.exact and re.search("[\ud800-\udfff\ufffd]", value):
+            raise ValueError("it is not UTF-8; save it as that (in a spreadsheet, as CSV UTF-8)")
+        if re.search(r"[\0-\x1f\x7f]", value):
+            raise ValueError("a name or URL holds a control character")
+    path = None if entry.path is None else _safe(entry.path)
+    url = entry.url or names.url_for(base, (entry.path or "").removeprefix("./"))
+    source = Source(url, path, checksum=entry.checksum, size=entry.size, mirrors=entry.mirrors)
+    source._set(_literal=entry.url is None and base is None)
+    source = names.resolve(source, base)
+    for location in (source.url, *source.mirrors):
+        scheme = scheme_of(location)
+        if scheme not in ("", "file", "http", "https", *_CLOUDS):
+            raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs or az")
+        if scheme in ("http", "https") and not _host_has_range(location):
+            try:
+                HttpUrl(location)
+            except ValueError as error:
+                raise ValueError(f"the URL is not valid: {error}") from None
+    return source
+
+
+def _host_has_range(url: str) -> bool:
+    return "{" in url and "{" in url.split("/")[2]
+
+
+def _safe(path: str) -> str:
+    if scheme_of(path):
+        raise ValueError("the path is a URL; are the columns in the header's order?")
+    try:
+        return names.safe_name(path)
+    except UnicodeError:
+        raise ValueError(f"this system cannot encode the name {path!r}; use a UTF-8 locale") from None
+    except ValueError as error:
+        raise ValueError(f"a file cannot be saved as {path!r}: {error}") from None
+
+
+def _claimed(source: Source, base: str | None, taken: names.Names) -> Source | None:
+    """``source``, bound to the name that ``base`` gives it; None if it was listed before."""
+    if braces.is_range(source):
+        source = source._but(_base=base)
+        for one in braces.expand(source) if braces.count(source) <= braces.FEW else [next(braces.expand(source))]:
+            _claimed(one, base, taken)
+        return source
+    scheme = scheme_of(source.url)
+    if source.checksum is None and (
+        os.path.isdir(local_path(source.url)) if scheme in ("", "file") else scheme in _CLOUDS and source.url[-1] == "/"
+    ):
+        return source  # only the run knows what is in it
+    name = source.path or names.name_of(source, base)
+    if base is not None:
+        source._set(path=name)
+    elif source.path is None and not scheme and not os.path.isabs(source.url):
+        return source  # its name depends on the base URL of the run
+    return source if taken.claim(name, source) else None
