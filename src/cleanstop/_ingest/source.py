@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import AsyncIterable, Callable, Iterable
 from dataclasses import dataclass
@@ -87,7 +86,9 @@ class Source:
             object.__setattr__(self, name, value)
 
     def _but(self, **changes: object) -> Source:
-        other = copy.copy(self)
+        other = object.__new__(type(self))  # copy.copy takes several times as long, for each line of a manifest
+        for name in Source.__slots__:
+            object.__setattr__(other, name, getattr(self, name))
         other._set(**changes)
         return other
 

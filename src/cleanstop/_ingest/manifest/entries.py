@@ -24,7 +24,7 @@ _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}
 
 
 class Entry(NamedTuple):
-    """Without a ``url``, ``path`` is also the file's literal name at the base URL."""
+    """Without a ``url``, ``path`` is also the file's literal name at the base URL. ``checksum`` is in normal form."""
 
     line: int
     url: str | None

@@ -17,6 +17,7 @@ from .entries import Entry
 from .text import Text
 
 _CLOUDS = ("s3", "gs", "az")
+_PLAIN_ORIGIN = re.compile(r"https?://[a-zA-Z0-9.-]+")
 
 
 def read_manifest(path: StrPath, *, base_url: StrPath | None = None) -> list[Source]:
@@ -74,23 +75,25 @@ def _source(entry: Entry, base: str | None) -> Source:
             raise ValueError("a name or URL holds a control character")
     path = None if entry.path is None else _safe(entry.path)
     url = entry.url or names.url_for(base, (entry.path or "").removeprefix("./"))
-    source = Source(url, path, checksum=entry.checksum, size=entry.size, mirrors=entry.mirrors)
-    source._set(_literal=entry.url is None and base is None)
+    source = Source(url, path, size=entry.size, mirrors=entry.mirrors)
+    source._set(checksum=entry.checksum, _literal=entry.url is None and base is None)
     source = names.resolve(source, base)
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)
         if scheme not in ("", "file", "http", "https", *_CLOUDS):
             raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs or az")
-        if scheme in ("http", "https") and not _host_has_range(location):
-            try:
-                HttpUrl(location)
-            except ValueError as error:
-                raise ValueError(f"the URL is not valid: {error}") from None
+        if scheme in ("http", "https"):
+            _check_origin("/".join(location.split("/", 3)[:3]))
     return source
 
 
-def _host_has_range(url: str) -> bool:
-    return "{" in url and "{" in url.split("/")[2]
+def _check_origin(origin: str) -> None:
+    if _PLAIN_ORIGIN.fullmatch(origin) or "{" in origin:  # a range is checked by the run
+        return
+    try:
+        HttpUrl(origin)
+    except ValueError as error:
+        raise ValueError(f"the URL is not valid: {error}") from None
 
 
 def _safe(path: str) -> str:
