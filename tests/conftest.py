@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("support")
 
 from support.blocking import forbid_blocking_calls  # noqa: E402
+from support.web import get, get_any  # noqa: E402, F401
 
 from cleanstop.testing import FlakyServer  # noqa: E402
 
@@ -108,3 +109,9 @@ def small_disk(tmp_path_factory):
     yield mount
     for folder in mounted:
         subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture(params=["httpx"])
+def engine(request):
+    """Each value of `engine=` that HTTP tests run on."""
+    return request.param

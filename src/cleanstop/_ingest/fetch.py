@@ -11,7 +11,8 @@ from .._core.tasks import reraise
 from .._stores.base import StartOver, Store, Version
 from .checksums import Digest
 from .context import Context
-from .resume import Resumer, Sink, size_error, web_page_error
+from .joins import Habits, size_error, web_page_error
+from .resume import Resumer, Sink
 from .retries import Rewind, file_schedule, retried
 from .source import Source
 
@@ -30,6 +31,7 @@ class Fetch:
         self._locations = [source.url, *source.mirrors]
         self._label = str(source)
         self._errors: list[Exception] = []
+        self._habits = Habits()
         self._furthest = 0
         self._announced = 1
         self._free_start = True
@@ -37,7 +39,7 @@ class Fetch:
 
     def into(self, sink: Sink) -> Resumer:
         """Send the bytes, from the start, to ``sink`` when ``run`` is next awaited."""
-        self.resumer = Resumer(self.context, self.source, sink, self.wanted)
+        self.resumer = Resumer(self.context, self.source, sink, self.wanted, self._habits)
         return self.resumer
 
     async def run(self) -> None:
@@ -62,7 +64,7 @@ class Fetch:
             except StartOver as error:
                 resumer.forget()
                 if not error.changed:
-                    resumer.may_split = resumer.may_confirm_end = False
+                    self._habits.distrust_ranges()
                 # Learning that old bytes are of no use is not a failure, once in each attempt.
                 self._free_start = not self._free_start
                 if self._free_start:
@@ -109,6 +111,7 @@ class Fetch:
         del self._locations[0]
         if not self._locations:
             self._give_up()
+        self._habits = self.resumer.habits = Habits()
         self._second_chance = True
         self._start_afresh()
 

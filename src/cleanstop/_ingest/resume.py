@@ -13,11 +13,12 @@ from typing import Literal, Protocol
 import anyio
 
 from .._core.cancel import now
-from .._core.errors import ChecksumError, SourceError
+from .._core.errors import SourceError
 from .._core.tasks import reraise, task_group
-from .._stores.base import Body, Hiccup, StartOver, Store, Version, compare
+from .._stores.base import Body, Hiccup, StartOver, Store, Version
 from .context import Context
 from .gaps import OPEN_END, Gaps, Span, piece_size
+from .joins import Habits, can_prove, check_first, check_next, ignores_range, size_error
 from .pace import Pace
 from .report import Event
 from .source import Source
@@ -25,6 +26,7 @@ from .source import Source
 _PROGRESS_EVERY = 0.1
 _YIELD_EVERY = 0.002  # a source whose bytes are always ready would hold the loop
 _AUTO_CONNECTIONS = 8
+_LEAST_PIECE = 1 << 20
 
 
 class Sink(Protocol):
@@ -42,7 +44,9 @@ class Sink(Protocol):
 class Resumer:
     """``wanted`` may say of the first reply that the file is not needed after all."""
 
-    def __init__(self, context: Context, source: Source, sink: Sink, wanted: Callable[[Version], bool]) -> None:
+    def __init__(
+        self, context: Context, source: Source, sink: Sink, wanted: Callable[[Version], bool], habits: Habits
+    ) -> None:
         self.context = context
         self.source = source
         self.sink = sink
@@ -51,11 +55,10 @@ class Resumer:
         self.received = 0
         self.unwanted = False
         self.web_page = False
-        self.may_split = not sink.in_order
-        self.may_confirm_end = True
+        self.habits = habits
         self._gaps = Gaps()
         self._piece = OPEN_END
-        self._overlap = 0
+        self._at_edge = False  # the last reply stopped where our bytes do, and named no size
         self._failure: list[Hiccup] = []
         self._reported = now()
 
@@ -65,7 +68,9 @@ class Resumer:
         self.received = sum(end - start for start, end in held)
 
     def forget(self) -> None:
-        self.version, self._gaps, self.received, self._overlap = None, Gaps(), 0, 0
+        if self.version is not None:
+            self.habits.saw(self.version, self.received)
+        self.version, self._gaps, self.received = None, Gaps(), 0
 
     def distrust(self) -> None:
         """The next store's validators say nothing about this one's."""
@@ -74,9 +79,10 @@ class Resumer:
 
     async def attempt(self, store: Store) -> None:
         """Bring all that is missing, or raise."""
+        self._at_edge = False
         while True:
             held = self.version
-            if held is not None and not (self.received and self._can_prove(held)):
+            if held is not None and not (self.received and can_prove(held, self.source)):
                 self.forget()
             self._piece = OPEN_END
             # With nothing missing, the last byte is asked for again, to see that the source is still the same.
@@ -94,23 +100,26 @@ class Resumer:
             if not self._gaps:
                 return None
 
-    def _can_prove(self, version: Version) -> bool:
-        return version.resumable and (version.proof or self.source.checksum) is not None
-
     async def _open(self, store: Store, span: Span, *, first: bool) -> Body:
         """A body that holds ``span.start``. Only the ``first`` request of an attempt may start the file again."""
         held = self.version
-        start = span.start - (self._overlap or (held is not None and span.start == held.size))
-        end = None if held is None or span.end in (OPEN_END, held.size) else span.end
+        start, end = span.start, None
+        if held is not None:
+            # A reply with bytes in it shows the version and the size; a 416 might not.
+            start -= span.start == held.size or bool(held.size is None and store.host and not self._at_edge)
+            end = None if span.end in (OPEN_END, held.size) else span.end
         with self._pace(store):
             body = await store.open(start, end, held)
         try:
-            if held is None or (first and not body.partial and body.start == 0 and (body.version.tag or not held.tag)):
-                if held is not None and compare(held, body.version) != "changed":
-                    self.may_split = self.may_confirm_end = False  # it ignores ranges
+            if held is None:
+                await self._begin(store, body, span)
+            elif first and ignores_range(body, held):
+                self.habits.distrust_ranges()
                 await self._begin(store, body, span)
             else:
-                self._check(store, body, span, held)
+                check_next(store.label, body, held, span.start, self.source)
+                if held.size is None and (size := body.version.size) is not None:
+                    self.version, span.end = replace(held, size=size), size
         except BaseException:
             await body.aclose()
             raise
@@ -119,44 +128,24 @@ class Resumer:
     async def _begin(self, store: Store, body: Body, span: Span) -> None:
         self.forget()
         self._gaps.claim()
-        version, size = body.version, self.source.size
+        version, self.web_page = body.version, body.web_page
         span.start, span.end = 0, OPEN_END
-        if body.start != 0 or not (self._can_prove(version) or body.end == version.size):
-            raise StartOver(f"{store.label}: the server sent only a part of the file, and no way to get the rest")
-        self.web_page = body.web_page
-        if body.web_page and not self.source.checksum:
-            raise web_page_error(store.label)
-        if None not in (size, version.size) and size != version.size:
-            raise size_error(store.label, size, version.size)
+        check_first(store.label, body, self.source)
         self.unwanted = not self.wanted(version)
         if not self.unwanted:
             await self.sink.restart(version)
         self.version = version
         span.end = OPEN_END if version.size is None else version.size
 
-    def _check(self, store: Store, body: Body, span: Span, held: Version) -> None:
-        verdict = compare(held, body.version)
-        if verdict == "changed":
-            # An error page differs in size too, but it is not a new version of the file.
-            changed = not body.web_page and bool(body.version.tag or body.version.mtime_ns or body.start)
-            raise StartOver(f"{store.label} changed while it was read", changed=changed)
-        if (verdict == "unproven" and not self.source.checksum) or not body.version.resumable:
-            raise StartOver(f"{store.label} cannot be shown to be unchanged; give its checksum")
-        if body.start > span.start or not body.partial or body.web_page:
-            raise StartOver(f"{store.label}: the server did not send the range that was asked for")
-        if held.size is None and (size := body.version.size) is not None:
-            if size < span.start:
-                raise StartOver(f"{store.label} has become shorter", changed=True)
-            self.version, span.end = replace(held, size=size), size
-
     async def _spread(self, store: Store, span: Span, body: Body) -> None:
         """Read ``body``, and the rest of a large file over more connections."""
         assert self.version is not None
         context, size, segments = self.context, self.version.size, self.context.options.segments
         auto, helpers = segments == "auto", 0
-        if size and self.may_split and body.divisible and self._can_prove(self.version):
+        allowed = self.habits.may_split and body.divisible and not self.sink.in_order
+        if size and allowed and can_prove(self.version, self.source):
             most = _AUTO_CONNECTIONS if segments == "auto" else segments
-            least = 8 << 20 if auto else 1 << 20
+            least = _LEAST_PIECE * (8 if auto else 1)
             helpers = min(most - 1, (size - self.received) // least - 1, context.spare_connections if auto else most)
         if not size or helpers < 1:
             return await self._receive(store, span, body)
@@ -182,9 +171,10 @@ class Resumer:
                     try:
                         body = await self._open(store, span, first=False)
                     except (Hiccup, SourceError, StartOver) as error:
+                        # Many servers allow one connection, and those behind one name may each have their own tags.
+                        self.habits.may_split = False
                         if isinstance(error, StartOver) and error.changed:
                             raise
-                        self.may_split = False  # many servers allow one connection; if all are refused, one asks again
                         return
                 await self._receive(store, span, body)
             except Hiccup as error:
@@ -232,9 +222,15 @@ class Resumer:
         if body.end is not None and position < body.end:
             raise Hiccup(f"{store.label}: the connection closed after {position:,} of {body.end:,} bytes")
         if self.version.size is None and position >= span.start:
-            if body.final or not progressed or not (body.partial or self.may_confirm_end):
+            if not body.partial:
+                ended = self.habits.is_the_end(store.label, body, position)
+            else:
+                ended = body.final or (self._at_edge and body.start == position == span.start)
+            if ended:
                 self.version, span.end = replace(self.version, size=span.start), span.start
-            self._overlap = 1  # a reply with bytes in it shows the version and the size; a 416 might not
+            elif body.partial and self._at_edge and not progressed:
+                raise StartOver(f"{store.label}: the server keeps sending bytes that we have")
+            self._at_edge = body.partial and not progressed
         elif span.start < span.end and not progressed:
             raise StartOver(f"{store.label}: the server keeps sending bytes that we have")
 
@@ -244,16 +240,3 @@ class Resumer:
     def event(self, kind: Literal["progress", "retry"]) -> Event:
         size = self.version.size if self.version is not None else None
         return Event(kind, self.source, self.received, self.source.size if size is None else size)
-
-
-def web_page_error(label: str) -> SourceError:
-    return SourceError(
-        f"{label} looks like a web page, not the file: perhaps a login, a warning or an error. Open it in a "
-        "browser to find the direct link, or send credentials. To keep the page, name it .html or give its checksum.",
-        200,
-    )
-
-
-def size_error(label: str, expected: object, actual: object) -> ChecksumError:
-    message = f"{label} has {actual} bytes, but its size was given as {expected}. One of the two is out of date."
-    return ChecksumError(message, str(expected), str(actual))

@@ -35,7 +35,7 @@ class Reply:
         for raw_name, raw_value in fields:
             name, value = raw_name.decode("latin-1").lower(), raw_value.decode("utf-8", "surrogateescape")
             if name == "set-cookie":
-                self.cookies.append(raw_value.decode("latin-1"))
+                self.cookies.append(value)
             elif name in self.headers and (name == "content-encoding" or self.headers[name] != value):
                 self.headers[name] += f", {value}"
             else:

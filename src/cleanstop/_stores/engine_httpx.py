@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,8 @@ import httpx
 
 from .._core.errors import SourceError
 from .engine import Reply, Request, network_error
+from .http_rules import refusal
+from .urls import redact
 
 _MAX_IDLE = 64
 
@@ -46,7 +49,14 @@ class HttpxEngine:
                 return self._idle.pop(index)[1]
         if len(self._idle) > _MAX_IDLE:
             await self._close(self._idle.pop(0)[1])
-        self._all.add(transport := httpx.AsyncHTTPTransport(verify=request.tls or self._no_tls, proxy=request.proxy))
+        try:
+            transport = httpx.AsyncHTTPTransport(verify=request.tls or self._no_tls, proxy=request.proxy)
+        except (ValueError, ImportError, httpx.InvalidURL):  # whose text may quote the proxy's credentials
+            raise SourceError(
+                f"{request.label}: the proxy {redact(request.proxy or '')} cannot be used. Check HTTPS_PROXY, "
+                "HTTP_PROXY and ALL_PROXY; a SOCKS proxy needs `pip install httpx[socks]`."
+            ) from None
+        self._all.add(transport)
         return transport
 
     async def _close(self, transport: httpx.AsyncHTTPTransport) -> None:
@@ -70,6 +80,12 @@ class ClientEngine:
         self._client = client
 
     async def send(self, request: Request) -> Reply:
+        try:
+            return await self._send(request)
+        except self._library.InvalidURL:
+            raise SourceError(f"{request.label} is not a valid URL, or redirects to one that is not.") from None
+
+    async def _send(self, request: Request) -> Reply:
         client, url = self._client, self._library.URL(request.url.text)
         given = {"headers": _encoded(request), "content": request.body}
         options: dict[str, Any] = {"stream": True, "follow_redirects": False}
@@ -82,6 +98,8 @@ class ClientEngine:
             message = self._library.Request(request.method, url, cookies=client.cookies, extensions=timeout, **given)
             options["auth"] = None
         response = await _send(request, message, lambda message: client.send(message, **options), self._library)
+        if response.is_stream_consumed:
+            return _ReadReply(request, response)
         return _Reply(request, response, self._library, lambda: None)
 
     async def aclose(self) -> None:
@@ -89,7 +107,7 @@ class ClientEngine:
 
 
 def _encoded(request: Request) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in request.headers.items()]
+    return [(name.encode(), value.encode(errors="surrogateescape")) for name, value in request.headers.items()]
 
 
 async def _send(request: Request, message: Any, send: Callable[[Any], Any], library: Any) -> Any:
@@ -110,9 +128,31 @@ async def _send(request: Request, message: Any, send: Callable[[Any], Any], libr
         with anyio.CancelScope(shield=True):
             for stream in half_made:
                 await stream.aclose()
+        if isinstance(error, library.ProxyError) and (status := re.match(r"[45]\d\d\b", str(error))):
+            raise refusal(f"{request.label}, at the proxy", int(status[0]), {}) from None
         if isinstance(error, library.TransportError | ssl.SSLError):
             raise network_error(request, error, "no reply") from None
         raise
+
+
+class _ReadReply(Reply):
+    """A reply whose body a hook or an auth flow of the user's client has read already."""
+
+    def __init__(self, request: Request, response: Any) -> None:
+        super().__init__(response.status_code, response.headers.raw)
+        if self.status < 300 and self.headers.get("content-encoding", "identity").lower() != "identity":
+            raise SourceError(
+                f"{request.label} comes compressed, and your client has decoded it, which hides a cut. "
+                "Use a client whose hooks do not read the body."
+            )
+        self._content: bytes = response.content
+
+    async def read(self) -> bytes:
+        content, self._content = self._content, b""
+        return content
+
+    async def aclose(self) -> None:
+        self._content = b""
 
 
 class _Reply(Reply):

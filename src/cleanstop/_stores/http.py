@@ -42,6 +42,9 @@ class HttpStore:
             "GET", self._url, headers, label=self.label, home=self._home, secrets=self._secrets
         )
         try:
+            if reply.status == 416 and held is not None and held.size is None:
+                await dismiss(reply)
+                return _past_the_end(reply, start, held)
             body = _HttpBody(self.label, reply, (self._name, self._url.path), ranged=held is not None)
             if body.start == 0 and http_rules.could_be_wrong_page(self._name, reply.headers):
                 await body.look_ahead()
@@ -52,6 +55,14 @@ class HttpStore:
             await reply.aclose()
             raise
         return body
+
+
+def _past_the_end(reply: Reply, start: int, held: Version) -> Body:
+    """A 416 for a file of unknown size. It need name neither the size nor the version (RFC 9110, 15.5.17)."""
+    body, total = Body(), http_rules.unsatisfied_size(reply.headers)
+    body.version, body.final = replace(held, size=total), False
+    body.start = body.end = start if total is None else total
+    return body
 
 
 class _HttpBody(Body):
@@ -69,7 +80,7 @@ class _HttpBody(Body):
             self.final = False  # a part of a file of unknown size
         elif total is None and "transfer-encoding" not in headers:
             self.final = not (self.divisible and self.version.proof)  # else we can ask whether it was cut
-        if reply.status != 416 and (codecs := http_rules.codings(label, headers, names)):
+        if reply.status != 416 and total != 0 and (codecs := http_rules.codings(label, headers, names)):
             if (self.start, self.end) != (0, total):
                 raise StartOver(f"{label}: the server compressed a part of the file")
             for codec in codecs:

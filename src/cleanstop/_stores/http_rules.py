@@ -61,8 +61,8 @@ def place(label: str, status: int, headers: Headers, *, ranged: bool) -> Placeme
         return Placement(0, length, length)
     match = _RANGE.fullmatch(headers.get("content-range", "").strip())
     first, last, total = (None if text is None else int(text) for text in (match.groups() if match else [None] * 3))
-    if status == 416 and total is not None and first is None:
-        return Placement(total, total, total)
+    if status == 416 and (size := unsatisfied_size(headers)) is not None:
+        return Placement(size, size, size)
     if status < 300 and first is not None and last is not None:
         inside = first <= last and (total is None or last < total)
         if inside and length in (None, last + 1 - first):
@@ -70,6 +70,12 @@ def place(label: str, status: int, headers: Headers, *, ranged: bool) -> Placeme
     if status == 200 and not ranged and length is not None and (total == length or not match):
         return Placement(0, length, length)  # there the header has no meaning (14.4)
     raise StartOver(f"{label}: HTTP {status} came with no Content-Range that fits its body")
+
+
+def unsatisfied_size(headers: Headers) -> int | None:
+    """The size in a 416's ``Content-Range: bytes */size``."""
+    match = _RANGE.fullmatch(headers.get("content-range", "").strip())
+    return int(match[3]) if match and match[3] and not match[1] else None
 
 
 def content_length(headers: Headers) -> int | None:
@@ -81,6 +87,8 @@ def content_length(headers: Headers) -> int | None:
 
 def version_of(headers: Headers, total: int | None) -> Version:
     tag, modified = headers.get("etag", "").strip() or None, parse_http_date(headers.get("last-modified"))
+    if tag == '""':
+        tag = None  # sent for every version alike
     if modified is not None and not 0 < modified < 1 << 33:
         modified = None  # the epoch is what servers send when they do not know
     proof = None

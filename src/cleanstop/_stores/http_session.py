@@ -37,7 +37,7 @@ def checked_headers(headers: Any) -> dict[str, str]:
     for name, value in headers.items():
         if not isinstance(name, str) or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
             raise ValueError("headers has a name that is not valid: it may hold no space or colon")
-        if not isinstance(value, str) or re.search(r"[\0-\x08\n-\x1f\x7f]", value.strip()):
+        if not isinstance(value, str) or re.search(r"[\0-\x08\n-\x1f\x7f\ud800-\udfff]", value.strip()):
             raise ValueError(f"the value of the header {name} must be one line of text")
     return {name.lower(): value.strip() for name, value in headers.items()}
 
@@ -102,7 +102,9 @@ class HttpSession:
         login = url.credentials or (first.credentials if url.may_see_secrets_of(first.origin) else None)
         login = login or self._logins.get(url.origin[1]) or (self._logins.get("default") if request.trusted else None)
         if login:
-            ours["authorization"] = "Basic " + base64.b64encode(":".join(login).encode()).decode()
+            ours["authorization"] = (
+                "Basic " + base64.b64encode(":".join(login).encode(errors="surrogateescape")).decode()
+            )
         request.headers = ours | private | request.headers
         if self._cookies and (cookie := _cookie_header(self._cookies, url)):
             request.headers["cookie"] = "; ".join(filter(None, [private.get("cookie"), cookie]))

@@ -13,6 +13,7 @@ from .._core.threads import run_in_thread, run_to_completion
 from ..fs._leftovers import PREFIX
 from ..fs._locks import patiently
 from .base import Body, StartOver, Version
+from .urls import redact
 
 _READ = 1 << 20
 
@@ -26,10 +27,11 @@ class LocalStore:
     host: str | None = None
 
     def __init__(self, path: str) -> None:
-        self.label = path
+        self.label = redact(path)  # it may be a signed URL without its scheme
+        self._path = path
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
-        body = _LocalBody(self.label, start)
+        body = _LocalBody(self._path, self.label, start)
         try:
             await run_in_thread(body.open)
         except BaseException:
@@ -39,8 +41,9 @@ class LocalStore:
 
 
 class _LocalBody(Body):
-    def __init__(self, path: str, start: int) -> None:
+    def __init__(self, path: str, label: str, start: int) -> None:
         self.path = path
+        self.label = label
         self.start = start
         self._file: io.FileIO | None = None
         self._first = b""
@@ -48,11 +51,16 @@ class _LocalBody(Body):
     def open(self) -> None:
         try:
             if not stat.S_ISREG(patiently(os.stat, self.path).st_mode):  # opening a pipe would block for ever
-                raise SourceError(f"{self.path} is not a regular file. Read pipes and devices with Source.from_stream.")
+                raise SourceError(
+                    f"{self.label} is not a regular file. Read pipes and devices with Source.from_stream."
+                )
             self._file = patiently(io.FileIO, self.path)
         except OSError as error:
             hint = " A URL needs its scheme, such as https://." if isinstance(error, FileNotFoundError) else ""
-            raise SourceError(f"{self.path} cannot be read: {error.strerror}.{hint}") from error
+            cause = error if self.label == self.path else None
+            raise SourceError(f"{self.label} cannot be read: {error.strerror}.{hint}") from cause
+        except ValueError:
+            raise SourceError(f"{self.label!r} is not a valid path.") from None
         self.version = _version(os.fstat(self._file.fileno()))
         self.end = self.version.size
         self._file.seek(self.start)
@@ -63,10 +71,10 @@ class _LocalBody(Body):
         try:
             chunk = patiently(self._file.read, _READ) or b""
         except OSError as error:
-            raise SourceError(f"{self.path} cannot be read: {error.strerror}.") from error
+            raise SourceError(f"{self.label} cannot be read: {error.strerror}.") from error
         if not chunk or self._file.tell() >= (self.end or 0):
             if _version(os.fstat(self._file.fileno())) != self.version:
-                raise StartOver(f"{self.path} changed while it was read", changed=True)
+                raise StartOver(f"{self.label} changed while it was read", changed=True)
             self._file.close()
         return chunk
 

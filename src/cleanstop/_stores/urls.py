@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
 _URL_IN_TEXT = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,20}://[^\s'\"<>]+")
+_QUOTED_BYTES = re.compile(r""":? *(bytearray\()?\bb['"].*""", re.DOTALL)
 _AS_IS = "%/:@!$&'()*+,;=[]|^"
 
 Origin = tuple[str, str, int]
@@ -24,14 +25,15 @@ def redact(location: str) -> str:
     scheme = scheme_of(location)
     if scheme == "file" or not (scheme or "=" in location.partition("?")[2]):
         return location
-    address, mark, query = re.sub(r"(?<=://)([^/?]*|[^/?:]*:(?!\d*[/?])[^@]*)@", "", location, count=1).partition("?")
-    names = (field.partition("=")[0] + "=***" if "=" in field else "***" for field in query.split("#")[0].split("&"))
+    address, mark, query = re.sub(r"(?<=://)([^/?]*|[^/?:\[]*:(?!\d*[/?])[^@]*)@", "", location, count=1).partition("?")
+    fields = (field.rstrip("=") for field in query.split("#")[0].split("&"))  # a bare token may end in padding
+    names = (field.partition("=")[0] + "=***" if "=" in field else "***" for field in fields)
     return address.partition("#")[0] + (mark + "&".join(names) if query else "")
 
 
 def scrub(text: str) -> str:
-    """``redact`` each URL in another library's message."""
-    return _URL_IN_TEXT.sub(lambda match: redact(match[0]), text)
+    """``redact`` each URL in another library's message, and drop what it quotes from the wire."""
+    return _URL_IN_TEXT.sub(lambda match: redact(match[0]), _QUOTED_BYTES.sub("", text))
 
 
 def local_path(location: str) -> str:
@@ -39,12 +41,16 @@ def local_path(location: str) -> str:
     if scheme_of(location) != "file":
         return location
     parts = urlsplit(location)
-    path = unquote(parts.path, errors="surrogateescape")
+    path = _unquoted(parts.path)
     if parts.netloc not in ("", "localhost"):
         if os.name != "nt":
             raise ValueError("a file URL names no host: write file:///absolute/path")
         return parts.netloc + path if parts.netloc.endswith(":") else f"//{parts.netloc}{path}"
     return path[1:] if os.name == "nt" and re.match("/[a-zA-Z]:", path) else path
+
+
+def _unquoted(text: str) -> str:
+    return unquote(text, errors="surrogateescape")
 
 
 class HttpUrl:
@@ -59,11 +65,13 @@ class HttpUrl:
             host = host if host.isascii() else host.encode("idna").decode()
         except ValueError:
             raise ValueError("its host or port is not valid") from None
+        if port == 0:
+            raise ValueError("its host or port is not valid")
         if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%~-]+", host):
             raise ValueError("it is not an http or https URL with a host")
         self.origin: Origin = (parts.scheme, host, port or (443 if parts.scheme == "https" else 80))
         user = parts.username
-        self.credentials = None if user is None else (unquote(user), unquote(parts.password or ""))
+        self.credentials = None if user is None else (_unquoted(user), _unquoted(parts.password or ""))
         self.path = quote(parts.path or "/", _AS_IS, errors="surrogateescape")
         query = "?" + quote(parts.query, _AS_IS + "?{}", errors="surrogateescape") if parts.query else ""
         host = f"[{host}]" if ":" in host else host
