@@ -97,3 +97,17 @@ async def test_cancelled_at_every_point_it_leaves_only_whole_files(server, tmp_p
     check = leaves_only_whole_files(tmp_path, server, {"f": CONTENT * 2})
     url = server.url("f.gz")
     assert await cancel_everywhere(lambda: ingest(url, tmp_path, decompress=True, durable=False), check) > 10
+
+
+@pytest.mark.parametrize("coding", ["br", "zstd", "deflate"])
+async def test_other_content_encodings_are_undone_too(server, tmp_path, coding):
+    import zlib
+
+    import brotli
+    import cramjam
+
+    content = b"a,b\n" * 10_000
+    packed = {"br": brotli.compress, "zstd": cramjam.zstd.compress, "deflate": zlib.compress}[coding](content)
+    server.put("f.csv", bytes(packed), headers={"Content-Encoding": coding})
+    await ingest(server.url("f.csv"), tmp_path)
+    assert (tmp_path / "f.csv").read_bytes() == content

@@ -23,6 +23,8 @@ _CODECS |= {"snappy": "snappy", "sz": "snappy"}
 # What is left must be a name of its own: "...zip" would leave "..".
 _CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(_CODECS)})$", re.IGNORECASE)
 _ARCHIVE = re.compile(r"(?<=[^/. ])\.(zip|tgz|tar(\.(gz|bz2|xz|zstd?))?)$", re.IGNORECASE)
+# Most names are like this, and need no closer look: no part is empty, long, hidden or ends in a dot.
+_PLAIN = re.compile(r"([\w-][\w.-]{0,254}(?<!\.)(/(?!\Z)|\Z))+", re.ASCII)
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$) *([.:].*)?", re.IGNORECASE)
 
 
@@ -31,6 +33,8 @@ def safe_name(name: str) -> str:
 
     What would lead elsewhere on any system is refused on all, so that a list that works here is safe there.
     """
+    if _PLAIN.fullmatch(name) and not any(map(_DEVICE.fullmatch, name.split("/"))):
+        return name
     path = name.replace("\\", "/")
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if path.startswith("/") or re.match("[a-zA-Z]:", path):
@@ -48,7 +52,11 @@ def safe_name(name: str) -> str:
             raise ValueError("it holds a control character")
         if WINDOWS and (re.search('[<>:"|?*]', part) or part.endswith((".", " "))):
             raise ValueError('Windows allows none of <>:"|?* in a name, and no dot or space at its end')
-        if len(part if WINDOWS else os.fsencode(part)) > 255:
+        try:
+            length = len(part if WINDOWS else os.fsencode(part))
+        except UnicodeError:
+            raise ValueError("this system's locale cannot spell it; set PYTHONUTF8=1") from None
+        if length > 255:
             raise ValueError("a part of it is longer than 255 bytes")
     return "/".join(parts)
 
@@ -70,6 +78,8 @@ def _join(base: str, location: str) -> str:
     folder = folder.removesuffix("/") + "/"
     if scheme_of(base) not in ("http", "https", "file"):
         return folder + location.removeprefix("./")
+    if _PLAIN.fullmatch(location):
+        return folder + location + mark + query
     joined = urljoin(folder, location if location.startswith("/") else f"./{location}")
     inherits = "?" not in location and joined.startswith(folder)  # a signature for the whole folder
     return joined + mark + query if inherits else joined

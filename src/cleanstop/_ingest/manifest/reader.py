@@ -101,8 +101,6 @@ def _safe(path: str) -> str:
         raise ValueError("the path is a URL; are the columns in the header's order?")
     try:
         return names.safe_name(path)
-    except UnicodeError:
-        raise ValueError(f"this system cannot encode the name {path!r}; use a UTF-8 locale") from None
     except ValueError as error:
         raise ValueError(f"a file cannot be saved as {path!r}: {error}") from None
 
