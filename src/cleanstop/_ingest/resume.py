@@ -197,8 +197,6 @@ class Resumer:
                     span.end = more.end
                 if offset < span.start or position > span.end:
                     chunk = chunk[span.start - offset : span.end - offset]
-                if self.context.limiter is not None:
-                    await pace.excuse(self.context.limiter.acquire(len(chunk)))
                 full = bool(chunk) and self.sink.add(span.start, chunk)
                 span.start += len(chunk)
                 self.received += len(chunk)
@@ -210,6 +208,8 @@ class Resumer:
                     self._reported = moment
                     if self.context.options.on_event is not None:
                         await pace.excuse(self.context.emit(self.event("progress")))
+                if self.context.limiter is not None:
+                    await pace.excuse(self.context.limiter.acquire(len(chunk)))
                 if position > span.end:
                     return  # another connection has what follows
                 if moment - yielded > _YIELD_EVERY:

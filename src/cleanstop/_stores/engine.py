@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -13,6 +14,9 @@ from .urls import HttpUrl, scrub
 
 if TYPE_CHECKING:
     import ssl
+
+# What a library quotes from the wire may hold a token.
+_QUOTED_BYTES = re.compile(r""":? *(bytearray\()?\bb['"].*""", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -77,4 +81,4 @@ def network_error(request: Request, error: Exception, doing: str) -> Exception:
         if isinstance(link, socket.gaierror) and link.errno == socket.EAI_NONAME:
             return SourceError(f"{where}the host name is not known. Check the URL, and HTTPS_PROXY if you need one.")
     root = next((link for link in reversed(links) if isinstance(link, OSError) and link.errno), error)
-    return Hiccup(f"{where}{doing} ({scrub(describe(root))})")
+    return Hiccup(f"{where}{doing} ({scrub(_QUOTED_BYTES.sub('', describe(root)))})")

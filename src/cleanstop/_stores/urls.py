@@ -8,7 +8,6 @@ from urllib.parse import quote, unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
 _URL_IN_TEXT = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,20}://[^\s'\"<>]+")
-_QUOTED_BYTES = re.compile(r""":? *(bytearray\()?\bb['"].*""", re.DOTALL)
 _AS_IS = "%/:@!$&'()*+,;=[]|^"
 
 Origin = tuple[str, str, int]
@@ -32,8 +31,8 @@ def redact(location: str) -> str:
 
 
 def scrub(text: str) -> str:
-    """``redact`` each URL in another library's message, and drop what it quotes from the wire."""
-    return _URL_IN_TEXT.sub(lambda match: redact(match[0]), _QUOTED_BYTES.sub("", text))
+    """``redact`` each URL in another library's message."""
+    return _URL_IN_TEXT.sub(lambda match: redact(match[0]), text)
 
 
 def local_path(location: str) -> str:
