@@ -18,7 +18,7 @@ from ._core.errors import (
 from ._core.stop import check_cancelled
 from ._core.threads import run_in_thread
 from ._policies.backoff import Backoff
-from ._policies.classify import transient
+from ._policies.classify import file_locked, transient
 from ._policies.retry import RetryPolicy, retrying
 from ._policies.schedule import RetryEvent
 
@@ -44,6 +44,8 @@ _LAZY = {
     "_temp.sweep": ("sweep",),
 }
 
+_MODULES = ("fs", "sync", "testing")
+
 __all__ = [
     "Backoff",
     "ChecksumError",
@@ -67,6 +69,7 @@ __all__ = [
     "atomic_write",
     "check_cancelled",
     "download",
+    "file_locked",
     "ingest",
     "ingesting",
     "lines",
@@ -83,6 +86,8 @@ __all__ = [
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
 
     def __getattr__(name):
+        if name in _MODULES:
+            return importlib.import_module(f".{name}", __name__)
         for module, names in _LAZY.items():
             if name in names:
                 globals()[name] = value = getattr(importlib.import_module(f".{module}", __name__), name)

@@ -19,7 +19,7 @@ posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, links o
 PRELUDE = """
 import asyncio, os, signal, sys, time
 from cleanstop import atomic_dir, atomic_write, run_in_thread, temp_dir, temp_file
-from cleanstop.fs import _system, _tree
+from cleanstop.fs import _removal, _system
 
 def halt(*args):
     print("ready", flush=True)
@@ -66,7 +66,7 @@ async def test_kill_9_leaves_nothing_that_sweep_cannot_remove(tmp_path, naming):
 
 @pytest.mark.parametrize(
     ("stop_at", "survivor"),
-    [("_system.exchange", "old"), ("_tree.remove_entry", "new")],
+    [("_system.exchange", "old"), ("_removal.remove_entry", "new")],
 )
 async def test_kill_9_while_a_folder_is_replaced_leaves_the_old_or_the_new(tmp_path, replacing, stop_at, survivor):
     (tmp_path / "d" / "old").mkdir(parents=True)
@@ -102,7 +102,7 @@ async def test_sweep_puts_back_a_folder_that_was_set_aside(tmp_path):
 
 async def test_sweep_never_puts_back_a_folder_whose_removal_had_begun(tmp_path):
     (tmp_path / "d" / "old").mkdir(parents=True)
-    with child(tmp_path, SET_ASIDE.format("_tree.remove_entry")):
+    with child(tmp_path, SET_ASIDE.format("_removal.remove_entry")):
         (tmp_path / "d").rmdir()
     await sweep(tmp_path)
     assert names_under(tmp_path) == []

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import errno
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -75,6 +76,15 @@ def describe(error: BaseException) -> str:
         return f"{name}: {text}" if (text := str(error)) else name
     except Exception:
         return name
+
+
+@contextmanager
+def requiring(extra: str) -> Iterator[None]:
+    """Around the imports that an extra provides: if one is missing, say how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(missing_extra(error.name or extra, extra), name=error.name) from None
 
 
 def missing_extra(package: str, extra: str) -> str:

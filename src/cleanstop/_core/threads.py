@@ -26,20 +26,50 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class ThreadCall(Generic[T]):
+class Call(Generic[T]):
+    """``fn()`` as a job for the pool, with a flag that asks it to stop."""
+
+    __slots__ = ("_context", "_error", "_flag", "_fn", "_value")
+    _value: T
+
+    def __init__(self, fn: Callable[[], T]) -> None:
+        self._fn = fn
+        self._flag = StopFlag()
+        self._context = copy_context()
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._context.run(current_flag.set, self._flag)
+            if (sniffio := sys.modules.get("sniffio")) is not None:  # or the thread would seem to run a loop
+                self._context.run(sniffio.current_async_library_cvar.set, None)
+            self._value = self._context.run(self._fn)
+        except BaseException as error:
+            self._error = error
+        del self._fn, self._context
+
+    def ask_to_stop(self) -> None:
+        self._flag.set()
+
+    def outcome(self) -> T:
+        if self._error is not None:
+            try:
+                raise self._error
+            finally:
+                self._error = None  # or the traceback and this call keep each other alive
+        return self._value
+
+
+class ThreadCall(Call[T]):
     """``fn()``, started at once in a worker thread. Its owner must await ``result`` or ``stop``.
 
     An ``urgent`` call never queues behind others, so it runs even if it is cancelled at once.
     """
 
-    __slots__ = ("_context", "_ended", "_error", "_flag", "_fn", "_soon", "_value", "done")
-    _value: T
+    __slots__ = ("_ended", "_soon", "done")
 
     def __init__(self, fn: Callable[[], T], *, urgent: bool = False) -> None:
-        self._fn = fn
-        self._flag = StopFlag()
-        self._context = copy_context()
-        self._error: BaseException | None = None
+        super().__init__(fn)
         self._soon: Callable[[Callable[[], None]], object]
         self._ended: Any
         self.done = False
@@ -56,22 +86,17 @@ class ThreadCall(Generic[T]):
             try:
                 await self._ended.wait()
             except GeneratorExit:
-                self._flag.set()
+                self.ask_to_stop()
                 raise
             except BaseException:
                 with suppress(asyncio.CancelledError):  # the task counts it; the first one is raised below
                     await self.stop()
                 raise
-        if self._error is not None:
-            try:
-                raise self._error
-            finally:
-                self._error = None  # or the traceback and this call keep each other alive
-        return self._value
+        return self.outcome()
 
     async def stop(self) -> None:
         """Tell ``fn`` to stop, wait until it has, and drop its outcome."""
-        self._flag.set()
+        self.ask_to_stop()
         if not self.done and pool.withdraw(self):
             self.done = True
         interruption = None
@@ -90,16 +115,6 @@ class ThreadCall(Generic[T]):
                 raise interruption
             finally:
                 interruption = None
-
-    def run(self) -> None:
-        try:
-            self._context.run(current_flag.set, self._flag)
-            if (sniffio := sys.modules.get("sniffio")) is not None:  # or the thread would seem to run a loop
-                self._context.run(sniffio.current_async_library_cvar.set, None)
-            self._value = self._context.run(self._fn)
-        except BaseException as error:
-            self._error = error
-        del self._fn, self._context
 
     def announce(self) -> None:
         self.done = True
@@ -139,6 +154,6 @@ def stop_threads() -> None:
     """End the calls that a repeated Ctrl-C left without a task to wait for them."""
     while calls := list(pool.running):
         for call in calls:
-            if isinstance(call, ThreadCall):
-                call._flag.set()
+            if isinstance(call, Call):
+                call.ask_to_stop()
         time.sleep(0.005)

@@ -9,7 +9,8 @@ from typing import IO
 from .._core.errors import SourceError
 from .._core.stop import check_cancelled
 from .._stores.codecs import DecodeError, codec_of
-from .._temp.space import Space, full_disk_as_space_error
+from .._temp.space import Space
+from ..fs._floor import full_disk_as_space_error
 from . import archives_tar, archives_zip
 from .archives_folder import Folder
 from .archives_member import CHUNK, BadArchive, Member, check_count, decoded

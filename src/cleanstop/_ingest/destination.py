@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from .._temp.partial_names import PARTIAL_NAME
-from .._temp.space import full_disk_as_space_error, space_at
+from .._temp.space import space_at
 from ..fs import _system
+from ..fs._floor import full_disk_as_space_error
 from ..fs._locks import patiently
 from ..fs._staging import StagedFolder
 from ..fs._target import StrPath, Target, absolute, folder_target

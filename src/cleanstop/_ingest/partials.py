@@ -18,8 +18,8 @@ from .._core.stop import cleaning_up
 from .._core.threads import run_in_thread
 from .._temp.draft import Draft
 from .._temp.partial_names import PARTIAL_NAME, PARTIAL_PREFIX
-from .._temp.space import full_disk_as_space_error
 from ..fs import _leftovers, _owners, _system
+from ..fs._floor import full_disk_as_space_error
 from ..fs._locks import CLEANUP_GRACE, patiently
 from . import record
 from .resume import Resumer

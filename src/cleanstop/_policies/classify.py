@@ -9,6 +9,7 @@ import socket
 import stat
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeAlias, get_origin
 
 from .._core.cancel import causes
@@ -115,8 +116,8 @@ def file_locked(error: BaseException) -> bool:
     code = getattr(error, "winerror", None)
     if code in (32, 33, 1224):  # sharing violation, lock violation, mapped into memory
         return True
-    if code == 145:  # "not empty": perhaps only of children that are deleted but still open
-        return True
+    if code == 145:
+        return not _holds_live_child(error.filename)
     # open() goes through the C runtime, which keeps no Windows code.
     denied = code == 5 or (code is None and WINDOWS and error.errno == errno.EACCES)
     return denied and not _denied_for_good(error)
@@ -127,6 +128,22 @@ def _denied_for_good(error: OSError) -> bool:
     if error.filename2 is None:
         return source is not None and (stat.S_ISDIR(source) or not source & stat.S_IWRITE)
     return target is not None and (stat.S_ISDIR(target) or not target & stat.S_IWRITE)
+
+
+def _holds_live_child(folder: Any) -> bool:
+    """A child that is deleted but still open stays listed, though nobody can open it again."""
+    try:
+        paths = [os.path.join(folder, name) for name in os.listdir(os.fspath(folder))]
+    except (OSError, TypeError, ValueError):
+        return False
+    for path in paths:
+        with suppress(OSError):
+            if os.path.isdir(path):
+                os.listdir(path)
+            else:
+                os.close(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)))
+            return True
+    return False
 
 
 def _mode(path: Any) -> int | None:

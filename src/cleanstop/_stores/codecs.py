@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._core.errors import missing_extra
+from .._core.errors import requiring
 from .._core.stop import check_cancelled
 from .._core.threads import run_in_thread
 from .codecs_extra import SNAPPY_MAGIC, Brotli, Refused, Snappy, Unbroken
@@ -46,10 +46,8 @@ class _Zlib:
 
 
 def optional(module: str) -> Any:
-    try:
+    with requiring("codecs"):
         return importlib.import_module(module)
-    except ImportError:
-        raise ImportError(missing_extra(module, "codecs"), name=module) from None
 
 
 def codec_of(head: bytes) -> str | None:

@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._core.units import Size
+from ..fs._floor import full_disk_as_space_error
 from ..fs._leftovers import PREFIX
 from ..fs._staging import StagedFolder
 from ..fs._target import StrPath, absolute, file_target, folder_target
 from .draft import Draft
 from .handle import Handle
-from .space import MinFree, Space, full_disk_as_space_error, space_at
+from .space import MinFree, Space, space_at
 
 
 def temp_root(dir: StrPath | None) -> str:

@@ -7,9 +7,10 @@ import threading
 from functools import partial
 from typing import Any
 
+from ..fs._floor import full_disk_as_space_error
 from ..fs._staging import StagedFile
 from ..fs._target import Target
-from .space import Space, full_disk_as_space_error
+from .space import Space
 
 
 class Draft(StagedFile):

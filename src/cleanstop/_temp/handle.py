@@ -17,11 +17,12 @@ from typing import Any
 from .._core.errors import SpaceError, describe
 from .._core.stop import check_cancelled
 from ..fs import _system
+from ..fs._floor import full_disk_as_space_error
 from ..fs._locks import patiently
 from ..fs._open_file import CHUNK
 from ..fs._target import StrPath, Target, file_target
 from .draft import Draft
-from .space import Space, full_disk_as_space_error, space_at
+from .space import Space, space_at
 
 
 class _Raw(io.FileIO):

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Literal, TypeAlias, TypeVar
 
 from .._core import units
 from .._core.errors import SpaceError
 from .._core.units import format_size
-from ..fs._system import disk_space
+from ..fs._floor import SMALL, check_floor
 from ..fs._tree import tree_size
 
 T = TypeVar("T")
 MinFree: TypeAlias = units.Size | Literal["auto"] | None
 
-_SMALL = 1 << 20
-_BLOCK = 4096  # what a write may take beyond its length
 _FAR_FROM_FLOOR = 512 << 20  # more than all our threads can have in flight
-_DISK_FULL = (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC))
 
 _counting = threading.RLock()
 _near_floor = threading.Lock()
@@ -125,19 +120,8 @@ class Space:
         """Raise ``SpaceError`` unless ``amount`` fits above the floor. Returns what would be left above it."""
         spaces = (self, *self._outer)
         floor = max(space.min_free for space in spaces)
-        auto = any(space.auto for space in spaces) and max(amount, *(space.used for space in spaces)) >= _SMALL
-        free, total = disk_space(folder) if floor or auto else (0, 0)
-        if not total:
-            return float("inf")
-        if auto:
-            floor = max(floor, min(1 << 30, total // 20))
-        if (spare := free - floor - amount - _BLOCK) < 0:
-            raise SpaceError(
-                f"{what} needs at least {format_size(amount)} more, but {folder} has {format_size(free)} free and "
-                f"min_free keeps {format_size(floor)} of that. Free {format_size(-spare)} or more, choose another "
-                "disk, or lower min_free."
-            )
-        return spare
+        auto = any(space.auto for space in spaces) and max(amount, *(space.used for space in spaces)) >= SMALL
+        return check_floor(folder, amount, what, floor=floor, auto=auto)
 
     def above_floor(self, folder: str, amount: int, what: str, write: Callable[[], T]) -> T:
         """Call ``write``, which takes ``amount`` bytes, if that leaves ``min_free``."""
@@ -169,18 +153,6 @@ def space_at(path: str) -> Space | None:
     while (space := _watched.get(path)) is None and path != (parent := os.path.dirname(path)):
         path = parent
     return space
-
-
-@contextmanager
-def full_disk_as_space_error(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _DISK_FULL or isinstance(error, SpaceError):
-            raise
-        raise SpaceError(
-            f"The disk is full, so {what} cannot be written. Free space or choose another disk."
-        ) from error
 
 
 def _forget_parent() -> None:

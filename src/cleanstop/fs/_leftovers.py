@@ -18,7 +18,7 @@ from .._core.stop import cleaning_up
 from .._core.threads import stop_threads
 from . import _owners
 from ._locks import CLEANUP_GRACE, patiently
-from ._tree import remove_any
+from ._removal import remove_any
 
 PREFIX = ".cleanstop-"
 TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[ta])-(?P<owner>{_owners.STAMP})-[0-9a-f]{{12}}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,10 +24,20 @@ LOCK_TIMEOUT = 30
 CLEANUP_GRACE = 2.0
 """How long clean-up after a cancellation waits for a lock."""
 
+_TRIES_FOR_A_NEW_NAME = 8  # about half a second
 _SETTINGS = Settings(file_locked, math.inf, Backoff(initial=0.002, cap=0.25), timeout=LOCK_TIMEOUT)
 
 
 class _LockWait(Schedule):
+    def retryable(self, error: Exception) -> bool:
+        if not isinstance(error, PermissionError) or getattr(error, "winerror", None) not in (5, None):
+            return file_locked(error)
+        if self.subject is os.rmdir and getattr(error, "winerror", None):
+            return True  # here a folder is no mistake, but one that is in use
+        # Denied a name that nothing bears: a deleted file was still there, or we may not write in its folder.
+        unborn = error.filename is not None and error.filename2 is None and not os.path.lexists(error.filename)
+        return file_locked(error) and not (unborn and self.attempt > _TRIES_FOR_A_NEW_NAME)
+
     def announce(self, event: RetryEvent) -> float:
         if self.attempt == 1:
             logger.info("waiting for a file lock: %s", str(event.error))

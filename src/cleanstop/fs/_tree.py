@@ -1,4 +1,4 @@
-"""Walk, measure, sync and remove folder trees. Nothing here follows a link."""
+"""Walk, measure and sync folder trees. Nothing here follows a link."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 from .._core.stop import check_cancelled
-from .._core.units import Duration
 from . import _system
-from ._locks import LOCK_TIMEOUT, patiently
+from ._locks import patiently
 from ._open_file import open_to_sync
 
 
@@ -54,22 +52,3 @@ def sync_tree(top: str) -> None:
                 _system.sync(fd)
             finally:
                 os.close(fd)
-
-
-def remove_any(top: str, lock_timeout: Duration = LOCK_TIMEOUT) -> None:
-    """Remove a file or a tree that we made, whatever modes it was given, if it is there."""
-    for path, info in walk(top, _open_up):
-        remove_entry(path, info, lock_timeout)
-
-
-def remove_entry(path: str, info: os.stat_result, lock_timeout: Duration) -> None:
-    with suppress(FileNotFoundError):
-        if sys.platform == "win32" and not info.st_mode & stat.S_IWRITE and not stat.S_ISLNK(info.st_mode):
-            os.chmod(path, stat.S_IWRITE)  # Windows will not delete what is read-only
-        patiently(os.rmdir if stat.S_ISDIR(info.st_mode) else os.unlink, path, lock_timeout=lock_timeout)
-
-
-def _open_up(folder: str) -> None:
-    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-        with suppress(OSError):
-            os.chmod(folder, 0o700)

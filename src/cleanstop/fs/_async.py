@@ -1,0 +1,95 @@
+"""The operations of ``fs.sync``, each in a thread that no cancellation can orphan."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import ExitStack
+from typing import Any, ParamSpec, TypeVar
+
+import aiofiles.threadpool
+import anyio
+
+from .._core import units
+from .._core.threads import run_in_thread, run_to_completion
+from . import sync
+from ._target import StrPath
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _in_thread(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(operation, assigned=("__name__", "__qualname__", "__doc__"))
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await run_in_thread(operation, *args, **kwargs)
+
+    return call
+
+
+copy = _in_thread(sync.copy)
+listdir = _in_thread(sync.listdir)
+makedirs = _in_thread(sync.makedirs)
+move = _in_thread(sync.move)
+remove = _in_thread(sync.remove)
+rename = _in_thread(sync.rename)
+replace = _in_thread(sync.replace)
+rmdir = _in_thread(sync.rmdir)
+rmtree = _in_thread(sync.rmtree)
+stat = _in_thread(sync.stat)
+
+
+async def wait_for_file(path: StrPath, *, timeout: units.Duration | None = None) -> None:
+    """Wait until ``path`` exists, or raise ``TimeoutError``. It holds no thread while it waits."""
+    limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
+    end = anyio.current_time() + limit
+    while not await run_in_thread(os.path.exists, path):
+        if (left := end - anyio.current_time()) <= 0:
+            raise sync._never_appeared(path, limit)
+        await anyio.sleep(min(left, sync._POLL_SECONDS))
+
+
+class _Calls:
+    """What aiofiles takes for a loop."""
+
+    def __init__(self, file: Any) -> None:
+        self._close = file.close
+
+    def run_in_executor(self, executor: None, fn: Callable[[], T]) -> Coroutine[Any, Any, T]:
+        return (run_to_completion if getattr(fn, "func", None) == self._close else run_in_thread)(fn)
+
+
+class Opening:
+    """Await it for the file, or enter it to have the file closed, even when cancelled."""
+
+    def __init__(self, opener: Callable[[], Any]) -> None:
+        self._opener = opener
+        self._owner = ExitStack()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Any:
+        try:
+            file = await run_in_thread(lambda: self._owner.enter_context(self._opener()))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return aiofiles.threadpool.wrap(file, loop=_Calls(file))
+
+    async def __aexit__(self, *details: object) -> None:
+        await run_to_completion(self._owner.close)
+
+
+def _opening(operation: Callable[P, Any]) -> Callable[P, Opening]:
+    @functools.wraps(operation, assigned=("__name__", "__qualname__"))
+    def call(*args: P.args, **kwargs: P.kwargs) -> Opening:
+        """The built-in ``open``, giving a file with aiofiles' interface. Await it, or use ``async with``."""
+        return Opening(functools.partial(operation, *args, **kwargs))
+
+    return call
+
+
+open = _opening(sync.open)

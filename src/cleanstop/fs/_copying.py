@@ -1,0 +1,97 @@
+"""Copy and move, atomically at the destination. Everything here blocks, and stops at the next chunk."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import shutil
+import stat
+from collections.abc import Callable
+from typing import Literal
+
+from .._core import units
+from .._core.stop import cleaning_up
+from . import _system
+from ._floor import SMALL, check_floor, full_disk_as_space_error
+from ._locks import patiently
+from ._removal import Removal
+from ._staging import StagedFile, StagedFolder
+from ._target import Target, absolute, file_target
+from ._tree import is_real_folder, sync_tree, tree_size, walk
+
+
+class Copier:
+    def __init__(self, lock_timeout: units.Duration, min_free: units.Size | Literal["auto"] | None) -> None:
+        self._lock_timeout = units.seconds(lock_timeout, "lock_timeout")
+        self._auto = min_free == "auto"
+        self._floor = 0 if self._auto or min_free is None else units.size(min_free, "min_free")
+
+    def copy(self, source: str, dest: str, *, follow_symlinks: bool) -> None:
+        if os.path.exists(dest) and os.path.samefile(source, dest):
+            raise shutil.SameFileError(f"{source!r} and {dest!r} are the same file")
+        if not follow_symlinks and os.path.islink(source):
+            self._through_folder(source, dest, None, durable=False)
+        else:
+            self._file(source, file_target(dest), times=False, durable=False)
+
+    def move(self, source: str, dest: str, copy_function: Callable[[str, str], object] | None) -> None:
+        folder = is_real_folder(patiently(os.lstat, source, lock_timeout=self._lock_timeout))
+        if folder and os.path.realpath(dest).startswith(os.path.join(os.path.realpath(source), "")):
+            raise shutil.Error(f"Cannot move a directory {source!r} into itself {dest!r}.")
+        if not folder and not os.path.islink(dest):
+            file_target(dest)  # a rename would replace even /dev/null
+        try:
+            return patiently(os.replace, source, dest, lock_timeout=self._lock_timeout)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+        self._through_folder(source, dest, copy_function, durable=True)  # the only other copy is about to go
+        with cleaning_up(None, self._lock_timeout):  # half a source would pass for a whole one
+            Removal(self._lock_timeout, force=True).run(source)
+
+    def _file(self, source: str, target: Target, *, times: bool, durable: bool) -> None:
+        if not stat.S_ISREG(mode := patiently(os.stat, source, lock_timeout=self._lock_timeout).st_mode):
+            if stat.S_ISDIR(mode):
+                raise IsADirectoryError(errno.EISDIR, "This is a folder; copy takes a file", source)
+            raise shutil.SpecialFileError(f"{source} is a device, pipe or socket, which cannot be copied")
+        staged = StagedFile(durable=durable)
+        staged.lock_timeout = self._lock_timeout
+        with staged, patiently(io.FileIO, source, lock_timeout=self._lock_timeout) as file:
+            info = os.fstat(file.fileno())
+            self._check_room(target, info.st_size)
+            with full_disk_as_space_error(target.path):
+                staged.create(target.folder, mode=0o600)
+                staged.fill_from(file.fileno())
+                staged.commit(target, mode=stat.S_IMODE(mode), mtime_ns=info.st_mtime_ns if times else None)
+
+    def _through_folder(
+        self, source: str, dest: str, copy_function: Callable[[str, str], object] | None, *, durable: bool
+    ) -> None:
+        """Build the copy of a file, link or tree in a temp folder, and rename it from there."""
+        target = Target(absolute(dest).rstrip(os.sep), None)
+        self._check_room(target, tree_size(source))
+        with StagedFolder() as staged, full_disk_as_space_error(target.path):
+            top = os.path.join(folder := staged.create(target.folder, 0o700), "copy")
+
+            def twin(path: str) -> str:
+                return os.path.normpath(os.path.join(top, os.path.relpath(path, source)))
+
+            for path, info in walk(source, lambda path: os.mkdir(twin(path))):
+                if is_real_folder(info):
+                    shutil.copystat(path, twin(path))
+                elif os.path.islink(path):
+                    os.symlink(os.readlink(path), twin(path), os.path.isdir(path))
+                elif copy_function is not None:
+                    patiently(copy_function, path, twin(path), lock_timeout=self._lock_timeout)
+                else:
+                    self._file(path, Target(twin(path), None), times=True, durable=False)
+                    shutil.copystat(path, twin(path))
+            if durable:
+                sync_tree(folder)
+            patiently(os.replace, top, target.path, lock_timeout=self._lock_timeout)
+            if durable:
+                _system.sync_folder(target.folder)
+
+    def _check_room(self, target: Target, size: int) -> None:
+        check_floor(target.folder, size, target.path, floor=self._floor, auto=self._auto and size >= SMALL)
