@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import os
+import pickle
 import runpy
 import sqlite3
 import subprocess
@@ -89,3 +90,8 @@ async def test_the_service_stops_a_job_at_its_quota(server, tmp_path):
     async with job(server, tmp_path, quota="300kB") as (_, until):
         assert "quota" in (await until(lambda status: status["state"] == "failed"))["error"]
         assert names_under(tmp_path) == []
+
+
+def test_checkpoints_keeps_only_the_last(tmp_path):
+    run("checkpoints.py", tmp_path / "run")
+    assert {name: pickle.loads(data) for name, data in contents(tmp_path).items()} == {"run/epoch-3.pt": {"epoch": 3}}
