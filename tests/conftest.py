@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import pytest
+import trio
 import trustme
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
 from support.blocking import forbid_blocking_calls  # noqa: E402
+from support.platforms import WINE  # noqa: E402
 from support.web import get, get_any  # noqa: E402, F401
 
 from cleanstop.testing import FlakyServer  # noqa: E402
@@ -63,6 +65,12 @@ def _isolated(tmp_path_factory):
         gc.freeze()
         yield
         gc.unfreeze()
+
+
+@pytest.fixture(autouse=WINE)
+def _no_trio_under_wine(monkeypatch):
+    reason = "trio cannot start under Wine, whose sockets lack SIO_BSP_HANDLE_SELECT"
+    monkeypatch.setattr(trio, "run", lambda *args, **kwargs: pytest.skip(reason))
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from .._core.stop import cleaning_up
 from .._temp.partial_names import PARTIAL_NAME
 from .._temp.space import space_at
 from ..fs import _system
 from ..fs._floor import full_disk_as_space_error
-from ..fs._locks import patiently
+from ..fs._locks import CLEANUP_GRACE, patiently
 from ..fs._staging import StagedFolder
 from ..fs._target import StrPath, Target, absolute, folder_target
 from .options import Options
@@ -103,10 +104,11 @@ class Destination:
         self._staged.discard(None if complete else asyncio.CancelledError())
         if self._final is not None and not self.published:
             self.space.release()
-        for folder in sorted(self._made, key=len, reverse=True):
-            if not (complete and folder == self.root):
-                with suppress(OSError):
-                    os.rmdir(folder)
+        with cleaning_up(asyncio.CancelledError(), CLEANUP_GRACE):  # an empty folder is not worth a long wait
+            for folder in sorted(self._made, key=len, reverse=True):
+                if not (complete and folder == self.root):
+                    with suppress(OSError, asyncio.CancelledError):
+                        patiently(os.rmdir, folder)
         if self._options.durable:
             for folder in self._ready:
                 with suppress(FileNotFoundError):

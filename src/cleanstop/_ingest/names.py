@@ -53,7 +53,7 @@ def safe_name(name: str) -> str:
         if WINDOWS and (re.search('[<>:"|?*]', part) or part.endswith((".", " "))):
             raise ValueError('Windows allows none of <>:"|?* in a name, and no dot or space at its end')
         try:
-            length = len(part if WINDOWS else os.fsencode(part))
+            length = len(part.encode("utf-16-le", "surrogatepass")) // 2 if WINDOWS else len(os.fsencode(part))
         except UnicodeError:
             raise ValueError("this system's locale cannot spell it; set PYTHONUTF8=1") from None
         if length > 255:
@@ -147,6 +147,14 @@ def shape(name: str, options: Options) -> Shape:
     return Shape(final, codec and _CODECS[codec[1].lower()], archive and archive[0])
 
 
+def _folded(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
+    if not WINDOWS or name.isascii():
+        return name.casefold()
+    # Windows compares capitals, letter by letter: it takes both small sigmas for one, but not a sharp s for "ss".
+    return "".join(upper.lower() if len(upper := char.upper()) == 1 else char for char in name)
+
+
 class Names:
     """The names taken in one run, compared as this system's disks compare them."""
 
@@ -156,7 +164,7 @@ class Names:
 
     def claim(self, name: str, source: Source) -> bool:
         """False if this very source has the name already."""
-        key = unicodedata.normalize("NFC", name).lower() if FOLDS_CASE else name
+        key = _folded(name) if FOLDS_CASE else name
         if self._files.get(key) == source:
             return False
         folders = [key[:index] for index, char in enumerate(key) if char == "/"] if "/" in key else []

@@ -61,7 +61,7 @@ class PartialWriter(Writer):
     def _create(self, draft: Draft) -> None:
         if not self._worth_keeping():
             return super()._create(draft)
-        self._base = os.path.join(self.target.folder, f"{PARTIAL_PREFIX}{self._key()}-{os.urandom(6).hex()}")
+        self._base = _path(self.target.folder, f"{PARTIAL_PREFIX}{self._key()}-{os.urandom(6).hex()}")
         with full_disk_as_space_error(self._what):
             self._hold(draft, os.O_CREAT | os.O_EXCL)
             self._note(record.header(self.source, self.version))
@@ -86,13 +86,13 @@ class PartialWriter(Writer):
         held: list[tuple[int, int]] = []
         folder = self.target.folder
         for name in self._destination.partials(folder).pop(self._key(), ()):
-            match, path = PARTIAL_NAME.fullmatch(name), os.path.join(folder, name)
+            match, path = PARTIAL_NAME.fullmatch(name), _path(folder, name)
             assert match is not None
-            base = os.path.join(folder, match["base"])
+            base = _path(folder, match["base"])
             try:
-                if match["record"] or not _is_free(match["owner"], os.lstat(path)):
+                if match["record"] or not _is_free(match["owner"], patiently(os.lstat, path)):
                     continue
-                os.rename(path, f"{base}-{_owners.stamp()}")
+                patiently(os.rename, path, f"{base}-{_owners.stamp()}")
             except OSError:
                 continue  # another process was quicker
             if held:
@@ -148,6 +148,10 @@ class PartialWriter(Writer):
                 patiently(os.rename, f"{base}-{_owners.stamp()}", base, lock_timeout=CLEANUP_GRACE)
         elif base is not None:
             _remove(base, after)
+
+
+def _path(folder: str, name: str) -> str:
+    return _system.with_room(os.path.join(folder, name), spare=len(_owners.stamp()) + 1)
 
 
 def _is_free(owner: str | None, info: os.stat_result) -> bool:

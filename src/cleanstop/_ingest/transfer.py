@@ -11,6 +11,7 @@ from typing import Literal
 from .._core.threads import run_in_thread
 from .._temp.draft import Draft
 from .._temp.space import Space
+from ..fs._locks import patiently
 from ..fs._staging import StagedFolder
 from ..fs._target import Target, file_target, folder_target
 from . import existing
@@ -61,7 +62,7 @@ class Transfer:
         shape, how = self.shape, self.options.if_exists
         self.target = (folder_target if shape.archive else file_target)(self.target.path)
         old, as_sent = self.target.old, not (shape.codec or shape.archive or self.options.transform)
-        if old is None or how == "overwrite" or (shape.archive and not os.listdir(self.target.path)):
+        if old is None or how == "overwrite" or (shape.archive and not patiently(os.listdir, self.target.path)):
             return
         if how == "error":
             raise existing.in_the_way(str(self.path))

@@ -12,6 +12,7 @@ from pathlib import Path
 from .._core.units import Size
 from ..fs._floor import full_disk_as_space_error
 from ..fs._leftovers import PREFIX
+from ..fs._locks import patiently
 from ..fs._staging import StagedFolder
 from ..fs._target import StrPath, absolute, file_target, folder_target
 from .draft import Draft
@@ -85,7 +86,7 @@ def atomic_path(path: StrPath, overwrite: bool, durable: bool) -> Iterator[Path]
     with temp_dir(target.folder) as folder:
         temp = folder / _inner_name(os.path.basename(os.fsdecode(path)))
         yield temp
-        if (written := os.listdir(folder)) != [temp.name] or temp.is_symlink() or not temp.is_file():
+        if (written := patiently(os.listdir, folder)) != [temp.name] or temp.is_symlink() or not temp.is_file():
             found = ", ".join(sorted(written)) or "nothing"
             raise OSError(
                 errno.EINVAL if temp.name in written else errno.ENOENT,
@@ -95,7 +96,7 @@ def atomic_path(path: StrPath, overwrite: bool, durable: bool) -> Iterator[Path]
             )
         keeper = space_at(target.path)
         with Draft(Space(keeper), target.path, durable=durable, keeper=keeper) as draft:
-            draft.grow(temp.stat().st_size)
+            draft.grow(patiently(os.stat, temp).st_size)
             draft.adopt(str(temp))
             draft.commit(target, overwrite=overwrite)
 

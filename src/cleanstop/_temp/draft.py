@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..fs._floor import full_disk_as_space_error
+from ..fs._locks import patiently
 from ..fs._staging import StagedFile
 from ..fs._target import Target
 from .space import Space
@@ -40,7 +41,7 @@ class Draft(StagedFile):
     def truncate(self, size: int) -> None:
         self.space.check_quota(size - self.space.used, self.what)
         with full_disk_as_space_error(self.what):
-            os.ftruncate(self.fd, size)
+            patiently(os.ftruncate, self.fd, size)
         self.space.take(size - self.space.used, self.what)
 
     def commit(self, target: Target, **options: Any) -> None:

@@ -11,6 +11,7 @@ from .._core import units
 from .._core.errors import SpaceError
 from .._core.units import format_size
 from ..fs._floor import SMALL, check_floor
+from ..fs._system import identity
 from ..fs._tree import tree_size
 
 T = TypeVar("T")
@@ -135,7 +136,7 @@ class Space:
 def watch(path: str, space: Space) -> str:
     """From now on, our writes at or beneath ``path`` count against ``space``. Returns the key for ``unwatch``."""
     space._watched = True
-    _watched[key := os.path.realpath(path)] = space
+    _watched[key := identity(path)] = space
     return key
 
 
@@ -149,7 +150,7 @@ def space_at(path: str) -> Space | None:
     """The watched space that ``path`` lies in, if any."""
     if not _watched:
         return None
-    path = os.path.realpath(path)
+    path = identity(path)
     while (space := _watched.get(path)) is None and path != (parent := os.path.dirname(path)):
         path = parent
     return space

@@ -10,7 +10,8 @@ from .._core.signals import logger, notify
 from .._core.stop import check_cancelled
 from .._core.threads import run_in_thread
 from ..fs import _owners
-from ..fs._leftovers import PREFIX, TEMP_NAME, dispose, warn
+from ..fs._leftovers import PREFIX, ROOM_INSIDE, TEMP_NAME, dispose, warn
+from ..fs._system import with_room
 from ..fs._target import StrPath
 from ..fs._tree import is_real_folder
 from .blocking import temp_root
@@ -45,7 +46,7 @@ def _sweep(dir: StrPath | None, partials: bool, dry_run: bool) -> list[Path]:
             path = os.path.join(folder, name)
             try:
                 if not dry_run:
-                    dispose(path)
+                    dispose(with_room(path, ROOM_INSIDE))
                     notify("cleanup", outcome="swept")
             except OSError as error:
                 warn(f"could not remove {path}: {error}")

@@ -19,16 +19,21 @@ from .._core.threads import stop_threads
 from . import _owners
 from ._locks import CLEANUP_GRACE, patiently
 from ._removal import remove_any
+from ._system import with_room
 
 PREFIX = ".cleanstop-"
 TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[ta])-(?P<owner>{_owners.STAMP})-[0-9a-f]{{12}}")
 
+ROOM_INSIDE = 80
+"""How much longer than a temp folder's path those of its contents are expected to be."""
+
 _ours: set[str] = set()
 
 
-def new_path(folder: str, suffix: str = "", *, kind: str = "t") -> str:
+def new_path(folder: str, suffix: str = "", *, kind: str = "t", spare: int = 0) -> str:
     """A fresh temp name, which goes at exit at the latest. It is on the list before anything bears it."""
     path = os.path.join(folder, f"{PREFIX}1-{kind}-{_owners.stamp()}-{os.urandom(6).hex()}{suffix}")
+    path = with_room(path, spare)  # our name may be too long where the final one is not
     _ours.add(path)
     return path
 
@@ -47,11 +52,11 @@ def dispose(path: str) -> None:
     """Remove a temp file or folder, but first put back what was set aside in it, if its name is free."""
     name = TEMP_NAME.match(os.path.basename(path))
     if name and name["kind"] == "a" and os.path.isdir(path) and not os.path.islink(path):
-        for child in os.listdir(path):
+        for child in patiently(os.listdir, path):
             if not os.path.lexists(home := os.path.join(os.path.dirname(path), child)):
                 patiently(os.rename, os.path.join(path, child), home)
-        if os.listdir(path):  # change its kind first, so that a half-deleted folder is never put back
-            doomed = new_path(os.path.dirname(path))
+        if patiently(os.listdir, path):  # change its kind first, so that a half-deleted folder is never put back
+            doomed = new_path(os.path.dirname(path), spare=ROOM_INSIDE)
             patiently(os.rename, path, doomed)
             path = doomed
     remove_any(path)

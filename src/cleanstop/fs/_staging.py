@@ -128,7 +128,7 @@ class StagedFile(Staged, OpenFile):
 
 class StagedFolder(Staged):
     def create(self, folder: str, mode: int = 0o777) -> str:
-        self.path = _leftovers.new_path(folder)
+        self.path = _leftovers.new_path(folder, spare=_leftovers.ROOM_INSIDE)
         with _creating(self.path):
             patiently(os.mkdir, self.path, mode, lock_timeout=self.lock_timeout)
         return self.path
@@ -146,7 +146,7 @@ class StagedFolder(Staged):
         check_cancelled()
         if overwrite == "empty":
             with suppress(OSError):  # if it holds anything, the rename says so
-                os.rmdir(target.path)
+                patiently(os.rmdir, target.path, lock_timeout=self.lock_timeout)
         if overwrite == "empty" or not (overwrite and os.path.isdir(target.path)):
             self._rename(self.path, target, overwrite=False)
         elif _system.exchange(self.path, target.path):
@@ -157,7 +157,7 @@ class StagedFolder(Staged):
             _system.sync_folder(target.folder)
 
     def _replace_in_two_steps(self, path: str, target: Target, durable: bool) -> None:
-        aside = _leftovers.new_path(target.folder, kind="a")
+        aside = _leftovers.new_path(target.folder, kind="a", spare=_leftovers.ROOM_INSIDE)
         try:
             with _creating(aside):
                 patiently(os.mkdir, aside, lock_timeout=self.lock_timeout)

@@ -15,6 +15,24 @@ O_TMPFILE: int = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") e
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM})
 
+_MAX_PATH = 260
+
+
+def with_room(path: str, spare: int = 0) -> str:
+    """An absolute path, spelled so that Windows takes it though it is long, or grows by ``spare`` characters."""
+    if sys.platform == "win32" and len(path) + spare >= _MAX_PATH and not path.startswith(("\\\\?\\", "\\\\.\\")):
+        path = os.path.normpath(path)  # behind the prefix, slashes and dots are taken literally
+        path = "\\\\?\\UNC" + path[1:] if path.startswith("\\\\") else "\\\\?\\" + path
+    return path
+
+
+def identity(path: str) -> str:
+    """The same text for every spelling of a path."""
+    path = os.path.normcase(os.path.realpath(path))
+    if sys.platform == "win32":
+        path = path.replace("\\\\?\\unc\\", "\\\\").removeprefix("\\\\?\\")
+    return path
+
 
 @functools.cache
 def _libc(name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import IO
 
 from ..._core.errors import ManifestError, SourceError
 from ..._stores.urls import HttpUrl, local_path, redact, scheme_of
+from ...fs._locks import patiently
 from ...fs._target import StrPath
 from .. import braces, names
 from ..source import Source
@@ -44,7 +45,7 @@ def read(name: str, base_url: StrPath | None, file: IO[bytes] | None = None) -> 
         elif scheme_of(name) not in ("", "file"):
             raise ManifestError(f"cannot read {redact(name)}: a manifest must be a local file; download it first")
         else:
-            with open(name, "rb") as opened:
+            with patiently(lambda: open(name, "rb")) as opened:
                 yield from _sources(Text(opened, name), base)
     except OSError as error:
         raise ManifestError(f"cannot read {name}: {error.strerror or error}") from error
