@@ -13,7 +13,9 @@ test: $(VENV)/.has-test
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict src
+	$(BIN)/mypy --strict --platform linux src
+	$(BIN)/mypy --strict --platform darwin src
+	$(BIN)/mypy --strict --platform win32 src
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
