@@ -51,9 +51,10 @@ fi
 WINEDLLOVERRIDES+=";mountmgr.sys=" # each stat would wait for its answer
 
 if (($# == 0)); then
-    shopt -s nullglob
-    set -- tests/{core,policies,temp,fs,stores,ingest,cli} tests/test_{sync,windows}*.py tests/integrations/test_fsspec*.py
+    # Eager tasks would double the storms' time, and are the same on every system.
+    set -- -k "not eager" tests/{core,policies,temp,fs,stores,ingest,cli} tests/test_{sync,windows}.py \
+        tests/integrations/test_fsspec.py
 fi
 # Wine's Z: is the root. Python fails at start if its output is a file, hence the pipe.
 PYTHONPATH="Z:$home/site" WINEPATH="Z:$python/Library/bin" \
-    wine "$python/python.exe" -m pytest -n 2 -p no:cacheprovider "$@" </dev/null 2>&1 | cat
+    wine "$python/python.exe" -m pytest -n 2 --dist worksteal --timeout 600 -p no:cacheprovider "$@" </dev/null 2>&1 | cat

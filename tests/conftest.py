@@ -28,6 +28,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    if WINE:  # its sockets now and then refuse the byte with which Python wakes the loop; the handler still runs
+        message = "Exception ignored when trying to send to the signal wakeup fd"
+        config.addinivalue_line("filterwarnings", f"ignore:{message}:pytest.PytestUnraisableExceptionWarning")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

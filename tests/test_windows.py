@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 from support.ingestion import QUICK, contents, noise
-from support.platforms import only_windows
+from support.platforms import WINE, only_windows
 
 from cleanstop import IngestError, Source, SpaceError, TempManager, atomic_dir, atomic_path, atomic_write, ingest, sweep
 from cleanstop.fs._system import identity, with_room
@@ -122,21 +122,25 @@ def test_a_legacy_code_page_shows_escapes_for_what_it_lacks(tmp_path):
     assert b"\\u6570" in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGBREAK"])
+@pytest.mark.parametrize("name", ["CTRL_C_EVENT", "CTRL_BREAK_EVENT"])
 def test_ctrl_c_and_ctrl_break_stop_the_command_and_leave_nothing(tmp_path, name):
-    # Windows runs a console's handler in a new thread. So does this, which needs no console.
+    press = f"os.kill(0, signal.{name})"
+    if WINE and name == "CTRL_BREAK_EVENT":  # its console cannot send this one
+        press = "signal.raise_signal(signal.SIGBREAK)"
     script = f"""
-import signal, sys, threading
+import ctypes, os, signal, sys, threading
 from cleanstop._cli import main
 from cleanstop.testing import Fault, FlakyServer
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
+kernel = ctypes.WinDLL("kernel32")
+assert kernel.GetConsoleProcessList((ctypes.c_uint32 * 2)(), 2) == 1  # the key reaches all who share the console
+kernel.SetConsoleCtrlHandler(None, False)  # a background job inherits an ignored Ctrl-C
 with FlakyServer({{"f": bytes(2**23)}}) as server:
     server.always("f", Fault(stall_after=2**22))
-    threading.Thread(target=lambda: server.stalled.wait() and signal.raise_signal(signal.{name}), daemon=True).start()
+    threading.Thread(target=lambda: server.stalled.wait() and {press}, daemon=True).start()
     sys.argv[1:] = ["fetch", server.url("f"), "-o", "out"]
     sys.exit(main())
 """
-    done = command("-c", script, cwd=tmp_path)
-    assert (done.returncode, contents(tmp_path)) == (130, {})
+    done = command("-c", script, cwd=tmp_path, creationflags=subprocess.CREATE_NO_WINDOW)
+    assert (done.returncode, contents(tmp_path)) == (130, {}), done.stderr
     assert done.stderr.startswith(b"Interrupted.")

@@ -6,13 +6,14 @@ import sys
 from contextlib import suppress
 
 import pytest
+from support.platforms import WINDOWS, WINE
 
 from cleanstop.testing import Fault
 
 LARGE = 64 * 2**20
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send this signal to one process")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files without a name")
-windows = pytest.mark.skipif(sys.platform != "win32", reason="only Windows has Ctrl-Break")
+windows = pytest.mark.skipif(not WINDOWS or WINE, reason="only Windows has Ctrl-Break, and Wine cannot send it")
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from cleanstop.testing._cancel import cancel_everywhere
 def temp_kind(request, monkeypatch):
     if request.param == "named":
         monkeypatch.setattr(_system, "O_TMPFILE", 0)
+    elif not _system.O_TMPFILE:
+        pytest.skip("O_TMPFILE exists only on Linux")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from support.ingestion import contents
+from support.platforms import WINDOWS
 
 from cleanstop import ManifestError, ingest, read_manifest, run_in_thread
 from cleanstop._ingest.manifest import reader, stored
@@ -63,7 +64,8 @@ def test_a_list_of_urls_keeps_commas_and_drops_remarks_and_repeats(read):
 @pytest.mark.parametrize(
     ("line", "url", "path"),
     [
-        (f"{MD5}  100% #1?{{1..2}}", BASE + "100%25%20%231%3F%7B1..2%7D", "100% #1?{1..2}"),
+        (f"{MD5}  100% #1{{1..2}}", BASE + "100%25%20%231%7B1..2%7D", "100% #1{1..2}"),
+        pytest.param(f"{MD5}  a?b", BASE + "a%3Fb", "a?b", marks=pytest.mark.skipif(WINDOWS, reason="it forbids ?")),
         (f"\\{MD5}  a\\\\b", BASE + "a%5Cb", "a/b"),
         (f"{MD5}  {A}", BASE + A, A),
         (f"a\\ b md5:{MD5} https://example.org/x", "https://example.org/x", "a b"),

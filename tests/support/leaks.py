@@ -50,7 +50,8 @@ def open_sockets(port):
     if _HAS_PROC:
         numbers = [fd for fd, target in _descriptors().items() if target.startswith("socket:")]
     else:
-        numbers = {each.fileno() for each in gc.get_objects() if issubclass(type(each), socket.socket)}
+        candidates = gc.get_referrers(socket.socket, *socket.socket.__subclasses__())  # an object refers to its class
+        numbers = {each.fileno() for each in candidates if issubclass(type(each), socket.socket)}
     found = []
     for number in numbers:
         # Another thread may close any of them meanwhile. Borrowing the number leaves it untouched.
