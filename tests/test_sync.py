@@ -88,17 +88,18 @@ def stalling(server, tmp_path):
 
 @pytest.mark.parametrize("loop_name", [None, *LOOPS])
 def test_ctrl_c_in_ingest_leaves_no_partial_file(server, stalling, loop_name):
-    async def main():
+    def ingest():
+        threading.Thread(target=lambda: server.stalled.wait(60) and _thread.interrupt_main(), daemon=True).start()
         stalling()
 
-    presser = threading.Thread(target=lambda: server.stalled.wait() and _thread.interrupt_main())
+    async def main():
+        ingest()
+
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    presser.start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            stalling() if loop_name is None else run_on(loop_name, main)
+            ingest() if loop_name is None else run_on(loop_name, main)
     finally:
-        presser.join()
         signal.signal(signal.SIGINT, previous)
 
 
