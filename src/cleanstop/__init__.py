@@ -6,7 +6,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._core.errors import (
+    BulkheadFull,
     ChecksumError,
+    CircuitOpen,
     CleanstopError,
     ManifestError,
     ResultRejected,
@@ -28,6 +30,13 @@ if TYPE_CHECKING:
     from ._ingest.manifest import read_manifest
     from ._ingest.report import Event, IngestError, Report, Result
     from ._ingest.source import Source
+    from ._policies.breaker import CircuitBreaker
+    from ._policies.budget import RetryBudget
+    from ._policies.bulkhead import Bulkhead
+    from ._policies.fallbacks import fallback
+    from ._policies.hedging import hedge
+    from ._policies.limiter import RateLimiter
+    from ._policies.timeouts import timeout
     from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
     from ._temp.manager import TempManager
     from ._temp.sweep import sweep
@@ -39,6 +48,13 @@ _LAZY = {
     "_ingest.manifest": ("read_manifest",),
     "_ingest.report": ("Event", "IngestError", "Report", "Result"),
     "_ingest.source": ("Source",),
+    "_policies.breaker": ("CircuitBreaker",),
+    "_policies.budget": ("RetryBudget",),
+    "_policies.bulkhead": ("Bulkhead",),
+    "_policies.fallbacks": ("fallback",),
+    "_policies.hedging": ("hedge",),
+    "_policies.limiter": ("RateLimiter",),
+    "_policies.timeouts": ("timeout",),
     "_temp.api": ("atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"),
     "_temp.manager": ("TempManager",),
     "_temp.sweep": ("sweep",),
@@ -48,14 +64,20 @@ _MODULES = ("fs", "sync", "testing")
 
 __all__ = [
     "Backoff",
+    "Bulkhead",
+    "BulkheadFull",
     "ChecksumError",
+    "CircuitBreaker",
+    "CircuitOpen",
     "CleanstopError",
     "Event",
     "IngestError",
     "ManifestError",
+    "RateLimiter",
     "Report",
     "Result",
     "ResultRejected",
+    "RetryBudget",
     "RetryEvent",
     "RetryPolicy",
     "Source",
@@ -69,7 +91,9 @@ __all__ = [
     "atomic_write",
     "check_cancelled",
     "download",
+    "fallback",
     "file_locked",
+    "hedge",
     "ingest",
     "ingesting",
     "lines",
@@ -80,6 +104,7 @@ __all__ = [
     "sweep",
     "temp_dir",
     "temp_file",
+    "timeout",
     "transient",
 ]
 

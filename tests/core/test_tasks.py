@@ -3,7 +3,7 @@ import pytest
 from support import on_every_loop, on_virtual_clock
 
 from cleanstop._core import tasks
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 
 async def fail(error):
@@ -33,13 +33,6 @@ async def test_ctrl_c_comes_before_a_childs_error():
 
 
 @on_every_loop
-async def test_a_child_task_hands_back_its_result_or_error():
-    assert await tasks.in_child_task(lambda: tasks.call_hook(int, "3")) == 3
-    with pytest.raises(KeyError):
-        await tasks.in_child_task(lambda: fail(KeyError()))
-
-
-@on_every_loop
 async def test_a_shield_in_a_child_task_holds_against_every_cancellation():
     held = []
 
@@ -56,7 +49,12 @@ async def test_a_shield_in_a_child_task_holds_against_every_cancellation():
     def check():
         assert not held
 
-    assert await cancel_everywhere(lambda: tasks.in_child_task(work), check)
+    async def in_a_child():
+        async with tasks.task_group() as group:
+            group.start_soon(work)
+        await anyio.sleep(0)
+
+    assert await cancel_everywhere(in_a_child, check)
 
 
 @on_virtual_clock
@@ -71,5 +69,5 @@ async def test_closing_an_iterator_survives_cancellation_for_the_grace_only():
     with anyio.CancelScope() as scope:
         scope.cancel()
         start = anyio.current_time()
-        await tasks.close_iterator(iterator)
+        await tasks.IteratorScope().close(iterator)
     assert anyio.current_time() - start == pytest.approx(tasks.REMOTE_GRACE)

@@ -15,7 +15,7 @@ from cleanstop import check_cancelled, run_in_thread
 from cleanstop._core import pool
 from cleanstop._core.stop import cleaning_up, pause
 from cleanstop._core.threads import ThreadCall, entered_in_thread, run_to_completion
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 on_asyncio = on_every_loop("asyncio", "uvloop", "eager")
 

@@ -15,7 +15,7 @@ from support.locks import inject
 from cleanstop import SpaceError, fs
 from cleanstop._core.stop import current_flag
 from cleanstop.fs import _open_file, _removal
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes and links")
 TREE = {"a": b"a", "sub/b": b"b", "sub/deep/c": b"c"}

@@ -4,7 +4,7 @@ from support.ingestion import contents
 from support.scenes import leaves_only_whole_files
 
 from cleanstop import IngestError, ingest, ingesting
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 FILES = {"a": b"a", "sub/b": b"b"}
 

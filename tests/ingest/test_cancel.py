@@ -7,8 +7,7 @@ from support.scenes import leaves_only_whole_files
 from cleanstop import Source, download, ingest, ingesting
 from cleanstop._ingest import writer
 from cleanstop.fs import _system
-from cleanstop.testing import Fault
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import Fault, cancel_everywhere
 
 
 @pytest.fixture(params=["unnamed", "named"])

@@ -15,8 +15,7 @@ from support.scenes import leaves_only_whole_files
 from cleanstop import IngestError, Source, SourceError, SpaceError, download, ingest
 from cleanstop._core.stop import pause
 from cleanstop._stores.codecs import Decoder
-from cleanstop.testing import Fault
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import Fault, cancel_everywhere
 
 MIB = 1 << 20
 PACK = {

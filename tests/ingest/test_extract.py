@@ -22,7 +22,7 @@ from cleanstop._core.stop import pause
 from cleanstop._ingest import archives_folder, archives_member, names
 from cleanstop._ingest.archives import unpack
 from cleanstop._temp.space import Space
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 MIB = 1 << 20
 WHEN = 1_600_000_000

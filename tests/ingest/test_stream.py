@@ -8,9 +8,8 @@ from support import on_every_loop, run_on
 from support.ingestion import QUICK, noise, sha256
 from support.scenes import leaves_only_whole_files
 
-from cleanstop import ChecksumError, Source, SourceChanged, SourceError, lines, stream
-from cleanstop.testing import Fault
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop import ChecksumError, Source, SourceChanged, SourceError, SpaceError, download, lines, stream
+from cleanstop.testing import Fault, cancel_everywhere
 
 DATA = noise(300_000)
 
@@ -132,3 +131,17 @@ async def test_a_line_past_the_limit_is_refused_without_reading_it_all():
         await cut([b"abc\nabcd\n"], max_length=4)
     with pytest.raises(ValueError, match="line 1 is longer"):
         await cut(iter(lambda: b"x" * 1000, None), max_length="1MB")
+
+
+@on_every_loop
+async def test_a_stream_can_be_the_source_of_a_download_that_stops_early(server, tmp_path):
+    server.put("f", noise(5_000_000))
+
+    async def relay(offset):
+        async with stream(server.url("f")) as chunks:  # holds a task group across the yield
+            async for chunk in chunks:
+                yield chunk
+
+    with pytest.raises(SpaceError):
+        await download(Source.from_stream(relay, "f"), tmp_path / "f", quota=1000)
+    await leaves_only_whole_files(tmp_path, server, {})()

@@ -7,8 +7,7 @@ from support.ingestion import QUICK, contents, noise, sha256
 from support.scenes import leaves_only_whole_files
 
 from cleanstop import ChecksumError, Source, SourceError, SpaceError, download, ingest
-from cleanstop.testing import Fault
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import Fault, cancel_everywhere
 
 TEXT = noise(100_000).hex().encode()
 

@@ -7,7 +7,7 @@ import pytest
 from support import LOOPS, ctrl_c_everywhere, on_every_loop, on_virtual_clock
 
 from cleanstop import retrying, run_in_thread
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 on_asyncio = on_every_loop("asyncio", "uvloop", "eager")
 POLICY = retrying(on=BaseException, attempts=3, wait=0)

@@ -9,7 +9,7 @@ from support import names_under, open_files
 from cleanstop import SpaceError, TempManager, atomic_write, temp_file
 from cleanstop.fs import _floor
 from cleanstop.fs._open_file import OpenFile
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 MIB = 1 << 20
 

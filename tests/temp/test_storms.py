@@ -19,7 +19,7 @@ from support import (
 from cleanstop import TempManager, atomic_dir, atomic_path, atomic_write, run_in_thread, temp_dir, temp_file
 from cleanstop._core.pool import pool
 from cleanstop.fs import _system
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 OLD = b"old"
 HEAD, BODY = b"head", b"x" * (513 << 10)  # one write that is gathered, and one that is not

@@ -13,7 +13,7 @@ from blockbuster import BlockingError
 from support import LOOPS, on_every_loop, on_virtual_clock
 
 import cleanstop
-from cleanstop.testing._cancel import cancel_everywhere
+from cleanstop.testing import cancel_everywhere
 
 ASYNCIO = ("asyncio", "uvloop", "eager")
 

@@ -10,6 +10,7 @@ import asyncio
 import inspect
 import math
 import sys
+import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -27,6 +28,14 @@ def now() -> float:
     """The running loop's clock, which a test may have made virtual."""
     task = native_task()
     return anyio.current_time() if task is None else task.get_loop().time()
+
+
+def clock() -> float:
+    """``now``, or outside a loop the clock that asyncio uses."""
+    try:
+        return now()
+    except RuntimeError:
+        return time.monotonic()
 
 
 async def stop_if_cancelled() -> None:

@@ -58,6 +58,22 @@ class ResultRejected(CleanstopError):
         self.result = result
 
 
+class Refusal(CleanstopError):
+    """A guard did not let a call through."""
+
+
+class CircuitOpen(Refusal):
+    """A circuit breaker refused the call. ``retry_after`` is the seconds until it will let one through."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class BulkheadFull(Refusal):
+    """A bulkhead refused the call, because its queue is full."""
+
+
 class UnusedRetryWarning(UserWarning):
     """A retryable error left an ``async with retrying(...)`` block in which nothing was retried."""
 

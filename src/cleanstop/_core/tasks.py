@@ -7,8 +7,8 @@ as a cancel scope, which does not. So work that must shield its own clean-up run
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import anyio
@@ -36,26 +36,6 @@ def _precedence(error: BaseException) -> tuple[bool, bool]:
     return isinstance(error, anyio.get_cancelled_exc_class()), isinstance(error, Exception)
 
 
-async def in_child_task(fn: Callable[[], Awaitable[T]]) -> T:
-    """Await ``fn()`` where cancellation comes only as a cancel scope. A cancellation outranks its error."""
-    values: list[T] = []
-    errors: list[Exception] = []
-
-    async def child() -> None:
-        try:
-            values.append(await fn())
-        except Exception as error:
-            errors.append(error)
-
-    async with task_group() as group:
-        group.start_soon(child)
-    if values:
-        return values.pop()
-    await anyio.lowlevel.checkpoint()
-    # With no error either, something cancelled the child alone, as asyncio.run does when it shuts down.
-    reraise(errors.pop() if errors else anyio.get_cancelled_exc_class()())
-
-
 def reraise(error: BaseException) -> NoReturn:
     """Raise an error that was caught earlier, with the context it had and no reference cycle."""
     context = error.__context__
@@ -72,11 +52,22 @@ async def call_hook(hook: Callable[..., Any], *args: object) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-async def close_iterator(iterator: object) -> None:
-    """Close a user's async iterator now, cancelled or not, rather than leave it to the collector."""
-    if (aclose := getattr(iterator, "aclose", None)) is not None:
-        with anyio.move_on_after(REMOTE_GRACE, shield=True):
-            await aclose()
+class IteratorScope:
+    """Lets a user's iterator be closed now, cancelled or not, rather than by the collector.
+
+    Make it before the first item is asked for: a generator may hold cancel scopes across its yields, and those
+    must lie inside the shield.
+    """
+
+    def __init__(self) -> None:
+        self._scope = anyio.CancelScope().__enter__()
+
+    async def close(self, iterator: object) -> None:
+        with ExitStack() as stack:
+            stack.push(self._scope)
+            self._scope.shield, self._scope.deadline = True, anyio.current_time() + REMOTE_GRACE
+            if (close := getattr(iterator, "aclose", None) or getattr(iterator, "close", None)) is not None:
+                await call_hook(close)
 
 
 REMOTE_GRACE = 10.0

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import anyio
 
+from .._core.cancel import now
 from .._core.tasks import call_hook
+from .._policies.backoff import RETRY_AFTER_LIMIT
 from .._policies.limiter import RateLimiter
-from .._stores.base import Store
+from .._policies.schedule import skipped_waits
+from .._stores.base import Hiccup, Store
 from .._stores.places import Places
 from .._stores.streams import StreamStore
 from .options import Options
@@ -27,12 +31,23 @@ class Context:
         rate = int(options.max_rate or 0)
         self.limiter = RateLimiter(rate, burst=rate / 10) if rate else None
         self._abort = abort
+        self._not_before: dict[str | None, float] = {}  # by host
 
     def store(self, source: Source, location: str, name: str) -> Store:
         if source._stream is not None:
             return StreamStore(source.url, source._stream[0], resumable=source._stream[1])
         secrets = [headers for headers in (self.options.headers, source.headers) if headers]
         return self.places.store(location, name, source.url, secrets)
+
+    async def hold_off(self, host: str | None) -> None:
+        """Wait while ``host`` has told any of our transfers to."""
+        waited_for = None
+        while (until := self._not_before.get(host)) != waited_for and until is not None and until > now():
+            await anyio.sleep_until(waited_for := until)
+
+    def heed(self, host: str | None, error: Hiccup) -> None:
+        if error.status == 429 and 0 < error.retry_after <= RETRY_AFTER_LIMIT and skipped_waits.get() is None:
+            self._not_before[host] = max(self._not_before.get(host, -math.inf), now() + error.retry_after)
 
     async def emit(self, event: Event) -> None:
         if self.options.on_event is not None:

@@ -48,6 +48,7 @@ class Fetch:
             try:
                 store = self.context.store(self.source, self._locations[0], self.name)
                 self._label = store.label
+                await self.context.hold_off(store.host)  # here too, where it costs no attempt its time
                 return await retried(self.schedule, partial(self._attempt, store))
             except (SourceError, SourceChanged, ChecksumError) as error:
                 self._next_location(error)

@@ -9,20 +9,20 @@ from typing import Self
 import anyio
 
 from .._core import units
-from .._stores.streams import IteratorBody
+from .._stores.streams import Chunks
 
 _AT_A_TIME = 16 << 10
 
 
 def lines(chunks: AsyncIterable[bytes], *, max_length: units.Size = "16MiB") -> AsyncIterator[bytes]:
     """Each line with its ``\\n`` or ``\\r\\n``; the last may have none. One over ``max_length`` is a ``ValueError``."""
-    return _Lines(IteratorBody(chunks, "the argument of lines"), units.size(max_length, "max_length"))
+    return _Lines(Chunks(chunks, "the argument of lines"), units.size(max_length, "max_length"))
 
 
 class _Lines:
     """Not a generator, so that leaving the loop early leaves nothing for the collector."""
 
-    def __init__(self, chunks: IteratorBody, max_length: int) -> None:
+    def __init__(self, chunks: Chunks, max_length: int) -> None:
         self._chunks = chunks
         self._max_length = max_length
         self._chunk = io.BytesIO()

@@ -25,13 +25,16 @@ class Pace:
         self._bytes = 0
 
     def __enter__(self) -> Self:
-        self._scope = anyio.CancelScope(deadline=now() + WINDOW if self._min_rate else math.inf)
-        self._scope.__enter__()
+        self._scope = anyio.CancelScope(deadline=now() + WINDOW)
+        if self._min_rate:  # else no scope at all: a user's generator may hold its own across this block's end
+            self._scope.__enter__()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if not self._min_rate:
+            return
         self._scope.__exit__(kind, error, traceback)
         if self._scope.cancelled_caught:
             got = f"only {format_size(self._bytes)}" if self._bytes else "nothing"

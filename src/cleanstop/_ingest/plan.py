@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._core.errors import SourceError, SpaceError
 from .._core.stop import check_cancelled
-from .._core.tasks import close_iterator
+from .._core.tasks import IteratorScope
 from .._core.threads import run_in_thread
 from .._stores.local import list_folder
 from .._stores.urls import local_path, scheme_of
@@ -173,9 +173,9 @@ async def _one_by_one(sources: Iterable[Any] | AsyncIterable[Any]) -> AsyncGener
         for given in sources:
             yield given
         return
-    iterator = aiter(sources)
+    iterator, scope = aiter(sources), IteratorScope()
     try:
         async for given in iterator:
             yield given
     finally:
-        await close_iterator(iterator)
+        await scope.close(iterator)

@@ -108,8 +108,13 @@ class Resumer:
             # A reply with bytes in it shows the version and the size; a 416 might not.
             start -= span.start == held.size or bool(held.size is None and store.host and not self._at_edge)
             end = None if span.end in (OPEN_END, held.size) else span.end
-        with self._pace(store):
-            body = await store.open(start, end, held)
+        await self.context.hold_off(store.host)
+        try:
+            with self._pace(store):
+                body = await store.open(start, end, held)
+        except Hiccup as error:
+            self.context.heed(store.host, error)
+            raise
         try:
             if held is None:
                 await self._begin(store, body, span)

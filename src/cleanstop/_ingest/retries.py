@@ -27,6 +27,10 @@ class FileSchedule(Schedule):
     __slots__ = ("why",)
     why: str
 
+    @property
+    def operation(self) -> str:
+        return self.settings.name or "transfer"
+
     def retryable(self, error: Exception) -> bool:
         return isinstance(error, StartOver) or (not isinstance(error, SpaceError | Rewind) and super().retryable(error))
 

@@ -160,7 +160,7 @@ class Run:
 
     def _count(self, result: Result) -> None:
         self.report._add(result)
-        notify("file", status=result.status, size=result.size)
+        notify("file", name=str(result.source), status=result.status, size=result.size)
         logger.debug("%s: %s", result.source, result.status)
 
     async def _tell(self, result: Result) -> None:

@@ -210,8 +210,9 @@ class _Attempts:
             raise StopAsyncIteration
         else:
             self.block._loops.remove(self)
-            await anyio.sleep(await loop.before_retry(self.schedule, *self._failure.pop()))
-            await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
+            with self.schedule:
+                await anyio.sleep(await loop.before_retry(self.schedule, *self._failure.pop()))
+                await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
             if self.schedule.cancelled(None, None):  # and the lines after `with attempt:` swallowed it
                 reraise(anyio.get_cancelled_exc_class()())
         self._current = Attempt(self, self.schedule.attempt)
@@ -220,4 +221,5 @@ class _Attempts:
     async def abandon(self) -> None:
         """Raise the failure that ``break`` or ``return`` left behind."""
         add_note(self._failure[0][0], f"{GAVE_UP}: the loop over the attempts was left after this failure")
-        await loop.before_retry(self.schedule, self._failure.pop()[0], None)
+        with self.schedule:
+            await loop.before_retry(self.schedule, self._failure.pop()[0], None)

@@ -71,8 +71,9 @@ async def _attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwarg
                 return result
             ours, failure = True, [_rejected(schedule, result)]
             del result
-        await anyio.sleep(await after_failure(schedule, failure.pop(), always=ours))
-        await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
+        with schedule:
+            await anyio.sleep(await after_failure(schedule, failure.pop(), always=ours))
+            await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
 
 
 async def after_failure(schedule: Schedule, error: Exception, *, always: bool) -> float:
@@ -132,7 +133,8 @@ def run_sync(schedule: Schedule, fn: Callable[..., Any], args: Any = (), kwargs:
             if (wait := _after_sync_failure(schedule, rejected[0], always=True)) is None:
                 raise rejected.pop()
             del result, rejected
-        pause(wait)
+        with schedule:
+            pause(wait)
 
 
 def _after_sync_failure(schedule: Schedule, error: Exception, *, always: bool = False) -> float | None:

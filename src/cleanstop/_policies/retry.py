@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
@@ -10,8 +11,9 @@ from .._core.units import Duration
 from . import loop
 from .backoff import Backoff
 from .block import RetryBlock, is_attempting, open_block
-from .callables import decorate, may_return_awaitable, require_repeatable, returns_awaitable
+from .callables import decorate, may_return_awaitable, require_function, require_repeatable, returns_awaitable
 from .classify import Match, On
+from .iteration import Factory, iterate
 from .schedule import RetryEvent
 from .settings import Budget, Settings, check
 
@@ -48,6 +50,15 @@ class RetryPolicy:
         """Retry ``fn(*args, **kwargs)``."""
         require_repeatable(fn)
         return await loop.run(loop.begin(self._settings, fn), fn, args, kwargs)  # type: ignore[no-any-return]
+
+    def iterate(self, factory: Factory[T], /) -> AbstractAsyncContextManager[AsyncIterator[T]]:
+        """Iterate ``factory(0)``, and after a failure ``factory(n)``, where ``n`` items have been delivered.
+
+        The whole iteration shares ``attempts`` and ``timeout``; ``attempt_timeout`` bounds the wait for one item.
+        Leaving the block closes the iterator.
+        """
+        require_function(factory, "factory")
+        return iterate(self._settings, factory)
 
     def __call__(self, fn: F, /) -> F:
         """Decorate ``fn``. A plain function stays sync, unless it returns an awaitable."""

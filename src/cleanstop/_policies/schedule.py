@@ -42,7 +42,7 @@ class RetryEvent:
 
 
 class Schedule:
-    __slots__ = ("attempt", "deadline", "last", "requests", "settings", "spent", "started", "subject", "sync")
+    __slots__ = ("attempt", "deadline", "last", "paid", "requests", "settings", "spent", "started", "subject", "sync")
 
     def __init__(
         self, settings: Settings, subject: object, started: float, requests: int = 0, sync: bool = False
@@ -56,11 +56,17 @@ class Schedule:
         self.spent = 0  # failures that count against `attempts`
         self.deadline = started + settings.timeout
         self.last = ""
+        self.paid = False  # to the budget, for a retry that has not started
 
     @property
     def name(self) -> str:
         subject = self.subject
         return self.settings.name or (subject if isinstance(subject, str) else name_of(subject))
+
+    @property
+    def operation(self) -> str:
+        """A name of which a program has few, for metrics."""
+        return self.name
 
     def retryable(self, error: Exception) -> bool:
         return self.settings.retryable(error)
@@ -96,12 +102,21 @@ class Schedule:
         if settings.budget is not None and not settings.budget._spend():
             self.give_up(error, "the retry budget is spent")
             return None
+        self.paid = settings.budget is not None
         self.last = self.explain(error) if settings.timeout < math.inf else ""
         return RetryEvent(self.name, self.attempt, error, wait, moment - self.started)
 
+    def __enter__(self) -> None:
+        """Around the hooks and the wait after a failure. A retry that they do not lead to costs the budget nothing."""
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self.paid and error is not None and self.settings.budget is not None:
+            self.settings.budget._refund()
+        self.paid = False
+
     def give_up(self, error: Exception, why: str) -> None:
         add_note(error, f"{GAVE_UP} after {units.plural(self.attempt, 'attempt')}: {why}")
-        notify("give_up", name=self.name, attempt=self.attempt, error=error)
+        notify("give_up", operation=self.operation, name=self.name, attempt=self.attempt, error=error)
 
     def announce(self, event: RetryEvent) -> float:
         """Log the retry and count it. Returns the time to sleep."""
@@ -109,7 +124,14 @@ class Schedule:
         if logger.isEnabledFor(logging.WARNING):
             message = "%s: attempt %d failed (%s); retrying in %.3g s"
             logger.warning(message, event.name, event.attempt, self.explain(event.error), event.wait)
-        notify("retry", name=event.name, attempt=event.attempt, error=event.error, wait=event.wait)
+        notify(
+            "retry",
+            operation=self.operation,
+            name=event.name,
+            attempt=event.attempt,
+            error=event.error,
+            wait=event.wait,
+        )
         self.attempt += 1
         return self.real_wait(event.wait)
 

@@ -18,6 +18,8 @@ class Budget(Protocol):
 
     def _spend(self) -> bool: ...
 
+    def _refund(self) -> None: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Settings:

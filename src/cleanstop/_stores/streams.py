@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from .._core.tasks import close_iterator
+from .._core.tasks import IteratorScope
 from .base import Body, Version
 
 
@@ -28,7 +28,7 @@ class StreamStore:
         return body
 
 
-class IteratorBody(Body):
+class Chunks:
     """Reads a user's async iterable of bytes; ``maker`` names it in errors."""
 
     def __init__(self, chunks: object, maker: str) -> None:
@@ -36,11 +36,11 @@ class IteratorBody(Body):
             if inspect.iscoroutine(chunks):
                 chunks.close()
             raise TypeError(f"{maker} must give an async iterator of bytes, not {type(chunks).__name__}")
-        self._chunks = aiter(chunks)
+        self.iterator = aiter(chunks)
         self._maker = maker
 
     async def read(self) -> bytes:
-        async for chunk in self._chunks:
+        async for chunk in self.iterator:
             if not isinstance(chunk, bytes | bytearray | memoryview):
                 raise TypeError(f"{self._maker} must yield bytes, not {type(chunk).__name__}; encode text first")
             if chunk:
@@ -48,5 +48,20 @@ class IteratorBody(Body):
             await anyio.lowlevel.checkpoint()
         return b""
 
+
+class IteratorBody(Body):
+    """``Chunks`` that are closed. The task that reads it must close it, inside any cancel scope that it read in."""
+
+    def __init__(self, chunks: object, maker: str) -> None:
+        self._chunks: Chunks | None = Chunks(chunks, maker)
+        self._scope: IteratorScope | None = None
+
+    async def read(self) -> bytes:
+        assert self._chunks is not None
+        self._scope = self._scope or IteratorScope()
+        return await self._chunks.read()
+
     async def aclose(self) -> None:
-        await close_iterator(self._chunks)
+        chunks, self._chunks = self._chunks, None
+        if chunks is not None:
+            await (self._scope or IteratorScope()).close(chunks.iterator)

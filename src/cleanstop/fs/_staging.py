@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Self
 
+from .._core.signals import notify
 from .._core.stop import check_cancelled
 from .._core.units import Duration
 from . import _leftovers, _system
@@ -121,6 +122,8 @@ class StagedFile(Staged, OpenFile):
             os.link(source, self.path, dst_dir_fd=self.fd)
 
     def discard(self, after: BaseException | None = None) -> None:
+        if self.path is None and self.fd >= 0 and not self.committed:
+            notify("cleanup", outcome="removed")
         with suppress(OSError):
             self.close()
         super().discard(after)

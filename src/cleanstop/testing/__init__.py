@@ -1,6 +1,8 @@
-"""Helpers for testing code that has to survive failures."""
+"""Helpers for testing code that has to survive failures and cancellation."""
 
-from cleanstop.testing._faults import Fault, Request
-from cleanstop.testing._server import FlakyServer
+from ._cancel import cancel_everywhere
+from ._faults import Fault, Request
+from ._instant import instant_retries
+from ._server import FlakyServer
 
-__all__ = ["Fault", "FlakyServer", "Request"]
+__all__ = ["Fault", "FlakyServer", "Request", "cancel_everywhere", "instant_retries"]

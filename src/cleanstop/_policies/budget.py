@@ -1,0 +1,56 @@
+"""``RetryBudget``: a limit on the retries of many calls together."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+
+from .._core import units
+from .._core.cancel import clock
+from .window import Window
+
+
+@dataclass(frozen=True, slots=True)
+class RetryBudgetStatistics:
+    calls: int
+    retries: int
+    refused: int
+
+
+class RetryBudget:
+    """For ``retrying(budget=...)``: allow ``ratio`` retries for each call of the last ``window`` seconds.
+
+    However few the calls, ``min_retries`` are allowed. A retry that is cancelled before it starts costs nothing.
+    """
+
+    def __init__(self, ratio: float = 0.2, *, min_retries: int = 10, window: units.Duration = 10) -> None:
+        self._ratio = units.number(ratio, "ratio")
+        self._min_retries = units.count(min_retries, "min_retries", 0)
+        self._window = Window(units.positive(units.seconds(window, "window"), "window"))
+        self._refused = 0
+        self._lock = threading.Lock()  # plain functions are retried in threads
+
+    def statistics(self) -> RetryBudgetStatistics:
+        """The calls and retries in the window, and all the retries ever refused."""
+        with self._lock:
+            moment = clock()
+            counts = self._window.count("call", moment), self._window.count("retry", moment)
+            return RetryBudgetStatistics(*counts, self._refused)
+
+    def _earn(self) -> None:
+        with self._lock:
+            self._window.add("call", clock())
+
+    def _spend(self) -> bool:
+        with self._lock:
+            moment = clock()
+            earned = self._ratio * self._window.count("call", moment) + 1e-9  # 0.29 * 100 is just under 29
+            if self._window.count("retry", moment) + 1 > max(self._min_retries, earned):
+                self._refused += 1
+                return False
+            self._window.add("retry", moment)
+            return True
+
+    def _refund(self) -> None:
+        with self._lock:
+            self._window.take_back("retry")

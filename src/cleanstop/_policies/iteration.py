@@ -1,0 +1,72 @@
+"""``policy.iterate``: an iteration that is made anew after a failure, and goes on where it was."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+
+import anyio
+
+from .._core.cancel import native_task, now
+from .._core.tasks import IteratorScope, call_hook
+from . import loop
+from .settings import Settings
+
+T = TypeVar("T")
+Factory: TypeAlias = Callable[[int], AsyncIterable[T] | Iterable[T] | Awaitable[AsyncIterable[T] | Iterable[T]]]
+
+_END: Any = object()
+
+
+class _Items(Generic[T]):
+    def __init__(self, settings: Settings, factory: Factory[T]) -> None:
+        self._schedule = loop.begin(replace(settings, until=None), factory)
+        self._factory = factory
+        self._delivered = 0
+        self._ended = False
+        self.iterator: AsyncIterator[T] | Iterator[T] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        await anyio.lowlevel.checkpoint()
+        if self._ended:
+            raise StopAsyncIteration
+        if now() >= self._schedule.deadline:  # items that are always ready give a scope nothing to interrupt
+            raise self._schedule.timed_out()
+        task = native_task()
+        self._schedule.requests = task.cancelling() if task else 0
+        item: T = await loop.run(self._schedule, self._next)
+        if item is _END:
+            self._ended = True
+            raise StopAsyncIteration
+        self._delivered += 1
+        return item
+
+    async def _next(self) -> T:
+        if self.iterator is None:
+            made = await call_hook(self._factory, self._delivered)
+            self.iterator = aiter(made) if isinstance(made, AsyncIterable) else iter(made)
+        try:
+            return (
+                await anext(self.iterator, _END)
+                if isinstance(self.iterator, AsyncIterator)
+                else next(self.iterator, _END)
+            )
+        except BaseException:
+            broken, self.iterator = self.iterator, None
+            await IteratorScope().close(broken)
+            raise
+
+
+@asynccontextmanager
+async def iterate(settings: Settings, factory: Factory[T]) -> AsyncIterator[AsyncIterator[T]]:
+    items, scope = _Items(settings, factory), IteratorScope()
+    try:
+        yield items
+    finally:
+        items._ended = True
+        await scope.close(items.iterator)

@@ -1,0 +1,55 @@
+"""OpenTelemetry metrics and span events. Until ``instrument()`` is called, none of this is even loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._core import signals
+from .._core.errors import requiring
+
+with requiring("otel"):
+    from opentelemetry import metrics, trace
+
+__all__ = ["instrument", "uninstrument"]
+
+
+class _Observer:
+    """Metrics get attributes with few values only; names of files and URLs go to span events."""
+
+    def __init__(self, meter: metrics.Meter) -> None:
+        def counter(name: str, unit: str, description: str) -> metrics.Counter:
+            return meter.create_counter(f"cleanstop.{name}", unit, description)
+
+        self._bytes = counter("bytes", "By", "Bytes of the files that were transferred")
+        self._counters = {
+            "retry": counter("retries", "{retry}", "Failed attempts that were retried"),
+            "give_up": counter("give_ups", "{call}", "Calls that were retried no further"),
+            "breaker": counter("breaker.changes", "{change}", "Changes of a circuit breaker's state"),
+            "file": counter("files", "{file}", "Files that were done, skipped or failed"),
+            "cleanup": counter("cleanups", "{file}", "Temp files and folders removed, swept or left"),
+        }
+
+    def __call__(self, kind: str, details: dict[str, Any]) -> None:
+        attributes = {f"cleanstop.{name}": value for name, value in details.items() if value is not None}
+        if (error := attributes.pop("cleanstop.error", None)) is not None:
+            public = next(cls for cls in type(error).__mro__ if not cls.__name__.startswith("_"))
+            attributes["error.type"] = public.__name__
+        few = {name: value for name, value in attributes.items() if name.removeprefix("cleanstop.") not in _MANY}
+        self._counters[kind].add(1, few)
+        if kind == "file" and details["status"] == "done":
+            self._bytes.add(details["size"] or 0)
+        trace.get_current_span().add_event(f"cleanstop.{kind}", attributes)
+
+
+_MANY = {"name", "attempt", "wait", "size"}
+
+
+def instrument(*, meter_provider: metrics.MeterProvider | None = None) -> None:
+    """Report to ``meter_provider``, by default the global one, and to the current span. Twice reports once."""
+    uninstrument()
+    signals.observers.append(_Observer(metrics.get_meter("cleanstop", meter_provider=meter_provider)))
+
+
+def uninstrument() -> None:
+    """Stop reporting."""
+    signals.observers[:] = [observer for observer in signals.observers if not isinstance(observer, _Observer)]
