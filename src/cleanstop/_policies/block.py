@@ -99,7 +99,7 @@ class RetryBlock:
         if _innermost.get() is self:
             _innermost.set(self._outer)
         left, self._loops = self._loops, []
-        if _expired(self._scope, error):
+        if expired(self._scope, error):
             raise self._whole.timed_out() from None
         if error is None and left:
             await left[0].abandon()
@@ -111,7 +111,7 @@ class RetryBlock:
                 warnings.warn(_HOW, UnusedRetryWarning, stacklevel=3)
 
 
-def _expired(scope: anyio.CancelScope | None, error: BaseException | None) -> bool:
+def expired(scope: anyio.CancelScope | None, error: BaseException | None) -> bool:
     """Leave ``scope``. Was ``error`` its own cancellation?"""
     if scope is None:
         return False
@@ -173,7 +173,7 @@ class Attempt:
     ) -> bool:
         self._marked.__exit__(None, None, None)
         schedule = self._attempts.schedule
-        if timed_out := _expired(self._scope, error):
+        if timed_out := expired(self._scope, error):
             error = schedule.attempt_timed_out()
         if not isinstance(error, Exception):
             return False

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from .._core import units
@@ -13,7 +11,7 @@ from .._core.errors import CircuitOpen, Refusal
 from .._core.signals import logger, notify
 from .circuit import Circuit, State
 from .classify import On, classifier, transient
-from .guard import Guard, Watch
+from .guard import Guard, Leave, Watch
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,23 +63,25 @@ class CircuitBreaker(Guard):
         counts = window.count("call", moment), window.count("failure", moment)
         return CircuitBreakerStatistics(self.state, *counts, self._rejected)
 
-    @asynccontextmanager
-    async def _use(self) -> AsyncIterator[None]:
+    async def _enter(self) -> Leave:
         await stop_if_cancelled()
-        circuit, watch, failed = self._circuit, Watch(), None
+        circuit, watch = self._circuit, Watch()
         if (spell := circuit.admit(moment := clock())) is None:
             self._rejected += 1
             wait = circuit.come_back_in(moment)
             raise CircuitOpen(f"the circuit is open, because too many calls failed. Try again in {wait:.3g} s.", wait)
-        try:
-            yield
-            failed = False
-        except Exception as error:
-            if not (watch.cancelled(error) or _is_refusal(error)):
-                failed = self._is_failure(error)
-            raise
-        finally:
-            circuit.report(spell, failed, clock())
+
+        def leave(error: BaseException | None) -> None:
+            failed = None
+            try:
+                if error is None:
+                    failed = False
+                elif isinstance(error, Exception) and not (watch.cancelled(error) or _is_refusal(error)):
+                    failed = bool(self._is_failure(error))
+            finally:  # `on` may raise
+                circuit.report(spell, failed, clock())
+
+        return leave
 
 
 _is_refusal = classifier(Refusal)

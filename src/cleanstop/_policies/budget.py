@@ -41,16 +41,17 @@ class RetryBudget:
         with self._lock:
             self._window.add("call", clock())
 
-    def _spend(self) -> bool:
+    def _spend(self) -> float | None:
+        """A receipt for ``_refund``, or None for a refusal."""
         with self._lock:
             moment = clock()
             earned = self._ratio * self._window.count("call", moment) + 1e-9  # 0.29 * 100 is just under 29
             if self._window.count("retry", moment) + 1 > max(self._min_retries, earned):
                 self._refused += 1
-                return False
+                return None
             self._window.add("retry", moment)
-            return True
+            return moment
 
-    def _refund(self) -> None:
+    def _refund(self, receipt: float) -> None:
         with self._lock:
-            self._window.take_back("retry")
+            self._window.take_back("retry", receipt)

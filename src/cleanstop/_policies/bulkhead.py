@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from .._core import units
 from .._core.cancel import stop_if_cancelled
 from .._core.errors import BulkheadFull
-from .guard import Guard
+from .guard import Guard, Leave
 from .slots import Slots
 
 
@@ -32,8 +30,7 @@ class Bulkhead(Guard):
     def statistics(self) -> BulkheadStatistics:
         return BulkheadStatistics(self._slots.taken, self._slots.waiting, self._rejected)
 
-    @asynccontextmanager
-    async def _use(self) -> AsyncIterator[None]:
+    async def _enter(self) -> Leave:
         await stop_if_cancelled()
         slots = self._slots
         if slots.taken == slots.limit and self._queue is not None and slots.waiting >= self._queue:
@@ -43,7 +40,4 @@ class Bulkhead(Guard):
                 "raise its limit or queue."
             )
         await slots.acquire()
-        try:
-            yield
-        finally:
-            slots.release()
+        return lambda error: slots.release()

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from types import TracebackType
-from typing import Any, Self, TypeVar
+from types import FrameType, TracebackType
+from typing import Any, Self, TypeAlias, TypeVar
 
 import anyio
 
@@ -14,6 +13,7 @@ from .._core.cancel import native_task, was_cancelled
 from .callables import decorate, may_return_awaitable, name_of, returns_awaitable
 
 AsyncF = TypeVar("AsyncF", bound=Callable[..., Awaitable[Any]])
+Leave: TypeAlias = Callable[[BaseException | None], None]
 
 
 def wrap_async(fn: AsyncF, guard: str, around: Callable[[Callable[[], Any]], Awaitable[Any]]) -> AsyncF:
@@ -38,34 +38,44 @@ class Guard:
     """Any number of tasks may be inside one at once."""
 
     def __init__(self) -> None:
-        self._entered: dict[int, list[AbstractAsyncContextManager[None]]] = {}
+        # By frame, since a generator's block may end out of turn, or in another task.
+        self._entered: dict[FrameType, list[tuple[int, Leave]]] = {}
 
-    def _use(self) -> AbstractAsyncContextManager[None]:
-        """One call's way through the guard."""
+    async def _enter(self) -> Leave:
+        """Let one call in. The result is called once when it ends, with its error if any."""
         raise NotImplementedError
 
     def __call__(self, fn: AsyncF, /) -> AsyncF:
         return wrap_async(fn, type(self).__name__, self._around)
 
     async def _around(self, call: Callable[[], Any]) -> Any:
-        async with self._use():
-            return await call()
+        leave = await self._enter()
+        try:
+            result = await call()
+        except BaseException as error:
+            leave(error)
+            raise
+        leave(None)
+        return result
 
     async def __aenter__(self) -> Self:
-        use = self._use()
-        await use.__aenter__()
-        self._entered.setdefault(_task_id(), []).append(use)
+        entry = _task_id(), await self._enter()
+        self._entered.setdefault(sys._getframe(1), []).append(entry)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        # An abandoned async generator is closed by another task than the one that entered.
-        task = task if (task := _task_id()) in self._entered else next(iter(self._entered))
-        use = self._entered[task].pop()
-        if not self._entered[task]:
-            del self._entered[task]
-        await use.__aexit__(kind, error, traceback)
+        self._take_entry(sys._getframe(1))(error)
+
+    def _take_entry(self, frame: FrameType) -> Leave:
+        if frame not in self._entered:  # an exit stack or a wrapper enters in one frame and leaves in another
+            task = _task_id()
+            frame = max(reversed(self._entered), key=lambda other: self._entered[other][-1][0] == task)
+        _, leave = self._entered[frame].pop()
+        if not self._entered[frame]:
+            del self._entered[frame]
+        return leave
 
 
 def _task_id() -> int:

@@ -27,6 +27,8 @@ def hedge(after: units.Duration, *, copies: int = 2) -> Callable[[AsyncF], Async
         started = 0
 
         async def copy(number: int) -> None:
+            if results:  # another copy won before this one's first turn
+                return
             try:
                 results.append(await call())
             except Exception as error:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
+from inspect import isawaitable
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import anyio
 
 from .._core.cancel import native_task, now
-from .._core.tasks import IteratorScope, call_hook
+from .._core.tasks import IteratorScope
 from . import loop
 from .settings import Settings
 
@@ -48,7 +48,9 @@ class _Items(Generic[T]):
 
     async def _next(self) -> T:
         if self.iterator is None:
-            made = await call_hook(self._factory, self._delivered)
+            made: Any = self._factory(self._delivered)
+            if isawaitable(made) and not isinstance(made, AsyncIterable):  # a database cursor may be both
+                made = await made
             self.iterator = aiter(made) if isinstance(made, AsyncIterable) else iter(made)
         try:
             return (
@@ -62,11 +64,17 @@ class _Items(Generic[T]):
             raise
 
 
-@asynccontextmanager
-async def iterate(settings: Settings, factory: Factory[T]) -> AsyncIterator[AsyncIterator[T]]:
-    items, scope = _Items(settings, factory), IteratorScope()
-    try:
-        yield items
-    finally:
-        items._ended = True
-        await scope.close(items.iterator)
+class Iteration(Generic[T]):
+    def __init__(self, settings: Settings, factory: Factory[T]) -> None:
+        self._settings = settings
+        self._factory = factory
+
+    async def __aenter__(self) -> AsyncIterator[T]:
+        if hasattr(self, "_items"):
+            raise RuntimeError("the result of policy.iterate() can be entered once. Call iterate again.")
+        self._items, self._scope = _Items(self._settings, self._factory), IteratorScope()
+        return self._items
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._items._ended = True
+        await self._scope.close(self._items.iterator)

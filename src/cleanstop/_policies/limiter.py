@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import anyio
 
 from .._core import units
 from .._core.cancel import clock, stop_if_cancelled
-from .guard import Guard
+from .guard import Guard, Leave
 from .slots import Slots
 
 
@@ -66,7 +64,6 @@ class RateLimiter(Guard):
         moment = clock()
         self._tokens, self._counted_at = self._tokens_at(moment, most), moment
 
-    @asynccontextmanager
-    async def _use(self) -> AsyncIterator[None]:
+    async def _enter(self) -> Leave:
         await self.acquire()
-        yield
+        return lambda error: None

@@ -141,13 +141,17 @@ def _after_sync_failure(schedule: Schedule, error: Exception, *, always: bool = 
     settings = schedule.settings
     refuse_async_only(settings, schedule.subject)
     event = schedule.decide(error, always=always)
-    if settings.cleanup is not None:
-        _sync_hook(settings.cleanup)
-    if event is None:
-        return None
-    check_cancelled()
-    if settings.on_retry is not None:
-        _sync_hook(settings.on_retry, event)
+    try:
+        if settings.cleanup is not None:
+            _sync_hook(settings.cleanup)
+        if event is None:
+            return None
+        check_cancelled()
+        if settings.on_retry is not None:
+            _sync_hook(settings.on_retry, event)
+    except BaseException:
+        schedule.refund()
+        raise
     return schedule.announce(event)
 
 

@@ -13,7 +13,7 @@ from .backoff import Backoff
 from .block import RetryBlock, is_attempting, open_block
 from .callables import decorate, may_return_awaitable, require_function, require_repeatable, returns_awaitable
 from .classify import Match, On
-from .iteration import Factory, iterate
+from .iteration import Factory, Iteration
 from .schedule import RetryEvent
 from .settings import Budget, Settings, check
 
@@ -58,7 +58,7 @@ class RetryPolicy:
         Leaving the block closes the iterator.
         """
         require_function(factory, "factory")
-        return iterate(self._settings, factory)
+        return Iteration(self._settings, factory)
 
     def __call__(self, fn: F, /) -> F:
         """Decorate ``fn``. A plain function stays sync, unless it returns an awaitable."""

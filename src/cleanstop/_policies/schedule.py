@@ -56,7 +56,7 @@ class Schedule:
         self.spent = 0  # failures that count against `attempts`
         self.deadline = started + settings.timeout
         self.last = ""
-        self.paid = False  # to the budget, for a retry that has not started
+        self.paid: float | None = None  # the budget's receipt for a retry that has not started
 
     @property
     def name(self) -> str:
@@ -99,10 +99,11 @@ class Schedule:
         if moment + wait >= min(self.deadline, math.inf if self.sync else anyio.current_effective_deadline()):
             self.give_up(error, f"the next wait, of {wait:.3g} s, would pass the deadline")
             return None
-        if settings.budget is not None and not settings.budget._spend():
-            self.give_up(error, "the retry budget is spent")
-            return None
-        self.paid = settings.budget is not None
+        if settings.budget is not None:
+            self.paid = settings.budget._spend()
+            if self.paid is None:
+                self.give_up(error, "the retry budget is spent")
+                return None
         self.last = self.explain(error) if settings.timeout < math.inf else ""
         return RetryEvent(self.name, self.attempt, error, wait, moment - self.started)
 
@@ -110,9 +111,14 @@ class Schedule:
         """Around the hooks and the wait after a failure. A retry that they do not lead to costs the budget nothing."""
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self.paid and error is not None and self.settings.budget is not None:
-            self.settings.budget._refund()
-        self.paid = False
+        if error is not None:
+            self.refund()
+        self.paid = None
+
+    def refund(self) -> None:
+        if self.paid is not None and self.settings.budget is not None:
+            self.settings.budget._refund(self.paid)
+        self.paid = None
 
     def give_up(self, error: Exception, why: str) -> None:
         add_note(error, f"{GAVE_UP} after {units.plural(self.attempt, 'attempt')}: {why}")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
 import anyio
 
 from .._core import units
-from .guard import Guard
+from .block import expired
+from .guard import Guard, Leave
 
 
 class Timeout(Guard):
@@ -16,12 +14,14 @@ class Timeout(Guard):
         super().__init__()
         self._seconds = seconds
 
-    @asynccontextmanager
-    async def _use(self) -> AsyncIterator[None]:
-        with anyio.move_on_after(self._seconds) as scope:
-            yield
-        if scope.cancelled_caught:
-            raise TimeoutError(f"the call did not finish within timeout({self._seconds:g})")
+    async def _enter(self) -> Leave:
+        scope = anyio.move_on_after(self._seconds).__enter__()
+
+        def leave(error: BaseException | None) -> None:
+            if expired(scope, error):
+                raise TimeoutError(f"the call did not finish within timeout({self._seconds:g})") from None
+
+        return leave
 
 
 def timeout(seconds: units.Duration) -> Timeout:

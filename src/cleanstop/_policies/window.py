@@ -22,9 +22,10 @@ class Window:
         self._buckets[-1][1][kind] += 1
         self._totals[kind] += 1
 
-    def take_back(self, kind: str) -> None:
-        for _, counts in reversed(self._buckets):
-            if counts[kind]:
+    def take_back(self, kind: str, moment: float) -> None:
+        """Undo the ``add`` at ``moment``, unless it is forgotten already."""
+        for start, counts in reversed(self._buckets):
+            if start <= moment and counts[kind]:
                 counts[kind] -= 1
                 self._totals[kind] -= 1
                 return
