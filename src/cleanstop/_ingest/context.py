@@ -46,7 +46,10 @@ class Context:
             await anyio.sleep_until(waited_for := until)
 
     def heed(self, host: str | None, error: Hiccup) -> None:
-        if error.status == 429 and 0 < error.retry_after <= RETRY_AFTER_LIMIT and skipped_waits.get() is None:
+        """If ``error`` is a 429 that says when to come back, hold all of our transfers off ``host`` until then."""
+        if host is None or skipped_waits.get() is not None:
+            return
+        if error.status == 429 and 0 < error.retry_after <= RETRY_AFTER_LIMIT:
             self._not_before[host] = max(self._not_before.get(host, -math.inf), now() + error.retry_after)
 
     async def emit(self, event: Event) -> None:

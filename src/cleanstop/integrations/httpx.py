@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
-import anyio
 import httpx
 
-from .._core.errors import Refusal, ResultRejected
-from .._core.tasks import REMOTE_GRACE, call_hook
+from .._core.errors import ResultRejected
+from .._core.tasks import call_hook
 from .._policies import loop
 from .._policies.block import inherit, is_attempting, open_block
 from .._policies.callables import require_function
-from .._policies.classify import RETRYABLE_STATUSES
 from .._policies.retry import DEFAULT_POLICY, RetryPolicy
 from .._policies.schedule import RetryEvent, Schedule
 from .._policies.settings import Settings
-from .._stores.urls import redact
+from .._stores.urls import scrub
+from ._exchange import BadStatus, Exchange
 
 __all__ = ["RetryTransport"]
 
 _IDEMPOTENT = frozenset({"DELETE", "GET", "HEAD", "OPTIONS", "PUT", "TRACE"})
-_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 
 
 class RetryTransport(httpx.AsyncBaseTransport):
@@ -32,7 +31,7 @@ class RetryTransport(httpx.AsyncBaseTransport):
     A request is sent again only if its method is in ``methods``, it has an ``Idempotency-Key``, or it never
     left; and never if its body is a stream that has been read from. When attempts run out on a retryable status,
     that reply is returned. ``guards`` are decorators for each attempt, the first outermost; they see such a status
-    as an ``httpx.HTTPStatusError``.
+    as an ``httpx.HTTPStatusError``. Cancelled, it closes every reply that it holds and sends no more.
     """
 
     def __init__(
@@ -50,113 +49,62 @@ class RetryTransport(httpx.AsyncBaseTransport):
         self._transport = httpx.AsyncHTTPTransport() if transport is None else transport
         self._retry = retry
         self._methods = {method.upper() for method in ([methods] if isinstance(methods, str) else methods)}
-        self._send: Callable[[_Exchange], Awaitable[httpx.Response]] = _Exchange.send
+        self._send: Callable[[Exchange], Awaitable[httpx.Response]] = Exchange.send
         for guard in reversed(list(guards)):
             require_function(guard, "each of guards")
             self._send = guard(self._send)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        repeatable = request.method in self._methods or "idempotency-key" in request.headers
-        exchange, settings, kept = _Exchange(self._transport, request, repeatable), self._settings(), None
+        repeatable = request.method in self._methods or bool(request.headers.get("idempotency-key"))
+        exchange, settings = Exchange(self._transport, request, repeatable), self._settings()
 
         async def before_wait(event: RetryEvent) -> None:
             if settings.on_retry is not None:
+                await exchange.park_replies()  # the hook may use the same pool
                 await call_hook(settings.on_retry, event)
             await exchange.close_replies()
 
         schedule = loop.begin(replace(settings, on_retry=before_wait), exchange, _RequestSchedule)
         try:
             try:
-                kept = await loop.run(schedule, self._send, [exchange])
-            except _BadStatus as error:
+                kept: httpx.Response = await loop.run(schedule, self._send, [exchange])
+            except BadStatus as error:
                 kept = error.response
             except ResultRejected as error:
                 kept = error.result
-            return kept
-        finally:
             await exchange.close_replies(but=kept)
+        except BaseException:
+            await exchange.close_replies()
+            raise
+        return kept
 
     def _settings(self) -> Settings:
         if self._retry is not None:
             return self._retry._settings
         if (block := open_block()) is not None and is_attempting(block):
-            return replace(DEFAULT_POLICY._settings, attempts=1)
+            # The block decides, so a failure here is no give-up.
+            return replace(DEFAULT_POLICY._settings, retryable=lambda error: False)
         return inherit(DEFAULT_POLICY._settings)
+
+    async def __aenter__(self) -> Self:
+        await self._transport.__aenter__()
+        return self
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None = None,
+        exc_value: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        await self._transport.__aexit__(exc_type, exc_value, traceback)
 
     async def aclose(self) -> None:
         await self._transport.aclose()
 
 
-class _BadStatus(httpx.HTTPStatusError):
-    pass
-
-
-class _Body(httpx.AsyncByteStream):
-    def __init__(self, stream: Any) -> None:
-        self._stream: httpx.AsyncByteStream = stream
-        self.touched = False
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        self.touched = True
-        return aiter(self._stream)
-
-
-class _Exchange:
-    """One request, and the replies to it that are still open."""
-
-    def __init__(self, transport: httpx.AsyncBaseTransport, request: httpx.Request, repeatable: bool) -> None:
-        self._transport = transport
-        self._repeatable = repeatable
-        self._body = None if isinstance(request.stream, httpx.ByteStream) else _Body(request.stream)
-        self._request = request
-        if self._body is not None:
-            known = {"headers": request.headers, "extensions": request.extensions}
-            self._request = httpx.Request(request.method, request.url, stream=self._body, **known)  # type: ignore[arg-type]
-        self._replies: list[httpx.Response] = []
-        self._in_flight = 0
-        self._may_have_arrived = False
-
-    def __str__(self) -> str:
-        return f"{self._request.method} {redact(str(self._request.url))}"
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why it cannot be sent again, if it cannot."""
-        if self._body is not None and (self._body.touched or self._in_flight):
-            return "its body is a stream that has been read from"
-        if not self._repeatable and (self._may_have_arrived or self._in_flight):
-            return "it may have arrived, and has no Idempotency-Key"
-        return None
-
-    async def send(self) -> httpx.Response:
-        if (obstacle := self.obstacle) is not None:  # only a guard, such as a hedge, gets this far
-            raise Refusal(f"{self} is not sent again: {obstacle}")
-        self._in_flight += 1
-        arrived = True
-        try:
-            reply = await self._transport.handle_async_request(self._request)
-        except _NEVER_SENT:
-            arrived = False
-            raise
-        finally:
-            self._in_flight -= 1
-            self._may_have_arrived |= arrived
-        self._replies.append(reply)
-        if reply.status_code in RETRYABLE_STATUSES:
-            reply.request = self._request
-            raise _BadStatus(f"HTTP {reply.status_code}", request=self._request, response=reply)
-        return reply
-
-    async def close_replies(self, but: httpx.Response | None = None) -> None:
-        while self._replies:
-            if (reply := self._replies.pop()) is not but:
-                with anyio.move_on_after(REMOTE_GRACE, shield=True):
-                    await reply.aclose()
-
-
 class _RequestSchedule(Schedule):
     __slots__ = ()
-    subject: _Exchange
+    subject: Exchange
 
     @property
     def name(self) -> str:
@@ -167,7 +115,7 @@ class _RequestSchedule(Schedule):
         return self.settings.name or "http"
 
     def explain(self, error: Exception) -> str:
-        return str(error) if isinstance(error, _BadStatus) else super().explain(error)
+        return str(error) if isinstance(error, BadStatus) else scrub(super().explain(error))
 
     def decide(self, error: Exception, *, always: bool = False) -> RetryEvent | None:
         if (obstacle := self.subject.obstacle) is None:

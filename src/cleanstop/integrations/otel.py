@@ -12,6 +12,8 @@ with requiring("otel"):
 
 __all__ = ["instrument", "uninstrument"]
 
+_FEW = {"cleanstop.operation", "cleanstop.old", "cleanstop.new", "cleanstop.status", "cleanstop.outcome", "error.type"}
+
 
 class _Observer:
     """Metrics get attributes with few values only; names of files and URLs go to span events."""
@@ -34,14 +36,12 @@ class _Observer:
         if (error := attributes.pop("cleanstop.error", None)) is not None:
             public = next(cls for cls in type(error).__mro__ if not cls.__name__.startswith("_"))
             attributes["error.type"] = public.__name__
-        few = {name: value for name, value in attributes.items() if name.removeprefix("cleanstop.") not in _MANY}
-        self._counters[kind].add(1, few)
+        few = {name: value for name, value in attributes.items() if name in _FEW}
+        if kind in self._counters:
+            self._counters[kind].add(1, few)
         if kind == "file" and details["status"] == "done":
             self._bytes.add(details["size"] or 0)
         trace.get_current_span().add_event(f"cleanstop.{kind}", attributes)
-
-
-_MANY = {"name", "attempt", "wait", "size"}
 
 
 def instrument(*, meter_provider: metrics.MeterProvider | None = None) -> None:

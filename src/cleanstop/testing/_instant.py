@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from .._policies.schedule import skipped_waits
 
 
-@contextmanager
-def instant_retries() -> Iterator[list[float]]:
+def instant_retries() -> AbstractContextManager[list[float]]:
     """Skip the waits between attempts, and record them in the list that this gives.
 
     It holds for this context only: this task, and the tasks and thread calls that it starts. A skipped wait still
     counts towards the policy's ``timeout``. Waits for file locks, and those of guards, stay real.
     """
-    waits: list[float] = []
+    return recording([])
+
+
+@contextmanager
+def recording(waits: list[float]) -> Iterator[list[float]]:
     before = skipped_waits.get()
     skipped_waits.set(waits)
     try:
