@@ -25,7 +25,7 @@ from ._policies.retry import RetryPolicy, retrying
 from ._policies.schedule import RetryEvent
 
 if TYPE_CHECKING:
-    from ._ingest.api import download, ingest, ingesting, stream
+    from ._ingest.api import download, ingest, ingesting, stream, upload
     from ._ingest.lines import lines
     from ._ingest.manifest import read_manifest
     from ._ingest.report import Event, IngestError, Report, Result
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that a program that only retries pays only for that.
 _LAZY = {
-    "_ingest.api": ("download", "ingest", "ingesting", "stream"),
+    "_ingest.api": ("download", "ingest", "ingesting", "stream", "upload"),
     "_ingest.lines": ("lines",),
     "_ingest.manifest": ("read_manifest",),
     "_ingest.report": ("Event", "IngestError", "Report", "Result"),
@@ -60,7 +60,7 @@ _LAZY = {
     "_temp.sweep": ("sweep",),
 }
 
-_MODULES = ("fs", "sync", "testing")
+_MODULES = ("fs", "mds", "sync", "testing")
 
 __all__ = [
     "Backoff",
@@ -106,6 +106,7 @@ __all__ = [
     "temp_file",
     "timeout",
     "transient",
+    "upload",
 ]
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name

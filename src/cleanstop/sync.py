@@ -19,7 +19,7 @@ from ._temp import blocking
 from ._temp.space import MinFree
 from .fs._target import StrPath
 
-__all__ = ["atomic_dir", "atomic_path", "atomic_write", "download", "ingest", "temp_dir", "temp_file"]
+__all__ = ["atomic_dir", "atomic_path", "atomic_write", "download", "ingest", "temp_dir", "temp_file", "upload"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -83,3 +83,4 @@ def _blocking(fn: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
 
 download = _blocking(api.download)
 ingest = _blocking(api.ingest)
+upload = _blocking(api.upload)

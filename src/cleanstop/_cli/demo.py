@@ -15,7 +15,6 @@ import cleanstop
 from .._core.errors import CleanstopError
 from .._core.units import format_size
 from . import output
-from .progress import progress_bar
 from .running import run
 
 if TYPE_CHECKING:
@@ -58,8 +57,7 @@ async def _demo() -> None:
         )
 
         _step("3. Run it again.")
-        with progress_bar(len(sources)) as on_event:
-            report = await cleanstop.ingest(sources, folder, min_free=0, on_event=on_event)
+        report = await cleanstop.ingest(sources, folder, min_free=0, progress=output.wants_bar())
         _confirm(
             (len(report.skipped), len(report.done)) == (len(_FINISHED), len(_STALLED)),
             f"{len(_FINISHED)} files were there already, and {len(_STALLED)} were fetched.",
@@ -88,12 +86,10 @@ async def _fetch_and_cancel(server: FlakyServer, sources: list[Source], folder: 
     awaited = {(name, "done") for name in _FINISHED} | {(name, "progress") for name in _STALLED}
     awaited |= {(name, "retry") for name in troubles}
 
-    with progress_bar(len(sources)) as draw, anyio.move_on_after(_PATIENCE) as scope:
+    with anyio.move_on_after(_PATIENCE) as scope:
 
         def watch(event: Event) -> None:
             name = names[event.source.url]
-            if draw:
-                draw(event)
             if event.kind == "retry" and (name, "retry") in awaited:
                 output.emit(f"   {name}: {troubles[name][0]}; retrying")
             elif event.kind == "done":
@@ -103,7 +99,7 @@ async def _fetch_and_cancel(server: FlakyServer, sources: list[Source], folder: 
             if not awaited:
                 scope.cancel()
 
-        await cleanstop.ingest(sources, folder, min_free=0, on_event=watch)
+        await cleanstop.ingest(sources, folder, min_free=0, on_event=watch, progress=output.wants_bar())
     _confirm(scope.cancelled_caught and not awaited, f"Cancelled, as by Ctrl-C, with {len(_STALLED)} files partly in.")
 
 

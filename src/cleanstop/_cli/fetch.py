@@ -12,7 +12,6 @@ import click
 import cleanstop
 
 from . import options, output
-from .progress import progress_bar
 from .results import Results
 from .running import run
 from .signals import Stopped
@@ -120,9 +119,10 @@ def fetch(
     async def transfer() -> bool:
         async with AsyncExitStack() as stack:
             stack.callback(results.show_rest)
-            on_event = stack.enter_context(progress_bar(expected, wanted=not quiet))
             with options.usage_errors():
-                files = await stack.enter_async_context(ingesting(sources, dest, on_event=on_event, **keywords))
+                files = await stack.enter_async_context(
+                    ingesting(sources, dest, progress=output.wants_bar(quiet), **keywords)
+                )
             results.report = files.report
             async for result in files:
                 results.show(result)

@@ -13,7 +13,7 @@ import re
 import select
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TextIO
 
@@ -22,8 +22,14 @@ from .._core.signals import logger
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
-make_room: Callable[[], AbstractContextManager[object]] = nullcontext
-"""Entered around each line. The progress bar replaces it, to step aside."""
+
+def wants_bar(quiet: bool = False) -> bool:
+    return not quiet and sys.stderr.isatty()
+
+
+def _beside_the_bar() -> AbstractContextManager[object]:
+    bars = getattr(sys.modules.get("cleanstop._ingest.progress"), "bars", None)
+    return type(bars[0]).external_write_mode(sys.stderr) if bars else nullcontext()
 
 
 class OutputError(CleanstopError):
@@ -109,7 +115,7 @@ def abandon_if_blocked() -> None:
 
 
 def _write(stream: TextIO, line: str) -> None:
-    with make_room():
+    with _beside_the_bar():
         stream.write(_CONTROL.sub(lambda match: repr(match[0])[1:-1], line) + "\n")
         stream.flush()
 

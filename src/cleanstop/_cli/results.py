@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from .._core.units import format_size, plural
 from . import output
-from .progress import count_retries
 
 if TYPE_CHECKING:
     from cleanstop import Report, Result
@@ -56,7 +55,7 @@ class Results:
         if report.failed:
             parts.append(f"{len(report.failed):,} failed")
         if retries := sum(max(0, result.attempts - 1) for result in self._all()):
-            parts.append(count_retries(retries))
+            parts.append(plural(retries, "retry"))
         return ", ".join(parts) + "."
 
     def kept(self, dest: str) -> str:

@@ -7,7 +7,7 @@ as a cancel scope, which does not. So work that must shield its own clean-up run
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -34,6 +34,30 @@ async def task_group() -> AsyncIterator[TaskGroup]:
 
 def _precedence(error: BaseException) -> tuple[bool, bool]:
     return isinstance(error, anyio.get_cancelled_exc_class()), isinstance(error, Exception)
+
+
+async def despite_cancellation(fn: Callable[[], Awaitable[object]], grace: float) -> None:
+    """Await ``fn()``. Once that has begun, a cancellation lets it go on for ``grace`` seconds before it is raised."""
+    shield, ended, errors = anyio.CancelScope(shield=True), anyio.Event(), list[Exception]()
+
+    async def child() -> None:
+        try:
+            with shield:
+                await fn()
+        except Exception as error:
+            errors.append(error)
+        finally:
+            ended.set()
+
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    async with task_group() as group:
+        group.start_soon(child)
+        try:
+            await ended.wait()
+        finally:
+            shield.deadline = anyio.current_time() + grace
+    if errors:
+        reraise(errors.pop())
 
 
 def reraise(error: BaseException) -> NoReturn:

@@ -72,4 +72,5 @@ def format_size(amount: float) -> str:
 
 
 def plural(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+    many = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
+    return f"{amount:,} {noun if amount == 1 else many}"

@@ -1,10 +1,10 @@
-"""``ingest``, ``ingesting``, ``download`` and ``stream``."""
+"""``ingest``, ``ingesting``, ``download``, ``stream`` and ``upload``."""
 
 from __future__ import annotations
 
 import errno
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -46,6 +46,10 @@ async def ingest(
     max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Report:
     """Fetch ``sources`` into the folder ``dest``. Each file there is whole and verified, or is not there.
@@ -84,6 +88,10 @@ def ingesting(
     max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> AbstractAsyncContextManager[Run]:
     """``ingest`` as it happens: ``async for result in run``, or ``await run.wait()``.
@@ -114,6 +122,8 @@ async def download(
     max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Result:
     """Fetch one source to the file ``path``, as ``ingest`` would. Its error is raised as itself."""
@@ -141,6 +151,8 @@ def stream(
     transform: Transform | None = None,
     max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
+    store_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
     """A source's bytes as they arrive, resumed unseen when a connection breaks. Leaving the block closes it.
@@ -150,6 +162,40 @@ def stream(
     """
     options = Options.among(locals())
     return streaming(names.resolve(as_source(source), options.base_url), options)
+
+
+async def upload(
+    path: StrPath,
+    url: StrPath,
+    *,
+    marker: str | None = None,
+    concurrency: int = 16,
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    errors: Errors = "raise",
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+    on_event: OnEvent | None = None,
+) -> Report:
+    """Send a file, or a folder's contents, to a cloud store, an HTTP ``PUT`` URL or a local path.
+
+    A file is skipped only if the other side has its checksum. ``marker`` names a manifest of sizes and checksums
+    that is written last, so that readers can tell a whole upload; an earlier one goes before anything changes.
+
+    A cancelled or failed upload leaves no partial object and no multipart upload. It waits up to 10 s for the store
+    to agree to that, then warns.
+    """
+    options = Options.among(locals())
+    from .uploading import Upload
+
+    return await finish(Upload(path, url, marker, options), options)
 
 
 async def finish(work: Work, options: Options) -> Report:

@@ -16,6 +16,7 @@ from .._stores.base import Hiccup, Store
 from .._stores.places import Places
 from .._stores.streams import StreamStore
 from .options import Options
+from .progress import Tally
 from .report import Event
 from .source import Source
 
@@ -26,10 +27,12 @@ class Context:
     def __init__(self, options: Options, abort: Callable[[Exception], None]) -> None:
         self.options = options
         self.settings = options.retry_settings()
-        self.places = Places(options.client, options.engine)
+        self.places = Places(options.client, options.engine, options.store_options)
         self.spare_connections = max(7, options.concurrency)  # for segments="auto"
         rate = int(options.max_rate or 0)
         self.limiter = RateLimiter(rate, burst=rate / 10) if rate else None
+        self.tally = Tally() if options.progress else None
+        self.listening = options.progress or options.on_event is not None
         self._abort = abort
         self._not_before: dict[str | None, float] = {}  # by host
 
@@ -52,7 +55,13 @@ class Context:
         if error.status == 429 and 0 < error.retry_after <= RETRY_AFTER_LIMIT:
             self._not_before[host] = max(self._not_before.get(host, -math.inf), now() + error.retry_after)
 
+    def expect(self, files: int) -> None:
+        if self.tally is not None:
+            self.tally.expect(files)
+
     async def emit(self, event: Event) -> None:
+        if self.tally is not None:
+            self.tally.add(event)
         if self.options.on_event is not None:
             try:
                 await call_hook(self.options.on_event, event)

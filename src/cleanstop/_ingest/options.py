@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeAlias
 
@@ -45,6 +45,10 @@ class Options:
     max_rate: units.Size | None = None
     min_rate: units.Size | None = "1KiB"
     durable: bool = True
+    store_options: Mapping[str, Any] | None = None
+    rank: int = 0
+    world_size: int = 1
+    progress: bool = False
     on_event: OnEvent | None = None
 
     @classmethod
@@ -65,6 +69,14 @@ class Options:
             self.max_rate = units.count(units.size(self.max_rate, "max_rate"), "max_rate")
         if self.keep_partial and self.all_or_nothing:
             raise ValueError("keep_partial and all_or_nothing exclude each other: one keeps what the other removes")
+        if units.count(self.rank, "rank", 0) >= units.count(self.world_size, "world_size"):
+            raise ValueError(
+                f"rank counts from 0, so it must be less than world_size ({self.world_size}), not {self.rank}"
+            )
+        if self.all_or_nothing and self.world_size > 1:
+            raise ValueError("all_or_nothing needs world_size=1: each rank would publish only its own share")
+        if not isinstance(self.store_options, Mapping | None):
+            raise TypeError(f"store_options must be a mapping, not {type(self.store_options).__name__}")
         if self.transform is not None:
             require_function(self.transform, "transform")
         if self.base_url is not None:

@@ -23,6 +23,7 @@ class Pace:
         self._label = label
         self._min_rate = min_rate
         self._bytes = 0
+        self.watching = bool(min_rate)
 
     def __enter__(self) -> Self:
         self._scope = anyio.CancelScope(deadline=now() + WINDOW)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import aclosing
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,12 +13,17 @@ from .._core.errors import SourceError, SpaceError
 from .._core.stop import check_cancelled
 from .._core.tasks import IteratorScope
 from .._core.threads import run_in_thread
+from .._stores import cloud
+from .._stores.cloud_read import Listing
 from .._stores.local import list_folder
 from .._stores.urls import local_path, scheme_of
 from ..fs._target import StrPath
 from . import braces, names
+from .context import Context
 from .destination import Destination
 from .options import Options
+from .pace import Pace
+from .retries import file_schedule, retried
 from .source import Source
 
 SourceLike: TypeAlias = Source | StrPath
@@ -53,17 +58,26 @@ class Plan:
         self._options = options
         self._destination = destination
         self._expander = Expander(options, lambda: destination.root)
+        self._turns = cycle(range(options.world_size))
 
-    async def items(self) -> AsyncGenerator[Item]:
+    async def items(self, context: Context) -> AsyncGenerator[Item]:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
         whole = isinstance(self._sources, Collection)
-        async with aclosing(_one_by_one(await run_in_thread(self._whole) if whole else self._sources)) as sources:
+        async with aclosing(
+            _one_by_one(await run_in_thread(self._whole, context) if whole else self._sources)
+        ) as sources:
             async for given in sources:
                 if whole and isinstance(given, Item):
                     yield given
                     continue
                 source = given if whole else self._expander.resolve(given)
-                items = self._expander.items(source)
+                if is_prefix(source):
+                    for item in await run_in_thread(
+                        self._checked, context, await self._expander.listed(source, context)
+                    ):
+                        yield item
+                    continue
+                items = filter(self._is_ours, self._expander.items(source))
                 if _is_local(source) or braces.is_range(source):
                     while batch := await run_in_thread(list, islice(items, _BATCH)):
                         for item in batch:
@@ -72,19 +86,34 @@ class Plan:
                     for item in items:
                         yield item
 
-    def _whole(self) -> list[Item | Source]:
-        """A long range stays a source."""
-        planned: list[Item | Source] = []
+    def _whole(self, context: Context) -> list[Item | Source]:
+        """A long range and a prefix stay sources, after the rest."""
+        items: list[Item] = []
+        later: list[Source] = []
         for given in self._sources:
             check_cancelled()
             source = self._expander.resolve(given)
-            planned += [source] if _is_long_range(source) else self._expander.items(source)
-        items = [item for item in planned if isinstance(item, Item)]
-        if self._options.errors == "raise" and (
-            doomed := next((i for i in items if i.error), None) or self._too_big(items)
-        ):
+            if is_prefix(source) or _is_long_range(source):
+                later.append(source)
+            else:
+                items += self._expander.items(source)
+        if self._options.world_size > 1:
+            later.sort(key=lambda source: source.url)
+        context.expect(sum(braces.count(each) for each in later if not is_prefix(each)) // self._options.world_size)
+        return [*self._checked(context, items), *later]
+
+    def _checked(self, context: Context, items: list[Item]) -> list[Item]:
+        """This rank's share; or, if the run is bound to stop, only the item that will stop it."""
+        stops = self._options.errors == "raise"
+        if stops and (doomed := next((item for item in items if item.error), None)):
             return [doomed]
-        return planned
+        if self._options.world_size > 1:  # by name, so that nodes agree even if their lists are in another order
+            items = list(filter(self._is_ours, sorted(items, key=lambda item: item.name or item.source.url)))
+        context.expect(len(items))
+        return [doomed] if stops and (doomed := self._too_big(items)) else items
+
+    def _is_ours(self, item: Item) -> bool:
+        return next(self._turns) == self._options.rank
 
     def _too_big(self, items: list[Item]) -> Item | None:
         destination = self._destination
@@ -135,6 +164,29 @@ class Expander:
         except ValueError as error:
             yield Item(source, None, SourceError(f"{source} cannot be expanded: {error}"))
 
+    async def listed(self, prefix: Source, context: Context) -> list[Item]:
+        """The files beneath a cloud prefix."""
+        listing = Listing(context.places.buckets, prefix.url)
+
+        async def attempt() -> None:
+            more = True
+            while more:
+                with Pace(listing.label, 1):  # a page in each window
+                    more = await listing.more()
+
+        def name_all() -> list[Item]:
+            folder = f"{prefix.path}/" if prefix.path else ""
+            return [
+                item for url, name, size in listing.files() for item in self._named(Source(url, folder + name), size)
+            ]
+
+        try:
+            await retried(file_schedule(context.settings, listing.label), attempt)
+        except (SourceError, ImportError) as error:
+            return [Item(prefix, None, error)]
+        nothing = SourceError(f"{prefix} holds no objects. Check the prefix.", 404)
+        return await run_in_thread(name_all) or [Item(prefix, None, nothing)]
+
     def _files(self, source: Source) -> Iterator[Item]:
         try:
             if not _is_local(source):
@@ -155,6 +207,10 @@ class Expander:
                 yield Item(source, name, None, size if source.size is None else source.size)
         except SourceError as error:
             yield Item(source, None, error)
+
+
+def is_prefix(source: Source) -> bool:
+    return scheme_of(source.url) in cloud.SCHEMES and (source.url.endswith("/") or not cloud.split(source.url)[1])
 
 
 def _is_long_range(source: Source) -> bool:

@@ -211,7 +211,7 @@ class Resumer:
                     await pace.excuse(self.sink.make_room())
                 if moment - self._reported >= _PROGRESS_EVERY or self.received == len(chunk):
                     self._reported = moment
-                    if self.context.options.on_event is not None:
+                    if self.context.listening:
                         await pace.excuse(self.context.emit(self.event("progress")))
                 if self.context.limiter is not None:
                     await pace.excuse(self.context.limiter.acquire(len(chunk)))

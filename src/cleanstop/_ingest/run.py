@@ -17,6 +17,7 @@ from .._core.tasks import reraise, task_group
 from .context import Context
 from .options import Options
 from .plan import Item
+from .progress import showing
 from .report import Event, IngestError, Report, Result
 
 
@@ -124,12 +125,21 @@ class Run:
                     self._wake()
 
     async def _spawn_all(self) -> None:
+        last: list[Item] = []
         async with task_group() as group, aclosing(self._work.items()) as items:
             await self._slots.acquire()
             async for item in items:
+                if item.source._last:
+                    last.append(item)
+                    continue
                 group.start_soon(self._one, item)
                 await self._slots.acquire()
             self._slots.release()
+        for item in last:  # an index or a marker vouches for the other files
+            await self._slots.acquire()
+            if self.report.failed:
+                break
+            await self._one(item)
         await anyio.lowlevel.checkpoint()
 
     async def _publish(self) -> None:
@@ -150,6 +160,8 @@ class Run:
         finally:
             if task.result is not None:  # also when the cancellation came just after the commit
                 await self._record(task.result)
+            else:
+                self._slots.release()
 
     async def _record(self, result: Result) -> None:
         if self._options.all_or_nothing and result.status == "done":
@@ -186,7 +198,7 @@ class Run:
 @asynccontextmanager
 async def running(work: Work, options: Options, *, paced: bool) -> AsyncIterator[Run]:
     run = Run(work, options, paced=paced)
-    async with task_group() as group:
+    async with showing(run._context.tally), task_group() as group:
         group.start_soon(run._drive)
         try:
             yield run

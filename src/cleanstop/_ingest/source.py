@@ -34,6 +34,7 @@ class Source:
     _local: bool  # given as a path object, so never relative to a base URL
     _literal: bool  # a file name from a manifest, to be quoted once the base URL is known
     _base: str | None  # of a range from a manifest: its names are the paths below this URL
+    _last: bool  # an index: fetched only once all the other files are in
     _stream: tuple[Callable[[int], Any], bool] | None
 
     def __init__(
@@ -58,6 +59,7 @@ class Source:
             _local=isinstance(url, os.PathLike),
             _literal=False,
             _base=None,
+            _last=False,
             _stream=None,
         )
 

@@ -15,6 +15,7 @@ from .context import Context
 from .fetch import Fetch
 from .options import Options
 from .pipeline import pipeline
+from .progress import showing
 from .report import Event, Result
 from .retries import Rewind
 from .source import Source
@@ -38,7 +39,8 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
             with anyio.CancelScope(shield=True):
                 await context.places.aclose()
 
-    async with task_group() as group:
+    context.expect(1)
+    async with showing(context.tally), task_group() as group:
         group.start_soon(produce)
         try:
             yield out

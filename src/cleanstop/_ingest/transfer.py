@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Literal
 
@@ -41,6 +42,7 @@ class Transfer:
         self.target = Target(destination.path(shape.name), None)
         self.fetch = Fetch(context, source, name)
         self.result: Result | None = None
+        self.before_change: Callable[[], Awaitable[None]] | None = None
 
     async def run(self) -> None:
         """Raises nothing but a cancellation."""
@@ -49,6 +51,8 @@ class Transfer:
                 await run_in_thread(self._look)
             if self.result is None:
                 await self.context.emit(Event("started", self.source, 0, self.source.size))
+                if self.before_change is not None:
+                    await self.before_change()
                 await self.fetch.until_right(self._deliver)
         except Exception as error:
             if isinstance(error, FileExistsError) and self.options.if_exists == "skip":

@@ -20,10 +20,11 @@ class Ingestion:
         self._plan = Plan(sources, options, self._destination)
 
     async def begin(self, context: Context) -> None:
+        self._context = context
         await run_in_thread(self._destination.open)
 
     def items(self) -> AsyncGenerator[Item]:
-        return self._plan.items()
+        return self._plan.items(self._context)
 
     def task(self, context: Context, item: Item) -> Transfer:
         assert item.name is not None
@@ -48,6 +49,7 @@ class Download(Ingestion):
         self._item = item
 
     async def items(self) -> AsyncGenerator[Item]:
+        self._context.expect(1)
         yield self._item
 
     def task(self, context: Context, item: Item) -> Transfer:

@@ -31,7 +31,7 @@ class HttpxEngine:
 
     async def send(self, request: Request) -> Reply:
         try:
-            message = httpx.Request(request.method, request.url.text, headers=_encoded(request), content=request.body)
+            message = httpx.Request(request.method, request.url.text, headers=_encoded(request))
         except httpx.InvalidURL:
             raise SourceError(f"{request.label} is not a valid URL.") from None
         key = request.url.origin
@@ -87,7 +87,7 @@ class ClientEngine:
 
     async def _send(self, request: Request) -> Reply:
         client, url = self._client, self._library.URL(request.url.text)
-        given = {"headers": _encoded(request), "content": request.body}
+        given = {"headers": _encoded(request)}
         options: dict[str, Any] = {"stream": True, "follow_redirects": False}
         if request.trusted:
             message = client.build_request(request.method, url, **given)
@@ -122,6 +122,10 @@ async def _send(request: Request, message: Any, send: Callable[[Any], Any], libr
             half_made.clear()
 
     message.extensions["trace"] = trace
+    if (body := request.body) is not None:
+        # As `content` it would be wrapped in a generator that nobody closes when the connection breaks.
+        message.stream = type("Body", (library.AsyncByteStream,), {"__aiter__": lambda _: aiter(body)})()
+        vars(message).pop("_content", None)
     try:
         return await send(message)
     except BaseException as error:

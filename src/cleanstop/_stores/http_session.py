@@ -79,7 +79,7 @@ class HttpSession:
                 if private == refused:
                     return reply
             # Only these two repeat a body; the others would turn an upload into a GET that seems to succeed.
-            if reply.status not in (REDIRECTS if body is None else (307, 308)) or "location" not in reply.headers:
+            if reply.status not in (REDIRECTS if method == "GET" else (307, 308)) or "location" not in reply.headers:
                 return reply
             await dismiss(reply)
             try:

@@ -18,7 +18,7 @@ from .urls import redact
 _READ = 1 << 20
 
 
-def _version(info: os.stat_result) -> Version:
+def version_of(info: os.stat_result) -> Version:
     tag = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_size}"
     return Version(info.st_size, info.st_mtime_ns, tag, proof=tag)
 
@@ -61,7 +61,7 @@ class _LocalBody(Body):
             raise SourceError(f"{self.label} cannot be read: {error.strerror}.{hint}") from cause
         except ValueError:
             raise SourceError(f"{self.label!r} is not a valid path.") from None
-        self.version = _version(os.fstat(self._file.fileno()))
+        self.version = version_of(os.fstat(self._file.fileno()))
         self.end = self.version.size
         self._file.seek(self.start)
         self._first = self._read()
@@ -73,7 +73,7 @@ class _LocalBody(Body):
         except OSError as error:
             raise SourceError(f"{self.label} cannot be read: {error.strerror}.") from error
         if not chunk or self._file.tell() >= (self.end or 0):
-            if _version(os.fstat(self._file.fileno())) != self.version:
+            if version_of(os.fstat(self._file.fileno())) != self.version:
                 raise StartOver(f"{self.label} changed while it was read", changed=True)
             self._file.close()
         return chunk

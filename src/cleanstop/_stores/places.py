@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from .._core.errors import SourceError
+from .._policies.slots import Slots
+from . import cloud
 from .base import Store
+from .cloud_read import CloudStore
 from .http import HttpStore
 from .http_session import HttpSession, UserHeaders
 from .local import LocalStore
 from .urls import HttpUrl, local_path, redact, scheme_of
 
+if TYPE_CHECKING:
+    from .outlets import Outlet
+
 
 class Places:
-    def __init__(self, client: object, engine: str) -> None:
+    def __init__(self, client: object, engine: str, store_options: Mapping[str, Any] | None) -> None:
         self.http = HttpSession(client, engine)
+        self.buckets = cloud.Buckets(store_options)
+        self._large_uploads: Slots | None = None
 
     def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Store:
         """The store at ``location``, which is the source ``home`` or a mirror of it."""
@@ -23,6 +32,8 @@ class Places:
         try:
             if scheme in ("", "file"):
                 return LocalStore(local_path(location))
+            if scheme in cloud.SCHEMES:
+                return CloudStore(self.buckets, location)
             if scheme in ("http", "https"):
                 url, origin = HttpUrl(location), None
                 with suppress(ValueError):
@@ -30,7 +41,26 @@ class Places:
                 return HttpStore(self.http, url, label, name, origin, secrets)
         except ValueError as error:
             raise SourceError(f"{label} cannot be used: {error}.") from None
-        raise SourceError(f"{label} cannot be used: the schemes are http, https and file.")
+        raise _unknown_scheme(label)
+
+    def outlet(self, url: str, secrets: Sequence[UserHeaders]) -> Outlet:
+        from .cloud_write import LARGE_AT_ONCE, CloudOutlet
+        from .outlets import HttpOutlet
+
+        if scheme_of(url) in cloud.SCHEMES:
+            self._large_uploads = self._large_uploads or Slots(LARGE_AT_ONCE)
+            return CloudOutlet(self.buckets, self.http, url, self._large_uploads)
+        if scheme_of(url) not in ("http", "https"):
+            raise _unknown_scheme(redact(url))
+        try:
+            return HttpOutlet(self.http, HttpUrl(url), redact(url), secrets)
+        except ValueError as error:
+            raise SourceError(f"{redact(url)} cannot be used: {error}.") from None
 
     async def aclose(self) -> None:
+        self.buckets.close()
         await self.http.aclose()
+
+
+def _unknown_scheme(label: str) -> SourceError:
+    return SourceError(f"{label} cannot be used: the schemes are http, https, file, s3, gs and az.")

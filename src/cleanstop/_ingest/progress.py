@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
 
-from .._core.units import format_size
-from . import output
+import anyio
 
-if TYPE_CHECKING:
-    from cleanstop import Event, Source
+from .._core.tasks import task_group
+from .._core.threads import entered_in_thread, run_in_thread
+from .._core.units import format_size, plural
+from .report import Event
+from .source import Source
 
 _REDRAW = 0.1
 _SPEED_SAMPLES = 50
@@ -25,7 +26,7 @@ _SPEED_SAMPLES = 50
 class Tally:
     """What the events so far add up to. ``expected`` is the number of files, or None if that is unknown."""
 
-    def __init__(self, expected: int | None) -> None:
+    def __init__(self, expected: int | None = None) -> None:
         self.expected = expected
         self.finished = 0
         self.retries = 0
@@ -33,6 +34,9 @@ class Tally:
         self._done_files = 0
         self._done_bytes = 0
         self._active: dict[Source, tuple[int, int | None]] = {}
+
+    def expect(self, files: int) -> None:
+        self.expected = (self.expected or 0) + files
 
     def add(self, event: Event) -> None:
         before, _ = self._active.pop(event.source, (0, None))
@@ -76,56 +80,60 @@ class Tally:
             minutes, seconds = divmod(round((total - self.bytes) / speed), 60)
             parts.append(f"{minutes // 60}h{minutes % 60:02} left" if minutes > 59 else f"{minutes}:{seconds:02} left")
         if self.retries:
-            parts.append(count_retries(self.retries))
+            parts.append(plural(self.retries, "retry"))
         return ", ".join(parts)
-
-
-def count_retries(amount: int) -> str:
-    return f"{amount:,} {'retry' if amount == 1 else 'retries'}"
 
 
 def _width() -> int:
     """Short of the edge, since the terminal's echo of ^C would wrap there and leave a stale bar behind."""
     columns = 0
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         columns = os.get_terminal_size(sys.stderr.fileno()).columns
     return max(10, (columns or 80) - 4)
 
 
-@contextmanager
-def progress_bar(expected: int | None, *, wanted: bool = True) -> Iterator[Callable[[Event], None] | None]:
-    """Show a bar on stderr for the length of the block, and give its ``on_event``; None if that is no terminal."""
-    if not (wanted and sys.stderr.isatty()):
-        yield None
+@asynccontextmanager
+async def showing(tally: Tally | None) -> AsyncIterator[None]:
+    """Keep a bar for ``tally``, if there is one, on stderr for the length of the block."""
+    if tally is None:
+        yield
         return
+    async with entered_in_thread(_bar(tally)) as bar, task_group() as group:
+        group.start_soon(_draw, bar, tally)
+        try:
+            yield
+        finally:
+            group.cancel_scope.cancel()
+
+
+@contextmanager
+def _bar(tally: Tally) -> Iterator[Any]:
     from tqdm import tqdm
 
-    tally = Tally(expected)
-    samples = deque([(time.monotonic(), 0)], _SPEED_SAMPLES)
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # no thread of its own
 
-    def draw() -> None:
-        # By the clock and not by events, so that the speed falls when a server stalls.
-        nonlocal timer
-        timer = loop.call_later(_REDRAW, draw)
+    Bar.set_lock(threading.RLock())  # the default one makes a semaphore between processes
+    with Bar(file=sys.stderr, leave=False, ncols=_width(), nrows=2, bar_format="{desc}", desc=tally.describe(0)) as bar:
+        bars.append(bar)
+        try:
+            yield bar
+        finally:
+            bars.remove(bar)
+
+
+bars: list[Any] = []
+"""Those on the screen, for whoever prints beside them."""
+
+
+async def _draw(bar: Any, tally: Tally) -> None:
+    """By the clock and not by events, so that the speed falls when a server stalls."""
+    samples = deque([(time.monotonic(), 0)], _SPEED_SAMPLES)
+    while True:
+        await anyio.sleep(_REDRAW)
         samples.append((time.monotonic(), tally.received))
         (start, before), (end, after) = samples[0], samples[-1]
         bar.total, bar.n, bar.ncols = tally.total()[0], tally.bytes, _width()
         bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if bar.total else "{desc}"
-        with output.tolerating(sys.stderr):
-            bar.set_description_str(tally.describe((after - before) / max(end - start, _REDRAW)))
-
-    # The default lock is one between processes, whose helper would report it as leaked after a kill.
-    tqdm.set_lock(threading.RLock())
-    tqdm.monitor_interval = 0
-    with tqdm(
-        file=sys.stderr, leave=False, ncols=_width(), nrows=2, bar_format="{desc}", desc=tally.describe(0)
-    ) as bar:
-        timer = loop.call_later(_REDRAW, draw)
-        output.make_room = lambda: tqdm.external_write_mode(sys.stderr)
-        try:
-            yield tally.add
-        finally:
-            output.make_room = nullcontext
-            timer.cancel()
+        with suppress(OSError, ValueError):  # stderr has gone
+            await run_in_thread(bar.set_description_str, tally.describe((after - before) / max(end - start, _REDRAW)))

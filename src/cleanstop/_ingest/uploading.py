@@ -1,0 +1,194 @@
+"""An upload as the work of a run: which files go where, and the marker after them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import anyio
+
+from .._core.errors import SourceError
+from .._core.signals import logger
+from .._core.threads import run_in_thread, run_to_completion
+from .._stores.urls import local_path, scheme_of
+from .._temp import blocking
+from ..fs import sync as fs
+from ..fs._target import StrPath
+from . import names
+from .context import Context
+from .destination import Destination
+from .manifest import stored
+from .options import Options
+from .plan import Expander, Item
+from .report import Result
+from .run import Task
+from .sending import Content, Sending
+from .source import Source
+from .transfer import Transfer
+
+
+class Upload:
+    published = False
+
+    def __init__(self, path: StrPath, url: StrPath, marker: str | None, options: Options) -> None:
+        self._source, self._url = Source(Path(path)), Source(url).url
+        if scheme_of(os.fspath(path)):
+            raise ValueError("path must be a local file or folder; to fetch a URL, use ingest")
+        try:
+            self._marker = None if marker is None else names.safe_name(marker)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"marker must be a file's name, not {marker!r}: {error}") from None
+        if marker is not None and options.if_exists == "skip":
+            raise ValueError('marker and if_exists="skip" exclude each other: it would vouch for unchecked files')
+        self._options = options
+        self._local = scheme_of(self._url) in ("", "file")
+        self._items: list[Item] = []
+        self._records: list[stored.Record] = []
+        self._scratch = ExitStack()
+        self._unmarking = anyio.Lock()
+        self._unmarked = marker is None
+
+    async def begin(self, context: Context) -> None:
+        self._context = context
+        await run_in_thread(self._plan)
+        context.expect(len(self._items))
+
+    def _plan(self) -> None:
+        """Find the files, and the ``_folder`` that their names are below."""
+        http = scheme_of(self._url) in ("http", "https")
+        address, mark, query = self._url.partition("?") if http else (self._url, "", "")
+        address = local_path(address).replace(os.sep, "/") if self._local else address
+        self._query, self._quoted, self._own_url = mark + query, http, None
+        self._is_folder = os.path.isdir(self._source.url)
+        if (
+            self._is_folder
+            or address.endswith("/")
+            or (os.path.isdir(address) if self._local else address.count("/") < 3)
+        ):
+            self._folder = address.removesuffix("/") + "/"
+            items = Expander(self._options, lambda: address if self._local else "").items(self._source)
+            self._items = [item for item in items if item.name is None or item.name != self._marker]
+        else:
+            folder, slash, name = address.rpartition("/")
+            self._folder, self._own_url = folder + slash or "./", self._url
+            self._items = [Item(self._source, unquote(name) if http else name)]
+        if not os.path.exists(self._source.url):
+            self._items = [Item(self._source, None, SourceError(f"{self._source} is not there. Check the path."))]
+        if self._marker is not None and not self._is_folder and [i.name for i in self._items] in ([], [self._marker]):
+            raise ValueError(f"marker must not have the name of the file, {self._marker!r}")
+        if self._options.errors == "raise" and (doomed := next((item for item in self._items if item.error), None)):
+            self._items = [doomed]
+        if self._local:
+            self._destination = Destination(self._folder, self._options)
+            self._destination.open()
+
+    async def items(self) -> AsyncGenerator[Item]:
+        for item in self._items:
+            yield item
+        if self._marker is not None:
+            yield Item(Source(self._marker)._but(_last=True), self._marker)
+
+    def task(self, context: Context, item: Item) -> Task:
+        assert item.name is not None
+        return _Marker(self, item.name) if item.source._last else _Recorded(self, item.source, item.name)
+
+    def _url_of(self, name: str) -> str:
+        if self._own_url is not None and name != self._marker:
+            return self._own_url
+        return self._folder + (quote(name, errors="surrogateescape") if self._quoted else name) + self._query
+
+    async def sender(self, source: Source, name: str) -> Task:
+        context = self._context
+        if not self._local:
+            outlet = context.places.outlet(self._url_of(name), [self._options.headers] if self._options.headers else [])
+            # Over HTTP a look is a download, and a lone file's URL is mostly signed for PUT only.
+            look = self._is_folder or not self._quoted or self._options.if_exists != "update"
+            return Sending(context, source, Path(name), outlet, self._unmark, look=look)
+        await (content := Content(source)).measure()
+        known = source._but(checksum=content.checksum, size=content.size)
+        transfer = Transfer(context, self._destination, known, name, names.Shape(name))
+        transfer.before_change = self._unmark
+        return transfer
+
+    async def _unmark(self) -> None:
+        """An earlier marker must not vouch for a mix of two uploads."""
+        async with self._unmarking:
+            if self._unmarked or self._marker is None:
+                return
+            if self._local:
+                await run_in_thread(fs.remove, self._destination.path(self._marker), missing_ok=True)
+            else:
+                secrets = [self._options.headers] if self._options.headers else []
+                try:
+                    await self._context.places.outlet(self._url_of(self._marker), secrets).remove()
+                except SourceError as error:  # its checksums still give a mix away
+                    logger.warning("an earlier marker could not be removed: %s", error)
+            self._unmarked = True
+
+    def write_marker(self) -> Source:
+        """Blocks."""
+        path = self._scratch.enter_context(blocking.temp_dir(None)) / "marker"
+        stored.write(path, self._records)
+        self._unmarked = True  # it is replaced in one step
+        return Source(path)
+
+    async def publish(self) -> None:
+        """An upload has no ``all_or_nothing``; the marker serves for that."""
+
+    async def end(self, *, complete: bool) -> None:
+        await run_to_completion(self._close, complete)
+
+    def _close(self, complete: bool) -> None:
+        with self._scratch:
+            if hasattr(self, "_destination"):
+                self._destination.close(complete=complete)
+
+
+class _Recorded:
+    def __init__(self, upload: Upload, source: Source, name: str) -> None:
+        self.result: Result | None = None
+        self._upload = upload
+        self._source = source
+        self._name = name
+
+    async def run(self) -> None:
+        await self._send()
+        if (result := self.result) is not None and result.checksum and result.size is not None:
+            self._upload._records.append(
+                stored.Record(None, self._name, result.size, result.checksum.partition(":")[2])
+            )
+
+    async def _send(self) -> None:
+        try:
+            sender = await self._upload.sender(await self._what(), self._name)
+        except Exception as error:
+            self.result = Result(self._source, Path(self._name), "failed", error=error)
+            return
+        try:
+            await sender.run()
+        finally:
+            self.result = sender.result
+
+    async def _what(self) -> Source:
+        return self._source
+
+
+class _Marker(_Recorded):
+    """It is no file of the user's, so the report has it only if it fails."""
+
+    def __init__(self, upload: Upload, name: str) -> None:
+        super().__init__(upload, Source(name), name)
+
+    async def run(self) -> None:
+        try:
+            await self._send()
+        finally:
+            failed = self.result is not None and self.result.status == "failed"
+            self.result = replace(self.result, source=self._source) if self.result and failed else None
+
+    async def _what(self) -> Source:
+        return await run_in_thread(self._upload.write_marker)

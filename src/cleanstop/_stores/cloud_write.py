@@ -1,0 +1,146 @@
+"""Upload an object, whole or not at all.
+
+Invariant: a multipart upload that was begun is completed or aborted, or a warning names it. So a request that
+begins or completes one is not cut off by a cancellation, until its grace has passed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+from .._core.errors import SourceError
+from .._core.tasks import REMOTE_GRACE, despite_cancellation
+from .._policies.slots import Slots
+from .base import Body, Hiccup
+from .cloud import Buckets, split, translate, translating
+from .cloud_orphans import Orphans
+from .http_session import HttpSession
+from .outlets import Payload, Watch
+
+MIN_PART = 8 << 20
+_MAX_PARTS = 10_000
+_IN_FLIGHT = 32 << 20  # for each file, unless that is fewer than two parts
+LARGE_AT_ONCE = 3
+_STEP_GRACE = REMOTE_GRACE * 0.3  # for the request under way, for the abort, and for a second try at it
+
+
+def part_size(size: int) -> int:
+    """Whole MiB, and few enough for any store."""
+    return max(MIN_PART, -(-size // (_MAX_PARTS << 20)) << 20)
+
+
+class CloudOutlet:
+    """``large`` limits the multipart uploads of a run, each of which holds several parts in memory."""
+
+    watchable = False
+
+    def __init__(self, buckets: Buckets, http: HttpSession, url: str, large: Slots) -> None:
+        self.label, self.stored = url, False
+        self.host, self._key = split(url)
+        self._buckets = buckets
+        self._http = http
+        self._large = large
+
+    async def look(self, size: int, watch: Watch) -> tuple[bool, str | None]:
+        client = await self._buckets.client(self.host, "write")
+        try:
+            with translating(self.label):
+                found = await client.get_async(self._key, options={"head": True})
+        except SourceError as error:
+            if error.status in (403, 404):  # credentials may allow writing only
+                return False, None
+            raise
+        digits = found.attributes.get("sha256") if found.meta["size"] == size else None
+        return True, digits and f"sha256:{digits}"
+
+    async def remove(self) -> None:
+        client = await self._buckets.client(self.host, "write")
+        with translating(self.label), suppress(FileNotFoundError):
+            await client.delete_async(self._key)
+
+    async def put(self, payload: Payload) -> None:
+        client = await self._buckets.client(self.host, "write")
+        attributes = {"sha256": payload.checksum.partition(":")[2]}  # how a rerun knows it
+        part = part_size(payload.size)
+        if large := payload.size > part:
+            await self._large.acquire()
+        try:
+            body = await payload.open()
+            try:
+                await (self._in_parts if large else self._at_once)(client, body, attributes, part)
+            finally:
+                await body.aclose()
+        finally:
+            if large:
+                self._large.release()
+
+    async def _at_once(self, client: Any, body: Body, attributes: dict[str, str], part: int) -> None:
+        content = bytearray()
+        while chunk := await body.read():
+            content += chunk
+        with translating(self.label):
+            await self._store(lambda: client.put_async(self._key, content, attributes=attributes, use_multipart=False))
+
+    async def _store(self, request: Callable[[], Awaitable[object]]) -> None:
+        async def store() -> None:
+            await request()
+            self.stored = True
+
+        await despite_cancellation(store, _STEP_GRACE)
+
+    async def _in_parts(self, client: Any, body: Body, attributes: dict[str, str], part: int) -> None:
+        import obstore
+
+        orphans = Orphans(client, self._http, self.label, self._key)
+        await orphans.note_others()
+        writer = obstore.open_writer_async(
+            client, self._key, attributes=attributes, buffer_size=part, max_concurrency=max(2, _IN_FLIGHT // part)
+        )
+        written, asked, abortable = 0, False, False
+
+        async def begin(chunk: bytes) -> None:
+            nonlocal asked, abortable
+            asked = True
+            await writer.write(chunk)
+            abortable = True
+
+        async def complete() -> None:
+            nonlocal abortable
+            abortable = False  # from here obstore aborts by itself, and cannot be asked to
+            await writer.close()
+
+        try:
+            while chunk := await body.read():
+                written += len(chunk)
+                with orphans.reading_errors(self._translate):
+                    if written >= part and not asked:
+                        await despite_cancellation(partial(begin, chunk), _STEP_GRACE)
+                    else:
+                        await writer.write(chunk)
+            with orphans.reading_errors(self._translate):
+                await self._store(complete)
+        except BaseException as error:
+            refused = isinstance(error, SourceError | Hiccup) and error.status and not orphans.known and not abortable
+            if asked and not self.stored and not refused:
+                with anyio.CancelScope(shield=True):
+                    if not (abortable and await _abort(writer, orphans)):
+                        await orphans.remove(REMOTE_GRACE - 2 * _STEP_GRACE)
+            raise
+
+    def _translate(self, error: Exception) -> Exception:
+        ours = translate(self.label, error)
+        if isinstance(ours, SourceError) and ours.status == 404 and "uploadId=" in str(error):
+            return Hiccup(f"{self.label}: the store no longer knows this upload")  # or its last reply was lost
+        return ours
+
+
+async def _abort(writer: Any, orphans: Orphans) -> bool:
+    with anyio.move_on_after(_STEP_GRACE), suppress(Exception), orphans.reading_errors(lambda error: error):
+        await writer.__aexit__(Exception, Exception(), None)  # the only way to its abort
+        return True
+    return False
