@@ -20,7 +20,7 @@ Factory: TypeAlias = Callable[[int], AsyncIterable[T] | Iterable[T] | Awaitable[
 _END: Any = object()
 
 
-class _Items(Generic[T]):
+class Items(Generic[T]):
     def __init__(self, settings: Settings, factory: Factory[T]) -> None:
         self._schedule = loop.begin(replace(settings, until=None), factory)
         self._factory = factory
@@ -72,7 +72,7 @@ class Iteration(Generic[T]):
     async def __aenter__(self) -> AsyncIterator[T]:
         if hasattr(self, "_items"):
             raise RuntimeError("the result of policy.iterate() can be entered once. Call iterate again.")
-        self._items, self._scope = _Items(self._settings, self._factory), IteratorScope()
+        self._items, self._scope = Items(self._settings, self._factory), IteratorScope()
         return self._items
 
     async def __aexit__(self, *exc_info: object) -> None:

@@ -113,8 +113,14 @@ async def _hook(error: Exception, hook: Callable[..., object], *args: object) ->
         raise
 
 
-def run_sync(schedule: Schedule, fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
-    """Call ``fn`` until it succeeds or ``schedule`` gives up. If it returns an awaitable, go on async."""
+def run_sync(
+    schedule: Schedule,
+    fn: Callable[..., Any],
+    args: Any = (),
+    kwargs: Any = None,
+    pending: Callable[[Any], bool] = isawaitable,
+) -> Any:
+    """Call ``fn`` until it succeeds or ``schedule`` gives up. If its result is ``pending``, go on async."""
     settings = schedule.settings
     handling = sys.exception()
     while True:
@@ -124,7 +130,7 @@ def run_sync(schedule: Schedule, fn: Callable[..., Any], args: Any = (), kwargs:
             if schedule.cancelled(error, handling) or (wait := _after_sync_failure(schedule, error)) is None:
                 raise
         else:
-            if isawaitable(result):
+            if pending(result):
                 return _go_on_async(schedule, [result], lambda: fn(*args, **(kwargs or {})))
             refuse_async_only(settings, schedule.subject)
             if settings.until is None or settings.until(result):
