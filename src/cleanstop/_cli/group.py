@@ -11,7 +11,7 @@ import click
 from .._core.errors import ManifestError
 from . import output
 
-COMMANDS = ("fetch", "verify", "sweep", "demo")
+COMMANDS = ("fetch", "upload", "verify", "sweep", "merge-index", "demo")
 
 
 class _LazyGroup(click.Group):

@@ -80,4 +80,6 @@ def _record(result: Result, options: Options, size: int, checksum: str) -> store
     source = result.source
     name = names.name_of(source, options.base_url)
     url, *mirrors = (place if scheme_of(place) else os.path.abspath(place) for place in (source.url, *source.mirrors))
-    return stored.Record(url, name, size, checksum.removeprefix("sha256:"), tuple(mirrors), names.shape(name, options))
+    digits, shape = checksum.removeprefix("sha256:"), names.shape(name, options)
+    # An index that came from stdin has no URL.
+    return stored.Record(None if source._stream else url, name, size, digits, tuple(mirrors), shape, source._last)

@@ -22,10 +22,17 @@ if TYPE_CHECKING:
 
 def listed(manifest: str, base_url: str | None) -> Iterator[tuple[Entry, Source]]:
     from .._ingest.manifest.reader import read
+    from .._ingest.options import Options
 
     if manifest == "-" and sys.stdin is None:
         raise ManifestError("cannot read stdin: it is closed")
-    return read("stdin", base_url, sys.stdin.buffer) if manifest == "-" else read(manifest, base_url)
+    if manifest == "-":
+        return read("stdin", base_url, sys.stdin.buffer)
+    flags = click.get_current_context().params  # a manifest's URL is read as the command reads any other
+    limits = {name: flags[name] for name in ("attempts", "timeout") if flags.get(name) is not None}
+    retry = cleanstop.retrying(**limits) if limits else None
+    options = Options(retry=retry, headers=flags.get("headers"), store_options=flags.get("store_options"))
+    return read(manifest, base_url, options=options)
 
 
 def gather(
@@ -38,7 +45,7 @@ def gather(
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
     sources, marks = [cleanstop.Source(url) for url in arguments], set()
     for entry, source in listed(manifest, base_url) if manifest is not None else ():
-        relative = not scheme_of(source.url) and not os.path.isabs(source.url)
+        relative = not (source._stream or scheme_of(source.url) or os.path.isabs(source.url))
         if relative and not os.path.lexists(source.url) and not braces.is_range(source):
             raise ManifestError(
                 f"{'stdin' if manifest == '-' else manifest}, line {entry.line}: {str(source)[:200]!r} is neither a "

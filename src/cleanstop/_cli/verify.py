@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def verify(
     folder: str, manifest: str, base_url: str | None, decompress: bool, extract: bool, as_json: bool, quiet: bool
 ) -> int:
-    """Hash the files in DIR and compare them with a manifest. Uses no network and changes nothing.
+    """Hash the files in DIR and compare them with a manifest. Fetches no source and changes nothing.
 
     Prints each file that is wrong, is missing or cannot be checked.
     """
@@ -48,7 +48,10 @@ def verify(
                     how, name = entry.became or ("extracted" if shape.archive else "decompressed", shape.name)
                     if os.path.isfile(os.path.join(folder, item.name or name)) and name != item.name:
                         how, name = None, item.name or name  # this time it was fetched as it is
-                status, detail = _check(os.path.join(folder, name), item.source, how)
+                expected = item.source
+                if how == "decompressed" and entry.inside:
+                    how, expected = None, expected._but(checksum=entry.inside[0], size=entry.inside[1])
+                status, detail = _check(os.path.join(folder, name), expected, how)
             counts[status] += 1
             if as_json:
                 output.emit(json.dumps({"source": str(item.source), "path": name, "status": status, "detail": detail}))

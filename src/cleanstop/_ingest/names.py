@@ -95,8 +95,8 @@ def name_of(source: Source, base_url: str | None) -> str:
     name = source.path
     try:
         if name is None:
-            place, path = _split(source.url)
-            base_place, folder = _split(base_url) if base_url and not source._local else (None, "")
+            place, path = split(source.url)
+            base_place, folder = split(base_url) if base_url and not source._local else (None, "")
             folder = folder.removesuffix("/") + "/"
             name = path[len(folder) :] if place == base_place and path.startswith(folder) else path.rpartition("/")[2]
             if scheme_of(source.url) in ("http", "https"):
@@ -110,12 +110,13 @@ def name_of(source: Source, base_url: str | None) -> str:
 def own_name(source: Source) -> str:
     """What a source calls itself, for the sake of its suffix; not to be saved under."""
     try:
-        return source.path or _split(source.url)[1].rpartition("/")[2]
+        return source.path or split(source.url)[1].rpartition("/")[2]
     except ValueError:
         return ""
 
 
-def _split(location: str) -> tuple[str, str]:
+def split(location: str) -> tuple[str, str]:
+    """Its origin or bucket, which is empty for a local file, and its path."""
     scheme = scheme_of(location)
     if scheme in ("", "file"):
         return "", local_path(location).replace(os.sep, "/")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from . import stored
+from . import shards, stored
 from .entries import Entry, columns, field_of, from_fields, names_a_file
 from .text import MAX_LINE, Text, clean, is_comment
 
@@ -26,10 +26,15 @@ def _plain(line: int, value: Any) -> Iterator[Entry]:
     yield from_fields(line, {field: values[at] for field, at in columns(list(value)).items()})
 
 
+def _shard(line: int, value: Any) -> Iterator[Entry]:
+    return shards.entries(line, value) if shards.is_shard(value) else _plain(line, value)
+
+
 Convert = Callable[[int, Any], Iterable[Entry]]
 
 # The keys under which an object may hold its list, each with what turns an element into entries.
 LISTS: dict[str, Convert] = dict.fromkeys(("files", "sources", "urls", "entries", "items", "data"), _plain)
+LISTS["shards"] = _shard
 
 
 def entries(text: Text) -> Iterator[Entry]:
@@ -67,15 +72,22 @@ def _array(scanner: _Scanner, convert: Convert) -> Iterator[Entry]:
 
 def _wrapper(scanner: _Scanner) -> Iterator[Entry]:
     line, found, has_url = scanner.line, False, False
+    is_index, version = False, None
     for _ in scanner.members("{}"):
         key = str(scanner.value())
         convert, has_url = LISTS.get(key.strip().lower()), has_url or field_of(key) == "url"
         scanner.take(":")
         if convert and scanner.peek() == "[":
             found = True
-            yield from _array(scanner, convert)
+            for entry in _array(scanner, convert):
+                is_index |= entry.shard
+                yield entry
+        elif key == "version":
+            version = scanner.value()
         else:
             scanner.value()
+    if is_index:
+        shards.check_version(version)
     if not found and has_url:
         raise scanner.text.error("the entry has a comma before its }, or is longer than 64 KiB", line)
     if not found:

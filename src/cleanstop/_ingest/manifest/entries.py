@@ -34,6 +34,9 @@ class Entry(NamedTuple):
     mirrors: tuple[str, ...] = ()
     became: tuple[str, str] | None = None  # "decompressed" or "extracted", and the name that this gave
     exact: bool = False  # we wrote it, so odd characters are no sign of a wrong encoding
+    shard: bool = False  # of an MDS index, so by default it lies beside the manifest
+    inside: tuple[str | None, int] | None = None  # the checksum and size of what it decompresses to
+    last: bool = False  # an index, to be fetched after the rest
 
 
 @lru_cache(256)

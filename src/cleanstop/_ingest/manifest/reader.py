@@ -4,68 +4,105 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
 
 from ..._core.errors import ManifestError, SourceError
+from ..._policies.retry import RetryPolicy
+from ..._stores.http_session import UserHeaders
 from ..._stores.urls import HttpUrl, local_path, redact, scheme_of
 from ...fs._locks import patiently
 from ...fs._target import StrPath
 from .. import braces, names
+from ..options import Options
 from ..source import Source
 from . import forms
 from .entries import Entry
+from .origin import Origin
+from .shards import INDEX
 from .text import Text
 
 _CLOUDS = ("s3", "gs", "az")
 _PLAIN_ORIGIN = re.compile(r"https?://[a-zA-Z0-9.-]+")
 
 
-def read_manifest(path: StrPath, *, base_url: StrPath | None = None) -> list[Source]:
-    """The sources that the file ``path`` lists. Its form is recognised from its content.
+def read_manifest(
+    path: StrPath,
+    *,
+    base_url: StrPath | None = None,
+    retry: RetryPolicy | None = None,
+    headers: UserHeaders | None = None,
+    store_options: Mapping[str, Any] | None = None,
+) -> list[Source]:
+    """The sources that the file or URL ``path`` lists. Its form is recognised from its content.
 
-    It may be a URL a line, the output of ``sha256sum`` or its kin, a pooch registry, CSV, TSV, JSON or JSON Lines.
-    Relative entries resolve against ``base_url`` and keep their folders. Without it they stay relative: to the
-    ``base_url`` of the run if it has one, else to the current directory.
+    It may be a URL a line, the output of ``sha256sum`` or its kin, a pooch registry, CSV, TSV, JSON, JSON Lines or an
+    MDS index, which is itself the last source. Relative entries resolve against ``base_url`` and keep their folders.
+    For a URL or an MDS index that defaults to the folder it is in. Otherwise they stay relative: to the ``base_url``
+    of the run if it has one, else to the current directory. The other keywords serve only to read a URL.
 
     Raises ``ManifestError`` with the file, the line and the cause. It blocks; under ``run_in_thread`` it stops at
     the next line when cancelled.
     """
-    return [source for _, source in read(os.fsdecode(path), base_url)]
+    options = Options(retry=retry, headers=headers, store_options=store_options)
+    return [source for _, source in read(os.fsdecode(path), base_url, options=options)]
 
 
-def read(name: str, base_url: StrPath | None, file: IO[bytes] | None = None) -> Iterator[tuple[Entry, Source]]:
+def read(
+    name: str, base_url: StrPath | None, file: IO[bytes] | None = None, options: Options | None = None
+) -> Iterator[tuple[Entry, Source]]:
     """Each source once, with its entry. Reads ``file`` if given, and else opens ``name``."""
     base = None if base_url is None else os.fsdecode(base_url) if isinstance(base_url, os.PathLike) else str(base_url)
     if base is not None and not scheme_of(base):
         base = os.path.abspath(base)  # so that a run with the same base does not join it on again
     try:
         if file is not None:
-            yield from _sources(Text(file, name), base)
+            yield from _sources(Origin(file, None), name, base)
         elif scheme_of(name) not in ("", "file"):
-            raise ManifestError(f"cannot read {redact(name)}: a manifest must be a local file; download it first")
+            from . import remote
+
+            origin = Origin(remote.opened(name, options or Options()), name)
+            yield from _sources(origin, redact(name), base or remote.folder_of(name))
         else:
-            with patiently(lambda: open(name, "rb")) as opened:
-                yield from _sources(Text(opened, name), base)
+            path = local_path(name)
+            with patiently(lambda: open(path, "rb")) as opened:
+                lasting = os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/"))
+                yield from _sources(Origin(opened, os.path.abspath(path) if lasting else None), name, base)
     except OSError as error:
-        raise ManifestError(f"cannot read {name}: {error.strerror or error}") from error
+        raise ManifestError(f"cannot read {redact(name)}: {error.strerror or error}") from error
 
 
-def _sources(text: Text, base: str | None) -> Iterator[tuple[Entry, Source]]:
-    taken, empty = names.Names(), True
+def _sources(origin: Origin, name: str, base: str | None) -> Iterator[tuple[Entry, Source]]:
+    text, taken, empty, is_index = Text(origin, name), names.Names(), True, False
     for entry in forms.entries(text):
-        empty = False
-        try:
-            source = _claimed(_source(entry, base), base, taken)
-        except ValueError as error:
-            raise text.error(error, entry.line) from None
-        except SourceError as error:  # its advice is for those who write code
-            cause = str(error).rpartition(". Give ")[0] or str(error)
-            raise text.error(f"{cause}. List each file once, with a path of its own", entry.line) from None
+        empty, is_index = False, is_index or entry.shard
+        home = base or origin.folder if entry.shard else base
+        with _blaming(text, entry.line):
+            given = _source(entry, home)
+            places = (given.url, *given.mirrors) if entry.url else given.mirrors
+            if origin.is_remote and any(scheme_of(place) in ("", "file") for place in places):
+                raise ValueError("a manifest from a server may not name local files; if you trust it, download it")
+            source = _claimed(given, home, taken)
         if source is not None:
             yield entry, source
+    if is_index:
+        with _blaming(text, text.line):
+            taken.claim(INDEX, index := origin.as_index())
+        yield Entry(text.line, None, INDEX, index.checksum, index.size, last=True), index
     if empty and not text.may_be_empty:
         raise text.error("it lists no sources")
+
+
+@contextmanager
+def _blaming(text: Text, line: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise text.error(error, line) from None
+    except SourceError as error:  # its advice is for those who write code
+        cause = str(error).rpartition(". Give ")[0] or str(error)
+        raise text.error(f"{cause}. List each file once, with a path of its own", line) from None
 
 
 def _source(entry: Entry, base: str | None) -> Source:
@@ -77,7 +114,7 @@ def _source(entry: Entry, base: str | None) -> Source:
     path = None if entry.path is None else _safe(entry.path)
     url = entry.url or names.url_for(base, (entry.path or "").removeprefix("./"))
     source = Source(url, path, size=entry.size, mirrors=entry.mirrors)
-    source._set(checksum=entry.checksum, _literal=entry.url is None and base is None)
+    source._set(checksum=entry.checksum, _literal=entry.url is None and base is None, _last=entry.last)
     source = names.resolve(source, base)
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)

@@ -31,6 +31,7 @@ class Record:
     sha256: str  # bare hex
     mirrors: tuple[str, ...] = ()
     shape: Shape | None = None
+    last: bool = False
 
 
 def encode(records: Iterable[Record]) -> Iterator[bytes]:
@@ -44,6 +45,8 @@ def encode(records: Iterable[Record]) -> Iterator[bytes]:
             fields["mirrors"] = record.mirrors
         if (shape := record.shape) is not None and (shape.archive or shape.codec):
             fields["extracted" if shape.archive else "decompressed"] = shape.name
+        if record.last:
+            fields["last"] = True
         yield _line(fields)
 
 
@@ -82,5 +85,6 @@ def _entry(line: int, fields: Any) -> Entry:
         line, {key: fields[key] for key in ("url", "path", "size", "sha256", "mirrors") if key in fields}
     )
     became = [(how, safe_name(str(fields[how]))) for how in ("extracted", "decompressed") if how in fields]
+    entry = entry._replace(last=fields.get("last") is True)
     # Spaces at the ends of these are part of the name.
     return entry._replace(url=fields.get("url"), path=fields["path"], became=became[0] if became else None, exact=True)

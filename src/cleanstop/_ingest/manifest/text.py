@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from ..._core.errors import ManifestError
 from ..._core.stop import check_cancelled
@@ -31,10 +31,14 @@ _INVISIBLE = "\ufeff\u200b\x1a"  # left by joining files, by copying from a page
 _FILLER = re.compile(r'(?:[\s,;|]|"")*+')
 
 
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
 class Text:
     """``line`` is the number of the line last handed out. ``name`` is the file's, for errors."""
 
-    def __init__(self, file: IO[bytes], name: str) -> None:
+    def __init__(self, file: Readable, name: str) -> None:
         self.name = name
         self.line = 0
         self.may_be_empty = False
@@ -107,7 +111,7 @@ def _encoding(start: bytes) -> str:
 class _Rejoined(io.RawIOBase):
     """A file with its first bytes put back, since a pipe cannot seek. Closing it leaves the file open."""
 
-    def __init__(self, start: bytes, file: IO[bytes]) -> None:
+    def __init__(self, start: bytes, file: Readable) -> None:
         self._start = start
         self._file = file
 

@@ -1,0 +1,33 @@
+"""``cleanstop merge-index``."""
+
+from __future__ import annotations
+
+import click
+
+from .._core.units import plural
+from .._stores.urls import redact
+from . import options, output
+from .running import run
+from .signals import Stopped
+
+
+@click.command("merge-index", short_help="Join the indexes of an MDS dataset's partitions.")
+@click.argument("root", metavar="ROOT")
+@click.argument("indexes", metavar="[INDEX]...", nargs=-1)
+@click.option("-q", "--quiet", is_flag=True, help="No summary.")
+def merge_index(root: str, indexes: tuple[str, ...], quiet: bool) -> int:
+    """Write ROOT/index.json from every index.json beneath ROOT, a folder or a cloud prefix, in natural order.
+
+    If any INDEX is given, only those are merged, in that order. Shards are not touched.
+    """
+    from ..mds import merge_index as merge
+
+    try:
+        with options.usage_errors():
+            merged = run(lambda: merge(indexes, root) if indexes else merge(root))
+    except Stopped as stop:
+        output.say(f"{stop}.")
+        return stop.status
+    if not quiet:
+        output.say(f"Merged {plural(len(merged['shards']), 'shard')} into the index.json of {redact(root)}.")
+    return 0

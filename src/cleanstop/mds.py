@@ -1,0 +1,263 @@
+"""Datasets in MosaicML Streaming's MDS format. To fetch one, give its ``index.json`` to ``read_manifest``."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, overload
+from urllib.parse import unquote
+
+import anyio
+
+from ._core import units
+from ._core.errors import ManifestError, SourceError
+from ._core.stop import check_cancelled
+from ._core.tasks import reraise, task_group
+from ._core.threads import run_in_thread
+from ._ingest import names
+from ._ingest.api import upload
+from ._ingest.context import Context
+from ._ingest.manifest import remote, shards
+from ._ingest.manifest.shards import INDEX
+from ._ingest.options import Options
+from ._ingest.plan import Expander
+from ._ingest.source import Source
+from ._policies.retry import RetryPolicy
+from ._stores import cloud
+from ._stores.http_session import UserHeaders
+from ._stores.local import list_folder
+from ._stores.urls import local_path, redact, scheme_of
+from ._temp.api import atomic_write, temp_dir
+from .fs import sync as fs
+from .fs._target import StrPath
+
+__all__ = ["merge_index"]
+
+_Location: TypeAlias = StrPath | tuple[StrPath, StrPath | None]
+
+
+class _Place(NamedTuple):
+    local: str | None
+    remote: str | None
+
+
+class _Partition(NamedTuple):
+    folder: str  # below the root, ending in "/"
+    location: str  # of its index
+
+
+@overload
+async def merge_index(
+    index_file_urls: Iterable[_Location],
+    out: _Location,
+    keep_local: bool = True,
+    download_timeout: float | None = 60,
+    *,
+    concurrency: int = 16,
+    retry: RetryPolicy | None = None,
+    headers: UserHeaders | None = None,
+    store_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]: ...
+@overload
+async def merge_index(
+    out: _Location,
+    keep_local: bool = True,
+    download_timeout: float | None = 60,
+    *,
+    concurrency: int = 16,
+    retry: RetryPolicy | None = None,
+    headers: UserHeaders | None = None,
+    store_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]: ...
+async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
+    """Join the indexes of a dataset's partitions into ``index.json`` in the folder ``out``, and return it.
+
+    With ``index_file_urls``, those are merged in the order given. Without, every ``index.json`` beneath ``out`` is,
+    in natural order. Each location is a path, a URL or a ``(local, remote)`` pair. ``keep_local=False`` leaves no
+    local copy of the merged index. ``download_timeout`` is the seconds for reading one index, retries included.
+
+    Shards are never touched. After an error or a cancellation each ``index.json`` is the old one or the whole new
+    one, and no temp file or connection is left.
+    """
+    listed = "index_file_urls" in keywords or (bool(args) and "out" in keywords)
+    if listed or (len(args) > 1 and isinstance(args[1], str | os.PathLike | tuple | list)):
+        return await _merge(*args, **keywords)
+    return await _merge(None, *args, **keywords)
+
+
+async def _merge(
+    index_file_urls: Iterable[_Location] | None,
+    out: _Location,
+    keep_local: bool = True,
+    download_timeout: float | None = 60,
+    *,
+    concurrency: int = 16,
+    retry: RetryPolicy | None = None,
+    headers: UserHeaders | None = None,
+    store_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    options = Options.among(locals())
+    if download_timeout is not None:
+        units.positive(download_timeout, "download_timeout")
+    if isinstance(index_file_urls, str | os.PathLike):
+        raise TypeError("index_file_urls must be a list of locations; to search a folder, give only out")
+    root = await run_in_thread(_place, out, "out")
+    if index_file_urls is None:
+        partitions = await _search(root, options)
+    else:
+        partitions = await run_in_thread(_given, index_file_urls, root)
+    contents = await _read_all(partitions, options, download_timeout)
+    merged = await run_in_thread(_joined, partitions, contents)
+    data = await run_in_thread(lambda: json.dumps(merged, sort_keys=True).encode())
+    if root.remote is not None:  # first, since it is the likelier to fail
+        await _send(data, _below(root.remote, INDEX), options)
+    if root.local is not None and keep_local:
+        await run_in_thread(os.makedirs, root.local, exist_ok=True)
+        async with atomic_write(os.path.join(root.local, INDEX)) as file:
+            await file.write(data)
+    elif root.local is not None and root.local != root.remote:
+        await run_in_thread(fs.remove, os.path.join(root.local, INDEX), missing_ok=True)
+    return merged
+
+
+def _place(given: Any, name: str) -> _Place:
+    """Paths become absolute. Blocks."""
+    pair = isinstance(given, tuple | list)
+    if pair and len(given) != 2:
+        raise ValueError(f"{name} must be a path, a URL or a (local, remote) pair, not {len(given)} locations")
+    first, second = given if pair else (given, None)
+    one, other = _absolute(first, name), None if second is None else _absolute(second, name)
+    if not scheme_of(one):
+        return _Place(one, other)
+    if other is not None:
+        raise ValueError(f"a pair in {name} must be (local, remote), but it begins with {redact(one)}")
+    return _Place(None, one)
+
+
+def _absolute(given: Any, name: str) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"{name} takes paths, URLs and (local, remote) pairs, not {type(given).__name__}")
+    if not (text := os.fsdecode(given)):
+        raise ValueError(f"{name} holds an empty location; the current directory is '.'")
+    return os.path.abspath(local_path(text)) if scheme_of(text) in ("", "file") else text
+
+
+def _below(folder: str, name: str) -> str:
+    return names.resolve(Source(names.url_for(folder, name)), folder).url
+
+
+async def _search(root: _Place, options: Options) -> list[_Partition]:
+    """The remote side comes first: each machine's local folder may hold only the partitions that it wrote."""
+    places = [place for place in (root.remote, root.local) if place and scheme_of(place) in ("", *cloud.SCHEMES)]
+    if not places:
+        raise ValueError(f"{redact(root.remote or '')} cannot be searched; name its indexes with index_file_urls")
+    for place in places:
+        found = await (_in_cloud(place, options) if scheme_of(place) else run_in_thread(_on_disk, place))
+        if found:
+            return sorted(found, key=_natural)
+    raise ManifestError(f"no folder beneath {' or '.join(places)} holds an {INDEX}. Give the partitions' parent.")
+
+
+def _on_disk(root: str) -> list[_Partition]:
+    files = list_folder(root, skip="") if os.path.isdir(root) else ()
+    return [_Partition(name.removesuffix(INDEX), file) for file, name, _ in files if name.endswith(f"/{INDEX}")]
+
+
+async def _in_cloud(root: str, options: Options) -> list[_Partition]:
+    prefix, context = Source(root.removesuffix("/") + "/"), Context(options, reraise)
+    try:
+        items = await Expander(options, lambda: "").listed(prefix, context)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await context.places.aclose()
+    found = []
+    for source, name, error, _ in items:
+        empty = isinstance(error, SourceError) and error.status == 404
+        if error is not None and not empty and (source is prefix or source.url.endswith(f"/{INDEX}")):
+            reraise(error)
+        if name is not None and name.endswith(f"/{INDEX}"):
+            found.append(_Partition(name.removesuffix(INDEX), source.url))
+    return found
+
+
+def _natural(partition: _Partition) -> tuple[list[list[Any]], str]:
+    parts = [re.split("([0-9]+)", part) for part in partition.folder.split("/")]
+    return [[int(run) if at % 2 else run for at, run in enumerate(part)] for part in parts], partition.folder
+
+
+def _given(locations: Iterable[_Location], root: _Place) -> list[_Partition]:
+    """Blocks."""
+    places = [_place(location, "index_file_urls") for location in locations]
+    if not places:
+        raise ValueError("index_file_urls is empty; give at least one index")
+    folders = [[_parts(side)[:-1] for side in place if side] for place in places]
+    tops = [_parts(side) for side in root if side]
+    # Partitions that lie elsewhere are taken to be bound for the root, laid out as they are now.
+    levels = zip(*(sides[0][:-1] for sides in folders), strict=False)
+    tops.append([level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)])
+    found: dict[str, _Partition] = {}
+    for place, sides in zip(places, folders, strict=True):
+        index = place.local if place.local and (not place.remote or os.path.isfile(place.local)) else place.remote
+        assert index is not None
+        below = next(side[len(top) :] for top in tops for side in sides if side[: len(top)] == top)
+        if below == sides[0]:  # on several hosts, with nothing in common
+            below = below[-1:]
+        if not below:
+            raise ValueError(f"{redact(index)} is in out itself; each partition needs a folder beneath it")
+        if (folder := "/".join(below) + "/") in found:
+            raise ValueError(f"{redact(found[folder].location)} and {redact(index)} are both the partition {folder}")
+        found[folder] = _Partition(folder, index)
+    return list(found.values())
+
+
+def _parts(location: str) -> list[str]:
+    host, path = names.split(location)
+    parts = [part for part in path.split("/") if part]
+    return [host, *(map(unquote, parts) if host.startswith("http") else parts)]
+
+
+async def _read_all(partitions: list[_Partition], options: Options, seconds: float | None) -> list[bytes]:
+    contents, waiting = [b""] * len(partitions), enumerate(partitions)
+
+    async def work() -> None:
+        for at, partition in waiting:
+            with anyio.move_on_after(seconds) as limit:
+                contents[at] = await remote.content(partition.location, options)
+            if limit.cancelled_caught:
+                label = redact(partition.location)
+                raise TimeoutError(f"{label} was not read in {seconds:g} s; give a longer download_timeout")
+
+    async with task_group() as group:
+        for _ in range(min(options.concurrency, len(partitions))):
+            group.start_soon(work)
+    await anyio.lowlevel.checkpoint()
+    return contents
+
+
+def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, Any]:
+    """Blocks."""
+    merged, folders = [], {partition.folder for partition in partitions}
+    for partition, content in zip(partitions, contents, strict=True):
+        check_cancelled()
+        try:
+            for shard in shards.parse(content):
+                shards.move(shard, partition.folder)
+                home = shard["raw_data"]["basename"].rpartition("/")[0] + "/"
+                if home == partition.folder or home not in folders:  # else an earlier merge copied it from there
+                    merged.append(shard)
+        except ValueError as error:
+            raise ManifestError(f"{redact(partition.location)} cannot be merged: {error}") from None
+    return {"version": shards.VERSION, "shards": merged}
+
+
+async def _send(data: bytes, url: str, options: Options) -> None:
+    async with temp_dir() as folder:
+        await run_in_thread((path := Path(folder, INDEX)).write_bytes, data)
+        given: dict[str, Any] = {name: getattr(options, name) for name in ("retry", "headers", "store_options")}
+        report = await upload(path, url, if_exists="overwrite", errors="continue", **given)
+    if report.failed and (error := report.failed[0].error) is not None:
+        reraise(error)
