@@ -7,14 +7,14 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import quote, unquote
 
 import anyio
 
 from .._core.errors import SourceError
 from .._core.signals import logger
 from .._core.threads import run_in_thread, run_to_completion
-from .._stores.urls import local_path, scheme_of
+from .._stores.outlets import Outlet
+from .._stores.urls import scheme_of
 from .._temp import blocking
 from ..fs import sync as fs
 from ..fs._target import StrPath
@@ -29,6 +29,7 @@ from .run import Task
 from .sending import Content, Sending
 from .source import Source
 from .transfer import Transfer
+from .upload_target import UploadTarget
 
 
 class Upload:
@@ -45,7 +46,7 @@ class Upload:
         if marker is not None and options.if_exists == "skip":
             raise ValueError('marker and if_exists="skip" exclude each other: it would vouch for unchecked files')
         self._options = options
-        self._local = scheme_of(self._url) in ("", "file")
+        self._destination: Destination | None = None  # for a local target
         self._items: list[Item] = []
         self._records: list[stored.Record] = []
         self._scratch = ExitStack()
@@ -58,33 +59,27 @@ class Upload:
         context.expect(len(self._items))
 
     def _plan(self) -> None:
-        """Find the files, and the ``_folder`` that their names are below."""
-        http = scheme_of(self._url) in ("http", "https")
-        address, mark, query = self._url.partition("?") if http else (self._url, "", "")
-        address = local_path(address).replace(os.sep, "/") if self._local else address
-        self._query, self._quoted, self._own_url = mark + query, http, None
         self._is_folder = os.path.isdir(self._source.url)
-        if (
-            self._is_folder
-            or address.endswith("/")
-            or (os.path.isdir(address) if self._local else address.count("/") < 3)
-        ):
-            self._folder = address.removesuffix("/") + "/"
-            items = Expander(self._options, lambda: address if self._local else "").items(self._source)
-            self._items = [item for item in items if item.name is None or item.name != self._marker]
-        else:
-            folder, slash, name = address.rpartition("/")
-            self._folder, self._own_url = folder + slash or "./", self._url
-            self._items = [Item(self._source, unquote(name) if http else name)]
-        if not os.path.exists(self._source.url):
-            self._items = [Item(self._source, None, SourceError(f"{self._source} is not there. Check the path."))]
-        if self._marker is not None and not self._is_folder and [i.name for i in self._items] in ([], [self._marker]):
-            raise ValueError(f"marker must not have the name of the file, {self._marker!r}")
+        self._target = UploadTarget(self._url, for_folder=self._is_folder)
+        self._items = self._files()
         if self._options.errors == "raise" and (doomed := next((item for item in self._items if item.error), None)):
             self._items = [doomed]
-        if self._local:
-            self._destination = Destination(self._folder, self._options)
+        if self._target.local:
+            self._destination = Destination(self._target.folder, self._options)
             self._destination.open()
+
+    def _files(self) -> list[Item]:
+        source, target = self._source, self._target
+        if not os.path.exists(source.url):
+            return [Item(source, None, SourceError(f"{source} is not there. Check the path."))]
+        if target.name is not None:
+            found = [Item(source, target.name)]
+        else:
+            found = list(Expander(self._options, lambda: target.folder if target.local else "").items(source))
+        files = [item for item in found if item.error or item.name != self._marker]  # a fetched folder has its marker
+        if not files and not self._is_folder:
+            raise ValueError(f"marker must not have the name of the file, {self._marker!r}")
+        return files
 
     async def items(self) -> AsyncGenerator[Item]:
         for item in self._items:
@@ -96,18 +91,16 @@ class Upload:
         assert item.name is not None
         return _Marker(self, item.name) if item.source._last else _Recorded(self, item.source, item.name)
 
-    def _url_of(self, name: str) -> str:
-        if self._own_url is not None and name != self._marker:
-            return self._own_url
-        return self._folder + (quote(name, errors="surrogateescape") if self._quoted else name) + self._query
+    def _outlet(self, name: str) -> Outlet:
+        headers = self._options.headers
+        return self._context.places.outlet(self._target.url_of(name), [headers] if headers else [])
 
     async def sender(self, source: Source, name: str) -> Task:
         context = self._context
-        if not self._local:
-            outlet = context.places.outlet(self._url_of(name), [self._options.headers] if self._options.headers else [])
+        if self._destination is None:
             # Over HTTP a look is a download, and a lone file's URL is mostly signed for PUT only.
-            look = self._is_folder or not self._quoted or self._options.if_exists != "update"
-            return Sending(context, source, Path(name), outlet, self._unmark, look=look)
+            look = self._is_folder or not self._target.http or self._options.if_exists != "update"
+            return Sending(context, source, Path(name), self._outlet(name), self._unmark, look=look)
         await (content := Content(source)).measure()
         known = source._but(checksum=content.checksum, size=content.size)
         transfer = Transfer(context, self._destination, known, name, names.Shape(name))
@@ -119,15 +112,17 @@ class Upload:
         async with self._unmarking:
             if self._unmarked or self._marker is None:
                 return
-            if self._local:
+            if self._destination is not None:
                 await run_in_thread(fs.remove, self._destination.path(self._marker), missing_ok=True)
             else:
-                secrets = [self._options.headers] if self._options.headers else []
                 try:
-                    await self._context.places.outlet(self._url_of(self._marker), secrets).remove()
+                    await self._outlet(self._marker).remove()
                 except SourceError as error:  # its checksums still give a mix away
                     logger.warning("an earlier marker could not be removed: %s", error)
             self._unmarked = True
+
+    def record(self, name: str, size: int, checksum: str) -> None:
+        self._records.append(stored.Record(None, name, size, checksum.partition(":")[2]))
 
     def write_marker(self) -> Source:
         """Blocks."""
@@ -144,7 +139,7 @@ class Upload:
 
     def _close(self, complete: bool) -> None:
         with self._scratch:
-            if hasattr(self, "_destination"):
+            if self._destination is not None:
                 self._destination.close(complete=complete)
 
 
@@ -158,9 +153,7 @@ class _Recorded:
     async def run(self) -> None:
         await self._send()
         if (result := self.result) is not None and result.checksum and result.size is not None:
-            self._upload._records.append(
-                stored.Record(None, self._name, result.size, result.checksum.partition(":")[2])
-            )
+            self._upload.record(self._name, result.size, result.checksum)
 
     async def _send(self) -> None:
         try:

@@ -22,6 +22,7 @@ SCHEMES = ("s3", "gs", "az")
 
 # obstore's default, 30 s for a whole body, would end every large transfer. Reads are watched by min_rate instead.
 _TIMEOUTS = {"read": timedelta(days=365), "write": timedelta(minutes=15)}
+_METADATA = re.compile(r"https?://[^/\s]+/(latest/(?:api/token|meta-data)|computeMetadata/|metadata/identity)")
 _ADVICE = {
     401: "Check the credentials.",
     403: "Check the credentials, and what they may do in this bucket.",
@@ -77,7 +78,7 @@ class Buckets:
         self._clients.clear()  # a client closes its connections when its last reference goes
 
 
-def _headline(error: BaseException) -> str:
+def _headline(error: BaseException | str) -> str:
     return scrub(" ".join(str(error).partition("\n\nDebug source:")[0].split()))[:400]
 
 
@@ -91,8 +92,11 @@ def translating(label: str) -> Iterator[None]:
 
 
 def translate(label: str, error: Exception) -> Exception:
-    text, headline = str(error), _headline(error)
-    if re.search(r"latest/(api/token|meta-data)|computeMetadata/|metadata/identity", text):
+    told = str(error).partition("\n\nDebug source:")[0]
+    headline, key = _headline(error), split(label)[1]
+    # What follows the request's URL, since a key may be long and may hold any word.
+    text = re.split(r" in [\d.]+\w?s\b.*? - ", told, maxsplit=1)[-1]
+    if (asked := _METADATA.search(told)) and asked[1] not in key:
         return SourceError(
             f"{label}: no credentials were found, and the machine's metadata service gave none. Set the store's "
             "usual environment variables, or store_options; a public bucket needs skip_signature=True."
@@ -107,8 +111,8 @@ def translate(label: str, error: Exception) -> Exception:
         return SourceError(f"{cause}. {_ADVICE.get(status, headline)}", status)
     if isinstance(error, FileNotFoundError):
         return SourceError(f"{label} was not found. {_ADVICE[404]}", 404)
-    if "InvalidCertificate" in text:
+    if "InvalidCertificate(" in str(error):
         return SourceError(f"{label}: the store's certificate is not trusted. Point SSL_CERT_FILE at its authority.")
-    if re.search("HTTP error|response body|InternalError|SlowDown", headline) and "builder error" not in headline:
-        return Hiccup(f"{label}: the connection failed ({headline.rpartition(' - ')[2]})")
+    if re.search("HTTP error|response body|InternalError|SlowDown", text) and "builder error" not in text:
+        return Hiccup(f"{label}: the connection failed ({_headline(text)})")
     return SourceError(f"{label}: {headline}")

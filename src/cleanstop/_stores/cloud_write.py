@@ -125,7 +125,7 @@ class CloudOutlet:
             with orphans.reading_errors(self._translate):
                 await self._store(complete)
         except BaseException as error:
-            refused = isinstance(error, SourceError | Hiccup) and error.status and not orphans.known and not abortable
+            refused = _is_refusal(error) and not orphans.known and not abortable  # so none was begun
             if asked and not self.stored and not refused:
                 with anyio.CancelScope(shield=True):
                     if not (abortable and await _abort(writer, orphans)):
@@ -137,6 +137,11 @@ class CloudOutlet:
         if isinstance(ours, SourceError) and ours.status == 404 and "uploadId=" in str(error):
             return Hiccup(f"{self.label}: the store no longer knows this upload")  # or its last reply was lost
         return ours
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """After a server's or a gateway's own failure, the request may have had its effect."""
+    return isinstance(error, SourceError | Hiccup) and error.status not in (None, 500, 502, 504)
 
 
 async def _abort(writer: Any, orphans: Orphans) -> bool:

@@ -1,0 +1,47 @@
+import os
+import uuid
+
+import pytest
+from support.cloud import large
+from support.cloud_proxy import proxying
+from support.cloud_servers import Bucket, seaweedfs
+from support.ingestion import QUICK
+
+
+@pytest.fixture(autouse=True)
+def _no_real_account(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("weed")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port):
+    bucket = Bucket(s3_port, uuid.uuid4().hex)
+    bucket.call("PUT")
+    return bucket
+
+
+@pytest.fixture
+def proxy(s3_port):
+    with proxying(s3_port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def via(bucket, proxy):
+    """The keywords for a run through the proxy."""
+    return {"store_options": bucket.options(proxy.port), "retry": QUICK}
+
+
+@pytest.fixture
+def big(tmp_path):
+    (path := tmp_path / "big").write_bytes(large())
+    return path
