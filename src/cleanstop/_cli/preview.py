@@ -4,42 +4,53 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .._core.errors import SourceError
 from .._core.units import format_size, plural
 from .._ingest import names
 from .._ingest.options import Options
-from .._ingest.plan import Expander, Item
+from .._ingest.plan import Expander, Item, Share, is_prefix
 from .._ingest.source import Source
 from .._stores.urls import local_path, scheme_of
 from . import output
 
 
 def preview(sources: Iterable[Source], dest: str, options: Options, *, as_json: bool, quiet: bool) -> int:
-    expander = Expander(options, lambda: dest)
-    files = failed = unsized = size = 0
-    for source in sources:
-        for item in expander.items(expander.resolve(source)):
-            error = item.error or _absence(item)
-            path = str(Path(dest, names.shape(item.name, options).name)) if item.name else None
-            if error is None:
-                files, size, unsized = files + 1, size + (item.size or 0), unsized + (item.size is None)
-            else:
-                failed += 1
-                output.complain(error, str(item.source))
-            if as_json:
-                record = {"source": str(item.source), "path": path, "status": "failed" if error else "planned"}
-                known = {"size": item.size, "checksum": item.source.checksum, "attempts": 0}
-                output.emit(json.dumps({**record, **known, "error": error and output.explain(error)}))
-            elif error is None:
-                output.emit(f"{path} <- {item.source}")
+    files = failed = unsized = size = unlisted = 0
+    for item in _planned(sources, dest, options):
+        error = item.error or _absence(item)
+        path = str(Path(dest, names.shape(item.name, options).name)) if item.name else None
+        status = "failed" if error else "planned" if path else "unlisted"
+        if error is not None:
+            failed += 1
+            output.complain(error, str(item.source))
+        elif path is None:
+            unlisted += 1
+        else:
+            files, size, unsized = files + 1, size + (item.size or 0), unsized + (item.size is None)
+        if as_json:
+            record = {"source": str(item.source), "path": path, "status": status}
+            known = {"size": item.size, "checksum": item.source.checksum, "attempts": 0}
+            output.emit(json.dumps({**record, **known, "error": error and output.explain(error)}))
+        elif error is None:
+            output.emit(f"{path or Path(dest, item.source.path or '', '*')} <- {item.source}")
     if not quiet:
         amount = f" ({'at least ' if unsized else ''}{format_size(size)})" if size else ""
         trouble = f"; {failed:,} would fail" if failed else ""
+        trouble += f"; {unlisted:,} cloud prefix{'es' * (unlisted > 1)} not listed" if unlisted else ""
         output.say(f"Planned {plural(files, 'file')}{amount} for {dest}{trouble}. Nothing was fetched or written.")
     return 1 if failed else 0
+
+
+def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator[Item]:
+    """This rank's files. A prefix stands for itself, with no name."""
+    expander, share = Expander(options, lambda: dest), Share(options)
+    items, later = expander.up_front(sources)
+    yield from share.of(items)
+    for source in later:
+        yield from [Item(source, None)] if is_prefix(source) else filter(share.takes, expander.items(source))
 
 
 def _absence(item: Item) -> SourceError | None:

@@ -4,27 +4,51 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import TYPE_CHECKING
 
 from .._core.units import format_size, plural
-from . import output
+from . import options, output
 
 if TYPE_CHECKING:
     from cleanstop import Report, Result
 
     from .._ingest.options import Options
+    from .._ingest.run import Run
 
 
 class Results:
     """Prints each result once: failures always, the rest as the flags ask."""
 
-    def __init__(self, options: Options, *, as_json: bool, verbose: bool) -> None:
+    def __init__(self, options: Options, *, as_json: bool, verbose: bool, verb: str = "Fetched") -> None:
         self.report: Report | None = None
+        self._verb = verb
         self._options = options
         self._as_json = as_json
         self._verbose = verbose
         self._shown: set[int] = set()
         self._started = time.monotonic()
+
+    async def follow(self, start: Callable[[], AbstractAsyncContextManager[Run]]) -> bool:
+        """Start a run and print its results. True if all went well."""
+        async with AsyncExitStack() as stack:
+            stack.callback(self.show_rest)
+            with options.usage_errors():
+                files = await stack.enter_async_context(start())
+            self.report = files.report
+            async for result in files:
+                self.show(result)
+        return files.report.ok
+
+    def explain_stop(self, error: Exception, dest: str, *, several: bool, quiet: bool, more: str = "") -> None:
+        """The closing lines of a run that ``error`` cut short."""
+        if isinstance(error, output.OutputError) or not (self.report and self.report.failed):
+            output.complain(error)
+        elif several and not quiet:
+            output.say("Stopped at the first failure; --keep-going goes on with the other files.")
+        if not quiet:
+            output.say(self.kept(dest) + more)
 
     def show(self, result: Result) -> None:
         if id(result) in self._shown:  # the report keeps every result alive, so no id comes twice
@@ -48,7 +72,7 @@ class Results:
         report, elapsed = self.report, time.monotonic() - self._started
         if self._options.all_or_nothing and not report.ok:
             return f"{plural(len(report.failed), 'file')} failed. {self.kept(dest)}"
-        parts = [f"Fetched {plural(len(report.done), 'file')} ({format_size(report.bytes)}) into {dest}"]
+        parts = [f"{self._verb} {plural(len(report.done), 'file')} ({format_size(report.bytes)}) into {dest}"]
         parts[0] += f" in {elapsed:.1f} s"
         if report.skipped:
             parts.append(f"{len(report.skipped):,} already there")

@@ -33,7 +33,7 @@ class Context:
         self.limiter = RateLimiter(rate, burst=rate / 10) if rate else None
         self.tally = Tally() if options.progress else None
         self.listening = options.progress or options.on_event is not None
-        self._abort = abort
+        self.abort = abort
         self._not_before: dict[str | None, float] = {}  # by host
 
     def store(self, source: Source, location: str, name: str) -> Store:
@@ -66,5 +66,5 @@ class Context:
             try:
                 await call_hook(self.options.on_event, event)
             except Exception as error:
-                self._abort(error)
+                self.abort(error)
                 await anyio.lowlevel.checkpoint()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import aclosing
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -58,7 +58,7 @@ class Plan:
         self._options = options
         self._destination = destination
         self._expander = Expander(options, lambda: destination.root)
-        self._turns = cycle(range(options.world_size))
+        self._share = Share(options)
 
     async def items(self, context: Context) -> AsyncGenerator[Item]:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
@@ -77,7 +77,7 @@ class Plan:
                     ):
                         yield item
                     continue
-                items = filter(self._is_ours, self._expander.items(source))
+                items = filter(self._share.takes, self._expander.items(source))
                 if _is_local(source) or braces.is_range(source):
                     while batch := await run_in_thread(list, islice(items, _BATCH)):
                         for item in batch:
@@ -87,33 +87,19 @@ class Plan:
                         yield item
 
     def _whole(self, context: Context) -> list[Item | Source]:
-        """A long range and a prefix stay sources, after the rest."""
-        items: list[Item] = []
-        later: list[Source] = []
-        for given in self._sources:
-            check_cancelled()
-            source = self._expander.resolve(given)
-            if is_prefix(source) or _is_long_range(source):
-                later.append(source)
-            else:
-                items += self._expander.items(source)
-        if self._options.world_size > 1:
-            later.sort(key=lambda source: source.url)
-        context.expect(sum(braces.count(each) for each in later if not is_prefix(each)) // self._options.world_size)
-        return [*self._checked(context, items), *later]
+        items, later = self._expander.up_front(self._sources)
+        ours = self._checked(context, items)
+        context.expect(self._share.among_next(sum(braces.count(each) for each in later if not is_prefix(each))))
+        return [*ours, *later]
 
     def _checked(self, context: Context, items: list[Item]) -> list[Item]:
         """This rank's share; or, if the run is bound to stop, only the item that will stop it."""
         stops = self._options.errors == "raise"
         if stops and (doomed := next((item for item in items if item.error), None)):
             return [doomed]
-        if self._options.world_size > 1:  # by name, so that nodes agree even if their lists are in another order
-            items = list(filter(self._is_ours, sorted(items, key=lambda item: item.name or item.source.url)))
+        items = self._share.of(items)
         context.expect(len(items))
         return [doomed] if stops and (doomed := self._too_big(items)) else items
-
-    def _is_ours(self, item: Item) -> bool:
-        return next(self._turns) == self._options.rank
 
     def _too_big(self, items: list[Item]) -> Item | None:
         destination = self._destination
@@ -136,6 +122,29 @@ class Plan:
         return None
 
 
+class Share:
+    """Deals files out to the ranks in turn."""
+
+    def __init__(self, options: Options) -> None:
+        self._rank, self._ranks = options.rank, options.world_size
+        self._dealt = 0
+
+    def takes(self, item: Item) -> bool:
+        if item.error is not None:  # perhaps only here, as when a listing fails: no other rank would report it
+            return True
+        self._dealt += 1
+        return (self._dealt - 1) % self._ranks == self._rank
+
+    def of(self, items: list[Item]) -> list[Item]:
+        """By name, so that nodes agree even if their lists are in another order."""
+        if self._ranks == 1:
+            return items
+        return list(filter(self.takes, sorted(items, key=lambda item: item.name or "")))
+
+    def among_next(self, files: int) -> int:
+        return len(range((self._rank - self._dealt) % self._ranks, files, self._ranks))
+
+
 class Expander:
     """Gives each source its files and each file a name of its own. ``dest()`` is left out of local folders."""
 
@@ -149,6 +158,21 @@ class Expander:
         if source._literal and base_url is not None:
             source = source._but(url=names.url_for(base_url, source.url), _literal=False)
         return names.resolve(source, base_url)
+
+    def up_front(self, sources: Iterable[Any]) -> tuple[list[Item], list[Source]]:
+        """The files of a collection, but for long ranges and prefixes, which stay sources. Blocks."""
+        items: list[Item] = []
+        later: list[Source] = []
+        for given in sources:
+            check_cancelled()
+            source = self.resolve(given)
+            if is_prefix(source) or _is_long_range(source):
+                later.append(source)
+            else:
+                items += self.items(source)
+        if self._options.world_size > 1:
+            later.sort(key=lambda source: (is_prefix(source), source.url, source.path or ""))
+        return items, later
 
     def items(self, source: Source) -> Iterator[Item]:
         """The files that a resolved source stands for. Blocks if it is local; never uses the network."""

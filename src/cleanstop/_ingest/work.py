@@ -11,6 +11,7 @@ from .context import Context
 from .destination import Destination
 from .options import Options
 from .plan import Item, Plan, Sources
+from .run import Task
 from .transfer import Transfer
 
 
@@ -26,7 +27,7 @@ class Ingestion:
     def items(self) -> AsyncGenerator[Item]:
         return self._plan.items(self._context)
 
-    def task(self, context: Context, item: Item) -> Transfer:
+    def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
         return Transfer(context, self._destination, item.source, item.name, names.shape(item.name, context.options))
 
@@ -52,7 +53,7 @@ class Download(Ingestion):
         self._context.expect(1)
         yield self._item
 
-    def task(self, context: Context, item: Item) -> Transfer:
+    def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
         options = context.options
         if not (options.decompress or options.extract):

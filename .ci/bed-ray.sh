@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# The tests on a two-node Ray cluster. Arguments go to pytest.
+set -euo pipefail
+source .ci/lib.sh
+
+need ip iproute2
+need unshare util-linux
+
+home="$CACHE/ray"
+if [[ ! -e "$home/.complete" ]]; then
+    rm -rf "$home"
+    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --target "$home" ray
+    touch "$home/.complete"
+fi
+
+# Ray probes outside addresses to learn its own, so it gets a network with nothing but loopback.
+PYTHONPATH="$home" unshare -n sh -c 'ip link set lo up && exec "$@"' sh "$VENV/bin/python" -m pytest tests/ray "$@"

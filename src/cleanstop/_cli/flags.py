@@ -1,0 +1,61 @@
+"""The flags that ``fetch`` and ``upload`` share, and their way to the library's keywords."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import cleanstop
+
+from . import options, output
+
+jobs = click.option(
+    "-j", "--jobs", "concurrency", metavar="N", type=int, callback=options.count, help="Files at once.  [default: 16]"
+)
+header = click.option(
+    "-H",
+    "--header",
+    "headers",
+    metavar="'NAME: VALUE'",
+    multiple=True,
+    callback=options.headers,
+    help="Send this header to each URL's own origin. Repeatable.",
+)
+attempts = click.option(
+    "--attempts", metavar="N", type=int, callback=options.count, help="Tries for each file.  [default: 5]"
+)
+timeout = click.option(
+    "--timeout", metavar="SECONDS", type=float, callback=options.seconds, help="Limit for one file, retries included."
+)
+if_exists = click.option(
+    "--if-exists",
+    type=click.Choice(["update", "skip", "overwrite", "error"]),
+    help="What to do when a file is there already.  [default: update]",
+)
+keep_going = click.option("--keep-going", is_flag=True, help="Go on with the other files when one fails.")
+max_rate = click.option(
+    "--max-rate", metavar="SIZE", callback=options.rate, help="Bytes a second for the whole run, such as 5MB."
+)
+engine = click.option(
+    "--engine", type=click.Choice(["auto", "httpx", "aiohttp"]), help="The HTTP library.  [default: auto]"
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
+quiet = click.option("-q", "--quiet", is_flag=True, help="No progress bar and no summary.")
+verbose = click.option("-v", "--verbose", is_flag=True, help="Print each file and each retry.")
+
+
+def set_verbosity(quiet: bool, verbose: bool) -> None:
+    if quiet and verbose:
+        raise click.UsageError("give --quiet or --verbose, not both")
+    if verbose:
+        output.show_log()
+
+
+def keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """Without the flags that were left out, so that the library's defaults hold."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    given["errors"] = "continue" if given.pop("keep_going") else "raise"
+    if limits := {name: given.pop(name) for name in ("attempts", "timeout") if name in given}:
+        given["retry"] = cleanstop.retrying(**limits)
+    return given

@@ -1,0 +1,61 @@
+"""``cleanstop upload``."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+import cleanstop
+
+from . import flags, options, output
+from .results import Results
+from .running import run
+from .signals import Stopped
+
+
+@click.command(short_help="Send a file or a folder to a store, a URL or a path.")
+@click.argument("path")
+@click.argument("url")
+@click.option("--marker", metavar="NAME", help="Write a manifest of this name last, once every file is there.")
+@flags.jobs
+@flags.header
+@flags.attempts
+@flags.timeout
+@flags.if_exists
+@flags.keep_going
+@flags.max_rate
+@flags.engine
+@flags.as_json
+@flags.quiet
+@flags.verbose
+def upload(path: str, url: str, marker: str | None, as_json: bool, quiet: bool, verbose: bool, **given: Any) -> int:
+    """Send the file PATH, or the contents of the folder PATH, to URL.
+
+    URL is in a cloud store (s3://, gs://, az://), takes an HTTP PUT, or is a local path. Ctrl-C leaves no partial
+    object; run the same command again to send what is missing.
+    """
+    from .._ingest.options import Options
+    from .._ingest.run import running
+    from .._ingest.uploading import Upload
+    from .._stores.urls import redact
+
+    flags.set_verbosity(quiet, verbose)
+    if not (path and url):
+        raise click.UsageError("PATH and URL cannot be empty")
+    with options.usage_errors():
+        settings = Options(**flags.keywords(given), progress=output.wants_bar(quiet))
+        work = Upload(path, url, marker, settings)
+    results, shown = Results(settings, as_json=as_json, verbose=verbose, verb="Sent"), redact(url)
+    try:
+        ok = run(lambda: results.follow(lambda: running(work, settings, paced=True)))
+    except Stopped as stop:
+        output.say(f"{stop}. {results.kept(shown)}")
+        return stop.status
+    except (cleanstop.IngestError, output.OutputError) as error:
+        results.explain_stop(error, shown, several=os.path.isdir(path), quiet=quiet)
+        return 1
+    if not quiet:
+        output.say(results.summary(shown) + ("" if ok or marker is None else f" {marker} was not written."))
+    return 0 if ok else 1

@@ -1,0 +1,127 @@
+"""The actors of one run, as the driver sees them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import ray
+from ray.exceptions import RayActorError, RayError
+
+from .._core.errors import CleanstopError
+from .._core.signals import logger
+from .._core.tasks import REMOTE_GRACE, task_group
+from .._core.threads import entered_in_thread, run_in_thread, run_to_completion
+from .._core.units import size
+from .._ingest.options import Options
+from .._temp import blocking
+from ._ray_actor import Actor, sweep_here
+from ._ray_cluster import place
+from ._ray_quota import Ledger
+
+
+@dataclass
+class Worker:
+    actor: Any
+    node: str
+    files: int = 0
+    opened: bool = False
+    lost: bool = False
+
+
+class Crew:
+    """A worker on each of ``nodes``, which may repeat. ``options`` are those of one worker."""
+
+    def __init__(self, nodes: list[str], options: Options) -> None:
+        self._nodes = nodes
+        self._options = options
+        self._workers: list[Worker] = []
+        self._ledger: Any = None
+        self._free = anyio.Condition()
+
+    async def open(self, root: str, packed: bytes, *, listening: bool) -> None:
+        async def one(worker: Worker, probe: str) -> None:
+            try:
+                worker.opened = await worker.actor.open.remote(probe, packed, self._ledger, listening)
+            except RayActorError as error:
+                raise CleanstopError(
+                    f"A worker could not start on the Ray node {worker.node}. Is cleanstop installed there? {error}"
+                ) from error
+            if not worker.opened:
+                raise CleanstopError(
+                    f"{root} is not shared: the Ray node {worker.node} does not see what is written there. Mount it "
+                    "at the same path on every node, or give each node its own share with rank and world_size."
+                )
+
+        await run_in_thread(self._hire)
+        async with entered_in_thread(blocking.temp_dir(root)) as probe, task_group() as group:
+            for worker in self._workers:
+                group.start_soon(one, worker, os.fspath(probe))
+
+    def _hire(self) -> None:
+        if self._options.quota is not None:
+            self._ledger = place(Ledger, None).remote(size(self._options.quota, "quota"))
+        calls = 2 * self._options.concurrency + 1  # for each file a wait and a halt
+        for node in self._nodes:
+            self._workers.append(Worker(place(Actor, node, max_concurrency=calls).remote(), node))
+
+    @asynccontextmanager
+    async def free_worker(self) -> AsyncIterator[Worker | None]:
+        """A slot on the least busy worker, or None if all are lost. The block ends quietly if that one is lost."""
+        async with self._free:
+            while (worker := self._least_busy()) and worker.files >= self._options.concurrency:
+                await self._free.wait()
+            if worker is not None:
+                worker.files += 1
+        try:
+            yield worker
+        except RayActorError as error:
+            assert worker is not None
+            self._lose(worker, error)
+        finally:
+            if worker is not None:
+                worker.files -= 1
+            with anyio.CancelScope(shield=True):
+                async with self._free:
+                    self._free.notify_all()
+
+    def _least_busy(self) -> Worker | None:
+        return min((each for each in self._workers if not each.lost), key=lambda each: each.files, default=None)
+
+    def _lose(self, worker: Worker, error: Exception) -> None:
+        if not worker.lost:
+            worker.lost = True
+            logger.warning("a worker on the Ray node %s was lost: %s", worker.node, error)
+            ray.kill(worker.actor)  # it may only have been out of reach
+
+    async def close(self, root: str) -> set[str]:
+        """End every actor. Returns the folders that they made."""
+        made: set[str] = set()
+
+        async def one(worker: Worker) -> None:
+            try:
+                if worker.opened and not worker.lost:
+                    made.update(await worker.actor.close.remote())
+            except RayActorError as error:
+                self._lose(worker, error)
+
+        async def sweep(node: str) -> None:
+            task = await run_to_completion(place, sweep_here, node, or_elsewhere=False, max_retries=0)
+            with anyio.move_on_after(3 * REMOTE_GRACE), suppress(RayError):  # the node may be gone too
+                await task.remote(root)
+
+        try:
+            async with task_group() as group:
+                for worker in self._workers:
+                    group.start_soon(one, worker)
+            async with task_group() as group:
+                for node in {worker.node for worker in self._workers if worker.lost}:
+                    group.start_soon(sweep, node)
+        finally:
+            for actor in filter(None, [self._ledger, *(worker.actor for worker in self._workers)]):
+                await run_to_completion(ray.kill, actor)
+        return made

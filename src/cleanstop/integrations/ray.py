@@ -1,0 +1,59 @@
+"""``ingest`` on a Ray cluster. Needs ``cleanstop[ray]``, on the driver and on every node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._core.units import Size
+from .._ingest.options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
+from .._ingest.plan import Sources
+from .._ingest.report import Report
+from .._policies.retry import RetryPolicy
+from .._stores.http_session import UserHeaders
+from .._temp.space import MinFree
+from ..fs._target import StrPath
+from ._ray_work import spreading
+
+__all__ = ["ingest"]
+
+
+async def ingest(
+    sources: Sources,
+    dest: StrPath,
+    *,
+    address: str | None = None,
+    workers: int | None = None,
+    base_url: str | None = None,
+    concurrency: int = 16,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    errors: Errors = "raise",
+    keep_partial: bool = False,
+    decompress: bool = False,
+    extract: bool = False,
+    transform: Transform | None = None,
+    quota: Size | None = None,
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+    on_event: OnEvent | None = None,
+) -> Report:
+    """``cleanstop.ingest``, spread over a running Ray cluster. Every node must have ``dest`` at the same path.
+
+    There are ``workers`` actors, by default one on each node with CPUs, and each fetches ``concurrency`` files at
+    once. ``quota`` and ``max_rate`` are for the whole run, and ``on_event`` is called here. A lost worker's files go
+    to the others. There is no ``client``, since connections cannot be sent to another process, and no
+    ``all_or_nothing``, since a worker that is cut off could still write into what was published.
+
+    When cancelled, every live worker has removed its partial files before the cancellation leaves this call.
+    """
+    options = Options.among(locals())
+    async with spreading(sources, dest, options, address, workers, paced=False) as run:
+        return await run.wait()
