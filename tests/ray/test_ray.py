@@ -213,7 +213,8 @@ def test_a_signal_stops_the_command_cleanly(cluster, server, tmp_path):
         process.terminate()
         said = process.stderr.read()
     assert (stalled, process.returncode, os.listdir(tmp_path)) == (True, 143, [])
-    assert said == "Terminated. No file was finished, and nothing partial was kept.\n"
+    ours = [line for line in said.splitlines() if "network_util" not in line]  # Ray remarks on the missing network
+    assert ours == ["Terminated. No file was finished, and nothing partial was kept."]
 
 
 def test_an_address_where_nothing_listens_is_an_error_at_once(tmp_path):
