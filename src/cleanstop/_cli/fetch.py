@@ -76,6 +76,7 @@ def fetch(
     command again to fetch what is missing.
     """
     from .._ingest.options import Options
+    from .._ingest.run import Run
     from . import preview, recording
 
     flags.set_verbosity(quiet, verbose)
@@ -96,7 +97,7 @@ def fetch(
     results = Results(settings, as_json=as_json, verbose=verbose)
     bar = output.wants_bar(quiet)
     # These are loaded before the loop starts, while a signal can still end things at once.
-    start: Callable[[], AbstractAsyncContextManager[cleanstop.Run]]
+    start: Callable[[], AbstractAsyncContextManager[Run]]
     if ray is None:
         start = partial(cleanstop.ingesting, sources, dest, progress=bar, **keywords)
     else:

@@ -58,7 +58,8 @@ def _nodes(address: str | None) -> list[str]:
     return [node["NodeID"] for node in [node for node in alive if node["Resources"].get("CPU")] or alive]
 
 
-def place(code: Any, node: str | None, *, or_elsewhere: bool = True, **options: Any) -> Any:
+def place(code: Any, node: str | None, **options: Any) -> Any:
     """A class or function, ready for ``.remote()`` on ``node`` or on ours. It asks for no CPU, so it never queues."""
-    where = NodeAffinitySchedulingStrategy(node or ray.get_runtime_context().get_node_id(), soft=or_elsewhere)
+    # Given the choice, Ray may put two nodes' workers on one.
+    where = NodeAffinitySchedulingStrategy(node or ray.get_runtime_context().get_node_id(), soft=node is None)
     return ray.remote(code).options(num_cpus=0, scheduling_strategy=where, **options)

@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 
 from .._core.errors import CleanstopError
 from .._core.signals import logger
@@ -47,7 +47,7 @@ class Crew:
         async def one(worker: Worker, probe: str) -> None:
             try:
                 worker.opened = await worker.actor.open.remote(probe, packed, self._ledger, listening)
-            except RayActorError as error:
+            except (RayActorError, ActorUnschedulableError) as error:
                 raise CleanstopError(
                     f"A worker could not start on the Ray node {worker.node}. Is cleanstop installed there? {error}"
                 ) from error
@@ -110,7 +110,7 @@ class Crew:
                 self._lose(worker, error)
 
         async def sweep(node: str) -> None:
-            task = await run_to_completion(place, sweep_here, node, or_elsewhere=False, max_retries=0)
+            task = await run_to_completion(place, sweep_here, node, max_retries=0)
             with anyio.move_on_after(3 * REMOTE_GRACE), suppress(RayError):  # the node may be gone too
                 await task.remote(root)
 
