@@ -125,7 +125,20 @@ def small_disk(tmp_path_factory):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-@pytest.fixture(params=["httpx"])
+@pytest.fixture(params=["httpx", "aiohttp"])
 def engine(request):
     """Each value of `engine=` that HTTP tests run on."""
     return request.param
+
+
+@pytest.hookimpl(specname="pytest_collection_modifyitems")
+def pytest_leave_out_what_cannot_be(items):
+    """aiohttp does not run on trio, and no engine takes part when the client is the user's."""
+
+    def pointless(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        return given.get("engine") == "aiohttp" and (
+            given.get("loop_name") == "trio" or given.get("get_any", "own") != "own"
+        )
+
+    items[:] = [item for item in items if not pointless(item)]

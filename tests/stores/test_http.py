@@ -28,17 +28,9 @@ def interim(*heads):
         interim(b"100 Continue", b"102 Processing", b"103 Early Hints\r\nContent-Length: 3"),
         raw("203 Non-Authoritative Information", LENGTH, body=DATA),
         raw("200", "cOnTeNt-LeNgTh: \t 5000 ", "ETag:", "Last-Modified: never", body=DATA),
-        raw("200 OK", LENGTH, LENGTH, 'ETag: "a"', 'ETag: "b"', body=DATA),
-        raw("200 OK", "Content-Length: 5000, 5000", 'ETag: "é"', "X-Folded: a", " b", body=DATA),
         raw("200 OK", LENGTH, "Content-Range: rubbish", body=DATA),
         raw("200 OK", LENGTH, "Content-Range: bytes 0-99/5000", body=DATA),
         raw("206 Partial Content", LENGTH, "Content-Range: bytes 0-4999/5000", body=DATA),
-        raw(
-            "200 OK",
-            "Transfer-Encoding: Chunked",
-            "Content-Length: 3",
-            body=b"1388;a=b\r\n%s\r\n0\r\nX: y\r\n\r\n" % DATA,
-        ),
         Fault(raw=b"HTTP/1.0 200 OK\n\n" + DATA),
     ],
 )
@@ -47,6 +39,25 @@ async def test_an_unusual_reply_gives_the_file_in_one_request(get_any, server, r
     assert await get_any() == DATA
     assert ranges(server) == [None]
     assert server.requests[0].headers["accept-encoding"] == "identity"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        raw("200 OK", LENGTH, LENGTH, 'ETag: "a"', 'ETag: "b"', body=DATA),
+        raw("200 OK", "Content-Length: 5000, 5000", 'ETag: "é"', "X-Folded: a", " b", body=DATA),
+        raw(
+            "200 OK",
+            "Transfer-Encoding: Chunked",
+            "Content-Length: 3",
+            body=b"1388;a=b\r\n%s\r\n0\r\nX: y\r\n\r\n" % DATA,
+        ),
+    ],
+)
+async def test_a_reply_that_aiohttp_refuses_is_asked_for_again_through_httpx(get_any, server, reply):
+    server.always("f.bin", reply)
+    assert await get_any(retry=QUICK.replace(attempts=1)) == DATA
+    assert ranges(server) == [None] * (2 if get_any.options.get("engine") == "aiohttp" else 1)
 
 
 @pytest.mark.parametrize(

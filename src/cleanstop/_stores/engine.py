@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 from .._core.cancel import causes
 from .._core.errors import SourceError, describe
 from .base import Hiccup
-from .urls import HttpUrl, scrub
+from .urls import HttpUrl, redact, scrub
 
 if TYPE_CHECKING:
     import ssl
@@ -63,6 +63,13 @@ class Engine(Protocol):
     async def send(self, request: Request) -> Reply: ...
 
     async def aclose(self) -> None: ...
+
+
+def unusable_proxy(request: Request) -> SourceError:
+    return SourceError(
+        f"{request.label}: the proxy {redact(request.proxy or '')} cannot be used. Check HTTPS_PROXY, HTTP_PROXY and "
+        "ALL_PROXY; a SOCKS proxy needs `pip install httpx[socks]`."
+    )
 
 
 def network_error(request: Request, error: Exception, doing: str) -> Exception:

@@ -14,9 +14,8 @@ import httpcore  # noqa: F401  httpx would load it later, on the loop
 import httpx
 
 from .._core.errors import SourceError
-from .engine import Reply, Request, network_error
+from .engine import Reply, Request, network_error, unusable_proxy
 from .http_rules import refusal
-from .urls import redact
 
 _MAX_IDLE = 64
 
@@ -52,10 +51,7 @@ class HttpxEngine:
         try:
             transport = httpx.AsyncHTTPTransport(verify=request.tls or self._no_tls, proxy=request.proxy)
         except (ValueError, ImportError, httpx.InvalidURL):  # whose text may quote the proxy's credentials
-            raise SourceError(
-                f"{request.label}: the proxy {redact(request.proxy or '')} cannot be used. Check HTTPS_PROXY, "
-                "HTTP_PROXY and ALL_PROXY; a SOCKS proxy needs `pip install httpx[socks]`."
-            ) from None
+            raise unusable_proxy(request) from None
         self._all.add(transport)
         return transport
 

@@ -12,7 +12,8 @@ from urllib.parse import urljoin
 
 import anyio
 
-from .._core.errors import SourceError
+from .._core.cancel import native_task
+from .._core.errors import SourceError, requiring
 from .._core.tasks import call_hook
 from .._core.threads import run_in_thread
 from . import http_env
@@ -45,7 +46,7 @@ def checked_headers(headers: Any) -> dict[str, str]:
 class HttpSession:
     def __init__(self, client: object, engine: str) -> None:
         self._client = client
-        self._engine_name = engine
+        self._engine_name = _choose(engine)
         self._engine: Engine | None = None
         self._loading = anyio.Lock()
         self._routes: dict[Origin, str | None] = {}  # the proxy for each origin
@@ -115,10 +116,8 @@ class HttpSession:
 
     def _load(self, origin: Origin) -> None:
         if self._engine is None:
-            from .engine_httpx import ClientEngine, HttpxEngine
-
             self._logins = {} if self._client else http_env.netrc_logins()
-            self._engine = ClientEngine(self._client) if self._client else HttpxEngine()
+            self._engine = _make_engine(self._engine_name, self._client)
         if self._tls is None and origin[0] == "https" and not self._client:
             self._tls = http_env.tls_context()
         self._routes[origin] = http_env.proxy_for(origin)
@@ -126,6 +125,31 @@ class HttpSession:
     async def aclose(self) -> None:
         if self._engine is not None:
             await self._engine.aclose()
+
+
+def _choose(engine: str) -> str:
+    if native_task() is not None:
+        return engine
+    if engine == "aiohttp":
+        raise ValueError('engine="aiohttp" needs asyncio; on trio, use "httpx" or "auto"')
+    return "httpx"
+
+
+def _make_engine(name: str, client: object) -> Engine:
+    """Blocks while it imports. Neither library is loaded unless it is used."""
+    if client is None and name != "httpx":
+        try:
+            with requiring("fast"):
+                from .engine_aiohttp import AiohttpEngine, is_usable
+        except ImportError:
+            if name == "aiohttp":
+                raise
+        else:
+            if name == "aiohttp" or is_usable():
+                return AiohttpEngine()
+    from .engine_httpx import ClientEngine, HttpxEngine
+
+    return HttpxEngine() if client is None else ClientEngine(client)
 
 
 async def _ask(secrets: Sequence[UserHeaders]) -> dict[str, str]:
