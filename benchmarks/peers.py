@@ -28,7 +28,7 @@ async def usual(urls, expected=None):
 def with_fsspec(urls):
     import fsspec
 
-    fsspec.filesystem("https").get(urls, [url.rpartition("/")[2] for url in urls], batch_size=16)
+    fsspec.filesystem("https").get(urls, ["./" + url.rpartition("/")[2] for url in urls], batch_size=16)
 
 
 if __name__ == "__main__":
