@@ -7,6 +7,7 @@ asyncio counts cancellation requests on the task; anyio and trio keep them in sc
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import math
 import sys
@@ -38,12 +39,24 @@ def clock() -> float:
         return time.monotonic()
 
 
+def may_be_cancelled() -> bool:
+    """False if ``stop_if_cancelled`` would surely do nothing. For hot paths: it costs a fraction of that."""
+    task = native_task()
+    return task is None or task.cancelling() > 0 or _on_asyncio().current_effective_deadline() == -math.inf
+
+
+@functools.cache
+def _on_asyncio() -> Any:
+    """anyio's backend, which its own functions look up anew on each call."""
+    return anyio.lowlevel.current_token().backend_class
+
+
 async def stop_if_cancelled() -> None:
     """Raise a cancellation that is waiting to be delivered. Yields to the loop only if there may be one."""
-    task = native_task()
-    if task is not None and task.cancelling():
-        await asyncio.sleep(0)
-    await anyio.lowlevel.checkpoint_if_cancelled()
+    if may_be_cancelled():
+        if (task := native_task()) is not None and task.cancelling():
+            await asyncio.sleep(0)
+        await anyio.lowlevel.checkpoint_if_cancelled()
 
 
 def was_cancelled(requests_before: int, error: BaseException | None, handling: BaseException | None) -> bool:

@@ -23,18 +23,19 @@ class Pace:
         self._label = label
         self._min_rate = min_rate
         self._bytes = 0
+        # With no limit, no scope at all: a user's generator may hold its own across this block's end.
+        self._scope = anyio.CancelScope(deadline=now() + WINDOW) if min_rate else None
         self.watching = bool(min_rate)
 
     def __enter__(self) -> Self:
-        self._scope = anyio.CancelScope(deadline=now() + WINDOW)
-        if self._min_rate:  # else no scope at all: a user's generator may hold its own across this block's end
+        if self._scope is not None:
             self._scope.__enter__()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if not self._min_rate:
+        if self._scope is None:
             return
         self._scope.__exit__(kind, error, traceback)
         if self._scope.cancelled_caught:
@@ -44,13 +45,16 @@ class Pace:
     def count(self, size: int, moment: float) -> None:
         self._bytes += size
         # Moving a deadline costs as much as a chunk does, so only when it has come noticeably closer.
-        if self._bytes >= self._min_rate * WINDOW:
+        if self._scope is not None and self._bytes >= self._min_rate * WINDOW:
             self._bytes = 0
             if self._scope.deadline < moment + WINDOW * 0.98:
                 self._scope.deadline = moment + WINDOW
 
     async def excuse(self, wait: Awaitable[object]) -> None:
         """Await something of our own making, off the clock."""
+        if self._scope is None:
+            await wait
+            return
         left, self._scope.deadline = self._scope.deadline - now(), math.inf
         try:
             await wait

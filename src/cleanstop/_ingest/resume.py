@@ -192,7 +192,7 @@ class Resumer:
 
     async def _receive(self, store: Store, span: Span, body: Body) -> None:
         position, began, yielded = body.start, span.start, now()
-        with self._pace(store) as pace:
+        with self._pace(store, body.arrived) as pace:
             while chunk := await body.read():
                 offset, position, moment = position, position + len(chunk), now()
                 pace.count(len(chunk), moment)
@@ -239,8 +239,8 @@ class Resumer:
         elif span.start < span.end and not progressed:
             raise StartOver(f"{store.label}: the server keeps sending bytes that we have")
 
-    def _pace(self, store: Store) -> Pace:
-        return Pace(store.label, int(self.context.options.min_rate or 0) if store.host else 0)
+    def _pace(self, store: Store, arrived: bool = False) -> Pace:
+        return Pace(store.label, int(self.context.options.min_rate or 0) if store.host and not arrived else 0)
 
     def event(self, kind: Literal["progress", "retry"]) -> Event:
         size = self.version.size if self.version is not None else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 import re
@@ -71,6 +72,7 @@ def parse_retry_after(headers: Any) -> float:
     return max(0.0, moment - (parse_http_date(fields.get("date")) or time.time()))
 
 
+@functools.lru_cache(maxsize=64)  # the replies of one second, and the files of one dataset, share their dates
 def parse_http_date(text: str | None) -> int | None:
     """Seconds since 1970 for any of HTTP's three date forms, or None."""
     if not text:

@@ -59,6 +59,11 @@ class Body:
     divisible = False  # other parts may be asked for at the same time
     web_page = False
 
+    @property
+    def arrived(self) -> bool:
+        """All of it is in memory, so it cannot stall."""
+        return False
+
     async def read(self) -> bytes:
         """The next chunk, or ``b""`` at the end."""
         return b""

@@ -45,6 +45,11 @@ class Reply:
             else:
                 self.headers[name] = value
 
+    @property
+    def arrived(self) -> bool:
+        """The whole body is in memory."""
+        return False
+
     async def read(self) -> bytes:
         """The next bytes as they were sent, or ``b""`` at the end."""
         raise NotImplementedError

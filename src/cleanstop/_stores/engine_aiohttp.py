@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
-import anyio
 from aiohttp.http_exceptions import HttpProcessingError
 from yarl import URL
 
+from .._core.cancel import stop_if_cancelled
 from .._core.errors import SourceError
 from .._core.threads import run_in_thread
 from .engine import Engine, Reply, Request, network_error, unusable_proxy
@@ -66,7 +66,7 @@ class AiohttpEngine:
             self._other = self._other or made  # another request may have been quicker
             return await self._other.send(request)
         session = self._session = self._session or self._open()
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        await stop_if_cancelled()
         try:
             response = await session.request(
                 request.method,
@@ -116,6 +116,10 @@ class _Reply(Reply):
         super().__init__(response.status, response.raw_headers)
         self._request = request
         self._response = response
+
+    @property
+    def arrived(self) -> bool:
+        return self._response.content.is_eof()
 
     async def read(self) -> bytes:
         content = self._response.content

@@ -89,6 +89,10 @@ class _HttpBody(Body):
             self.version = replace(self.version, size=None, proof=None, resumable=False)
             self.end, self.final, self.divisible = None, True, False
 
+    @property
+    def arrived(self) -> bool:
+        return self._reply.arrived
+
     async def look_ahead(self) -> None:
         head = b""
         while chunk := await self.read():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from urllib.parse import quote, unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
 _URL_IN_TEXT = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,20}://[^\s'\"<>]+")
+_PLAIN_URL = re.compile(r"(https?://[\w.:-]+)(/[\w./~%=-]*)", re.ASCII)
 _AS_IS = "%/:@!$&'()*+,;=[]|^"
 
 Origin = tuple[str, str, int]
@@ -21,6 +23,8 @@ def scheme_of(location: str) -> str:
 
 def redact(location: str) -> str:
     """Without credentials, query values or fragment. Any of them may be the key to the data."""
+    if "?" not in location and "@" not in location and "#" not in location:
+        return location
     scheme = scheme_of(location)
     if scheme == "file" or not (scheme or "=" in location.partition("?")[2]):
         return location
@@ -52,29 +56,46 @@ def _unquoted(text: str) -> str:
     return unquote(text, errors="surrogateescape")
 
 
+def _site(site: str) -> tuple[Origin, tuple[str, str] | None, str]:
+    """The origin and credentials of what comes before a URL's path, and that part as it is sent."""
+    try:
+        parts = urlsplit(site)
+        host, port = parts.hostname or "", parts.port
+        host = host if host.isascii() else host.encode("idna").decode()
+    except ValueError:
+        raise ValueError("its host or port is not valid") from None
+    if port == 0:
+        raise ValueError("its host or port is not valid")
+    if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%~-]+", host):
+        raise ValueError("it is not an http or https URL with a host")
+    user = parts.username
+    credentials = None if user is None else (_unquoted(user), _unquoted(parts.password or ""))
+    text = f"{parts.scheme}://{f'[{host}]' if ':' in host else host}{f':{port}' if port else ''}"
+    return (parts.scheme, host, port or (443 if parts.scheme == "https" else 80)), credentials, text
+
+
+_plain_site = functools.lru_cache(maxsize=64)(_site)  # a dataset has many files and few sites
+
+
 class HttpUrl:
     """A URL as it goes on the wire, with its credentials apart. Raises ``ValueError`` without quoting it."""
 
     __slots__ = ("credentials", "origin", "path", "text")
 
     def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            host, port = parts.hostname or "", parts.port
-            host = host if host.isascii() else host.encode("idna").decode()
-        except ValueError:
-            raise ValueError("its host or port is not valid") from None
-        if port == 0:
-            raise ValueError("its host or port is not valid")
-        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%~-]+", host):
-            raise ValueError("it is not an http or https URL with a host")
-        self.origin: Origin = (parts.scheme, host, port or (443 if parts.scheme == "https" else 80))
-        user = parts.username
-        self.credentials = None if user is None else (_unquoted(user), _unquoted(parts.password or ""))
-        self.path = quote(parts.path or "/", _AS_IS, errors="surrogateescape")
-        query = "?" + quote(parts.query, _AS_IS + "?{}", errors="surrogateescape") if parts.query else ""
-        host = f"[{host}]" if ":" in host else host
-        self.text = f"{parts.scheme}://{host}{f':{port}' if port else ''}{self.path}{query}"
+        plain = _PLAIN_URL.fullmatch(url)
+        if plain:
+            site, self.path, query = plain[1], plain[2], ""
+        else:
+            try:
+                parts = urlsplit(url)
+            except ValueError:
+                raise ValueError("its host or port is not valid") from None
+            site = f"{parts.scheme}://{parts.netloc}"
+            self.path = quote(parts.path or "/", _AS_IS, errors="surrogateescape")
+            query = "?" + quote(parts.query, _AS_IS + "?{}", errors="surrogateescape") if parts.query else ""
+        self.origin, self.credentials, start = (_plain_site if plain else _site)(site)
+        self.text = start + self.path + query
 
     def may_see_secrets_of(self, home: Origin) -> bool:
         """The same origin, or the same host upgraded to TLS."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from aiofiles.threadpool.binary import AsyncBufferedReader
 from aiofiles.threadpool.text import AsyncTextIOWrapper
 
-from .._core.cancel import stop_if_cancelled
+from .._core.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.errors import describe
 from .._core.threads import run_in_thread
 from ..fs._target import StrPath
@@ -37,7 +37,8 @@ class _Gatherer:
 
     async def write(self, data: Any) -> int:
         self.unawaited -= 1
-        await stop_if_cancelled()
+        if may_be_cancelled():
+            await stop_if_cancelled()
         if type(data) is not self.kind:
             data = self._convert(data)
         size = count = len(data)
