@@ -30,7 +30,7 @@ from ._policies.retry import RetryPolicy
 from ._stores import cloud
 from ._stores.http_session import UserHeaders
 from ._stores.local import list_folder
-from ._stores.urls import local_path, redact, scheme_of
+from ._stores.urls import is_local, local_path, redact, scheme_of
 from ._temp.api import atomic_write, temp_dir
 from .fs import sync as fs
 from .fs._target import StrPath
@@ -143,7 +143,7 @@ def _absolute(given: Any, name: str) -> str:
         raise TypeError(f"{name} takes paths, URLs and (local, remote) pairs, not {type(given).__name__}")
     if not (text := os.fsdecode(given)):
         raise ValueError(f"{name} holds an empty location; the current directory is '.'")
-    return os.path.abspath(local_path(text)) if scheme_of(text) in ("", "file") else text
+    return os.path.abspath(local_path(text)) if is_local(text) else text
 
 
 def _below(folder: str, name: str) -> str:
@@ -159,11 +159,12 @@ async def _search(root: _Place, options: Options) -> list[_Partition]:
         found = await (_in_cloud(place, options) if scheme_of(place) else run_in_thread(_on_disk, place))
         if found:
             return sorted(found, key=_natural)
-    raise ManifestError(f"no folder beneath {' or '.join(places)} holds an {INDEX}. Give the partitions' parent.")
+    shown = " or ".join(map(redact, places))
+    raise ManifestError(f"no folder beneath {shown} holds an {INDEX}. Give the partitions' parent.")
 
 
 def _on_disk(root: str) -> list[_Partition]:
-    files = list_folder(root, skip="") if os.path.isdir(root) else ()
+    files = list_folder(root) if os.path.isdir(root) else ()
     return [_Partition(name.removesuffix(INDEX), file) for file, name, _ in files if name.endswith(f"/{INDEX}")]
 
 

@@ -16,7 +16,7 @@ from ._core.bridge import run_blocking
 from ._core.units import Size
 from ._ingest import api
 from ._temp import blocking
-from ._temp.space import MinFree
+from .fs._floor import MinFree
 from .fs._target import StrPath
 
 __all__ = ["atomic_dir", "atomic_path", "atomic_write", "download", "ingest", "temp_dir", "temp_file", "upload"]

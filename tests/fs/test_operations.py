@@ -237,3 +237,14 @@ def test_wait_for_file_looks_once_even_with_no_time(tmp_path):
     fs.sync.wait_for_file(tmp_path, timeout=0)
     with pytest.raises(TimeoutError):
         fs.sync.wait_for_file(tmp_path / "never", timeout=0.01)
+
+
+@posix
+@pytest.mark.parametrize(("source", "dest"), [("a", "a"), ("sub", "sub/deep/new")])
+def test_a_move_onto_itself_through_a_second_mount_loses_nothing(tmp_path, other_filesystem, monkeypatch, source, dest):
+    make_tree(tmp_path / "from")
+    (tmp_path / "again").symlink_to("from")
+    monkeypatch.setattr(os.path, "realpath", os.path.abspath)  # no path shows that two mounts are of one folder
+    with pytest.raises(shutil.Error, match="itself"):
+        fs.sync.move(tmp_path / "from" / source, tmp_path / "again" / dest)
+    assert contents(tmp_path / "from") == TREE

@@ -55,7 +55,7 @@ def set_verbosity(quiet: bool, verbose: bool) -> None:
 def keywords(flags: dict[str, Any]) -> dict[str, Any]:
     """Without the flags that were left out, so that the library's defaults hold."""
     given = {name: value for name, value in flags.items() if value is not None}
-    given["errors"] = "continue" if given.pop("keep_going") else "raise"
+    given["errors"] = "continue" if given.pop("keep_going", False) else "raise"
     if limits := {name: given.pop(name) for name in ("attempts", "timeout") if name in given}:
         given["retry"] = cleanstop.retrying(**limits)
     return given

@@ -8,7 +8,6 @@ from .._core.units import plural
 from .._stores.urls import redact
 from . import options, output
 from .running import run
-from .signals import Stopped
 
 
 @click.command("merge-index", short_help="Join the indexes of an MDS dataset's partitions.")
@@ -22,12 +21,8 @@ def merge_index(root: str, indexes: tuple[str, ...], quiet: bool) -> int:
     """
     from ..mds import merge_index as merge
 
-    try:
-        with options.usage_errors():
-            merged = run(lambda: merge(indexes, root) if indexes else merge(root))
-    except Stopped as stop:
-        output.say(f"{stop}.")
-        return stop.status
+    with options.usage_errors():
+        merged = run(lambda: merge(indexes, root) if indexes else merge(root))
     if not quiet:
         output.say(f"Merged {plural(len(merged['shards']), 'shard')} into the index.json of {redact(root)}.")
     return 0

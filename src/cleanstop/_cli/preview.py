@@ -13,7 +13,7 @@ from .._ingest import names
 from .._ingest.options import Options
 from .._ingest.plan import Expander, Item, Share, is_prefix
 from .._ingest.source import Source
-from .._stores.urls import local_path, scheme_of
+from .._stores.urls import is_local, local_path
 from . import output
 
 
@@ -55,6 +55,6 @@ def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator
 
 def _absence(item: Item) -> SourceError | None:
     url = item.source.url
-    if scheme_of(url) in ("", "file") and not os.path.exists(local_path(url)):
+    if is_local(url) and not os.path.exists(local_path(url)):
         return SourceError(f"{item.source} is not there. A URL needs its scheme, such as https://.")
     return None

@@ -20,7 +20,7 @@ from .._ingest.report import Report, Result
 from .._stores.urls import redact, scheme_of
 from . import output
 
-_STREAM_KEYWORDS = ("headers", "retry", "max_rate")
+_STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate")
 
 
 def check_target(path: str, dest: str) -> None:

@@ -12,7 +12,8 @@ import click
 import cleanstop
 
 from .._core.errors import ManifestError
-from .._stores.urls import local_path, scheme_of
+from .._stores.urls import is_local, local_path, scheme_of
+from . import flags
 
 if TYPE_CHECKING:
     from cleanstop import Source
@@ -28,10 +29,8 @@ def listed(manifest: str, base_url: str | None) -> Iterator[tuple[Entry, Source]
         raise ManifestError("cannot read stdin: it is closed")
     if manifest == "-":
         return read("stdin", base_url, sys.stdin.buffer)
-    flags = click.get_current_context().params  # a manifest's URL is read as the command reads any other
-    limits = {name: flags[name] for name in ("attempts", "timeout") if flags.get(name) is not None}
-    retry = cleanstop.retrying(**limits) if limits else None
-    options = Options(retry=retry, headers=flags.get("headers"), store_options=flags.get("store_options"))
+    given = flags.keywords(click.get_current_context().params)  # a manifest's URL is read as any other is
+    options = Options(**{name: given[name] for name in ("retry", "headers", "engine") if name in given})
     return read(manifest, base_url, options=options)
 
 
@@ -69,7 +68,7 @@ def count_files(sources: Sequence[Source]) -> int | None:
     for source in set(sources):  # a run fetches a repeated source once
         try:
             total += braces.count(source) if braces.is_range(source) else 1
-            local = scheme_of(source.url) in ("", "file")
+            local = is_local(source.url)
             known &= not (os.path.isdir(local_path(source.url)) if local else source.url.endswith("/"))
         except ValueError as error:
             raise click.UsageError(f"{source}: {error}") from None

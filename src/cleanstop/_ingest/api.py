@@ -12,7 +12,7 @@ from .._core.tasks import reraise
 from .._core.units import Size
 from .._policies.retry import RetryPolicy
 from .._stores.http_session import UserHeaders
-from .._temp.space import MinFree
+from ..fs._floor import MinFree
 from ..fs._target import StrPath
 from . import names
 from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from .._stores.urls import local_path, scheme_of
+from .._stores.urls import is_local, local_path
 from . import names
 from .source import Source
 
@@ -21,7 +21,7 @@ def is_range(source: Source) -> bool:
     """A path, checksum or size describes one file, and so does a local name that exists. Blocks if it is local."""
     if not _RANGE.search(source.url) or (source.path, source.checksum, source.size) != (None, None, None):
         return False
-    return scheme_of(source.url) not in ("", "file") or not os.path.lexists(local_path(source.url))
+    return not (is_local(source.url) and os.path.lexists(local_path(source.url)))
 
 
 def count(source: Source) -> int:

@@ -13,7 +13,8 @@ from .._policies.callables import require_function
 from .._policies.retry import DEFAULT_POLICY, RetryPolicy
 from .._policies.settings import Settings
 from .._stores.http_session import UserHeaders, checked_headers
-from .._temp.space import MinFree, Space
+from .._temp.space import Space
+from ..fs._floor import MinFree
 from .report import Event
 
 IfExists: TypeAlias = Literal["update", "skip", "overwrite", "error"]

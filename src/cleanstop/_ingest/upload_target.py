@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from urllib.parse import quote, unquote
 
-from .._stores.urls import local_path, scheme_of
+from .._stores.urls import is_local, local_path, scheme_of
 
 
 class UploadTarget:
     """Making one blocks. ``folder`` ends in a slash; ``name`` is set if the URL is that of a lone file in it."""
 
     def __init__(self, url: str, *, for_folder: bool) -> None:
-        self.local = scheme_of(url) in ("", "file")
+        self.local = is_local(url)
         self.http = scheme_of(url) in ("http", "https")
         self.name: str | None = None
         self._url, self._query = url, ""

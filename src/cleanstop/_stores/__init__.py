@@ -1,1 +1,1 @@
-"""Where bytes come from. A store gives "the bytes of version V from offset N" and knows no files or retries."""
+"""Where bytes come from and go to. A store gives "the bytes of version V from offset N"; an outlet takes an upload."""

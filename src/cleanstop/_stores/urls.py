@@ -21,6 +21,11 @@ def scheme_of(location: str) -> str:
     return match[1].lower() if match else "file" if location[:6].lower() == "file:/" else ""
 
 
+def is_local(location: str) -> bool:
+    """A path or a ``file:`` URL."""
+    return scheme_of(location) in ("", "file")
+
+
 def redact(location: str) -> str:
     """Without credentials, query values or fragment. Any of them may be the key to the data."""
     if "?" not in location and "@" not in location and "#" not in location:

@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeAlias, overload
 
 from .._core.threads import entered_in_thread
 from .._core.units import Size
+from ..fs._floor import MinFree
 from ..fs._target import StrPath
 from . import blocking
 from .files import AsyncBinaryFile, AsyncTextFile, wrap
 from .handle import Handle
-from .space import MinFree
 
 BinaryMode: TypeAlias = Literal["wb", "w+b", "wb+"]
 TextMode: TypeAlias = Literal["w", "wt", "w+", "w+t", "wt+"]

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._core.units import Size
-from ..fs._floor import full_disk_as_space_error
+from ..fs._floor import MinFree, full_disk_as_space_error
 from ..fs._leftovers import PREFIX
 from ..fs._locks import patiently
 from ..fs._staging import StagedFolder
 from ..fs._target import StrPath, absolute, file_target, folder_target
 from .draft import Draft
 from .handle import Handle
-from .space import MinFree, Space, space_at
+from .space import Space, space_at
 
 
 def temp_root(dir: StrPath | None) -> str:

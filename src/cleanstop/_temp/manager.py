@@ -13,13 +13,14 @@ from typing import Any, Self, overload
 from .._core.stop import cleaning_up
 from .._core.threads import entered_in_thread, run_in_thread, run_to_completion
 from .._core.units import Size
+from ..fs._floor import MinFree
 from ..fs._locks import CLEANUP_GRACE
 from ..fs._target import StrPath
 from . import blocking
 from .api import BinaryMode, TextMode, opened
 from .files import AsyncBinaryFile, AsyncTextFile
 from .handle import Handle
-from .space import MinFree, Space, space_at, unwatch, watch
+from .space import Space, space_at, unwatch, watch
 
 
 class TempManager:

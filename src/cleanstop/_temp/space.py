@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import Literal, TypeAlias, TypeVar
+from typing import TypeVar
 
 from .._core import units
 from .._core.errors import SpaceError
 from .._core.units import format_size
-from ..fs._floor import SMALL, check_floor
+from ..fs._floor import SMALL, MinFree, check_floor, parse_floor
 from ..fs._system import identity
 from ..fs._tree import tree_size
 
 T = TypeVar("T")
-MinFree: TypeAlias = units.Size | Literal["auto"] | None
 
 _FAR_FROM_FLOOR = 512 << 20  # more than all our threads can have in flight
 
@@ -36,8 +35,7 @@ class Space:
     ) -> None:
         self.name = name
         self.limit = None if limit is None else units.size(limit, name)
-        self.auto = min_free == "auto"
-        self.min_free = 0 if self.auto or min_free is None else units.size(min_free, "min_free")
+        self.min_free, self.auto = parse_floor(min_free)
         self.used = 0
         self._finished = 0  # the part of `used` that is in whole files, which the user may delete
         self._watched = False

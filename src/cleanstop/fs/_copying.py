@@ -8,12 +8,13 @@ import os
 import shutil
 import stat
 from collections.abc import Callable
-from typing import Literal
+from contextlib import suppress
+from pathlib import Path
 
 from .._core import units
 from .._core.stop import cleaning_up
 from . import _system
-from ._floor import SMALL, check_floor, full_disk_as_space_error
+from ._floor import SMALL, MinFree, check_floor, full_disk_as_space_error, parse_floor
 from ._locks import patiently
 from ._removal import Removal
 from ._staging import StagedFile, StagedFolder
@@ -22,10 +23,9 @@ from ._tree import is_real_folder, sync_tree, tree_size, walk
 
 
 class Copier:
-    def __init__(self, lock_timeout: units.Duration, min_free: units.Size | Literal["auto"] | None) -> None:
+    def __init__(self, lock_timeout: units.Duration, min_free: MinFree) -> None:
         self._lock_timeout = units.seconds(lock_timeout, "lock_timeout")
-        self._auto = min_free == "auto"
-        self._floor = 0 if self._auto or min_free is None else units.size(min_free, "min_free")
+        self._floor, self._auto = parse_floor(min_free)
 
     def copy(self, source: str, dest: str, *, follow_symlinks: bool) -> None:
         if os.path.exists(dest) and os.path.samefile(source, dest):
@@ -46,6 +46,8 @@ class Copier:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
+        if _is_within(dest, source):
+            raise shutil.Error(f"Cannot move {source!r} onto itself: {dest!r} is the same place, mounted twice.")
         self._through_folder(source, dest, copy_function, durable=True)  # the only other copy is about to go
         with cleaning_up(None, self._lock_timeout):  # half a source would pass for a whole one
             Removal(self._lock_timeout, force=True).run(source)
@@ -95,3 +97,13 @@ class Copier:
 
     def _check_room(self, target: Target, size: int) -> None:
         check_floor(target.folder, size, target.path, floor=self._floor, auto=self._auto and size >= SMALL)
+
+
+def _is_within(dest: str, source: str) -> bool:
+    """Is ``dest`` the entry ``source``, or beneath it? By inode, since two mounts of a folder have unrelated paths."""
+    info, folder = os.lstat(source), Path(os.path.realpath(os.path.dirname(dest)))
+    for path in (Path(dest), folder, *folder.parents):
+        with suppress(OSError):
+            if info.st_ino and os.path.samestat(info, os.lstat(path)):  # some filesystems give every file inode 0
+                return True
+    return False

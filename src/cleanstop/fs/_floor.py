@@ -5,15 +5,25 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, TypeAlias
 
+from .._core import units
 from .._core.errors import SpaceError
 from .._core.units import format_size
 from ._system import disk_space
+
+MinFree: TypeAlias = units.Size | Literal["auto"] | None
 
 SMALL = 1 << 20
 """``min_free="auto"`` spares what is smaller than this in all."""
 _BLOCK = 4096  # what a write may take beyond its length
 _DISK_FULL = (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC))
+
+
+def parse_floor(min_free: MinFree) -> tuple[int, bool]:
+    """The ``floor`` and ``auto`` of ``check_floor``."""
+    auto = min_free == "auto"
+    return 0 if auto or min_free is None else units.size(min_free, "min_free"), auto
 
 
 def check_floor(folder: str, amount: int, what: str, *, floor: int, auto: bool) -> float:

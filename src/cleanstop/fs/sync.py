@@ -14,12 +14,13 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any, Literal, TypeVar
+from typing import IO, Any, TypeVar
 
 from .._core import units
 from .._core.stop import pause
-from .._core.units import Duration, Size
+from .._core.units import Duration
 from ._copying import Copier
+from ._floor import MinFree
 from ._locks import LOCK_TIMEOUT, patiently
 from ._removal import Removal
 from ._target import StrPath
@@ -139,7 +140,7 @@ def copy(
     dst: _PathT,
     *,
     follow_symlinks: bool = True,
-    min_free: Size | Literal["auto"] | None = "auto",
+    min_free: MinFree = "auto",
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> _PathT | str:
     """``shutil.copy``, but ``dst`` is the old file or the whole new one. It stops at the next chunk."""
@@ -153,7 +154,7 @@ def move(
     dst: _PathT,
     copy_function: Callable[[str, str], object] | None = None,
     *,
-    min_free: Size | Literal["auto"] | None = "auto",
+    min_free: MinFree = "auto",
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> _PathT | str:
     """``shutil.move``, but atomic at ``dst``. Across filesystems, ``src`` goes only once its copy is on the disk."""

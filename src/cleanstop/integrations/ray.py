@@ -11,7 +11,7 @@ from .._ingest.plan import Sources
 from .._ingest.report import Report
 from .._policies.retry import RetryPolicy
 from .._stores.http_session import UserHeaders
-from .._temp.space import MinFree
+from ..fs._floor import MinFree
 from ..fs._target import StrPath
 from ._ray_work import spreading
 

@@ -10,8 +10,9 @@ from typing import IO, Any
 
 from ..._core.errors import ManifestError, SourceError
 from ..._policies.retry import RetryPolicy
+from ..._stores import cloud
 from ..._stores.http_session import UserHeaders
-from ..._stores.urls import HttpUrl, local_path, redact, scheme_of
+from ..._stores.urls import HttpUrl, is_local, local_path, redact, scheme_of
 from ...fs._locks import patiently
 from ...fs._target import StrPath
 from .. import braces, names
@@ -23,7 +24,6 @@ from .origin import Origin
 from .shards import INDEX
 from .text import Text
 
-_CLOUDS = ("s3", "gs", "az")
 _PLAIN_ORIGIN = re.compile(r"https?://[a-zA-Z0-9.-]+")
 
 
@@ -59,7 +59,7 @@ def read(
     try:
         if file is not None:
             yield from _sources(Origin(file, None), name, base)
-        elif scheme_of(name) not in ("", "file"):
+        elif not is_local(name):
             from . import remote
 
             origin = Origin(remote.opened(name, options or Options()), name)
@@ -81,7 +81,7 @@ def _sources(origin: Origin, name: str, base: str | None) -> Iterator[tuple[Entr
         with _blaming(text, entry.line):
             given = _source(entry, home)
             places = (given.url, *given.mirrors) if entry.url else given.mirrors
-            if origin.is_remote and any(scheme_of(place) in ("", "file") for place in places):
+            if origin.is_remote and any(map(is_local, places)):
                 raise ValueError("a manifest from a server may not name local files; if you trust it, download it")
             source = _claimed(given, home, taken)
         if source is not None:
@@ -118,7 +118,7 @@ def _source(entry: Entry, base: str | None) -> Source:
     source = names.resolve(source, base)
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)
-        if scheme not in ("", "file", "http", "https", *_CLOUDS):
+        if scheme not in ("", "file", "http", "https", *cloud.SCHEMES):
             raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs or az")
         if scheme in ("http", "https"):
             _check_origin("/".join(location.split("/", 3)[:3]))
@@ -151,9 +151,8 @@ def _claimed(source: Source, base: str | None, taken: names.Names) -> Source | N
             _claimed(one, base, taken)
         return source
     scheme = scheme_of(source.url)
-    if source.checksum is None and (
-        os.path.isdir(local_path(source.url)) if scheme in ("", "file") else scheme in _CLOUDS and source.url[-1] == "/"
-    ):
+    prefix = scheme in cloud.SCHEMES and source.url.endswith("/")
+    if source.checksum is None and (prefix or (is_local(source.url) and os.path.isdir(local_path(source.url)))):
         return source  # only the run knows what is in it
     name = source.path or names.name_of(source, base)
     if base is not None:

@@ -85,6 +85,6 @@ def _entry(line: int, fields: Any) -> Entry:
         line, {key: fields[key] for key in ("url", "path", "size", "sha256", "mirrors") if key in fields}
     )
     became = [(how, safe_name(str(fields[how]))) for how in ("extracted", "decompressed") if how in fields]
-    entry = entry._replace(last=fields.get("last") is True)
+    entry = entry._replace(became=became[0] if became else None, exact=True, last=fields.get("last") is True)
     # Spaces at the ends of these are part of the name.
-    return entry._replace(url=fields.get("url"), path=fields["path"], became=became[0] if became else None, exact=True)
+    return entry._replace(url=fields.get("url"), path=fields["path"])
