@@ -43,8 +43,13 @@ class Buckets:
         self._clients: dict[tuple[str, str], Any] = {}
         self._loading = anyio.Lock()
 
-    async def client(self, bucket: str, purpose: str) -> Any:
+    async def client(self, bucket: str, purpose: str, label: str) -> Any:
         if (bucket, purpose) not in self._clients:
+            if ":" in bucket.partition("://")[2]:  # obstore would ignore it, or quote it in an error
+                raise SourceError(
+                    f"{label} cannot be used: a bucket's URL takes no password or port. Give the credentials and the "
+                    "endpoint in the store's usual environment variables, or in store_options."
+                )
             if asyncio._get_running_loop() is None:
                 raise SourceError(
                     f"{bucket}: cloud stores need asyncio. On trio, use run_in_thread and cleanstop.sync."

@@ -8,19 +8,20 @@ from typing import Any
 from .._core.errors import SourceError
 from .base import Body, Version
 from .cloud import Buckets, split, translating
+from .urls import redact
 
 _LEAST_CHUNK = 16 << 10  # what obstore holds back, min_rate cannot see
 
 
 class CloudStore:
     def __init__(self, buckets: Buckets, url: str) -> None:
-        self.label = url
+        self.label = redact(url)
         self._bucket, self._key = split(url)
         self.host: str | None = self._bucket
         self._buckets = buckets
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
-        client = await self._buckets.client(self._bucket, "read")
+        client = await self._buckets.client(self._bucket, "read", self.label)
         options: dict[str, Any] = {}
         if held is not None:
             options = {"range": {"offset": start} if end is None else (start, end)}
@@ -54,7 +55,7 @@ class Listing:
     """
 
     def __init__(self, buckets: Buckets, url: str) -> None:
-        self.label = url
+        self.label = redact(url)
         self._bucket, self._prefix = split(url)
         self._buckets = buckets
         self._sizes: dict[str, int] = {}
@@ -64,7 +65,7 @@ class Listing:
 
     async def more(self) -> bool:
         """Read a page, or look at an object that may mark an empty folder. False at the end."""
-        client = await self._buckets.client(self._bucket, "read")
+        client = await self._buckets.client(self._bucket, "read", self.label)
         if self._doubtful is None:
             if (page := await self._page(client)) is not None:
                 self._note(page)
@@ -102,7 +103,7 @@ class Listing:
 
     async def _is_folder(self, client: Any, key: str) -> bool:
         try:
-            with translating(f"{self._bucket}/{key}"):
+            with translating(redact(f"{self._bucket}/{key}")):
                 attributes = (await client.get_async(key, options={"head": True})).attributes
         except SourceError as error:  # any other refusal is for its own fetch to report
             return error.status == 404

@@ -21,6 +21,7 @@ from .cloud import Buckets, split, translate, translating
 from .cloud_orphans import Orphans
 from .http_session import HttpSession
 from .outlets import Payload, Watch
+from .urls import redact
 
 MIN_PART = 8 << 20
 _MAX_PARTS = 10_000
@@ -40,14 +41,14 @@ class CloudOutlet:
     watchable = False
 
     def __init__(self, buckets: Buckets, http: HttpSession, url: str, large: Slots) -> None:
-        self.label, self.stored = url, False
+        self.label, self.stored = redact(url), False
         self.host, self._key = split(url)
         self._buckets = buckets
         self._http = http
         self._large = large
 
     async def look(self, size: int, watch: Watch) -> tuple[bool, str | None]:
-        client = await self._buckets.client(self.host, "write")
+        client = await self._buckets.client(self.host, "write", self.label)
         try:
             with translating(self.label):
                 found = await client.get_async(self._key, options={"head": True})
@@ -59,12 +60,12 @@ class CloudOutlet:
         return True, digits and f"sha256:{digits}"
 
     async def remove(self) -> None:
-        client = await self._buckets.client(self.host, "write")
+        client = await self._buckets.client(self.host, "write", self.label)
         with translating(self.label), suppress(FileNotFoundError):
             await client.delete_async(self._key)
 
     async def put(self, payload: Payload) -> None:
-        client = await self._buckets.client(self.host, "write")
+        client = await self._buckets.client(self.host, "write", self.label)
         attributes = {"sha256": payload.checksum.partition(":")[2]}  # how a rerun knows it
         part = part_size(payload.size)
         if large := payload.size > part:
@@ -72,14 +73,17 @@ class CloudOutlet:
         try:
             body = await payload.open()
             try:
-                await (self._in_parts if large else self._at_once)(client, body, attributes, part)
+                if large:
+                    await self._in_parts(client, body, attributes, part)
+                else:
+                    await self._at_once(client, body, attributes)
             finally:
                 await body.aclose()
         finally:
             if large:
                 self._large.release()
 
-    async def _at_once(self, client: Any, body: Body, attributes: dict[str, str], part: int) -> None:
+    async def _at_once(self, client: Any, body: Body, attributes: dict[str, str]) -> None:
         content = bytearray()
         while chunk := await body.read():
             content += chunk
