@@ -46,7 +46,7 @@ def test_any_location(scheme, rest):
     assert "hunter2" not in redact(f"http://me:hunter2@host/?sig=hunter2&{rest}")
     assert isinstance(scrub(scheme + rest), str)
     with suppress(SourceError):
-        if Places(None, "auto").store(scheme + rest, "f", scheme + rest, []).host:
+        if Places(None, "httpx", None).store(scheme + rest, "f", scheme + rest, []).host:
             url = HttpUrl(scheme + rest)
             assert url.text.isascii() and HttpUrl(url.text).origin == url.origin
 
