@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/cleanstop demo
@@ -17,6 +17,11 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy --strict --platform darwin src
 	$(BIN)/mypy --strict --platform win32 src
 
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.outage
+	$(BIN)/python -m benchmarks.hedging
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "cleanstop needs Python 3.11 or later. Name one: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
@@ -25,6 +30,7 @@ $(BIN)/pip:
 $(VENV)/.has-core: TARGET := .
 $(VENV)/.has-test: TARGET := .[test]
 $(VENV)/.has-lint: TARGET := .[test,lint]
-$(VENV)/.has-core $(VENV)/.has-test $(VENV)/.has-lint: pyproject.toml | $(BIN)/pip
+$(VENV)/.has-bench: TARGET := .[bench]
+$(VENV)/.has-bench $(VENV)/.has-core $(VENV)/.has-test $(VENV)/.has-lint: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '$(TARGET)'
 	@touch $@

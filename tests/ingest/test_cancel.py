@@ -19,7 +19,7 @@ def temp_kind(request, monkeypatch):
 
 
 @pytest.fixture
-def scene(server, tmp_path, monkeypatch):
+def scene(server, tmp_path, monkeypatch, engine):
     """HTTP with a cut, a local file and a stream, each large enough to be written in several batches."""
     monkeypatch.setattr(writer, "BATCH", 4000)
     files = {"web/cut": noise(12_000, 1), "local": noise(9000, 2), "s/stream": noise(9000, 3)}
@@ -31,7 +31,7 @@ def scene(server, tmp_path, monkeypatch):
     sources, reports = [Source(server.url("cut"), "web/cut"), tmp_path / "local", stream], []
 
     async def fn():
-        async with ingesting(sources, folder / "data", retry=QUICK, durable=False) as run:
+        async with ingesting(sources, folder / "data", retry=QUICK, durable=False, engine=engine) as run:
             reports.append(run.report)
             await run.wait()
 
@@ -55,10 +55,12 @@ def test_ctrl_c_leaves_only_whole_files(scene, loop_name):
 
 
 @on_every_loop
-async def test_cancelled_in_a_tls_handshake_it_leaves_no_socket(tls_server, tmp_path):
+async def test_cancelled_in_a_tls_handshake_it_leaves_no_socket(tls_server, tmp_path, engine):
     tls_server.put("f", b"x")
     check = leaves_only_whole_files(tmp_path, tls_server, {"f": b"x"})
-    assert await cancel_everywhere(lambda: ingest(tls_server.url("f"), tmp_path, durable=False), check) > 10
+    assert (
+        await cancel_everywhere(lambda: ingest(tls_server.url("f"), tmp_path, durable=False, engine=engine), check) > 10
+    )
 
 
 @on_every_loop

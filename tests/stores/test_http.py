@@ -1,11 +1,15 @@
 """What one reply may look like."""
 
 import gzip
+import socket
+import subprocess
+import sys
 import zlib
 from email.utils import formatdate
 
 import httpx
 import pytest
+from support import on_every_loop
 from support.ingestion import QUICK, noise, sha256
 from support.web import PAGE, ranges, raw
 
@@ -184,3 +188,49 @@ async def test_a_client_whose_hook_reads_the_body_still_gives_the_file(get, serv
         assert await get(client=client) == DATA
         with pytest.raises(SourceError, match="hooks do not read the body"):
             await get(client=client)
+
+
+async def test_a_host_name_is_tried_at_each_of_its_addresses(get, server, monkeypatch):
+    server.put("f.bin", DATA)
+    port, real = int(server.url().rstrip("/").rpartition(":")[2]), socket.getaddrinfo
+
+    def two_addresses(host, *args, **kwargs):
+        assert host == "files.test"
+        return [real(address, port, type=socket.SOCK_STREAM)[0] for address in ("127.0.0.2", "127.0.0.1")]
+
+    monkeypatch.setattr(socket, "getaddrinfo", two_addresses)
+    assert await get(f"http://files.test:{port}/f.bin", retry=QUICK.replace(attempts=1)) == DATA
+
+
+@on_every_loop("trio")
+async def test_on_trio_asking_for_aiohttp_is_an_error(get):
+    with pytest.raises(ValueError, match="needs asyncio"):
+        await get(engine="aiohttp")
+
+
+@pytest.mark.parametrize(
+    ("hidden", "engine_name", "printed"),
+    [
+        ("", "auto", "aiohttp"),
+        ("aiohttp", "auto", "httpcore"),
+        ("", "httpx", "httpcore"),
+        ("aiohttp", "aiohttp", "[fast]"),
+    ],
+)
+def test_auto_takes_aiohttp_if_it_is_there_and_only_one_library_is_loaded(
+    server, tmp_path, hidden, engine_name, printed
+):
+    server.put("f", b"x")
+    code = f"""if True:
+        import sys, cleanstop.sync
+        sys.modules[{hidden!r}] = None
+        try:
+            cleanstop.sync.download(sys.argv[1], sys.argv[2], engine={engine_name!r})
+            print(*[name for name in ("aiohttp", "httpcore", "httpx") if sys.modules.get(name)])
+        except ImportError as error:
+            print(str(error).partition("cleanstop")[2].strip("'"))
+    """
+    assert (
+        subprocess.check_output([sys.executable, "-c", code, server.url("f"), tmp_path / "f"], text=True).strip()
+        == printed
+    )

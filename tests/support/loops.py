@@ -85,9 +85,15 @@ def _run_asyncio(factory, fn):
     with asyncio.Runner(loop_factory=factory) as runner:
         runner.get_loop().set_exception_handler(lambda _, context: unhandled.append(context))
         result = runner.run(fn())
+    # Cancelled just as a TLS handshake ends, uvloop closes the socket, and then logs its own write to it.
+    unhandled = [each for each in unhandled if not _is_uvloops_late_write(each)]
     if unhandled:
         raise AssertionError(f"the loop reported: {unhandled[0]}") from unhandled[0].get("exception")
     return result
+
+
+def _is_uvloops_late_write(context):
+    return context["message"] == "Fatal error on SSL protocol" and "handler is closed" in str(context.get("exception"))
 
 
 class _JumpingSelector(selectors.DefaultSelector):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+
 from . import output, signals
 
 
@@ -9,6 +11,8 @@ def main() -> int:
     """Run the command line and return its exit status. It takes over the process's signals and streams for good."""
     try:
         with signals.caught():
+            gc.set_threshold(20_000)  # loading modules and naming files make much that lives and little garbage
+            bytes(16 << 20)  # once glibc has freed a block this large, it reuses buffers instead of mapping new ones
             output.prepare()
             from .group import dispatch  # after the handlers are in, so that an early Ctrl-C shows no traceback
 
@@ -16,3 +20,5 @@ def main() -> int:
     except signals.Stopped as stop:
         output.say(f"{stop}.")
         return stop.status
+    finally:
+        gc.freeze()  # spares the interpreter a last walk over every module, which takes as long as a small fetch

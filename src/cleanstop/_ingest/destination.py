@@ -24,6 +24,7 @@ class Destination:
     def __init__(self, path: StrPath, options: Options) -> None:
         self.shown = Path(path)
         self.root = ""
+        self.writers = 0  # at work now
         self.space = options.space()
         self._options = options
         self._staged = StagedFolder()  # for all_or_nothing

@@ -63,4 +63,4 @@ class Gaps:
 
 def piece_size(size: int, connections: int, least: int) -> int:
     """Small enough that hashing, which goes in order, keeps close behind; large enough that requests are few."""
-    return max(least, min(64 << 20, -(-size // (2 * connections))))
+    return max(least, min(8 << 20, -(-size // (2 * connections))))

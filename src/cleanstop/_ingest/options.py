@@ -87,7 +87,7 @@ class Options:
         if self.headers is not None and not callable(self.headers):
             self.headers = checked_headers(self.headers)
         if self.client is not None:
-            from .._stores.engine_httpx import ClientEngine
+            from .._stores.engine_client import ClientEngine
 
             ClientEngine(self.client)
         if self.on_event is not None:

@@ -51,7 +51,7 @@ class PartialWriter(Writer):
         return self.version.resumable and bool(proved)
 
     def _needs_closing(self, after: BaseException | None) -> bool:
-        return self._base is not None or bool(self._gathered or self._queue) or super()._needs_closing(after)
+        return self._base is not None or bool(self._gathered_size or self._queue) or super()._needs_closing(after)
 
     # The rest runs in the thread.
 
@@ -129,7 +129,7 @@ class PartialWriter(Writer):
         keep = after is not None and not isinstance(after, ChecksumError | Rewind) and self._worth_keeping()
         with cleaning_up(after, CLEANUP_GRACE):
             try:
-                if keep and not (self._draft and self._draft.committed) and (self._gathered or self._queue):
+                if keep and not (self._draft and self._draft.committed) and (self._gathered_size or self._queue):
                     with suppress(OSError):
                         self._enqueue()
                         self.hashing, self._unhashed = False, {}

@@ -57,7 +57,7 @@ class Plan:
         self._sources: Any = sources if many else [as_source(sources)]
         self._options = options
         self._destination = destination
-        self._expander = Expander(options, lambda: destination.root)
+        self._expander = Expander(options, lambda: os.fspath(destination.shown))
         self._share = Share(options)
 
     async def items(self, context: Context) -> AsyncGenerator[Item]:

@@ -25,7 +25,7 @@ from .source import Source
 
 _PROGRESS_EVERY = 0.1
 _YIELD_EVERY = 0.002  # a source whose bytes are always ready would hold the loop
-_AUTO_CONNECTIONS = 8
+_AUTO_CONNECTIONS = 12
 _LEAST_PIECE = 1 << 20
 
 

@@ -12,7 +12,7 @@ import anyio
 
 from .._core.cancel import causes
 from .._core.errors import CleanstopError, describe
-from .._core.signals import logger, notify
+from .._core.signals import logger, notify, observers
 from .._core.tasks import reraise, task_group
 from .context import Context
 from .options import Options
@@ -58,7 +58,7 @@ class Run:
         self._options = options
         self._context = Context(options, self._abort)
         self._paced = paced
-        self._slots = anyio.Semaphore(options.concurrency)
+        self._slots = anyio.Semaphore(options.concurrency, fast_acquire=True)
         self._scope = anyio.CancelScope()
         self._results: deque[Result] = deque()
         self._unpublished: list[Result] = []
@@ -172,7 +172,8 @@ class Run:
 
     def _count(self, result: Result) -> None:
         self.report._add(result)
-        notify("file", name=str(result.source), status=result.status, size=result.size)
+        if observers:
+            notify("file", name=str(result.source), status=result.status, size=result.size)
         logger.debug("%s: %s", result.source, result.status)
 
     async def _tell(self, result: Result) -> None:
@@ -181,7 +182,8 @@ class Run:
         for link in causes(error):
             traceback.clear_frames(link.__traceback__)  # the report keeps the error, but should not keep buffers
         try:
-            await self._context.emit(Event(result.status, result.source, result.size or 0, result.size, result))
+            if self._context.listening:
+                await self._context.emit(Event(result.status, result.source, result.size or 0, result.size, result))
         finally:
             if error is not None and stops:
                 text = str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"

@@ -50,7 +50,8 @@ class Transfer:
             if self.destination.may_hold(self.shape.name):
                 await run_in_thread(self._look)
             if self.result is None:
-                await self.context.emit(Event("started", self.source, 0, self.source.size))
+                if self.context.listening:
+                    await self.context.emit(Event("started", self.source, 0, self.source.size))
                 if self.before_change is not None:
                     await self.before_change()
                 await self.fetch.until_right(self._deliver)

@@ -36,11 +36,13 @@ class Writer:
         self.hashing = True
         self.version = Version()
         self._destination = destination
+        destination.writers += 1
         self._what = what
         self._like = like
         self._durable = durable
         self._draft: Draft | None = None
         self._gathered: dict[int, tuple[int, list[bytes]]] = {}  # runs of adjacent chunks, by where they end
+        self._full: list[tuple[int, list[bytes]]] = []
         self._gathered_size = 0
         self._queue: deque[tuple[int, list[bytes]]] = deque()
         self._unhashed: dict[int, int] = {}  # written ahead of the hash: start -> end
@@ -51,22 +53,25 @@ class Writer:
         await self._drop(None)
         self.version = version
         self._draft, self.digest = None, Digest(self._like)
-        self._gathered, self._gathered_size, self._unhashed = {}, 0, {}
-        self._queue.clear()
+        self._forget()
         if version.size is not None and version.size > BATCH:  # a smaller one is checked as it is written, in one go
             await run_in_thread(self._check_room, version.size)
 
     def add(self, offset: int, chunk: bytes) -> bool:
         run = self._gathered.pop(offset, None) or (offset, [])
         run[1].append(chunk)
-        self._gathered[offset + len(chunk)] = run
+        if offset + len(chunk) - run[0] < BATCH:
+            self._gathered[offset + len(chunk)] = run
+        else:
+            self._full.append(run)  # joined, written and hashed while it is in the processor's cache
         self._gathered_size += max(len(chunk), 256)  # tiny chunks cost memory and time too
-        return self._gathered_size >= BATCH
+        # Each hand-over stalls both threads for a moment. With few files nothing fills that gap, and memory is spare.
+        return self._gathered_size >= (4 * BATCH if self._destination.writers <= 2 else BATCH)
 
     async def make_room(self) -> None:
         self._turn = self._turn or anyio.Lock(fast_acquire=True)
         async with self._turn:
-            if self._gathered:  # or another connection has just made room
+            if self._gathered_size:  # or another connection has just made room
                 await self._hand_over()
                 self._call = ThreadCall(self._write_queue)
 
@@ -77,8 +82,12 @@ class Writer:
 
     async def aclose(self, after: BaseException | None) -> None:
         """Remove the temp file, unless it was committed."""
+        self._destination.writers -= 1
         await self._drop(after)
-        self._gathered.clear()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._gathered, self._full, self._gathered_size, self._unhashed = {}, [], 0, {}
         self._queue.clear()
 
     async def _hand_over(self) -> None:
@@ -88,8 +97,8 @@ class Writer:
         self._enqueue()
 
     def _enqueue(self) -> None:
-        self._queue += sorted(self._gathered.values())
-        self._gathered, self._gathered_size = {}, 0
+        self._queue += sorted([*self._full, *self._gathered.values()])
+        self._gathered, self._full, self._gathered_size = {}, [], 0
 
     async def _drop(self, after: BaseException | None) -> None:
         call, self._call = self._call, None

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import socket
 import weakref
+from collections.abc import AsyncIterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import aiohttp
+import anyio
 from aiohttp.http_exceptions import HttpProcessingError
 from yarl import URL
 
@@ -67,12 +69,20 @@ class AiohttpEngine:
             return await self._other.send(request)
         session = self._session = self._session or self._open()
         await stop_if_cancelled()
+        body = None if request.body is None else _Body(request.body)
+        try:
+            return await self._send(session, request, body)
+        finally:
+            if body is not None:
+                await body.stop()
+
+    async def _send(self, session: aiohttp.ClientSession, request: Request, body: _Body | None) -> Reply:
         try:
             response = await session.request(
                 request.method,
                 URL(request.url.text, encoded=True),
                 headers=request.headers,
-                data=request.body,
+                data=body,
                 allow_redirects=False,
                 proxy=request.proxy,
                 ssl=request.tls or True,
@@ -109,6 +119,34 @@ class AiohttpEngine:
             if all(each.fileno() < 0 for each in self._sockets):
                 break
             await asyncio.sleep(0)
+
+
+class _Body:
+    """aiohttp reads a body in a task of its own, which it cancels but does not wait for."""
+
+    def __init__(self, chunks: AsyncIterable[bytes]) -> None:
+        self._chunks = aiter(chunks)
+        self._reader: asyncio.Task[Any] | None = None  # while it is inside a read
+        self._stopped = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._stopped:
+            raise asyncio.CancelledError
+        self._reader = asyncio.current_task()
+        try:
+            return await anext(self._chunks)
+        finally:
+            self._reader = None
+
+    async def stop(self) -> None:
+        self._stopped = True
+        if self._reader is not None:
+            self._reader.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([self._reader])
 
 
 class _Reply(Reply):

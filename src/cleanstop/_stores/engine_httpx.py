@@ -1,112 +1,100 @@
-"""Requests through httpx: our own transports, or the user's client."""
+"""Requests through httpcore, which is httpx's transport. httpx's own layer would only parse each URL again."""
 
 from __future__ import annotations
 
-import importlib
 import re
 import ssl
+import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
+from urllib.parse import unquote, urlsplit
 
 import anyio
-import httpcore  # noqa: F401  httpx would load it later, on the loop
-import httpx
+import httpcore
 
-from .._core.errors import SourceError
+from .._core.cancel import native_task, stop_if_cancelled
 from .engine import Reply, Request, network_error, unusable_proxy
+from .engine_sockets import Sockets
 from .http_rules import refusal
 
+Errors: TypeAlias = tuple[type[Exception], ...]
+
+_ERRORS: Errors = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, httpcore.TimeoutException)
 _MAX_IDLE = 64
 
 
 class HttpxEngine:
-    """A transport for each request under way, since one shared pool slows down quadratically."""
+    """A pool for each request under way, since one shared pool slows down quadratically."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[object, httpx.AsyncHTTPTransport]] = []
-        self._all: set[httpx.AsyncHTTPTransport] = set()
+        self._idle: list[tuple[object, httpcore.AsyncConnectionPool]] = []
+        self._all: set[httpcore.AsyncConnectionPool] = set()
         self._no_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # trusts nobody, and costs nothing to load
 
     async def send(self, request: Request) -> Reply:
+        await stop_if_cancelled()
+        scheme, host, port = key = request.url.origin
+        _, _, site, target = request.url.text.split("/", 3)
+        url = httpcore.URL(scheme=scheme, host=host, port=port, target="/" + target)
+        fields = encoded(request) if "host" in request.headers else [(b"host", site.encode()), *encoded(request)]
+        message = httpcore.Request(request.method, url, headers=fields, content=request.body)
+        pool = await self._take(key, request)
         try:
-            message = httpx.Request(request.method, request.url.text, headers=_encoded(request))
-        except httpx.InvalidURL:
-            raise SourceError(f"{request.label} is not a valid URL.") from None
-        key = request.url.origin
-        transport = await self._take(key, request)
-        try:
-            response = await _send(request, message, transport.handle_async_request, httpx)
+            response = await send_through(request, message, pool.handle_async_request, _ERRORS)
         except BaseException:
-            self._idle.append((key, transport))
+            await self._close(pool)  # it may hold a connection that never got as far as a request
             raise
-        return _Reply(request, response, httpx, lambda: self._idle.append((key, transport)))
+        return CoreReply(
+            request, response, response.status, response.headers, _ERRORS, lambda: self._idle.append((key, pool))
+        )
 
-    async def _take(self, key: object, request: Request) -> httpx.AsyncHTTPTransport:
+    async def _take(self, key: object, request: Request) -> httpcore.AsyncConnectionPool:
         for index in range(len(self._idle) - 1, -1, -1):
             if self._idle[index][0] == key:
                 return self._idle.pop(index)[1]
         if len(self._idle) > _MAX_IDLE:
             await self._close(self._idle.pop(0)[1])
-        try:
-            transport = httpx.AsyncHTTPTransport(verify=request.tls or self._no_tls, proxy=request.proxy)
-        except (ValueError, ImportError, httpx.InvalidURL):  # whose text may quote the proxy's credentials
-            raise unusable_proxy(request) from None
-        self._all.add(transport)
-        return transport
+        pool = httpcore.AsyncConnectionPool(
+            ssl_context=request.tls or self._no_tls,
+            proxy=_proxy(request),
+            keepalive_expiry=5,
+            network_backend=None if native_task() is None else Sockets(),
+        )
+        self._all.add(pool)
+        return pool
 
-    async def _close(self, transport: httpx.AsyncHTTPTransport) -> None:
-        self._all.discard(transport)
+    async def _close(self, pool: httpcore.AsyncConnectionPool) -> None:
+        self._all.discard(pool)
         with anyio.CancelScope(shield=True):
-            await transport.aclose()
+            await pool.aclose()
+            await anyio.lowlevel.checkpoint()  # in which asyncio closes the socket
 
     async def aclose(self) -> None:
-        for transport in list(self._all):
-            await self._close(transport)
+        for pool in list(self._all):
+            await self._close(pool)
 
 
-class ClientEngine:
-    """The user's ``AsyncClient``, of httpx or httpx2. Its headers, parameters and auth stay with the source."""
-
-    def __init__(self, client: Any) -> None:
-        packages = [cls.__module__.partition(".")[0] for cls in type(client).__mro__ if cls.__name__ == "AsyncClient"]
-        if not packages or packages[-1] not in ("httpx", "httpx2"):
-            raise TypeError(f"client must be an httpx.AsyncClient, not {type(client).__name__}")
-        self._library = importlib.import_module(packages[-1])
-        self._client = client
-
-    async def send(self, request: Request) -> Reply:
-        try:
-            return await self._send(request)
-        except self._library.InvalidURL:
-            raise SourceError(f"{request.label} is not a valid URL, or redirects to one that is not.") from None
-
-    async def _send(self, request: Request) -> Reply:
-        client, url = self._client, self._library.URL(request.url.text)
-        given = {"headers": _encoded(request)}
-        options: dict[str, Any] = {"stream": True, "follow_redirects": False}
-        if request.trusted:
-            message = client.build_request(request.method, url, **given)
-            # httpx would put the client's parameters in place of the URL's own.
-            message.url = url.copy_merge_params(client.params) if client.params else url
-        else:
-            timeout = {"timeout": client.timeout.as_dict()}
-            message = self._library.Request(request.method, url, cookies=client.cookies, extensions=timeout, **given)
-            options["auth"] = None
-        response = await _send(request, message, lambda message: client.send(message, **options), self._library)
-        if response.is_stream_consumed:
-            return _ReadReply(request, response)
-        return _Reply(request, response, self._library, lambda: None)
-
-    async def aclose(self) -> None:
-        """The client stays open."""
+def _proxy(request: Request) -> httpcore.Proxy | None:
+    if request.proxy is None:
+        return None
+    with suppress(ValueError, TypeError):  # whose text may quote the proxy's credentials
+        parts = urlsplit(request.proxy)
+        socks = parts.scheme in ("socks5", "socks5h") and "socksio" in sys.modules  # httpcore loads it if it can
+        if parts.hostname and (socks or parts.scheme in ("http", "https")):
+            url = httpcore.URL(scheme=parts.scheme, host=parts.hostname, port=parts.port, target="/")
+            login = (
+                (unquote(parts.username).encode(), unquote(parts.password or "").encode()) if parts.username else None
+            )
+            return httpcore.Proxy(url, auth=login, ssl_context=request.tls if parts.scheme == "https" else None)
+    raise unusable_proxy(request)
 
 
-def _encoded(request: Request) -> list[tuple[bytes, bytes]]:
+def encoded(request: Request) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode(errors="surrogateescape")) for name, value in request.headers.items()]
 
 
-async def _send(request: Request, message: Any, send: Callable[[Any], Any], library: Any) -> Any:
+async def send_through(request: Request, message: Any, send: Callable[[Any], Any], errors: Errors) -> Any:
     half_made: list[Any] = []
 
     async def trace(event: str, info: dict[str, Any]) -> None:
@@ -117,50 +105,31 @@ async def _send(request: Request, message: Any, send: Callable[[Any], Any], libr
         elif event.startswith("http2."):  # shared with other requests from here on
             half_made.clear()
 
-    message.extensions["trace"] = trace
-    if (body := request.body) is not None:
-        # As `content` it would be wrapped in a generator that nobody closes when the connection breaks.
-        message.stream = type("Body", (library.AsyncByteStream,), {"__aiter__": lambda _: aiter(body)})()
-        vars(message).pop("_content", None)
+    if errors is not _ERRORS or native_task() is None:  # our own sockets on asyncio need none of this
+        message.extensions["trace"] = trace
     try:
         return await send(message)
     except BaseException as error:
         with anyio.CancelScope(shield=True):
             for stream in half_made:
                 await stream.aclose()
-        if isinstance(error, library.ProxyError) and (status := re.match(r"[45]\d\d\b", str(error))):
+        if type(error).__name__ == "ProxyError" and (status := re.match(r"[45]\d\d\b", str(error))):
             raise refusal(f"{request.label}, at the proxy", int(status[0]), {}) from None
-        if isinstance(error, library.TransportError | ssl.SSLError):
+        if isinstance(error, Exception) and isinstance(error, (*errors, ssl.SSLError)):
             raise network_error(request, error, "no reply") from None
         raise
 
 
-class _ReadReply(Reply):
-    """A reply whose body a hook or an auth flow of the user's client has read already."""
+class CoreReply(Reply):
+    """A response of httpcore, or of httpx above it."""
 
-    def __init__(self, request: Request, response: Any) -> None:
-        super().__init__(response.status_code, response.headers.raw)
-        if self.status < 300 and self.headers.get("content-encoding", "identity").lower() != "identity":
-            raise SourceError(
-                f"{request.label} comes compressed, and your client has decoded it, which hides a cut. "
-                "Use a client whose hooks do not read the body."
-            )
-        self._content: bytes = response.content
-
-    async def read(self) -> bytes:
-        content, self._content = self._content, b""
-        return content
-
-    async def aclose(self) -> None:
-        self._content = b""
-
-
-class _Reply(Reply):
-    def __init__(self, request: Request, response: Any, library: Any, release: Callable[[], None]) -> None:
-        super().__init__(response.status_code, response.headers.raw)
+    def __init__(
+        self, request: Request, response: Any, status: int, fields: Any, errors: Errors, release: Callable[[], None]
+    ) -> None:
+        super().__init__(status, fields)
         self._request = request
         self._response = response
-        self._errors = (library.TransportError, ssl.SSLError)
+        self._errors: Errors = (*errors, ssl.SSLError)
         self._release: Callable[[], None] | None = release
         self._chunks = aiter(response.stream)  # raw: httpx's gzip decoder accepts a cut stream
         self._started = self._ended = False

@@ -147,9 +147,13 @@ def _make_engine(name: str, client: object) -> Engine:
         else:
             if name == "aiohttp" or is_usable():
                 return AiohttpEngine()
-    from .engine_httpx import ClientEngine, HttpxEngine
+    if client is not None:
+        from .engine_client import ClientEngine
 
-    return HttpxEngine() if client is None else ClientEngine(client)
+        return ClientEngine(client)
+    from .engine_httpx import HttpxEngine
+
+    return HttpxEngine()
 
 
 async def _ask(secrets: Sequence[UserHeaders]) -> dict[str, str]:
