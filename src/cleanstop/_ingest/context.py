@@ -28,7 +28,7 @@ class Context:
         self.options = options
         self.settings = options.retry_settings()
         self.places = Places(options.client, options.engine, options.store_options)
-        self.spare_connections = max(11, options.concurrency)  # for segments="auto"
+        self.spare_connections = max(12, options.concurrency)  # what files under way leave, segments="auto" may take
         rate = int(options.max_rate or 0)
         self.limiter = RateLimiter(rate, burst=rate / 10) if rate else None
         self.tally = Tally() if options.progress else None

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from .._core.cores import on_spare_core
 from .._core.errors import SourceError
 from .._core.tasks import reraise, task_group
 from .._core.threads import run_in_thread
@@ -49,7 +50,7 @@ class Pipeline:
         async def read_verified() -> bytes:
             data = await read()
             if len(data) > _HASH_ON_LOOP:
-                await run_in_thread(digest.update, data)
+                await run_in_thread(on_spare_core, digest.update, data)
             elif data:
                 digest.update(data)
             else:

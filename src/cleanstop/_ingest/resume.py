@@ -79,6 +79,13 @@ class Resumer:
 
     async def attempt(self, store: Store) -> None:
         """Bring all that is missing, or raise."""
+        self.context.spare_connections -= 1
+        try:
+            await self._bring_missing(store)
+        finally:
+            self.context.spare_connections += 1
+
+    async def _bring_missing(self, store: Store) -> None:
         self._at_edge = False
         while True:
             held = self.version

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .._core.cores import on_spare_core
 from .._core.errors import requiring
 from .._core.stop import check_cancelled
 from .._core.threads import run_in_thread
@@ -139,7 +140,7 @@ def decoding(read: Callable[[], Awaitable[bytes]], codec: str) -> Callable[[], A
                     return b""
                 decoder.feed(data := await read())
                 ended = not data
-            out = await run_in_thread(decoder.read)
+            out = await run_in_thread(on_spare_core, decoder.read)
             hungry = len(out) < _OUT and not (ended and out)
             if out:
                 return out
