@@ -76,3 +76,10 @@ async def test_cancelled_anywhere_it_is_all_or_nothing(server, tmp_path, options
         await clean()
 
     assert await cancel_everywhere(fn, check) > 20
+
+
+async def test_a_destination_inside_its_source_is_not_copied_into_itself(tmp_path):
+    (tmp_path / "a").write_bytes(b"a")
+    for _ in range(2):
+        await ingest(tmp_path, tmp_path / "out", all_or_nothing=True, if_exists="overwrite")
+    assert contents(tmp_path) == {"a": b"a", "out/a": b"a"}

@@ -6,16 +6,7 @@ from support.scenes import leaves_only_whole_files
 
 from cleanstop import Source, download, ingest, ingesting
 from cleanstop._ingest import writer
-from cleanstop.fs import _system
 from cleanstop.testing import Fault, cancel_everywhere
-
-
-@pytest.fixture(params=["unnamed", "named"])
-def temp_kind(request, monkeypatch):
-    if request.param == "named":
-        monkeypatch.setattr(_system, "O_TMPFILE", 0)
-    elif not _system.O_TMPFILE:
-        pytest.skip("O_TMPFILE exists only on Linux")
 
 
 @pytest.fixture
@@ -39,12 +30,12 @@ def scene(server, tmp_path, monkeypatch, engine):
 
 
 @on_every_loop
-async def test_cancelled_at_every_point_it_leaves_only_whole_files(scene, temp_kind):
+async def test_cancelled_at_every_point_it_leaves_only_whole_files(scene, naming):
     assert await cancel_everywhere(*scene) > 50
 
 
 @on_every_loop
-async def test_cancelled_at_random_instants_it_leaves_only_whole_files(scene, temp_kind):
+async def test_cancelled_at_random_instants_it_leaves_only_whole_files(scene, naming):
     assert await cancel_at_random(*scene, trials=500) > 100
 
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from .cancel import native_task
+from .cancel import cancel_requests
 from .pool import pool
 from .stop import check_cancelled, current_flag
 from .threads import Call
@@ -49,14 +49,13 @@ class _LoopCall(Call[list[T]], Generic[T]):
 
 def run_blocking(fn: Callable[[], Awaitable[T]]) -> T:
     """Await ``fn()`` and return its result. Ctrl-C cancels it, and is raised once it has cleaned up."""
-    call, task = _LoopCall(fn), native_task()
-    requests = task.cancelling() if task else 0
+    call, requests = _LoopCall(fn), cancel_requests()
     check_cancelled()
     pool.submit(call, urgent=True)
     try:
         while not call.ended.wait(_POLL_SECONDS):
             check_cancelled()
-            if task is not None and task.cancelling() > requests:  # how asyncio.run passes on the first Ctrl-C
+            if cancel_requests() > requests:  # how asyncio.run passes on the first Ctrl-C
                 raise asyncio.CancelledError
     except BaseException:
         call.ask_to_stop()

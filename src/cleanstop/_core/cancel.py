@@ -25,6 +25,12 @@ def native_task() -> asyncio.Task[Any] | None:
     return None if loop is None else asyncio.current_task(loop)
 
 
+def cancel_requests() -> int:
+    """``Task.cancelling()``; 0 on trio and outside a loop."""
+    task = native_task()
+    return 0 if task is None else task.cancelling()
+
+
 def now() -> float:
     """The running loop's clock, which a test may have made virtual."""
     task = native_task()
@@ -54,7 +60,7 @@ def _on_asyncio() -> Any:
 async def stop_if_cancelled() -> None:
     """Raise a cancellation that is waiting to be delivered. Yields to the loop only if there may be one."""
     if may_be_cancelled():
-        if (task := native_task()) is not None and task.cancelling():
+        if cancel_requests():
             await asyncio.sleep(0)
         await anyio.lowlevel.checkpoint_if_cancelled()
 

@@ -16,7 +16,7 @@ from .._core.threads import run_in_thread
 from .._stores import cloud
 from .._stores.cloud_read import Listing
 from .._stores.local import list_folder
-from .._stores.urls import local_path, scheme_of
+from .._stores.urls import is_local, local_path, scheme_of
 from ..fs._target import StrPath
 from . import braces, names
 from .context import Context
@@ -245,7 +245,7 @@ def _is_long_range(source: Source) -> bool:
 
 
 def _is_local(source: Source) -> bool:
-    return source._stream is None and scheme_of(source.url) in ("", "file")
+    return source._stream is None and is_local(source.url)
 
 
 async def _one_by_one(sources: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any]:

@@ -10,6 +10,9 @@ from .._core.errors import CleanstopError
 from .._core.units import format_size
 from .source import Source
 
+PROGRESS_EVERY = 0.1
+"""The least seconds between one file's ``progress`` events."""
+
 
 @dataclass(frozen=True, slots=True)
 class Result:

@@ -20,10 +20,9 @@ from .context import Context
 from .gaps import OPEN_END, Gaps, Span, piece_size
 from .joins import Habits, can_prove, check_first, check_next, ignores_range, size_error
 from .pace import Pace
-from .report import Event
+from .report import PROGRESS_EVERY, Event
 from .source import Source
 
-_PROGRESS_EVERY = 0.1
 _YIELD_EVERY = 0.002  # a source whose bytes are always ready would hold the loop
 _AUTO_CONNECTIONS = 12
 _LEAST_PIECE = 1 << 20
@@ -216,7 +215,7 @@ class Resumer:
                     raise size_error(store.label, self.source.size, f"more than {self.source.size}")
                 if full:
                     await pace.excuse(self.sink.make_room())
-                if moment - self._reported >= _PROGRESS_EVERY or self.received == len(chunk):
+                if moment - self._reported >= PROGRESS_EVERY or self.received == len(chunk):
                     self._reported = moment
                     if self.context.listening:
                         await pace.excuse(self.context.emit(self.event("progress")))

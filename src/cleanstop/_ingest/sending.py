@@ -17,12 +17,11 @@ from .._stores.urls import local_path
 from . import checksums, existing
 from .context import Context
 from .pace import Pace
-from .report import Event, Result
+from .report import PROGRESS_EVERY, Event, Result
 from .retries import file_schedule, retried
 from .source import Source
 
 _PIECE = 64 << 10  # for a watched outlet: small enough for min_rate to see a slow link move
-_PROGRESS_EVERY = 0.1
 
 
 class Content:
@@ -160,7 +159,7 @@ class _MeteredBody(Body):
         pace.count(len(chunk), moment := now())
         if context.limiter is not None:
             await pace.excuse(context.limiter.acquire(len(chunk)))
-        if moment - self._reported >= _PROGRESS_EVERY:
+        if moment - self._reported >= PROGRESS_EVERY:
             self._reported = moment
             await pace.excuse(context.emit(Event("progress", self._payload.source, self._sent, self._payload.size)))
         return chunk

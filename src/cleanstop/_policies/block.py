@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
-from .._core.cancel import causes, native_task, now, stop_if_cancelled
+from .._core.cancel import cancel_requests, causes, now, stop_if_cancelled
 from .._core.errors import UnusedRetryWarning, add_note
 from .._core.tasks import reraise
 from . import loop
@@ -42,8 +42,7 @@ class RetryBlock:
 
     def __init__(self, policy: object, settings: Settings) -> None:
         self._policy = policy
-        task = native_task()
-        self._whole = Schedule(settings, "the retrying block", now(), task.cancelling() if task else 0)
+        self._whole = Schedule(settings, "the retrying block", now(), cancel_requests())
         self._sync_deadline = time.monotonic() + settings.timeout
         # Each use has its own counters, but the time-out is the block's, once.
         self._settings = replace(settings, timeout=math.inf)

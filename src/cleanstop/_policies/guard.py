@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import anyio
 
-from .._core.cancel import native_task, was_cancelled
+from .._core.cancel import cancel_requests, native_task, was_cancelled
 from .callables import decorate, may_return_awaitable, name_of, returns_awaitable
 
 AsyncF = TypeVar("AsyncF", bound=Callable[..., Awaitable[Any]])
@@ -89,8 +89,7 @@ class Watch:
     __slots__ = ("_handling", "_requests")
 
     def __init__(self) -> None:
-        task = native_task()
-        self._requests = 0 if task is None else task.cancelling()
+        self._requests = cancel_requests()
         self._handling = sys.exception()
 
     def cancelled(self, error: BaseException) -> bool:

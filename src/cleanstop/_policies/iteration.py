@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import anyio
 
-from .._core.cancel import native_task, now
+from .._core.cancel import cancel_requests, now
 from .._core.tasks import IteratorScope
 from . import loop
 from .settings import Settings
@@ -37,8 +37,7 @@ class Items(Generic[T]):
             raise StopAsyncIteration
         if now() >= self._schedule.deadline:  # items that are always ready give a scope nothing to interrupt
             raise self._schedule.timed_out()
-        task = native_task()
-        self._schedule.requests = task.cancelling() if task else 0
+        self._schedule.requests = cancel_requests()
         item: T = await loop.run(self._schedule, self._next)
         if item is _END:
             self._ended = True

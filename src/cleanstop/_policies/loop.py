@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 
-from .._core.cancel import native_task, stop_if_cancelled
+from .._core.cancel import cancel_requests, native_task, stop_if_cancelled
 from .._core.errors import ResultRejected
 from .._core.stop import check_cancelled, pause
 from .._core.tasks import call_hook, reraise
@@ -26,9 +26,10 @@ def begin(settings: Settings, subject: object, kind: type[Schedule] = Schedule) 
     """The schedule of an async call that starts now."""
     if settings.budget is not None:
         settings.budget._earn()
-    if (task := native_task()) is None:
+    running = asyncio._get_running_loop()  # native_task() and now(), without their calls: every call passes here
+    if running is None or (task := asyncio.current_task(running)) is None:
         return kind(settings, subject, anyio.current_time())
-    return kind(settings, subject, task.get_loop().time(), task.cancelling())
+    return kind(settings, subject, running.time(), task.cancelling())
 
 
 def begin_sync(settings: Settings, subject: object) -> Schedule:
@@ -39,7 +40,12 @@ def begin_sync(settings: Settings, subject: object) -> Schedule:
 
 def run(schedule: Schedule, fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Awaitable[Any]:
     """Await ``fn(*args, **kwargs)`` until it succeeds or ``schedule`` gives up."""
-    return (_attempts if schedule.settings.timeout == math.inf else _in_time)(schedule, fn, args, kwargs or {})
+    return runner(schedule.settings)(schedule, fn, args, kwargs or {})
+
+
+def runner(settings: Settings) -> Callable[[Schedule, Callable[..., Any], Any, Any], Awaitable[Any]]:
+    """What ``run`` would call, for a decorator to look up once."""
+    return _attempts if settings.timeout == math.inf else _in_time
 
 
 async def _in_time(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -72,7 +78,9 @@ async def _attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwarg
             ours, failure = True, [_rejected(schedule, result)]
             del result
         with schedule:
-            await anyio.sleep(await after_failure(schedule, failure.pop(), always=ours))
+            wait = await after_failure(schedule, failure.pop(), always=ours)
+            del failure
+            await (asyncio if native_task() else anyio).sleep(wait)  # anyio's holds two more frames for each task
             await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
 
 
@@ -176,8 +184,7 @@ def refuse_async_only(settings: Settings, fn: object) -> None:
 
 
 async def _go_on_async(so_far: Schedule, first: list[Awaitable[Any]], again: Callable[[], Any]) -> Any:
-    task = native_task()
-    schedule = Schedule(so_far.settings, so_far.subject, anyio.current_time(), task.cancelling() if task else 0)
+    schedule = Schedule(so_far.settings, so_far.subject, anyio.current_time(), cancel_requests())
     schedule.attempt, schedule.spent = so_far.attempt, so_far.spent
     try:
         return await run(schedule, lambda: first.pop() if first else again())

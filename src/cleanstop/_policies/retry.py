@@ -65,7 +65,7 @@ class RetryPolicy:
         return decorate(fn, self._wrap)  # type: ignore[no-any-return]
 
     def _wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        settings, begin, run = self._settings, loop.begin, loop.run
+        settings, begin, run = self._settings, loop.begin, loop.runner(self._settings)
 
         async def retried(*args: Any, **kwargs: Any) -> Any:
             return await run(begin(settings, fn), fn, args, kwargs)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import anyio
 from aiofiles.threadpool.binary import AsyncBufferedReader
 from aiofiles.threadpool.text import AsyncTextIOWrapper
 
@@ -134,7 +135,8 @@ class AsyncTextFile(_TempFile, AsyncTextIOWrapper):
 
 
 def wrap(handle: Handle) -> Any:
-    gatherer: Any = _Gatherer(handle)
+    with anyio.CancelScope():  # each write asks anyio about this task, which is far quicker for one that it knows
+        gatherer: Any = _Gatherer(handle)
     file = (AsyncTextFile if gatherer.kind is str else AsyncBinaryFile)(gatherer.file, loop=gatherer, executor=None)
     file._gatherer = gatherer
     return file
