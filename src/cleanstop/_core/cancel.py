@@ -45,9 +45,12 @@ def clock() -> float:
         return time.monotonic()
 
 
-def may_be_cancelled() -> bool:
-    """False if ``stop_if_cancelled`` would surely do nothing. For hot paths: it costs a fraction of that."""
-    task = native_task()
+def may_be_cancelled(loop: asyncio.AbstractEventLoop | None) -> bool:
+    """False if ``stop_if_cancelled`` would surely do nothing. ``loop`` is asyncio's, if that is what runs.
+
+    For hot paths, which keep the loop: before Python 3.12 even asking for it is a system call.
+    """
+    task = None if loop is None else asyncio.current_task(loop)
     return task is None or task.cancelling() > 0 or _on_asyncio().current_effective_deadline() == -math.inf
 
 
@@ -59,7 +62,7 @@ def _on_asyncio() -> Any:
 
 async def stop_if_cancelled() -> None:
     """Raise a cancellation that is waiting to be delivered. Yields to the loop only if there may be one."""
-    if may_be_cancelled():
+    if may_be_cancelled(asyncio._get_running_loop()):
         if cancel_requests():
             await asyncio.sleep(0)
         await anyio.lowlevel.checkpoint_if_cancelled()

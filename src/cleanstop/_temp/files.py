@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
@@ -34,11 +35,12 @@ class _Gatherer:
         self.size = 0
         self.room = min(_GATHER_BYTES, handle.draft.space.headroom)
         self.unawaited = 0
+        self.loop = asyncio._get_running_loop()
         handle.before_flush = self._finish
 
     async def write(self, data: Any) -> int:
         self.unawaited -= 1
-        if may_be_cancelled():
+        if may_be_cancelled(self.loop):
             await stop_if_cancelled()
         if type(data) is not self.kind:
             data = self._convert(data)
