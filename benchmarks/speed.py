@@ -43,7 +43,7 @@ def _in_process(bed: beds.Bed) -> list[dict[str, str]]:
 
 def _races(bed: beds.Bed) -> list[dict[str, str]]:
     large, small, capped = transfers.large(bed), transfers.small(bed), transfers.capped(bed)
-    races = {"1 GiB with SHA-256": large, "2,000 files of 16 KiB": small, "256 MiB, 20 MB/s a connection": capped}
+    races = {"1 GiB with SHA-256": large, "2,000 files of 16 KiB": small, "256 MiB, capped": capped}
     with publish.plot("transfers", "Whole-process seconds; shorter is better", columns=3) as axes:
         for panel, (title, seconds) in zip(axes[0], races.items(), strict=True):
             colours = ["C0" if name in (FAST, CORE) else "0.7" for name in seconds]
