@@ -80,8 +80,8 @@ async def test_ingest_works_under_a_running_loop_and_takes_its_block(server, tmp
 @pytest.fixture
 def stalling(server, tmp_path):
     """A download that has written part of its file when `server.stalled` is set."""
-    server.put("f", noise(5_000_000))
-    server.always("f", Fault(stall_after=4_000_000))
+    server.put("f", noise(7_000_000))
+    server.always("f", Fault(stall_after=6_000_000))
     yield lambda: sync.ingest(server.url("f"), tmp_path / "out")
     assert (names_under(tmp_path), open_files(tmp_path), open_sockets(urlsplit(server.url()).port)) == ([], [], [])
 

@@ -90,8 +90,8 @@ async def test_a_stuck_worker_gets_no_more_files_and_an_index_waits_for_it(inges
 
 
 async def test_a_killed_worker_loses_nothing_and_is_swept_up_after(ingest, server, tmp_path):
-    urls = serve(server, 6, 3 << 20)
-    server.script("0.bin", Fault(stall_after=2 << 20))
+    urls = serve(server, 6, 7 << 20)
+    server.script("0.bin", Fault(stall_after=6 << 20))
     others = []
     task = asyncio.create_task(
         ingest(urls, tmp_path, concurrency=2, headers=named_temp_files(), on_event=lambda e: others.append(e.kind))
@@ -116,9 +116,9 @@ async def test_losing_every_worker_is_an_error(ingest, server, tmp_path):
 
 @pytest.mark.parametrize("way", ["task", "task again and again", "scope", "failing hook"])
 async def test_a_cancelled_driver_returns_once_no_partial_file_is_left(ingest, server, tmp_path, way):
-    urls, scope, stop = serve(server, 4, 3 << 20), anyio.CancelScope(), asyncio.Event()
+    urls, scope, stop = serve(server, 4, 7 << 20), anyio.CancelScope(), asyncio.Event()
     for name in server.files:
-        server.always(name, Fault(stall_after=2 << 20))
+        server.always(name, Fault(stall_after=6 << 20))
 
     async def hook(event):
         await stop.wait()
