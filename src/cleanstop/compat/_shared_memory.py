@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +24,7 @@ def remove_stale() -> None:
         return
     # Listed before the processes are, so that a segment made meanwhile is never taken for unused.
     found = {path: _identity(path) for path in Path("/dev/shm").glob("*") if _NAME.fullmatch(path.name)}
-    held = set(_held_by_others()) if found else set()
+    held = _held_by_others() if found else set()
     for path, identity in found.items():
         if identity is not None and identity not in held and _identity(path) == identity:
             with suppress(FileNotFoundError, PermissionError, IsADirectoryError):  # gone, or not ours
@@ -40,8 +39,9 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _held_by_others() -> Iterator[tuple[int, int] | None]:
+def _held_by_others() -> set[tuple[int, int] | None]:
     """By device and inode: the same name may be another file in a container, or one that was since replaced."""
+    held: set[tuple[int, int] | None] = set()
     if sys.platform == "linux":
         own = os.readlink("/proc/self")  # not getpid: /proc may number processes as an outer namespace does
         for process in Path("/proc").iterdir():
@@ -53,9 +53,10 @@ def _held_by_others() -> Iterator[tuple[int, int] | None]:
                 for descriptor in (process / "fd").iterdir():
                     with suppress(OSError):
                         if _NAME.search(os.readlink(descriptor)):  # spares a stat on a mount that may hang
-                            yield _identity(descriptor)
+                            held.add(_identity(descriptor))
             with suppress(OSError):
                 for line in (process / "maps").read_bytes().splitlines():
                     device, inode = line.split()[3:5]
                     major, minor = device.split(b":")
-                    yield os.makedev(int(major, 16), int(minor, 16)), int(inode)
+                    held.add((os.makedev(int(major, 16), int(minor, 16)), int(inode)))
+    return held
