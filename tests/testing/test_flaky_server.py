@@ -168,7 +168,7 @@ def test_a_cut_delivers_exactly_the_bytes_before_it(server, client, framing):
 
 
 def test_gzip_raw_and_drop(server, client):
-    raw = b"HTTP/1.1 418 Tea\r\n\r\nleaves"
+    raw = b"HTTP/1.1 418 Tea\r\nConnection: close\r\n\r\nleaves"  # or httpx may try this connection again
     server.script("f", Fault(gzip=True), Fault(raw=raw), Fault(drop=True))
     with client.stream("GET", "f", headers={"Accept-Encoding": "identity"}) as reply:
         assert reply.headers["content-encoding"] == "gzip"
