@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 from typing import NamedTuple, TypeAlias
 
 from ._locks import patiently
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+# One slash is enough, since pathlib and normpath make `s3:/b` of `s3://b`. One letter is a Windows drive.
+_URL = re.compile(rf"\s*(?P<scheme>[a-zA-Z][\w+.:-]+):[/{re.escape(os.sep)}]", re.ASCII)
 
 
 class Target(NamedTuple):
@@ -21,9 +25,20 @@ class Target(NamedTuple):
         return os.path.dirname(self.path)
 
 
-def absolute(path: StrPath) -> str:
-    """Pinned against a later ``chdir``. Unlike ``abspath``, right for ``link/..``."""
+def local_path(path: StrPath | bytes, argument: str = "path") -> str:
+    """``path`` as text. A URL raises ``ValueError``, since the system would take ``s3:`` for a folder's name."""
     text = os.fsdecode(path)
+    if url := _URL.match(text):  # the message leaves out the rest of it, which may hold a password
+        raise ValueError(
+            f"{argument} must be a local path, not a URL ({url['scheme']}://...). To send files to a store, write "
+            f"them locally and use upload. For a local folder named '{url['scheme']}:', give its absolute path."
+        )
+    return text
+
+
+def absolute(path: StrPath, argument: str = "path") -> str:
+    """Pinned against a later ``chdir``. Unlike ``abspath``, right for ``link/..``."""
+    text = local_path(path, argument)
     if not text:
         raise ValueError("the path is empty")
     if os.name == "nt":
