@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/cleanstop demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto -ra $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+
+test-all: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n auto --dist worksteal --full $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

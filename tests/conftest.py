@@ -18,6 +18,8 @@ from support.web import get, get_any  # noqa: E402, F401
 from cleanstop.fs import _system  # noqa: E402
 from cleanstop.testing import FlakyServer  # noqa: E402
 
+pytest_plugins = ["support.matrix"]
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -64,6 +66,8 @@ def _isolated(tmp_path_factory):
         for name in list(os.environ):
             if name.lower().endswith("_proxy"):
                 patch.delenv(name)
+        # Many tests start a Python, which would otherwise compile cleanstop anew.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         netrc = tmp_path_factory.mktemp("netrc") / "empty"
         netrc.touch()
         patch.setenv("NETRC", str(netrc))
@@ -140,16 +144,3 @@ def small_disk(tmp_path_factory):
 def engine(request):
     """Each value of `engine=` that HTTP tests run on."""
     return request.param
-
-
-@pytest.hookimpl(specname="pytest_collection_modifyitems")
-def pytest_leave_out_what_cannot_be(items):
-    """aiohttp does not run on trio, and no engine takes part when the client is the user's."""
-
-    def pointless(item):
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        return given.get("engine") == "aiohttp" and (
-            given.get("loop_name") == "trio" or given.get("get_any", "own") != "own"
-        )
-
-    items[:] = [item for item in items if not pointless(item)]

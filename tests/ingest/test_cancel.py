@@ -1,6 +1,6 @@
 import httpx
 import pytest
-from support import LOOPS, cancel_at_random, ctrl_c_at_random, ctrl_c_everywhere, on_every_loop
+from support import LOOPS, cancel_at_random, ctrl_c_at_random, ctrl_c_everywhere, on_every_loop, scaled
 from support.ingestion import QUICK, chunks_of, noise
 from support.scenes import leaves_only_whole_files
 
@@ -36,13 +36,13 @@ async def test_cancelled_at_every_point_it_leaves_only_whole_files(scene, naming
 
 @on_every_loop
 async def test_cancelled_at_random_instants_it_leaves_only_whole_files(scene, naming):
-    assert await cancel_at_random(*scene, trials=500) > 100
+    assert await cancel_at_random(*scene, trials=scaled(500)) > scaled(100)
 
 
 @pytest.mark.parametrize("loop_name", LOOPS)
 def test_ctrl_c_leaves_only_whole_files(scene, loop_name):
     assert ctrl_c_everywhere(*scene, loop_name) > 20
-    assert ctrl_c_at_random(*scene, loop_name, trials=100) > 20
+    assert ctrl_c_at_random(*scene, loop_name, trials=scaled(100)) > scaled(20)
 
 
 @on_every_loop
@@ -67,6 +67,6 @@ async def test_cancellations_cost_the_users_client_no_slot(server, tmp_path):
 
         check = leaves_only_whole_files(tmp_path, server, {"f": noise(100_000)})
         await cancel_everywhere(fn, check)
-        await cancel_at_random(fn, check, trials=200)
+        await cancel_at_random(fn, check, trials=scaled(200))
         await fn()
     assert (tmp_path / "f").read_bytes() == noise(100_000)

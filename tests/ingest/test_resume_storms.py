@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import anyio
 import pytest
-from support import cancel_at_random
+from support import cancel_at_random, scaled
 from support.ingestion import QUICK, contents, noise, sha256
 from support.leaks import open_sockets
 from support.scenes import leaves_only_whole_files
@@ -79,8 +79,8 @@ async def test_any_mix_of_faults_changes_and_cancellations_gives_one_version_or_
     server, tmp_path, engine, monkeypatch
 ):
     monkeypatch.setattr(resume, "_LEAST_PIECE", 2000)
-    outcomes = [await one_trial(seed, server, tmp_path, engine) for seed in range(500)]
-    assert outcomes.count("done") > 250
+    outcomes = [await one_trial(seed, server, tmp_path, engine) for seed in range(scaled(500))]
+    assert outcomes.count("done") > scaled(250)
     assert {"failed", "cancelled"} < set(outcomes)
 
 
@@ -92,7 +92,8 @@ async def test_500_cancellations_leave_no_socket_and_the_next_download_works(get
     async def fn():
         await download(server.url("link"), tmp_path / "f.bin", retry=QUICK, durable=False, engine=engine)
 
-    assert await cancel_at_random(fn, leaves_only_whole_files(tmp_path, server, {"f.bin": content}), trials=500) > 100
+    check = leaves_only_whole_files(tmp_path, server, {"f.bin": content})
+    assert await cancel_at_random(fn, check, trials=scaled(500)) > scaled(100)
     assert open_sockets(urlsplit(server.url()).port) == []
     assert await anyio.to_thread.run_sync(server.idle.wait, 30)
     assert await get() == content

@@ -2,6 +2,7 @@
 
 from .leaks import assert_no_later_write, names_under, open_files, open_sockets, snapshot
 from .loops import LOOPS, on_every_loop, on_virtual_clock, run_on
+from .matrix import scaled
 from .storms import cancel_at_random, ctrl_c_at_random, ctrl_c_everywhere
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "open_files",
     "open_sockets",
     "run_on",
+    "scaled",
     "snapshot",
 ]

@@ -14,6 +14,7 @@ from support import (
     names_under,
     on_every_loop,
     open_files,
+    scaled,
 )
 
 from cleanstop import TempManager, atomic_dir, atomic_path, atomic_write, run_in_thread, temp_dir, temp_file
@@ -154,7 +155,8 @@ def test_ctrl_c_at_any_point_leaves_the_old_or_the_whole(scene, loop_name):
 # The loops share each scene's 1,000 instants: 800 for the other ways, and 200 for Ctrl-C.
 @on_every_loop
 async def test_a_cancellation_at_any_instant_leaves_the_old_or_the_whole(scene, loop_name):
-    assert await cancel_at_random(scene.run, scene.check, -(-800 // len(LOOPS)), seed=LOOPS.index(loop_name))
+    trials = scaled(-(-800 // len(LOOPS)))
+    assert await cancel_at_random(scene.run, scene.check, trials, seed=LOOPS.index(loop_name))
 
 
 @pytest.mark.parametrize("loop_name", LOOPS)

@@ -1,0 +1,76 @@
+"""How much of the matrix a run takes: a sample of each storm by default, and all of it with `--full`."""
+
+import inspect
+import zlib
+from collections import Counter, defaultdict
+
+import pytest
+
+# Parameters that say where a test runs, and not what it checks.
+AXES = ("loop_name", "engine", "naming")
+
+_STORMS = {"cancel_everywhere", "cancel_at_random", "ctrl_c_everywhere", "ctrl_c_at_random", "scaled"}
+_SHORTER = 5
+_full = False
+
+
+def scaled(count):
+    """`count` with `--full`, and else a fifth of it. For a storm's trials, and the bounds that follow from them."""
+    return count if _full else -(-count // _SHORTER)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run each storm in every combination, with all its trials")
+
+
+def pytest_configure(config):
+    global _full
+    _full = config.getoption("full")
+    config.addinivalue_line("markers", "storm: repeats its work many times; without --full, in one combination only")
+
+
+def pytest_itemcollected(item):
+    function = inspect.unwrap(getattr(item, "function", None))
+    if inspect.isfunction(function) and _STORMS & _names_in(function.__code__):
+        item.add_marker(pytest.mark.storm)
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m, so that the sample is taken from what they chose
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not _cannot_be(item)]
+    if not _full:
+        kept = _sample(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+
+
+def _names_in(code):
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if inspect.iscode(each)))
+
+
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _cannot_be(item):
+    """aiohttp does not run on trio, and no engine takes part when the client is the user's."""
+    given = _params(item)
+    return given.get("engine") == "aiohttp" and (
+        given.get("loop_name") == "trio" or given.get("get_any", "own") != "own"
+    )
+
+
+def _sample(items):
+    """Every test but the storms, and each case of a storm in one combination. The cases take turns at those."""
+    kept, cases = set(), defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("storm"):
+            case = tuple((name, id(value)) for name, value in _params(item).items() if name not in AXES)
+            cases[item.nodeid.partition("[")[0], case].append(item)
+        else:
+            kept.add(item)
+    turns = Counter()
+    for (function, _), combinations in cases.items():
+        kept.add(combinations[(zlib.crc32(function.encode()) + turns[function]) % len(combinations)])
+        turns[function] += 1
+    return kept
