@@ -15,6 +15,7 @@ import anyio
 
 from ._core import units
 from ._core.errors import ManifestError, SourceError
+from ._core.redact import redact
 from ._core.stop import check_cancelled
 from ._core.tasks import reraise, task_group
 from ._core.threads import run_in_thread
@@ -30,7 +31,7 @@ from ._policies.retry import RetryPolicy
 from ._stores import cloud
 from ._stores.http_session import UserHeaders
 from ._stores.local import list_folder
-from ._stores.urls import is_local, local_path, redact, scheme_of
+from ._stores.urls import is_local, local_path, scheme_of
 from ._temp.api import atomic_write, temp_dir
 from .fs import sync as fs
 from .fs._target import StrPath

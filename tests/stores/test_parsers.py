@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from cleanstop import SourceError
 from cleanstop._core import units
+from cleanstop._core.redact import redact, scrub
 from cleanstop._stores import http_rules
 from cleanstop._stores.base import Hiccup, StartOver
 from cleanstop._stores.engine import Reply
 from cleanstop._stores.places import Places
-from cleanstop._stores.urls import HttpUrl, redact, scrub
+from cleanstop._stores.urls import HttpUrl
 
 many = settings(max_examples=300)
 

@@ -14,6 +14,7 @@ import click
 
 import cleanstop
 
+from .._core.errors import explain
 from . import flags, options, output
 from .results import Results
 from .running import run
@@ -135,7 +136,7 @@ def fetch(
         try:
             run(record)
         except (cleanstop.CleanstopError, OSError) as error:
-            output.say(f"error: the files are in, but {write_manifest} was not written: {output.explain(error)}")
+            output.say(f"error: the files are in, but {write_manifest} was not written: {explain(error)}")
             return 1
     return 0 if ok else 1
 

@@ -9,6 +9,7 @@ import sys
 import click
 
 from .._core.errors import ManifestError
+from .._core.redact import scrub
 from . import output
 
 COMMANDS = ("fetch", "upload", "verify", "sweep", "merge-index", "demo")
@@ -40,6 +41,8 @@ def dispatch() -> int:
         # Windows would otherwise expand ?, * and %VAR% in URLs.
         return cleanstop.main(prog_name="cleanstop", standalone_mode=False, windows_expand_args=False) or 0
     except click.ClickException as error:
+        if type(error).__name__ != "NoArgsIsHelpError":  # its message is the help; any other may quote an argument
+            vars(error)["message"] = scrub(error.message)
         with output.tolerating(sys.stderr):
             error.show()
         return error.exit_code

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
+from .._core.redact import redact
 from .._core.units import plural
-from .._stores.urls import redact
 from . import options, output
 from .running import run
 

@@ -1,7 +1,7 @@
 """All that the commands print: results on stdout, everything else on stderr.
 
 No text and no state of a stream causes a traceback. Control characters, which a server can put in a name or
-an error, are shown escaped.
+an error, are shown escaped, and messages are scrubbed of secrets.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import io
 import logging
 import os
-import re
 import select
 import sys
 import warnings
@@ -17,10 +16,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TextIO
 
-from .._core.errors import CleanstopError, describe
+from .._core.errors import CleanstopError, explain
+from .._core.redact import printable, scrub
 from .._core.signals import logger
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def wants_bar(quiet: bool = False) -> bool:
@@ -71,24 +69,13 @@ def emit(line: str) -> None:
 def say(line: str) -> None:
     """Print a message, if anyone is there to read it."""
     with tolerating(sys.stderr):
-        _write(sys.stderr, line)
+        _write(sys.stderr, scrub(line))
 
 
 def complain(error: BaseException, subject: str = "") -> None:
     """Print an error with its notes, and with ``subject`` unless it names that itself."""
     text = explain(error)
     say(f"error: {text}" if subject in text else f"error: {subject}: {text}")
-
-
-def explain(error: BaseException) -> str:
-    if isinstance(error, CleanstopError | TimeoutError) and str(error):
-        text = str(error)
-    elif isinstance(error, OSError) and error.strerror:
-        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    else:
-        text = describe(error)
-    notes = [note.removeprefix("cleanstop: ") for note in getattr(error, "__notes__", ())]
-    return text + "".join(f" ({note})" for note in notes if note not in text)
 
 
 def flush() -> None:
@@ -116,7 +103,7 @@ def abandon_if_blocked() -> None:
 
 def _write(stream: TextIO, line: str) -> None:
     with _beside_the_bar():
-        stream.write(_CONTROL.sub(lambda match: repr(match[0])[1:-1], line) + "\n")
+        stream.write(printable(line) + "\n")
         stream.flush()
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .._core.errors import SourceError
+from .._core.errors import SourceError, explain
 from .._core.units import format_size, plural
 from .._ingest import names
 from .._ingest.options import Options
@@ -33,7 +33,7 @@ def preview(sources: Iterable[Source], dest: str, options: Options, *, as_json: 
         if as_json:
             record = {"source": str(item.source), "path": path, "status": status}
             known = {"size": item.size, "checksum": item.source.checksum, "attempts": 0}
-            output.emit(json.dumps({**record, **known, "error": error and output.explain(error)}))
+            output.emit(json.dumps({**record, **known, "error": error and explain(error)}))
         elif error is None:
             output.emit(f"{path or Path(dest, item.source.path or '', '*')} <- {item.source}")
     if not quiet:

@@ -11,13 +11,14 @@ import click
 import cleanstop
 
 from .._core.errors import CleanstopError
+from .._core.redact import redact
 from .._core.tasks import task_group
 from .._core.units import plural
 from .._ingest import checksums, names
 from .._ingest.manifest import stored
 from .._ingest.options import Options
 from .._ingest.report import Report, Result
-from .._stores.urls import redact, scheme_of
+from .._stores.urls import scheme_of
 from . import output
 
 _STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate")

@@ -59,7 +59,8 @@ class Results:
         elif self._verbose:
             output.say(f"{result.status}: {result.path} ({format_size(result.size or 0)})")
         if self._as_json:
-            output.emit(json.dumps(_record(result)))
+            path = None if result.path is None else str(result.path)  # unescaped, so that a script can open it
+            output.emit(json.dumps(result.to_dict() | {"path": path}))
 
     def show_rest(self) -> None:
         """Print the results that a stop kept from being handed out."""
@@ -99,15 +100,3 @@ class Results:
 
     def _all(self) -> list[Result]:
         return [] if self.report is None else [*self.report.done, *self.report.skipped, *self.report.failed]
-
-
-def _record(result: Result) -> dict[str, object]:
-    return {
-        "source": str(result.source),
-        "path": None if result.path is None else str(result.path),
-        "status": result.status,
-        "size": result.size,
-        "checksum": result.checksum,
-        "attempts": result.attempts,
-        "error": None if result.error is None else output.explain(result.error),
-    }

@@ -36,10 +36,10 @@ def upload(path: str, url: str, marker: str | None, as_json: bool, quiet: bool, 
     URL is in a cloud store (s3://, gs://, az://), takes an HTTP PUT, or is a local path. Ctrl-C leaves no partial
     object; run the same command again to send what is missing.
     """
+    from .._core.redact import redact
     from .._ingest.options import Options
     from .._ingest.run import running
     from .._ingest.uploading import Upload
-    from .._stores.urls import redact
 
     flags.set_verbosity(quiet, verbose)
     if not (path and url):

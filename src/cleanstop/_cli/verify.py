@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from .._core.errors import explain
 from .._core.units import plural
 from . import output
 from .sources import listed
@@ -41,7 +42,7 @@ def verify(
     counts: Counter[str] = Counter()
     for entry, source in list(listed(manifest, base_url)):  # whole, so that a bad line comes before any hashing
         for item in expander.items(source):
-            name, status, detail = item.name, "failed", item.error and output.explain(item.error)
+            name, status, detail = item.name, "failed", item.error and explain(item.error)
             if name is not None:
                 shape, how = names.shape(name, options), None
                 if entry.became or shape.archive or shape.codec:

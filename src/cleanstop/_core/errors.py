@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from .redact import scrub
+
 
 class CleanstopError(Exception):
-    """The base of cleanstop's own errors."""
+    """The base of cleanstop's own errors. Their messages hold no secrets and no control characters."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(scrub(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class SpaceError(CleanstopError, OSError):
     """A write would pass ``max_bytes``, ``quota`` or ``min_free``, or the disk is full."""
 
     def __init__(self, message: str) -> None:
-        OSError.__init__(self, errno.ENOSPC, message)
+        OSError.__init__(self, errno.ENOSPC, scrub(message))
 
     def __str__(self) -> str:
         return str(self.strerror)
@@ -80,18 +85,36 @@ class UnusedRetryWarning(UserWarning):
 
 def add_note(error: BaseException, note: str) -> None:
     """Add a note once, even to an error that is raised again and again or refuses attributes."""
+    note = scrub(note)
     if note not in getattr(error, "__notes__", ()):
         with suppress(Exception):
             error.add_note(note)
 
 
 def describe(error: BaseException) -> str:
-    """``ClassName: message``, for an error whose ``__str__`` may be empty or broken."""
+    """``ClassName: message``, safe to show."""
+    return scrub(raw_description(error))
+
+
+def raw_description(error: BaseException) -> str:
+    """``ClassName: message`` with any secrets still in it, for matching. ``__str__`` may be empty or broken."""
     name = type(error).__name__
     try:
         return f"{name}: {text}" if (text := str(error)) else name
     except Exception:
         return name
+
+
+def explain(error: BaseException) -> str:
+    """An error and its notes for an end user, safe to show. It has the class's name only where that helps."""
+    if isinstance(error, CleanstopError | TimeoutError) and str(error):
+        text = str(error)
+    elif isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
+    else:
+        text = raw_description(error)
+    notes = [str(note).removeprefix("cleanstop: ") for note in getattr(error, "__notes__", ())]
+    return scrub(text + "".join(f" ({note})" for note in notes if note not in text))
 
 
 @contextmanager

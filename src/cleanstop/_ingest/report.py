@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from .._core.errors import CleanstopError
+from .._core.errors import CleanstopError, explain
+from .._core.redact import printable
 from .._core.units import format_size
 from .source import Source
 
@@ -25,6 +26,21 @@ class Result:
     checksum: str | None = None
     attempts: int = 0
     error: Exception | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, safe to log or to return from a web handler.
+
+        ``source`` and ``error`` are text without passwords or query values. The source's headers are left out.
+        """
+        return {
+            "source": str(self.source),
+            "path": None if self.path is None else printable(str(self.path)),
+            "status": self.status,
+            "size": self.size,
+            "checksum": self.checksum,
+            "attempts": self.attempts,
+            "error": None if self.error is None else explain(self.error),
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +68,16 @@ class Report:
     def ok(self) -> bool:
         """Nothing has failed, and the run was not stopped early."""
         return not self.failed and not self._cut_short
+
+    def to_dict(self) -> dict[str, Any]:
+        """``ok``, ``bytes`` and the three lists as JSON values, each result as by ``Result.to_dict``."""
+        return {
+            "ok": self.ok,
+            "bytes": self.bytes,
+            "done": [result.to_dict() for result in self.done],
+            "skipped": [result.to_dict() for result in self.skipped],
+            "failed": [result.to_dict() for result in self.failed],
+        }
 
     def _add(self, result: Result) -> None:
         getattr(self, result.status).append(result)

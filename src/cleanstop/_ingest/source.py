@@ -9,9 +9,9 @@ from pathlib import PurePath
 from typing import Any
 
 from .._core import units
+from .._core.redact import redact
 from .._policies.callables import require_function
 from .._stores.http_session import UserHeaders, checked_headers
-from .._stores.urls import redact
 from ..fs._target import StrPath
 from . import checksums
 

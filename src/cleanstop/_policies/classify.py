@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias, get_origin
 
 from .._core.cancel import causes
-from .._core.errors import CleanstopError, describe
+from .._core.errors import CleanstopError, raw_description
 from .callables import is_async
 
 Predicate: TypeAlias = Callable[[Exception], bool]
@@ -92,7 +92,7 @@ def _throttled(error: Exception) -> bool:
     response = getattr(error, "response", None)
     details = response.get("Error") if isinstance(response, dict) else None
     code = details.get("Code") if isinstance(details, dict) else getattr(error, "error_code", None)
-    return bool(_THROTTLING.search(code) if isinstance(code, str) else _AS_TEXT.search(describe(error)))
+    return bool(_THROTTLING.search(code) if isinstance(code, str) else _AS_TEXT.search(raw_description(error)))
 
 
 def _http_status(error: Exception) -> int | None:
@@ -189,5 +189,5 @@ def _patterns(match: Match) -> list[re.Pattern[str]]:
 
 
 def _holds(error: Exception, patterns: list[re.Pattern[str]]) -> bool:
-    text = describe(error).partition(": ")[2]
+    text = raw_description(error).partition(": ")[2]
     return any(pattern.search(text) for pattern in patterns)

@@ -13,10 +13,10 @@ from typing import Any
 import anyio
 
 from .._core.errors import SourceError, requiring
+from .._core.redact import scrub
 from .._core.threads import run_in_thread
 from .._policies.classify import RETRYABLE_STATUSES
 from .base import Hiccup, StartOver
-from .urls import scrub
 
 SCHEMES = ("s3", "gs", "az")
 

@@ -6,9 +6,9 @@ import asyncio
 from typing import Any
 
 from .._core.errors import SourceError
+from .._core.redact import redact
 from .base import Body, Version
 from .cloud import Buckets, split, translating
-from .urls import redact
 
 _LEAST_CHUNK = 16 << 10  # what obstore holds back, min_rate cannot see
 

@@ -14,6 +14,7 @@ from typing import Any
 import anyio
 
 from .._core.errors import SourceError
+from .._core.redact import redact
 from .._core.tasks import REMOTE_GRACE, despite_cancellation
 from .._policies.slots import Slots
 from .base import Body, Hiccup
@@ -21,7 +22,6 @@ from .cloud import Buckets, split, translate, translating
 from .cloud_orphans import Orphans
 from .http_session import HttpSession
 from .outlets import Payload, Watch
-from .urls import redact
 
 MIN_PART = 8 << 20
 _MAX_PARTS = 10_000

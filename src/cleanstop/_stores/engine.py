@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from .._core.cancel import causes
 from .._core.errors import SourceError, describe
+from .._core.redact import redact
 from .base import Hiccup
-from .urls import HttpUrl, redact, scrub
+from .urls import HttpUrl
 
 if TYPE_CHECKING:
     import ssl
@@ -93,4 +94,4 @@ def network_error(request: Request, error: Exception, doing: str) -> Exception:
         if isinstance(link, socket.gaierror) and link.errno == socket.EAI_NONAME:
             return SourceError(f"{where}the host name is not known. Check the URL, and HTTPS_PROXY if you need one.")
     root = next((link for link in reversed(links) if isinstance(link, OSError) and link.errno), error)
-    return Hiccup(f"{where}{doing} ({scrub(_QUOTED_BYTES.sub('', describe(root)))})")
+    return Hiccup(f"{where}{doing} ({_QUOTED_BYTES.sub('', describe(root))})")

@@ -8,12 +8,12 @@ import stat
 from collections.abc import Iterator
 
 from .._core.errors import SourceError
+from .._core.redact import redact
 from .._core.stop import check_cancelled
 from .._core.threads import run_in_thread, run_to_completion
 from ..fs._leftovers import PREFIX
 from ..fs._locks import patiently
 from .base import Body, StartOver, Version
-from .urls import redact
 
 _READ = 1 << 20
 

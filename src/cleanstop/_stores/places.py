@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._core.errors import SourceError
+from .._core.redact import redact
 from .._policies.slots import Slots
 from . import cloud
 from .base import Store
@@ -14,7 +15,7 @@ from .cloud_read import CloudStore
 from .http import HttpStore
 from .http_session import HttpSession, UserHeaders
 from .local import LocalStore
-from .urls import HttpUrl, local_path, redact, scheme_of
+from .urls import HttpUrl, local_path, scheme_of
 
 if TYPE_CHECKING:
     from .outlets import Outlet

@@ -1,4 +1,4 @@
-"""Take locations apart, and show them without their secrets."""
+"""Take locations apart."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import re
 from urllib.parse import quote, unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
-_URL_IN_TEXT = re.compile(r"[a-zA-Z][a-zA-Z0-9+]{1,20}://[^\s'\"<>]+")
 _PLAIN_URL = re.compile(r"(https?://[\w.:-]+)(/[\w./~%=-]*)", re.ASCII)
 _AS_IS = "%/:@!$&'()*+,;=[]|^"
 
@@ -24,24 +23,6 @@ def scheme_of(location: str) -> str:
 def is_local(location: str) -> bool:
     """A path or a ``file:`` URL."""
     return scheme_of(location) in ("", "file")
-
-
-def redact(location: str) -> str:
-    """Without credentials, query values or fragment. Any of them may be the key to the data."""
-    if "?" not in location and "@" not in location and "#" not in location:
-        return location
-    scheme = scheme_of(location)
-    if scheme == "file" or not (scheme or "=" in location.partition("?")[2]):
-        return location
-    address, mark, query = re.sub(r"(?<=://)([^/?]*|[^/?:\[]*:(?!\d*[/?])[^@]*)@", "", location, count=1).partition("?")
-    fields = (field.rstrip("=") for field in query.split("#")[0].split("&"))  # a bare token may end in padding
-    names = (field.partition("=")[0] + "=***" if "=" in field else "***" for field in fields)
-    return address.partition("#")[0] + (mark + "&".join(names) if query else "")
-
-
-def scrub(text: str) -> str:
-    """``redact`` each URL in another library's message."""
-    return _URL_IN_TEXT.sub(lambda match: redact(match[0]), text)
 
 
 def local_path(location: str) -> str:

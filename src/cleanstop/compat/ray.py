@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequen
 from typing import Any, TypeVar
 
 from .._core import units
-from .._core.errors import describe
+from .._core.errors import raw_description
 from .._policies.callables import require_function
 from .._policies.settings import Settings
 from ._calls import decorated, retried
@@ -114,7 +114,7 @@ def _matcher(match: Sequence[str] | None) -> Callable[[Exception], bool]:
         raise TypeError(f"match must be a list of substrings or regular expressions, not {match!r}")
 
     def matches(error: Exception) -> bool:
-        name, _, message = describe(error).partition(": ")
+        name, _, message = raw_description(error).partition(": ")
         return any(_occurs(entry, f"{name}: {message}") for entry in entries)
 
     return matches

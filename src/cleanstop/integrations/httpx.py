@@ -17,7 +17,6 @@ from .._policies.callables import require_function
 from .._policies.retry import DEFAULT_POLICY, RetryPolicy
 from .._policies.schedule import RetryEvent, Schedule
 from .._policies.settings import Settings
-from .._stores.urls import scrub
 from ._exchange import BadStatus, Exchange
 
 __all__ = ["RetryTransport"]
@@ -115,7 +114,7 @@ class _RequestSchedule(Schedule):
         return self.settings.name or "http"
 
     def explain(self, error: Exception) -> str:
-        return str(error) if isinstance(error, BadStatus) else scrub(super().explain(error))
+        return str(error) if isinstance(error, BadStatus) else super().explain(error)
 
     def decide(self, error: Exception, *, always: bool = False) -> RetryEvent | None:
         if (obstacle := self.subject.obstacle) is None:

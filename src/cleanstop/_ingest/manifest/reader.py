@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from ..._core.errors import ManifestError, SourceError
+from ..._core.redact import redact
 from ..._policies.retry import RetryPolicy
 from ..._stores import cloud
 from ..._stores.http_session import UserHeaders
-from ..._stores.urls import HttpUrl, is_local, local_path, redact, scheme_of
+from ..._stores.urls import HttpUrl, is_local, local_path, scheme_of
 from ...fs._locks import patiently
 from ...fs._target import StrPath
 from .. import braces, names

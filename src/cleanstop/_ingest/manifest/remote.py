@@ -6,8 +6,9 @@ import io
 
 from ..._core.bridge import run_blocking
 from ..._core.errors import CleanstopError, ManifestError
+from ..._core.redact import redact
 from ..._core.units import format_size
-from ..._stores.urls import redact, scheme_of
+from ..._stores.urls import scheme_of
 from ..options import Options
 from ..source import Source
 from ..streaming import streaming

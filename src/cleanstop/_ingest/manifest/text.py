@@ -10,8 +10,8 @@ from itertools import chain, islice
 from typing import IO, Any, Protocol
 
 from ..._core.errors import ManifestError
+from ..._core.redact import scrub
 from ..._core.stop import check_cancelled
-from ..._stores.urls import scrub
 
 MAX_LINE = 64 << 10
 HEAD = 30  # the lines that tell the form, not counting blank ones
@@ -82,7 +82,7 @@ class Text:
                 yield line
 
     def error(self, cause: object, line: int | None = None) -> ManifestError:
-        safe = re.sub(r"""([?&][^\s=&?]{1,100}=)[^\s&'"]+""", r"\1***", scrub(str(cause)))
+        safe = scrub(str(cause))  # before it is shortened, which could cut a URL in two
         safe = safe if len(safe) < 1000 else f"{safe[:500]}...{safe[-300:]}"
         return ManifestError(f"{self.name}, line {line or self.line or 1}: {safe}")
 

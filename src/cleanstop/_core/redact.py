@@ -1,0 +1,96 @@
+"""Keep secrets and control characters out of all that cleanstop says.
+
+``scrub`` is applied where text leaves: by the logger, ``notify``, ``CleanstopError``, ``add_note``, ``describe`` and
+the command line. Servers choose some of that text, so everything here takes linear time.
+"""
+
+from __future__ import annotations
+
+import re
+
+_HIDDEN = "***"
+
+# Also line separators, marks that reorder text on a screen, and surrogates, which UTF-8 cannot encode.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_AFTER_SCHEME = re.compile(r"(?<=\w\w)(://?)")  # one letter is a Windows drive, and pathlib drops the second slash
+_LOGIN = re.compile(r"[^/?]*@|[^/?:\[]*:(?!\d*[/?])[^@]*@(?:[^/?]*@)?")  # a password may hold an unquoted / or ?
+_LOGIN_WITHOUT_SCHEME = re.compile(r"""\A(['"(]*)[\w.%-]+:[^/\\]+@(?=[\w.-]+[:/])""")
+_FIELD = re.compile(r"[?&][^?&=]+=")
+_CLOSING = "'`)]},.:;"
+_NAMED_SECRET = re.compile(
+    r"""(?ix)
+    (   (?:password|passwd|secret|token|(?:api|access|account|secret)[_-]?key) (?:=|['"]:\ ?)
+    |   (?:authorization|x-api-key|cookie) ['"]? [:=]\ ?
+    |   \bbearer\ (?=[\w.~+/-]{8})
+    )
+    (?: b?(') [^']* | b?(") [^"]* | (?!\*\*\*) (?:(?:basic|bearer|token)\ )? [^\s'"&]+ )
+    """
+)
+
+
+def redact(location: str) -> str:
+    """A URL or a path without credentials, query values or fragment. Any of them may be the key to the data."""
+    if ("?" in location or "@" in location or "#" in location) and location[:6].lower() != "file:/":
+        location = _without_logins(location)
+        if "://" in location or "=" in location.partition("?")[2]:
+            location = _without_query_values(location)
+    return printable(location)
+
+
+def scrub(text: str) -> str:
+    """Any message as one printable line, with each URL redacted and values such as ``password=`` hidden."""
+    text = re.sub(r"\S+", _scrub_word, text)
+    return printable(_NAMED_SECRET.sub(lambda match: match[1] + (match[2] or match[3] or "") + _HIDDEN, text))
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that it can neither forge a log line nor drive a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _scrub_word(match: re.Match[str]) -> str:
+    word = match[0]
+    if "@" in word:
+        word = _without_logins(word)
+    if "?" in word or "&" in word or "#" in word:
+        word = re.sub(r'[^"<>]+', _scrub_query, word)
+    return word
+
+
+def _scrub_query(match: re.Match[str]) -> str:
+    word = match[0].rstrip(_CLOSING)
+    closing = match[0][len(word) :]
+    before, mark, rest = word.partition("://")
+    field = _FIELD.search(before if mark else word)
+    if field:  # many libraries quote only a URL's path and query
+        start = field.start() + 1
+        return word[:start] + _hide_values(word[start:]) + closing
+    if before.lower().endswith("file"):
+        return match[0]
+    return before + mark + _without_query_values(rest) + closing
+
+
+def _without_logins(text: str) -> str:
+    first, *rest = _AFTER_SCHEME.split(text)
+    pieces = [_LOGIN_WITHOUT_SCHEME.sub(r"\1", first)]
+    for piece in rest:
+        login = _LOGIN.match(piece)
+        pieces.append(piece[login.end() :] if login else piece)
+    return "".join(pieces)
+
+
+def _without_query_values(url: str) -> str:
+    address, _, query = url.partition("#")[0].partition("?")
+    return f"{address}?{_hide_values(query)}" if query else address
+
+
+def _hide_values(query: str) -> str:
+    fields = []
+    for field in query.split("&"):
+        name, equals, value = field.rstrip("=").partition("=")  # a bare token may end in padding
+        if not equals:
+            name, value = "", name
+        # Text may pass here twice, and what follows a hidden value is then no longer set apart by a line break.
+        already_hidden = value.startswith(_HIDDEN) and "?" not in value
+        fields.append(name + equals + (value if already_hidden else _HIDDEN))
+    return "&".join(fields)
