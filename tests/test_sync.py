@@ -57,7 +57,7 @@ def test_ctrl_c_in_a_block_leaves_nothing(tmp_path, name):
 def test_a_failed_write_that_is_caught_is_never_committed(tmp_path):
     with pytest.raises(OSError, match="incomplete"), sync.atomic_write(tmp_path / "f", max_bytes=10) as file:  # noqa: SIM117
         with pytest.raises(SpaceError):
-            file.write(bytes(100_000))
+            file.write(bytes(1_000_000))  # more than io buffers, which is 128 KiB from Python 3.14
     assert names_under(tmp_path) == []
 
 

@@ -92,6 +92,15 @@ async def test_the_base_url_may_be_given_to_the_reader_or_the_run(read, tmp_path
         assert contents(tmp_path / "out") == server.files
 
 
+def too_deep_for_json(depth):
+    """From Python 3.14, the limit is the size of the stack, and no longer a count."""
+    try:
+        json.loads("[" * depth + "]" * depth)
+    except RecursionError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize(
     ("content", "line", "cause"),
     [
@@ -118,7 +127,7 @@ async def test_the_base_url_may_be_given_to_the_reader_or_the_run(read, tmp_path
         ('{"url": "a"}\n{"url": "b",,}', 2, "not valid JSON"),
         ('[\n"a",\n"b"', 3, "ends too early"),
         ('{"other": 1}', 1, 'no "url"'),
-        ("[" * 50_000, 1, "nested"),
+        ("[" * 50_000, 1, "nested" if too_deep_for_json(50_000) else "not valid JSON"),
         ("a\n" + "b" * (2**16 + 1), 2, "64 KiB"),
         ('["' + "b" * 2**20, 1, "64 KiB"),
         ("a\n{1..10000001}", 2, "10,000,000"),
