@@ -32,6 +32,8 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    # Hypothesis asks gc who holds its own generator, and gc does not look at what it has frozen.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random` was passed an object")
     if WINE:  # its sockets now and then refuse the byte with which Python wakes the loop; the handler still runs
         message = "Exception ignored when trying to send to the signal wakeup fd"
         config.addinivalue_line("filterwarnings", f"ignore:{message}:pytest.PytestUnraisableExceptionWarning")
@@ -71,11 +73,15 @@ def _isolated(tmp_path_factory):
         netrc = tmp_path_factory.mktemp("netrc") / "empty"
         netrc.touch()
         patch.setenv("NETRC", str(netrc))
-        # Sets the imported modules aside, so that a collection after each test costs little.
-        gc.collect()
-        gc.freeze()
         yield
         gc.unfreeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_collections():
+    """Sets aside what lives on, such as modules and pytest's reports, so that a collection after each test is quick."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=WINE)
