@@ -6,10 +6,17 @@ from collections import Counter, defaultdict
 
 import pytest
 
+from cleanstop.fs import _system
+
+from .platforms import WINE
+
 # Parameters that say where a test runs, and not what it checks.
 AXES = ("loop_name", "engine", "naming")
 
-_STORMS = {"cancel_everywhere", "cancel_at_random", "ctrl_c_everywhere", "ctrl_c_at_random", "scaled"}
+_AT_RANDOM = {"cancel_at_random", "ctrl_c_at_random", "scaled"}
+_AT_EVERY_POINT = {"cancel_everywhere", "ctrl_c_everywhere"}
+# With no disk or network in the way, trying every point takes milliseconds, so these folders do it on every loop.
+_IN_MEMORY = {"core", "policies", "testing"}
 _SHORTER = 5
 _full = False
 
@@ -31,7 +38,8 @@ def pytest_configure(config):
 
 def pytest_itemcollected(item):
     function = inspect.unwrap(getattr(item, "function", None))
-    if inspect.isfunction(function) and _STORMS & _names_in(function.__code__):
+    signs = _AT_RANDOM if item.path.parent.name in _IN_MEMORY else _AT_RANDOM | _AT_EVERY_POINT
+    if inspect.isfunction(function) and signs & _names_in(function.__code__):
         item.add_marker(pytest.mark.storm)
 
 
@@ -60,6 +68,11 @@ def _cannot_be(item):
     )
 
 
+def _skips_here(item):
+    given = _params(item)
+    return (WINE and given.get("loop_name") == "trio") or (given.get("naming") == "unnamed" and not _system.O_TMPFILE)
+
+
 def _sample(items):
     """Every test but the storms, and each case of a storm in one combination. The cases take turns at those."""
     kept, cases = set(), defaultdict(list)
@@ -71,6 +84,7 @@ def _sample(items):
             kept.add(item)
     turns = Counter()
     for (function, _), combinations in cases.items():
-        kept.add(combinations[(zlib.crc32(function.encode()) + turns[function]) % len(combinations)])
+        choices = [item for item in combinations if not _skips_here(item)] or combinations
+        kept.add(choices[(zlib.crc32(function.encode()) + turns[function]) % len(choices)])
         turns[function] += 1
     return kept
