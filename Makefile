@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := pytest -n auto --dist worksteal
 
 .PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/cleanstop demo
 
-test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
-
-test-all: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --dist worksteal --full $(ARGS)
+test-all: PYTEST += --full
+test test-all: $(VENV)/.has-test
+ifdef COVERAGE
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m $(PYTEST) $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+else
+	$(BIN)/python -m $(PYTEST) $(ARGS)
+endif
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -19,4 +19,4 @@ export PATH="$home/env/bin:$PATH" # Azurite needs its node
 export CLEANSTOP_TEST_WEED="$home/env/bin/weed"
 export CLEANSTOP_TEST_AZURITE="$home/azurite/node_modules/.bin/azurite-blob"
 export AWS_EC2_METADATA_DISABLED=true
-"$VENV/bin/python" -m pytest -n 2 --dist worksteal tests/cloud "$@"
+"$VENV/bin/python" -m pytest -n 2 --dist worksteal --full tests/cloud "$@"

@@ -14,4 +14,5 @@ if [[ ! -e "$home/.complete" ]]; then
 fi
 
 # Ray probes outside addresses to learn its own, so it gets a network with nothing but loopback.
-PYTHONPATH="$home" unshare -n sh -c 'ip link set lo up && exec "$@"' sh "$VENV/bin/python" -m pytest tests/ray "$@"
+PYTHONPATH="$home" unshare -n sh -c 'ip link set lo up && exec "$@"' sh \
+    "$VENV/bin/python" -m pytest --full tests/ray "$@"

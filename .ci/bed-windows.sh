@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The tests on Windows CPython, under Wine. Arguments go to pytest, in place of the folders below.
+# It takes the sample of the storms that `make test` does; `--full` alone runs those folders with all of them.
 set -euo pipefail
 source .ci/lib.sh
 
@@ -25,7 +26,7 @@ if [[ ! -x "$home/uv/bin/uv" ]]; then
 fi
 
 # Ray and the cloud clients have test beds of their own, and not all of them have wheels for Windows.
-requirements="$("$VENV/bin/python" .ci/requirements.py test ray obstore uvloop boto3 moto)"
+requirements="$("$VENV/bin/python" .ci/requirements.py test coverage ray obstore uvloop boto3 moto)"
 # Later wheels are built with a Rust that needs bcryptprimitives.dll, which Wine 8 lacks.
 requirements+=$'\ncryptography==42.0.5\ncramjam==2.8.3'
 rm -rf "$home/site"
@@ -50,9 +51,9 @@ if [[ ! -e "$WINEPREFIX/.complete" ]]; then
 fi
 WINEDLLOVERRIDES+=";mountmgr.sys=" # each stat would wait for its answer
 
-if (($# == 0)); then
+if [[ $# == 0 || "$*" == --full ]]; then
     # Eager tasks would double the storms' time, and are the same on every system.
-    set -- -k "not eager" tests/{core,policies,temp,fs,stores,ingest,cli} tests/test_{sync,windows}.py \
+    set -- "$@" -k "not eager" tests/{core,policies,temp,fs,stores,ingest,cli} tests/test_{sync,windows}.py \
         tests/integrations/test_fsspec.py
 fi
 # Wine's Z: is the root. Python fails at start if its output is a file, hence the pipe.

@@ -169,7 +169,7 @@ def load(name):
     tree = ast.parse(Path(importlib.util.find_spec(name).origin).read_text(encoding="utf-8"))
     tree.body = [node for node in tree.body if not (isinstance(node, ast.ImportFrom) and node.level)]
     module = types.ModuleType(name)
-    exec(compile(tree, name, "exec"), vars(module))
+    exec(compile(tree, f"<{name}>", "exec"), vars(module))
     return module
 
 

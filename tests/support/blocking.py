@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from blockbuster import BlockBuster
@@ -22,6 +23,7 @@ _EXCUSED = (
     linecache.__file__,
     logging.__file__,
     warnings.__file__,
+    *getattr(find_spec("coverage"), "submodule_search_locations", ()),  # it reads a source file as its code first runs
     # Whatever lies beneath these started the loop; it is not running on it.
     asyncio.events.__file__,
     asyncio.runners.__file__,
