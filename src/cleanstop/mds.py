@@ -22,6 +22,7 @@ from ._core.threads import run_in_thread
 from ._ingest import names
 from ._ingest.api import upload
 from ._ingest.context import Context
+from ._ingest.hook_errors import failing_on_stray_cancellation
 from ._ingest.manifest import remote, shards
 from ._ingest.manifest.shards import INDEX
 from ._ingest.options import Options
@@ -32,7 +33,8 @@ from ._stores import cloud
 from ._stores.http_session import UserHeaders
 from ._stores.local import list_folder
 from ._stores.urls import is_local, local_path, scheme_of
-from ._temp.api import atomic_write, temp_dir
+from ._temp.api import temp_dir
+from .fs import _target
 from .fs import sync as fs
 from .fs._target import StrPath
 
@@ -115,11 +117,9 @@ async def _merge(
     merged = await run_in_thread(_joined, partitions, contents)
     data = await run_in_thread(lambda: json.dumps(merged, sort_keys=True).encode())
     if root.remote is not None:  # first, since it is the likelier to fail
-        await _send(data, _below(root.remote, INDEX), options)
+        await _send(data, root.remote, options)
     if root.local is not None and keep_local:
-        await run_in_thread(os.makedirs, root.local, exist_ok=True)
-        async with atomic_write(os.path.join(root.local, INDEX)) as file:
-            await file.write(data)
+        await _send(data, root.local, options)
     elif root.local is not None and root.local != root.remote:
         await run_in_thread(fs.remove, os.path.join(root.local, INDEX), missing_ok=True)
     return merged
@@ -144,7 +144,7 @@ def _absolute(given: Any, name: str) -> str:
         raise TypeError(f"{name} takes paths, URLs and (local, remote) pairs, not {type(given).__name__}")
     if not (text := os.fsdecode(given)):
         raise ValueError(f"{name} holds an empty location; the current directory is '.'")
-    return os.path.abspath(local_path(text)) if is_local(text) else text
+    return os.path.abspath(_target.local_path(local_path(text), name)) if is_local(text) else text
 
 
 def _below(folder: str, name: str) -> str:
@@ -172,12 +172,13 @@ def _on_disk(root: str) -> list[_Partition]:
 async def _in_cloud(root: str, options: Options) -> list[_Partition]:
     prefix, context = Source(root.removesuffix("/") + "/"), Context(options, reraise)
     try:
-        items = await Expander(options, lambda: "").listed(prefix, context)
+        with failing_on_stray_cancellation(whole_task=False):
+            items = await Expander(options, lambda: "").listed(prefix, context)
     finally:
         with anyio.CancelScope(shield=True):
             await context.places.aclose()
     found = []
-    for source, name, error, _ in items:
+    for source, name, error, *_ in items:
         empty = isinstance(error, SourceError) and error.status == 404
         if error is not None and not empty and (source is prefix or source.url.endswith(f"/{INDEX}")):
             reraise(error)
@@ -223,7 +224,8 @@ def _parts(location: str) -> list[str]:
 
 
 async def _read_all(partitions: list[_Partition], options: Options, seconds: float | None) -> list[bytes]:
-    contents, waiting = [b""] * len(partitions), enumerate(partitions)
+    contents: dict[int, bytes] = {}
+    waiting = enumerate(partitions)
 
     async def work() -> None:
         for at, partition in waiting:
@@ -237,7 +239,9 @@ async def _read_all(partitions: list[_Partition], options: Options, seconds: flo
         for _ in range(min(options.concurrency, len(partitions))):
             group.start_soon(work)
     await anyio.lowlevel.checkpoint()
-    return contents
+    if len(contents) != len(partitions):
+        raise SourceError(f"only {len(contents):,} of {len(partitions):,} indexes were read, so none was written.")
+    return [contents[at] for at in range(len(partitions))]
 
 
 def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, Any]:
@@ -256,7 +260,8 @@ def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, An
     return {"version": shards.VERSION, "shards": merged}
 
 
-async def _send(data: bytes, url: str, options: Options) -> None:
+async def _send(data: bytes, root: str, options: Options) -> None:
+    url = _below(root, INDEX) if scheme_of(root) else os.path.join(root, "")  # as a folder, whose links are replaced
     async with temp_dir() as folder:
         await run_in_thread((path := Path(folder, INDEX)).write_bytes, data)
         given: dict[str, Any] = {name: getattr(options, name) for name in ("retry", "headers", "store_options")}

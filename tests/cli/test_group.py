@@ -27,3 +27,17 @@ def test_anything_but_a_command_is_wrong_usage(cli, arguments):
 def test_a_usage_message_holds_no_secret_and_no_control_character(cli, before):
     done = cli(*before, "ftp://me:hunter2@127.0.0.1/\x1b[2J?key=hunter2")
     assert done.returncode and "hunter2" not in done.stderr and "\x1b" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        ["fetch", "a", "-o"],
+        ["fetch", "a", "--dry-run", "-o"],
+        ["fetch", "a", "--write-manifest"],
+        ["verify", "-i", "a"],
+    ],
+)
+def test_a_url_for_a_local_path_is_wrong_usage(cli, tmp_path, before):
+    done = cli(*before, "s3://bucket/out")
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, []) and "upload" in done.stderr

@@ -25,7 +25,15 @@ from .sources import count_files, gather
 @click.command(short_help="Fetch URLs, files and folders into a folder.")
 @click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
 @click.option("-i", "--input", "manifest", metavar="FILE", help="Read sources from a manifest; - is stdin.")
-@click.option("-o", "--output", "dest", metavar="DIR", default=".", help="Where the files go.  [default: .]")
+@click.option(
+    "-o",
+    "--output",
+    "dest",
+    metavar="DIR",
+    default=".",
+    callback=options.path,
+    help="Where the files go.  [default: .]",
+)
 @click.option("--base-url", metavar="URL", help="Resolve relative sources against URL, and keep paths below it.")
 @flags.jobs
 @flags.header
@@ -50,7 +58,12 @@ from .sources import count_files, gather
 @click.option(
     "--segments", metavar="N", callback=options.count_or_auto, help="Connections for a large file.  [default: auto]"
 )
-@click.option("--write-manifest", metavar="FILE", help="Record each file's URL, path, size and SHA-256, for -i.")
+@click.option(
+    "--write-manifest",
+    metavar="FILE",
+    callback=options.path,
+    help="Record each file's URL, path, size and SHA-256, for -i.",
+)
 @click.option("--rank", metavar="R", type=click.IntRange(0), help="Fetch only share R of --world-size, from 0.")
 @click.option("--world-size", metavar="W", type=int, callback=options.count, help="How many shares there are.")
 @click.option("--ray", metavar="ADDRESS", help="Fetch on this Ray cluster (or auto). Its nodes must share DIR.")

@@ -11,6 +11,7 @@ import click
 
 from .._core import units
 from .._core.errors import ManifestError
+from ..fs._target import local_path
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([\t -~]*?)[ \t]*", re.ASCII)
 
@@ -48,6 +49,7 @@ size = _checked(lambda text: units.size(text, "it"))
 size_or_auto = _checked(lambda text: text if text == "auto" else units.size(text, "it"))
 rate = _checked(lambda text: units.count(units.size(text.removesuffix("/s"), "it"), "it"))
 headers = _checked(_headers)
+path = _checked(lambda text: local_path(text, "it"))
 
 
 @contextmanager

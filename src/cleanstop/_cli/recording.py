@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -56,9 +57,17 @@ async def record(path: str, report: Report, keywords: dict[str, Any], *, quiet: 
             group.start_soon(hash_sources)
     await anyio.lowlevel.checkpoint()
     records = [_record(result, options, *found) for result, found in zip(results, known, strict=True) if found]
+    if len(records) != len(results):
+        raise CleanstopError(f"only {len(records):,} of the {len(results):,} sources were hashed; run it again")
+    if gone := await cleanstop.run_in_thread(_first_missing, results):
+        raise CleanstopError(f"{gone} vanished during the run; run it again")
     await cleanstop.run_in_thread(stored.write, path, records)
     if any(redact(url) != url for each in records for url in (each.url or "", *each.mirrors)):
         output.say(f"note: {path} holds the URLs whole, with any passwords and tokens in them.")
+
+
+def _first_missing(results: list[Result]) -> Path | None:
+    return next((each.path for each in results if each.path and not os.path.lexists(each.path)), None)
 
 
 def _known(result: Result, options: Options) -> tuple[int, str] | None:

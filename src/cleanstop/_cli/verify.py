@@ -11,7 +11,7 @@ import click
 
 from .._core.errors import explain
 from .._core.units import plural
-from . import output
+from . import options, output
 from .sources import listed
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @click.command(short_help="Check the files in a folder against a manifest.")
-@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False))
+@click.argument("folder", metavar="DIR", callback=options.path)
 @click.option("-i", "--input", "manifest", metavar="FILE", required=True, help="The manifest; - is stdin.")
 @click.option("--base-url", metavar="URL", help="As given to fetch: files have their paths below it.")
 @click.option("--decompress", is_flag=True, help="The files were fetched with --decompress.")
@@ -37,14 +37,16 @@ def verify(
     from .._ingest.options import Options
     from .._ingest.plan import Expander
 
-    options = Options(base_url=base_url, decompress=decompress, extract=extract)
-    expander = Expander(options, lambda: "")
+    if not os.path.isdir(folder):
+        raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")
+    settings = Options(base_url=base_url, decompress=decompress, extract=extract)
+    expander = Expander(settings, lambda: "")
     counts: Counter[str] = Counter()
     for entry, source in list(listed(manifest, base_url)):  # whole, so that a bad line comes before any hashing
         for item in expander.items(source):
             name, status, detail = item.name, "failed", item.error and explain(item.error)
             if name is not None:
-                shape, how = names.shape(name, options), None
+                shape, how = names.shape(name, settings), None
                 if entry.became or shape.archive or shape.codec:
                     how, name = entry.became or ("extracted" if shape.archive else "decompressed", shape.name)
                     if os.path.isfile(os.path.join(folder, item.name or name)) and name != item.name:

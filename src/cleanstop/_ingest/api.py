@@ -13,7 +13,7 @@ from .._core.units import Size
 from .._policies.retry import RetryPolicy
 from .._stores.http_session import UserHeaders
 from ..fs._floor import MinFree
-from ..fs._target import StrPath
+from ..fs._target import StrPath, local_path
 from . import names
 from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .plan import Item, SourceLike, Sources, as_source
@@ -128,7 +128,7 @@ async def download(
 ) -> Result:
     """Fetch one source to the file ``path``, as ``ingest`` would. Its error is raised as itself."""
     options = Options.among(locals() | {"errors": "continue"})
-    folder, name = os.path.split(os.fsdecode(path))
+    folder, name = os.path.split(local_path(path))
     if name in ("", ".", ".."):
         raise IsADirectoryError(errno.EISDIR, "download needs a file's name; to fill a folder, use ingest", str(path))
     item = Item(names.resolve(as_source(source), options.base_url), name)

@@ -29,7 +29,7 @@ def unpack(file: IO[bytes], folder: str, space: Space, what: str) -> None:
                 check_cancelled()
                 check_count(count)
                 tree.add(member)
-            tree.check_links()
+            tree.check_whole()
     except (BadArchive, DecodeError) as error:
         raise SourceError(f"{what} cannot be extracted: {error}. To keep it as it is, leave out extract.") from error
 

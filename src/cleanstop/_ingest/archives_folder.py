@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from .._core.errors import CleanstopError
 from .._core.stop import check_cancelled
 from .._temp.space import Space
 from ..fs._locks import patiently
@@ -55,7 +56,7 @@ class Folder:
     def __init__(self, root: str, space: Space, what: str) -> None:
         self._root, self._space, self._what = root, space, what
         self._checked: list[str] = []  # the last path found to be all real folders
-        self._has_links = False
+        self._entries = 0
 
     def add(self, member: Member) -> None:
         """A later file or link takes the place of an earlier one of its name, as in an archive that was added to."""
@@ -79,6 +80,7 @@ class Folder:
         parent = os.path.dirname(path)
         before = patiently(os.stat, parent).st_mtime
         self._counted(ENTRY_SIZE, ENTRY_SIZE, partial(patiently, create, path))
+        self._entries += 1
         if parent != self._root:
             _set_time(parent, before)  # spares a list of all folders' times
 
@@ -126,6 +128,7 @@ class Folder:
         if names.FOLDS_CASE and name not in patiently(os.listdir, parent):
             raise ValueError("this disk does not tell its name from an earlier member's")
         patiently(os.unlink, path)
+        self._entries -= 1
         if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
             self._space.take(-max(info.st_size, ENTRY_SIZE), self._what)
 
@@ -154,13 +157,17 @@ class Folder:
             raise ValueError("it is a link with no valid target")
         if names.WINDOWS:
             raise ValueError("it is a symbolic link, and those are not extracted on Windows")
-        self._has_links = True
         self._create(path, partial(os.symlink, target))
 
-    def check_links(self) -> None:
-        for path, info in walk(self._root) if self._has_links else ():
+    def check_whole(self) -> None:
+        """Every entry is still there, and no link leads outside."""
+        found = 0
+        for path, info in walk(self._root):
+            found += 1
             if stat.S_ISLNK(info.st_mode):
                 self._follow(os.path.relpath(path, self._root))
+        if found < self._entries + 1:  # the root counts too
+            raise CleanstopError(f"Files of {self._what} vanished while it was extracted. Run it again.")
 
     def _follow(self, link: str) -> None:
         """Unlike ``realpath``, refuses to leave and come back, which would end elsewhere once the folder is moved."""

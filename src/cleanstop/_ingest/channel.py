@@ -9,6 +9,7 @@ import anyio
 
 from .._core.tasks import reraise
 from .._stores.base import Version
+from .hook_errors import failing_on_stray_cancellation, raise_from_iterator
 from .retries import Rewind
 
 Read: TypeAlias = Callable[[], Awaitable[bytes]]
@@ -46,9 +47,10 @@ class Channel:
             await self._wait()
 
     async def fill(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Await ``work``, which adds the bytes, then end; with its error, if it has one."""
+        """Await ``work``, which adds the bytes, then end; with its error, if it has one. It is a task's whole job."""
         try:
-            await work()
+            with failing_on_stray_cancellation():
+                await work()
         except Exception as error:
             self.end(error)
         else:
@@ -83,9 +85,13 @@ class Channel:
         return self
 
     async def __anext__(self) -> bytes:
-        if data := await self.read():
-            return data
-        raise StopAsyncIteration
+        try:
+            data = await self.read()
+        except StopAsyncIteration as error:
+            raise_from_iterator(error)
+        if not data:
+            raise StopAsyncIteration
+        return data
 
     async def _wait(self) -> None:
         self._changed = self._changed or anyio.Event()

@@ -15,6 +15,7 @@ from .._policies.schedule import skipped_waits
 from .._stores.base import Hiccup, Store
 from .._stores.places import Places
 from .._stores.streams import StreamStore
+from .hook_errors import failing_on_stray_cancellation
 from .options import Options
 from .progress import Tally
 from .report import Event
@@ -64,7 +65,8 @@ class Context:
             self.tally.add(event)
         if self.options.on_event is not None:
             try:
-                await call_hook(self.options.on_event, event)
+                with failing_on_stray_cancellation(whole_task=False):
+                    await call_hook(self.options.on_event, event)
             except Exception as error:
                 self.abort(error)
                 await anyio.lowlevel.checkpoint()

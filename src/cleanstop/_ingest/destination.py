@@ -5,24 +5,29 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from .._core.stop import cleaning_up
+from .._core.errors import CleanstopError
+from .._core.stop import check_cancelled, cleaning_up
 from .._temp.partial_names import PARTIAL_NAME
 from .._temp.space import space_at
 from ..fs import _system
 from ..fs._floor import full_disk_as_space_error
 from ..fs._locks import CLEANUP_GRACE, patiently
 from ..fs._staging import StagedFolder
-from ..fs._target import StrPath, Target, absolute, folder_target
+from ..fs._target import StrPath, Target, absolute, folder_target, local_path
+from . import links
 from .options import Options
+from .report import Result
 
 
 class Destination:
     def __init__(self, path: StrPath, options: Options) -> None:
-        self.shown = Path(path)
+        self.shown = Path(local_path(path, "dest"))
+        self.follows_links = False  # also those that lead out of it
         self.root = ""
         self.writers = 0  # at work now
         self.space = options.space()
@@ -58,7 +63,10 @@ class Destination:
         """Create ``folder`` and its parents. ``again`` is for one that another run has removed as empty."""
         if folder in self._ready and not again:
             return
+        self.refuse_linked_folders(folder)
         if not os.path.isdir(folder):
+            if folder == self._staged.path:  # a new one would be published without the files that were in it
+                raise self._removed("The temp folder")
             if (parent := os.path.dirname(folder)) != folder:
                 self.make(parent, again=again)
             try:
@@ -70,6 +78,25 @@ class Destination:
                     raise NotADirectoryError(errno.ENOTDIR, "A file is where a folder should go", folder) from None
         self._ready.add(folder)
 
+    def refuse_linked_folders(self, folder: str) -> None:
+        if not self.follows_links:
+            links.refuse_linked_folders(folder, self.root)
+
+    def replaces_link(self, path: str) -> bool:
+        """Is ``path`` a link that a commit must replace, and not write through?"""
+        return not self.follows_links and links.leads_outside(path, self.root)
+
+    def check_present(self, results: Sequence[Result]) -> None:
+        if self._final is not None and not os.path.isdir(self.root):
+            raise self._removed("The temp folder")
+        names = [result.path.relative_to(self.shown).as_posix() for result in results if result.path is not None]
+        if missing := [name for name in names if not _is_there(self.path(name))]:
+            raise self._removed(f"{len(missing):,} of the {len(names):,} files, such as {missing[0]},")
+
+    def _removed(self, what: str) -> CleanstopError:
+        outcome = "is as it was" if self._final is not None else "is not complete"
+        return CleanstopError(f"{what} vanished during the run, so {self.shown} {outcome}. Run it again.")
+
     def stage(self, staged: StagedFolder, target: Target) -> str:
         """Create the folder that will become ``target``."""
         self.make(target.folder)
@@ -80,6 +107,10 @@ class Destination:
         options = self._options
         with full_disk_as_space_error(target.path):
             overwrite: Literal[True, "empty"] = True if options.if_exists == "overwrite" else "empty"
+            if links.is_link(target.path):  # one that is to be followed was resolved before
+                overwrite = True
+                if not os.path.isdir(target.path):
+                    patiently(os.unlink, target.path)  # a folder cannot be renamed over it
             staged.commit(target, overwrite=overwrite, durable=options.durable, mtime_ns=mtime_ns)
 
     def publish(self) -> None:
@@ -93,6 +124,7 @@ class Destination:
     def partials(self, folder: str) -> dict[str, list[str]]:
         """The kept partials that ``folder`` held when we first looked, by key."""
         if folder not in self._partials:
+            self.refuse_linked_folders(folder)
             found: dict[str, list[str]] = {}
             with suppress(FileNotFoundError):
                 for match in filter(None, map(PARTIAL_NAME.fullmatch, patiently(os.listdir, folder))):
@@ -114,6 +146,13 @@ class Destination:
             for folder in self._ready:
                 with suppress(FileNotFoundError):
                     _system.sync_folder(folder)
+
+
+def _is_there(path: str) -> bool:
+    check_cancelled()
+    folder, name = os.path.split(path)
+    # A network filesystem may remember that a name was absent, after another machine has made it.
+    return os.path.lexists(path) or (os.path.isdir(folder) and name in patiently(os.listdir, folder))
 
 
 def replaceable_folder(path: str, if_exists: str) -> Target:

@@ -39,6 +39,7 @@ class Item(NamedTuple):
     name: str | None
     error: Exception | None = None
     size: int | None = None  # if known up front
+    reported: bool = True  # a marker is no file of the user's, so the report has it only if it fails
 
 
 def as_source(given: Any) -> Source:
@@ -201,7 +202,7 @@ class Expander:
         def name_all() -> list[Item]:
             folder = f"{prefix.path}/" if prefix.path else ""
             return [
-                item for url, name, size in listing.files() for item in self._named(Source(url, folder + name), size)
+                item for url, name, size in listing.files() for item in self._named(_saved_as(url, folder + name), size)
             ]
 
         try:
@@ -218,7 +219,7 @@ class Expander:
             elif os.path.isdir(path := local_path(source.url)):
                 prefix = f"{source.path}/" if source.path else ""
                 for file, name, size in list_folder(path, skip=self._dest()):
-                    yield from self._named(Source(Path(file), prefix + name), size)
+                    yield from self._named(_saved_as(Path(file), prefix + name), size)
             else:
                 yield from self._named(source, os.path.getsize(path) if os.path.isfile(path) else None)
         except (OSError, ValueError) as error:
@@ -231,6 +232,13 @@ class Expander:
                 yield Item(source, name, None, size if source.size is None else source.size)
         except SourceError as error:
             yield Item(source, None, error)
+
+
+def _saved_as(location: StrPath, name: str) -> Source:
+    """For a name from a listing, where a folder may really be called ``http:``."""
+    source = Source(location)
+    source._set(path=name)
+    return source
 
 
 def is_prefix(source: Source) -> bool:

@@ -18,6 +18,7 @@ from .._core.tasks import reraise, task_group
 from .._stores.base import Body, Hiccup, StartOver, Store, Version
 from .context import Context
 from .gaps import OPEN_END, Gaps, Span, piece_size
+from .hook_errors import failing_on_stray_cancellation
 from .joins import Habits, can_prove, check_first, check_next, ignores_range, size_error
 from .pace import Pace
 from .report import PROGRESS_EVERY, Event
@@ -166,13 +167,17 @@ class Resumer:
         try:
             async with task_group() as group:
                 for _ in range(helpers):
-                    group.start_soon(self._connection, store, None, None)
+                    group.start_soon(self._extra_connection, store)
                 await self._connection(store, span, body)
         finally:
             context.spare_connections += helpers * auto
             failure, self._failure = self._failure, []
         if failure:
             reraise(failure.pop())
+
+    async def _extra_connection(self, store: Store) -> None:
+        with failing_on_stray_cancellation():
+            await self._connection(store, None, None)
 
     async def _connection(self, store: Store, span: Span | None, body: Body | None) -> None:
         """Fetch piece after piece. When one breaks off, the others finish theirs and the attempt fails."""

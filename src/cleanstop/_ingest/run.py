@@ -1,11 +1,16 @@
-"""A run: many transfers at once, in child tasks that end before its block does."""
+"""A run: many transfers at once, in child tasks that end before its block does.
+
+Invariant: a run is complete only if every source was listed and each has a result. An index, a marker or the
+publishing of ``all_or_nothing`` comes after that has been checked, and after the files were seen to be there.
+"""
 
 from __future__ import annotations
 
+import gc
 import traceback
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Protocol, Self
 
 import anyio
@@ -14,7 +19,9 @@ from .._core.cancel import causes
 from .._core.errors import CleanstopError, describe
 from .._core.signals import logger, notify, observers
 from .._core.tasks import reraise, task_group
+from .._core.units import plural
 from .context import Context
+from .hook_errors import StrayCancellation, failing_on_stray_cancellation, raise_from_iterator
 from .options import Options
 from .plan import Item
 from .progress import showing
@@ -23,6 +30,7 @@ from .report import Event, IngestError, Report, Result
 
 class Task(Protocol):
     result: Result | None
+    """Set by the time ``run`` returns."""
 
     async def run(self) -> None: ...
 
@@ -35,6 +43,9 @@ class Work(Protocol):
     def items(self) -> AsyncGenerator[Item]: ...
 
     def task(self, context: Context, item: Item) -> Task: ...
+
+    async def check_present(self, results: Sequence[Result]) -> None:
+        """Raise if any of these files has gone, as far as that can be seen."""
 
     async def publish(self) -> None:
         """For ``all_or_nothing``, once every file is in."""
@@ -64,27 +75,37 @@ class Run:
         self._unpublished: list[Result] = []
         self._news = anyio.Event()
         self._ended = False
+        self._planned = 0
+        self._settled = 0  # those of the planned sources that have a result
+        self._all_listed = False
         self._error: list[Exception] = []
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Result:
-        await anyio.lowlevel.checkpoint()
-        while not self._results and not self._ended:
-            await self._news.wait()
-        if self._results:
-            self._slots.release()
-            return self._results.popleft()
-        self._raise_error()
+        if (result := await self._next()) is not None:
+            return result
+        if self._error:
+            raise_from_iterator(self._error.pop())
         raise StopAsyncIteration
 
     async def wait(self) -> Report:
         """Let the run finish without looking at each result, and return the report."""
         self._paced = False
-        async for _ in self:
+        while await self._next() is not None:
             pass
+        self._raise_error()
         return self.report
+
+    async def _next(self) -> Result | None:
+        await anyio.lowlevel.checkpoint()
+        while not self._results and not self._ended:
+            await self._news.wait()
+        if not self._results:
+            return None
+        self._slots.release()
+        return self._results.popleft()
 
     def _raise_error(self) -> None:
         if self._error:
@@ -96,20 +117,34 @@ class Run:
 
     def _abort(self, error: Exception) -> None:
         if not self._scope.cancel_called:
-            self._error.append(error)
+            self._error.append(self._with_report(error))
             self._scope.cancel()
+
+    def _with_report(self, error: Exception) -> Exception:
+        if not isinstance(error, StrayCancellation):
+            return error
+        failure = IngestError(str(error), self.report)
+        failure.__cause__ = error.__cause__
+        return failure
 
     async def _drive(self) -> None:
         complete = False
         try:
-            with self._scope:
+            with self._scope, failing_on_stray_cancellation():
                 await self._work.begin(self._context)
-                await self._spawn_all()
+                for item in await self._spawn_all():  # an index or a marker vouches for the other files
+                    await self._slots.acquire()
+                    if self.report.failed:
+                        break
+                    await self._check_present()
+                    self._planned += 1
+                    await self._one(item)
+                    await self._check_settled()
                 if self._options.all_or_nothing and not self.report.failed:
                     await self._publish()
                 complete = True
         except Exception as error:
-            self._error = self._error or [error]
+            self._error = self._error or [self._with_report(error)]
         finally:
             self.report._cut_short = not complete
             with anyio.CancelScope(shield=True):
@@ -124,25 +159,39 @@ class Run:
                     self._ended = True
                     self._wake()
 
-    async def _spawn_all(self) -> None:
+    async def _spawn_all(self) -> list[Item]:
+        """Transfer every item but those that must come last, which are returned."""
         last: list[Item] = []
-        async with task_group() as group, aclosing(self._work.items()) as items:
-            await self._slots.acquire()
-            async for item in items:
-                if item.source._last:
-                    last.append(item)
-                    continue
-                group.start_soon(self._one, item)
-                await self._slots.acquire()
-            self._slots.release()
-        for item in last:  # an index or a marker vouches for the other files
-            await self._slots.acquire()
-            if self.report.failed:
-                break
-            await self._one(item)
-        await anyio.lowlevel.checkpoint()
+        async with task_group() as group:
+            with failing_on_stray_cancellation():  # inside the group, which could take it for its own
+                async with aclosing(self._work.items()) as items:
+                    await self._slots.acquire()
+                    async for item in items:
+                        if item.source._last:
+                            last.append(item)
+                            continue
+                        self._planned += 1
+                        group.start_soon(self._one, item)
+                        await self._slots.acquire()
+                    self._slots.release()
+            self._all_listed = True
+        await self._check_settled()
+        return last
+
+    async def _check_settled(self) -> None:
+        await anyio.lowlevel.checkpoint()  # a real cancellation is no failure
+        if self._settled != self._planned or not self._all_listed:
+            raise IngestError(
+                f"The run ended early, with results for {self._settled:,} of {plural(self._planned, 'source')} begun: "
+                "something else cancelled one of its tasks. Run it again.",
+                self.report,
+            )
+
+    async def _check_present(self) -> None:
+        await self._work.check_present([*self._unpublished, *self.report.done, *self.report.skipped])
 
     async def _publish(self) -> None:
+        await self._check_present()
         try:
             await self._work.publish()
         finally:
@@ -153,17 +202,24 @@ class Run:
 
     async def _one(self, item: Item) -> None:
         if item.error is not None:
-            return await self._record(Result(item.source, None, "failed", error=item.error))
+            return await self._record(item, Result(item.source, None, "failed", error=item.error))
         task = self._work.task(self._context, item)
         try:
-            await task.run()
+            with failing_on_stray_cancellation():
+                await task.run()
+        except StrayCancellation as error:
+            task.result = task.result or Result(item.source, None, "failed", error=error)
         finally:
             if task.result is not None:  # also when the cancellation came just after the commit
-                await self._record(task.result)
+                with failing_on_stray_cancellation():
+                    await self._record(item, task.result)
             else:
                 self._slots.release()
 
-    async def _record(self, result: Result) -> None:
+    async def _record(self, item: Item, result: Result) -> None:
+        self._settled += 1
+        if not item.reported and result.status != "failed":
+            return self._slots.release()
         if self._options.all_or_nothing and result.status == "done":
             self._unpublished.append(result)
             return self._slots.release()
@@ -179,14 +235,13 @@ class Run:
     async def _tell(self, result: Result) -> None:
         error = result.error
         stops = error is not None and self._options.errors == "raise"
-        for link in causes(error):
-            traceback.clear_frames(link.__traceback__)  # the report keeps the error, but should not keep buffers
+        _free_buffers(error)
         try:
             if self._context.listening:
                 await self._context.emit(Event(result.status, result.source, result.size or 0, result.size, result))
         finally:
             if error is not None and stops:
-                text = str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"
+                text = _failure_text(result, error)
                 failure = IngestError(text, self.report)
                 failure.__cause__ = error
                 self._abort(failure)
@@ -195,6 +250,23 @@ class Run:
                 self._wake()
             else:
                 self._slots.release()
+
+
+def _failure_text(result: Result, error: Exception) -> str:
+    if isinstance(error, StrayCancellation):
+        return f"{result.source}: {error}"
+    return str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"
+
+
+def _free_buffers(error: Exception | None) -> None:
+    """The report keeps the error, but should not keep the locals of the frames that it has passed through."""
+    for link in causes(error):
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            # Before Python 3.13, clearing a suspended frame closes its coroutine, which may be any task's.
+            # The collector tracks a frame only once it has finished.
+            if gc.is_tracked(frame):
+                with suppress(RuntimeError):
+                    frame.clear()
 
 
 @asynccontextmanager

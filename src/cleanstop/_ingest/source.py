@@ -12,7 +12,7 @@ from .._core import units
 from .._core.redact import redact
 from .._policies.callables import require_function
 from .._stores.http_session import UserHeaders, checked_headers
-from ..fs._target import StrPath
+from ..fs._target import StrPath, local_path
 from . import checksums
 
 
@@ -49,9 +49,11 @@ class Source:
     ) -> None:
         if headers is not None and not callable(headers):
             headers = checked_headers(headers)
+        if path is not None:
+            path = local_path(path.as_posix() if isinstance(path, PurePath) else _location(path, "path"))
         self._set(
             url=_location(url, "url"),
-            path=None if path is None else path.as_posix() if isinstance(path, PurePath) else _location(path, "path"),
+            path=path,
             checksum=None if checksum is None else checksums.parse(checksum),
             size=None if size is None else units.size(size, "size"),
             mirrors=tuple(_location(url, "mirrors") for url in ([mirrors] if isinstance(mirrors, str) else mirrors)),

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from .._core.errors import SourceChanged
+from .._core.errors import SourceChanged, SourceError
 from .._core.tasks import task_group
 from . import names
 from .channel import Channel
@@ -50,18 +50,21 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
 
 async def _deliver(context: Context, source: Source, out: Channel) -> None:
     options, name = context.options, names.own_name(source)
-    fetch = Fetch(context, source, name)
+    fetch, delivered = Fetch(context, source, name), False
     await context.emit(Event("started", source, 0, source.size))
     try:
         try:
             async with pipeline(fetch) as stages:
                 read = stages.verified(stages.stage(stages.fetching).read)
                 await out.copy(stages.output(read, names.shape(name, options).codec, options.transform).read)
+                delivered = True
         except Rewind:
             raise SourceChanged(
                 f"{source} broke off and cannot be resumed: it has changed, or cannot be shown to be the same. Start "
                 "the stream again, or use download, which does so by itself."
             ) from None
+        if not delivered:
+            raise SourceError(f"{source} ended early: something else cancelled one of its tasks. Start it again.")
     except Exception as error:
         result = Result(source, None, "failed", attempts=fetch.schedule.attempt, error=error)
         await context.emit(Event("failed", source, 0, None, result))

@@ -15,7 +15,7 @@ from .._temp.space import Space
 from ..fs._locks import patiently
 from ..fs._staging import StagedFolder
 from ..fs._target import Target, file_target, folder_target
-from . import existing
+from . import existing, links
 from .channel import Read
 from .checksums import Digest
 from .context import Context
@@ -56,28 +56,38 @@ class Transfer:
                     await self.before_change()
                 await self.fetch.until_right(self._deliver)
         except Exception as error:
-            if isinstance(error, FileExistsError) and self.options.if_exists == "skip":
-                self._end("skipped")  # another process was quicker
-            else:
-                attempts = self.fetch.schedule.attempt
-                self.result = Result(self.source, self.path, "failed", attempts=attempts, error=error)
+            attempts = self.fetch.schedule.attempt
+            self.result = Result(self.source, self.path, "failed", attempts=attempts, error=error)
 
     def _look(self) -> None:
         """Apply ``if_exists``, as far as that needs no request. Blocks."""
         shape, how = self.shape, self.options.if_exists
-        self.target = (folder_target if shape.archive else file_target)(self.target.path)
-        old, as_sent = self.target.old, not (shape.codec or shape.archive or self.options.transform)
-        if old is None or how == "overwrite" or (shape.archive and not patiently(os.listdir, self.target.path)):
+        found = self._find_existing()
+        old, as_sent = found.old, not (shape.codec or shape.archive or self.options.transform)
+        if old is None or how == "overwrite" or (shape.archive and not patiently(os.listdir, found.path)):
             return
         if how == "error":
             raise existing.in_the_way(str(self.path))
         if how == "skip":
             self._end("skipped", old.st_size if as_sent else self.source.size)
         elif as_sent and self.source.checksum:
-            if existing.has_checksum(self.target, self.source):
+            if existing.has_checksum(found, self.source):
                 self._end("skipped", old.st_size, self.source.checksum)
         else:
-            self.fetch.wanted = partial(existing.needs_update, self.target, shape, self.options.transform is not None)
+            self.fetch.wanted = partial(existing.needs_update, found, shape, self.options.transform is not None)
+
+    def _find_existing(self) -> Target:
+        """What a reader finds under the final name. Also sets ``target``, which is what a commit replaces."""
+        path, is_folder = self.target.path, bool(self.shape.archive)
+        if self.destination.replaces_link(path):
+            old = links.content_behind(path, folder=is_folder)
+            if old is None and self.options.if_exists in ("skip", "error"):  # nothing there is worth skipping for
+                raise existing.in_the_way(str(self.path))
+            return Target(path, old)
+        found = (folder_target if is_folder else file_target)(path)
+        # Only a link is resolved, so that the destination still sees a linked folder on the way.
+        self.target = found if links.is_link(path) else Target(path, found.old)
+        return found
 
     async def _deliver(self) -> None:
         piped = bool(self.shape.codec or self.options.transform)
@@ -145,6 +155,10 @@ class Transfer:
             else:
                 overwrite = self.options.if_exists in ("update", "overwrite")
                 writer.commit(draft, overwrite=overwrite, mtime_ns=version.mtime_ns)
+        except FileExistsError:
+            if self.options.if_exists != "skip":
+                raise
+            self._end("skipped")  # another process was quicker
         finally:
             if draft.committed or folder.committed:
                 self._end("done", digest.size if digest else version.size, digest.checksum if digest else None)
@@ -153,7 +167,9 @@ class Transfer:
         from . import archives
 
         destination, space = self.destination, Space(self.destination.space)
-        target = replaceable_folder(self.target.path, self.options.if_exists)
+        target = self.target
+        if not destination.replaces_link(target.path):
+            target = replaceable_folder(target.path, self.options.if_exists)
         try:
             with folder, io.BufferedReader(io.FileIO(draft.fd, closefd=False)) as file:
                 file.seek(0)

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import anyio
 
-from .._core.errors import SourceError
+from .._core.errors import CleanstopError, SourceError
 from .._core.signals import logger
 from .._core.threads import run_in_thread, run_to_completion
 from .._stores.outlets import Outlet
 from .._stores.urls import scheme_of
 from .._temp import blocking
 from ..fs import sync as fs
-from ..fs._target import StrPath
-from . import names
+from ..fs._target import StrPath, local_path
+from . import existing, names
 from .context import Context
 from .destination import Destination
 from .manifest import stored
@@ -38,7 +38,12 @@ class Upload:
     def __init__(self, path: StrPath, url: StrPath, marker: str | None, options: Options) -> None:
         self._source, self._url = Source(Path(path)), Source(url).url
         if scheme_of(os.fspath(path)):
-            raise ValueError("path must be a local file or folder; to fetch a URL, use ingest")
+            raise ValueError("upload sends a local file or folder, not a URL; to fetch one, use ingest")
+        local_path(path)
+        if not scheme_of(self._url):
+            local_path(self._url, "url, if it lacks its ://,")
+        if isinstance(marker, str):
+            local_path(marker, "marker")
         try:
             self._marker = None if marker is None else names.safe_name(marker)
         except (ValueError, TypeError) as error:
@@ -66,6 +71,7 @@ class Upload:
             self._items = [doomed]
         if self._target.local:
             self._destination = Destination(self._target.folder, self._options)
+            self._destination.follows_links = self._target.name is not None  # the caller named this very path
             self._destination.open()
 
     def _files(self) -> list[Item]:
@@ -85,7 +91,7 @@ class Upload:
         for item in self._items:
             yield item
         if self._marker is not None:
-            yield Item(Source(self._marker)._but(_last=True), self._marker)
+            yield Item(Source(self._marker)._but(_last=True), self._marker, reported=False)
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
@@ -108,18 +114,40 @@ class Upload:
         return transfer
 
     async def _unmark(self) -> None:
-        """An earlier marker must not vouch for a mix of two uploads."""
+        """An earlier marker must not vouch for a mix of two uploads. With ``if_exists="error"``, it stops this one."""
         async with self._unmarking:
             if self._unmarked or self._marker is None:
                 return
             if self._destination is not None:
-                await run_in_thread(fs.remove, self._destination.path(self._marker), missing_ok=True)
+                await run_in_thread(self._unmark_folder, self._destination, self._marker)
+            elif self._options.if_exists == "error":
+                outlet = self._outlet(self._marker)
+                there, _ = await outlet.look(0, lambda size: None)
+                if there:
+                    raise existing.in_the_way(outlet.label)
             else:
                 try:
                     await self._outlet(self._marker).remove()
                 except SourceError as error:  # its checksums still give a mix away
                     logger.warning("an earlier marker could not be removed: %s", error)
             self._unmarked = True
+
+    def _unmark_folder(self, destination: Destination, marker: str) -> None:
+        path = destination.path(marker)
+        destination.refuse_linked_folders(os.path.dirname(path))
+        if self._options.if_exists != "error":
+            fs.remove(path, missing_ok=True)
+        elif os.path.lexists(path):
+            raise existing.in_the_way(path)
+
+    async def check_present(self, results: Sequence[Result]) -> None:
+        if len(self._records) != len(self._items):
+            raise CleanstopError(
+                f"{self._marker} was not written: only {len(self._records):,} of the {len(self._items):,} files are "
+                "known to have arrived. Run it again."
+            )
+        if self._destination is not None:
+            await run_in_thread(self._destination.check_present, results)
 
     def record(self, name: str, size: int, checksum: str) -> None:
         self._records.append(stored.Record(None, name, size, checksum.partition(":")[2]))
@@ -171,8 +199,6 @@ class _Recorded:
 
 
 class _Marker(_Recorded):
-    """It is no file of the user's, so the report has it only if it fails."""
-
     def __init__(self, upload: Upload, name: str) -> None:
         super().__init__(upload, Source(name), name)
 
@@ -180,8 +206,7 @@ class _Marker(_Recorded):
         try:
             await self._send()
         finally:
-            failed = self.result is not None and self.result.status == "failed"
-            self.result = replace(self.result, source=self._source) if self.result and failed else None
+            self.result = self.result and replace(self.result, source=self._source)  # not its temp file
 
     async def _what(self) -> Source:
         return await run_in_thread(self._upload.write_marker)

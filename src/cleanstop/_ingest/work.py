@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from .._core.threads import run_in_thread, run_to_completion
 from ..fs._target import StrPath
@@ -11,6 +11,7 @@ from .context import Context
 from .destination import Destination
 from .options import Options
 from .plan import Item, Plan, Sources
+from .report import Result
 from .run import Task
 from .transfer import Transfer
 
@@ -31,6 +32,9 @@ class Ingestion:
         assert item.name is not None
         return Transfer(context, self._destination, item.source, item.name, names.shape(item.name, context.options))
 
+    async def check_present(self, results: Sequence[Result]) -> None:
+        await run_in_thread(self._destination.check_present, results)
+
     async def publish(self) -> None:
         await run_in_thread(self._destination.publish)
 
@@ -48,6 +52,7 @@ class Download(Ingestion):
     def __init__(self, item: Item, folder: StrPath, options: Options) -> None:
         super().__init__((), folder, options)
         self._item = item
+        self._destination.follows_links = True  # the caller named this very path
 
     async def items(self) -> AsyncGenerator[Item]:
         self._context.expect(1)

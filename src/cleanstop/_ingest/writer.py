@@ -136,6 +136,7 @@ class Writer:
         return Draft(Space(space), self._what, durable=self._durable, keeper=space)
 
     def _create(self, draft: Draft) -> None:
+        draft.path = None  # a first try may have failed under a name
         draft.create_for(self.target)
 
     def _in_folder(self, action: Callable[[], None]) -> None:

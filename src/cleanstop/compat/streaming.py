@@ -18,6 +18,7 @@ from .._core.errors import missing_extra
 from .._core.stop import pause
 from .._policies.callables import require_function
 from .._policies.settings import Settings
+from ..fs._target import local_path
 from ._calls import decorated
 from ._shared_memory import remove_stale
 
@@ -150,6 +151,7 @@ def wait_for_file_to_exist(
     After ``timeout`` seconds, raises a ``RuntimeError`` that begins with ``err_msg``. Under ``run_in_thread``, a
     cancellation ends the wait.
     """
+    local_path(filename, "filename")
     interval, limit = units.seconds(poll_interval, "poll_interval"), units.seconds(timeout, "timeout")
     started = time.monotonic()
     while not os.path.exists(filename):

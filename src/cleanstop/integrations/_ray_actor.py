@@ -15,6 +15,7 @@ from .._core.errors import CleanstopError, describe
 from .._core.threads import run_in_thread, run_to_completion
 from .._ingest import names
 from .._ingest.context import Context
+from .._ingest.hook_errors import failing_on_stray_cancellation
 from .._ingest.report import Event, Result
 from .._ingest.source import Source
 from .._temp.sweep import sweep
@@ -41,8 +42,15 @@ class _Job:
 
     async def _run(self) -> None:
         _job.set(self)
-        with self.scope:
-            await self.transfer.run()
+        transfer = self.transfer
+        try:
+            with self.scope, failing_on_stray_cancellation():
+                await transfer.run()
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # only a result reaches the driver
+            failure = error if isinstance(error, Exception) else CleanstopError(f"{transfer.source}: {describe(error)}")
+            transfer.result = transfer.result or Result(transfer.source, transfer.path, "failed", error=failure)
 
 
 _job: ContextVar[_Job] = ContextVar("job")

@@ -25,7 +25,7 @@ from .._ingest.run import Run, Task, running
 from .._ingest.source import Source
 from .._ingest.work import Ingestion
 from .._stores.urls import scheme_of
-from ..fs._target import StrPath
+from ..fs._target import StrPath, local_path
 
 with requiring("ray"):
     from ray import cloudpickle
@@ -44,6 +44,7 @@ async def spreading(
         raise RuntimeError("Ray works on asyncio only, not on trio")
     if workers is not None:
         units.count(workers, "workers")
+    local_path(dest, "dest")  # before a cluster is looked for
     nodes = await nodes_at(address)
     nodes = list(islice(cycle(nodes), workers or len(nodes)))
     whole = replace(options, concurrency=options.concurrency * len(nodes))

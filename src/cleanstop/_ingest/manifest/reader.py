@@ -112,10 +112,12 @@ def _source(entry: Entry, base: str | None) -> Source:
             raise ValueError("it is not UTF-8; save it as that (in a spreadsheet, as CSV UTF-8)")
         if re.search(r"[\0-\x1f\x7f]", value):
             raise ValueError("a name or URL holds a control character")
+    if entry.path is not None and scheme_of(entry.path):
+        raise ValueError("its path is a URL, not a name to save it under. To send files to a store, use upload")
     path = None if entry.path is None else _safe(entry.path)
     url = entry.url or names.url_for(base, (entry.path or "").removeprefix("./"))
-    source = Source(url, path, size=entry.size, mirrors=entry.mirrors)
-    source._set(checksum=entry.checksum, _literal=entry.url is None and base is None, _last=entry.last)
+    source = Source(url, size=entry.size, mirrors=entry.mirrors)
+    source._set(path=path, checksum=entry.checksum, _literal=entry.url is None and base is None, _last=entry.last)
     source = names.resolve(source, base)
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)
