@@ -55,6 +55,26 @@ def call() -> dict[str, float]:
     return best_of({name: lambda each=each: asyncio.run(measure(each)) for name, each in DECORATORS.items()}, 7)
 
 
+def timed_call() -> dict[str, float]:
+    """Seconds for a call that succeeds within a time-out."""
+
+    async def one() -> int:
+        return 1
+
+    async def native() -> int:
+        async with asyncio.timeout(60):
+            return await one()
+
+    async def measure(fn: Any, calls: int = 20_000) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            await fn()
+        return (time.perf_counter() - start) / calls
+
+    contenders = {"cleanstop": cleanstop.retrying(timeout=60)(one), "asyncio.timeout": native}
+    return best_of({name: lambda each=each: asyncio.run(measure(each)) for name, each in contenders.items()}, 7)
+
+
 def waiting() -> dict[str, float]:
     """Bytes for each task that has failed once and waits to retry, the task itself included."""
 

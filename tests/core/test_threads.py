@@ -13,6 +13,7 @@ from support import LOOPS, ctrl_c_everywhere, on_every_loop
 
 from cleanstop import check_cancelled, run_in_thread
 from cleanstop._core import pool
+from cleanstop._core.bridge import run_blocking
 from cleanstop._core.stop import cleaning_up, pause
 from cleanstop._core.threads import ThreadCall, entered_in_thread, run_to_completion
 from cleanstop.testing import cancel_everywhere
@@ -232,3 +233,60 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 asyncio.run(run_in_thread(work))
 """
     assert output_of(script) == ["finished"]
+
+
+@pytest.mark.parametrize("way_back", ["its own loop", "the caller's loop"])
+async def test_calls_that_wait_for_calls_of_their_own_cannot_take_every_thread(monkeypatch, way_back):
+    monkeypatch.setattr(pool, "MAX_THREADS", 2)
+    monkeypatch.setattr("cleanstop._core.threads.pool", pool.Pool())
+    loop, both_running = asyncio.get_running_loop(), threading.Barrier(2)
+
+    def outer():
+        both_running.wait(30)
+        inner = run_in_thread(int, "7")
+        if way_back == "its own loop":
+            return asyncio.run(asyncio.wait_for(inner, 30))
+        return asyncio.run_coroutine_threadsafe(inner, loop).result(30)
+
+    assert await asyncio.gather(*(run_in_thread(outer) for _ in range(6))) == [7] * 6
+
+
+def test_withdrawing_a_queued_call_does_not_look_at_the_others(monkeypatch):
+    monkeypatch.setattr(pool, "MAX_THREADS", 0)
+    comparisons = []
+
+    class Job:
+        depth = 0
+        __hash__ = object.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return self is other
+
+    threads, jobs = pool.Pool(), [Job() for _ in range(100)]
+    for job in jobs:
+        threads.submit(job, urgent=False)
+    assert all(threads.withdraw(job) for job in reversed(jobs))
+    assert not threads.withdraw(jobs[0])
+    assert not comparisons
+
+
+def test_a_signal_handler_can_wait_for_a_call_at_any_line_of_the_pool(monkeypatch):
+    monkeypatch.setattr("cleanstop._core.threads.pool", fresh := pool.Pool())
+    monkeypatch.setattr("cleanstop._core.bridge.pool", fresh)
+    answers = []
+
+    def as_a_handler_would(frame, event, argument):
+        if frame.f_code.co_filename != pool.__file__:
+            return None
+        answers.append(run_blocking(lambda: run_in_thread(int, "7")))
+        return as_a_handler_would
+
+    before = sys.gettrace()
+    sys.settrace(as_a_handler_would)
+    try:
+        assert asyncio.run(run_in_thread(int, "1")) == 1
+    finally:
+        sys.settrace(before)
+    assert len(answers) > 5
+    assert set(answers) == {7}

@@ -6,6 +6,7 @@ import inspect
 import math
 import pickle
 import re
+import sys
 import time
 import weakref
 from collections.abc import Awaitable
@@ -399,3 +400,16 @@ async def test_an_error_that_no_attempt_saw_shows_the_right_form():
 async def test_a_success_within_its_timeouts_is_not_repeated(form):
     await form(QUICK.replace(timeout=99, attempt_timeout=99), flaky := Flaky(0))
     assert flaky.calls == 1
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated lazily from Python 3.14")
+@pytest.mark.parametrize("decorator", [retrying, retrying(attempts=2)])
+def test_annotations_may_name_what_is_not_defined_yet(decorator):
+    def plain(row: NotYet) -> NotYet:  # noqa: F821
+        return row
+
+    def later(row: NotYet) -> Awaitable[NotYet]:  # noqa: F821
+        return asyncio.sleep(0, row)
+
+    assert decorator(plain)(1) == 1
+    assert inspect.iscoroutinefunction(decorator(later))

@@ -2,6 +2,9 @@
 
 ``concurrent.futures`` will not do: it refuses work once the interpreter is exiting, when checkpoints are
 often saved; it hangs in a forked child; and it queues clean-up behind long calls.
+
+There is no lock here, only single operations on lists: a signal handler may submit a job, and wait for it, while
+its own thread is in the middle of ``submit``.
 """
 
 from __future__ import annotations
@@ -9,84 +12,131 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from contextlib import suppress
 from typing import Protocol
 
 MAX_THREADS = 128
+"""At each depth. A job that waits for jobs of its own must not hold the threads that those need."""
+
 _IDLE_SECONDS = 10
 
 
 class Job(Protocol):
+    depth: int  # how many jobs enclose it
+
     def run(self) -> None: ...
 
     def announce(self) -> None: ...
 
 
+class _Lane:
+    """The jobs of one depth. A thread that runs one holds a permit."""
+
+    def __init__(self) -> None:
+        self.permits = [None] * MAX_THREADS
+        self.queue: deque[list[Job]] = deque()  # whoever empties a job's list has taken the job
+
+    def take_permit(self) -> bool:
+        try:
+            self.permits.pop()
+        except IndexError:
+            return False
+        return True
+
+
 class _Worker:
-    def __init__(self, job: Job) -> None:
-        self.job: Job | None = job
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self.lane: _Lane | None = None
         self.wake = threading.Lock()
         self.wake.acquire()
 
 
 class Pool:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._idle: list[_Worker] = []
-        self._queue: deque[Job] = deque()
-        self._threads = 0
+        self._lanes: dict[int, _Lane] = {}
+        self._queued: dict[Job, list[Job]] = {}
         self.running: set[Job] = set()
 
     def submit(self, job: Job, *, urgent: bool) -> None:
         """Run ``job``; if every thread is busy, queue it unless it is ``urgent``."""
-        try:
-            self._hand_over(job, urgent)
-            return
-        except RuntimeError:
-            # No thread can start: the system is out of them, or this is an exit hook on Python 3.12.
-            # Blocking the loop is better than losing clean-up or a last checkpoint.
-            if not urgent and threading.main_thread().is_alive():
-                raise
-        job.run()
-        job.announce()
-
-    def _hand_over(self, job: Job, urgent: bool) -> None:
-        with self._lock:
-            if self._idle:
-                worker = self._idle.pop()
-                worker.job = job
-                worker.wake.release()
-            elif urgent or self._threads < MAX_THREADS:
-                threading.Thread(target=self._work, args=[_Worker(job)], name="cleanstop", daemon=True).start()
-                self._threads += 1
-            else:
-                self._queue.append(job)
+        if urgent:
+            return self._start(job, None)
+        lane = self._lanes.get(job.depth) or self._lanes.setdefault(job.depth, _Lane())
+        if lane.take_permit():
+            return self._start(job, lane)
+        self._queued[job] = ticket = [job]
+        lane.queue.append(ticket)
+        if lane.take_permit() and (first := self._next(lane)) is not None:  # a thread has just come free
+            self._start(first, lane)
 
     def withdraw(self, job: Job) -> bool:
         """Take ``job`` out of the queue, if it is still there."""
-        with self._lock:
-            if job in self._queue:
-                self._queue.remove(job)
-                return True
+        try:
+            self._queued.pop(job).pop()
+        except LookupError:
             return False
+        return True
+
+    def _next(self, lane: _Lane) -> Job | None:
+        """For the holder of a permit: the first job in the queue, or None once the permit is given back."""
+        while True:
+            while lane.queue:
+                with suppress(IndexError):  # it was withdrawn, or another thread was quicker
+                    job = lane.queue.popleft().pop()
+                    self._queued.pop(job, None)
+                    return job
+            lane.permits.append(None)
+            if not (lane.queue and lane.take_permit()):
+                return None
+
+    def _start(self, job: Job, lane: _Lane | None) -> None:
+        worker: _Worker | None
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker = self._new_worker(lane)
+        if worker is None:
+            job.run()
+            job.announce()
+        else:
+            worker.job, worker.lane = job, lane
+            worker.wake.release()
+
+    def _new_worker(self, lane: _Lane | None) -> _Worker | None:
+        worker = _Worker()
+        try:
+            threading.Thread(target=self._work, args=[worker], name="cleanstop", daemon=True).start()
+        except RuntimeError:
+            # No thread can start: the system is out of them, or this is an exit hook on Python 3.12.
+            # Blocking the loop is better than losing clean-up or a last checkpoint.
+            if lane is not None:
+                lane.permits.append(None)
+                if threading.main_thread().is_alive():
+                    raise
+            return None
+        return worker
 
     def _work(self, worker: _Worker) -> None:
-        while (job := worker.job) is not None:
-            self.running.add(job)
-            job.run()
-            self.running.discard(job)
-            with self._lock:  # be idle before the caller wakes, so that its next call finds this thread
-                worker.job = self._queue.popleft() if self._queue else None
-                if idle := worker.job is None:
+        while self._wait_for_job(worker):
+            job, lane, worker.job = worker.job, worker.lane, None
+            while job is not None:
+                self.running.add(job)
+                job.run()
+                self.running.discard(job)
+                following = None if lane is None else self._next(lane)
+                if following is None:  # be idle before the caller wakes, so that its next call finds this thread
                     self._idle.append(worker)
-            job.announce()
-            del job
-            if idle and not worker.wake.acquire(timeout=_IDLE_SECONDS):
-                with self._lock:
-                    if worker.job is None:
-                        self._idle.remove(worker)
-                        self._threads -= 1
-                        return
-                worker.wake.acquire()
+                job.announce()
+                job = following
+
+    def _wait_for_job(self, worker: _Worker) -> bool:
+        while not worker.wake.acquire(timeout=_IDLE_SECONDS):
+            with suppress(ValueError):  # it has just been picked
+                self._idle.remove(worker)
+                return False
+        return True
 
 
 pool = Pool()

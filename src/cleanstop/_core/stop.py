@@ -6,10 +6,12 @@ import asyncio
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 import anyio
+
+from .time_limit import thread_timed_out
 
 _POLL_SECONDS = 0.01
 
@@ -35,16 +37,19 @@ current_flag: ContextVar[StopFlag | None] = ContextVar("cleanstop.stop_flag", de
 def check_cancelled() -> None:
     """In a thread, raise a cancellation if the task that waits for the thread was cancelled.
 
-    Works under ``run_in_thread`` and ``anyio.to_thread`` (which reports cancel scopes only). Anywhere
-    else it does nothing.
+    Under ``run_in_thread`` it reports every kind of cancellation. Under ``anyio.to_thread`` it reports cancel scopes
+    and cleanstop's time-outs, and under ``asyncio.to_thread`` only those time-outs. Anywhere else it does nothing.
     """
     flag = current_flag.get()
     if flag is not None:
         if flag.raised_at is not None and flag.grace is None:
             raise asyncio.CancelledError
     elif threading.current_thread() is not threading.main_thread():
-        with suppress(RuntimeError):  # not one of anyio's threads
+        try:
             anyio.from_thread.check_cancelled()
+        except RuntimeError:  # not one of anyio's threads
+            if asyncio._get_running_loop() is None and thread_timed_out():
+                raise asyncio.CancelledError from None
 
 
 def pause(seconds: float) -> None:

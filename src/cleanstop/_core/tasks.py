@@ -7,6 +7,7 @@ as a cancel scope, which does not. So work that must shield its own clean-up run
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -90,8 +91,20 @@ class IteratorScope:
         with ExitStack() as stack:
             stack.push(self._scope)
             self._scope.shield, self._scope.deadline = True, anyio.current_time() + REMOTE_GRACE
-            if (close := getattr(iterator, "aclose", None) or getattr(iterator, "close", None)) is not None:
-                await call_hook(close)
+            await _close(iterator)
+
+
+async def close_iterator(iterator: object) -> None:
+    """Close a user's iterator for which no ``IteratorScope`` could be made in advance."""
+    if anyio.current_effective_deadline() == -math.inf:
+        await IteratorScope().close(iterator)
+    else:  # no new scope, since the iterator may have some of its own to leave
+        await _close(iterator)
+
+
+async def _close(iterator: object) -> None:
+    if (close := getattr(iterator, "aclose", None) or getattr(iterator, "close", None)) is not None:
+        await call_hook(close)
 
 
 REMOTE_GRACE = 10.0

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -25,15 +25,18 @@ from .stop import StopFlag, current_flag
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_depth = ContextVar("cleanstop.thread_depth", default=0)
+
 
 class Call(Generic[T]):
     """``fn()`` as a job for the pool, with a flag that asks it to stop."""
 
-    __slots__ = ("_context", "_error", "_flag", "_fn", "_value")
+    __slots__ = ("_context", "_error", "_flag", "_fn", "_value", "depth")
     _value: T
 
     def __init__(self, fn: Callable[[], T]) -> None:
         self._fn = fn
+        self.depth = _depth.get()
         self._flag = StopFlag()
         self._context = copy_context()
         self._error: BaseException | None = None
@@ -41,6 +44,7 @@ class Call(Generic[T]):
     def run(self) -> None:
         try:
             self._context.run(current_flag.set, self._flag)
+            self._context.run(_depth.set, self.depth + 1)
             if (sniffio := sys.modules.get("sniffio")) is not None:  # or the thread would seem to run a loop
                 self._context.run(sniffio.current_async_library_cvar.set, None)
             self._value = self._context.run(self._fn)

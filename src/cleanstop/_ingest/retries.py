@@ -26,6 +26,7 @@ class _TimedOut(Hiccup, TimeoutError):
 class FileSchedule(Schedule):
     __slots__ = ("why",)
     why: str
+    timeout_error = _TimedOut
 
     @property
     def operation(self) -> str:
@@ -42,12 +43,6 @@ class FileSchedule(Schedule):
         self.why = why
         if not isinstance(error, Rewind):
             super().give_up(error, why)
-
-    def timed_out(self) -> TimeoutError:
-        return _TimedOut(str(super().timed_out()))
-
-    def attempt_timed_out(self) -> TimeoutError:
-        return _TimedOut(str(super().attempt_timed_out()))
 
 
 def file_schedule(settings: Settings, label: str) -> FileSchedule:

@@ -6,19 +6,20 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from inspect import isawaitable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
 from .._core.cancel import cancel_requests, causes, now, stop_if_cancelled
 from .._core.errors import UnusedRetryWarning, add_note
+from .._core.frames import has_yielded, holding_generator
 from .._core.tasks import reraise
+from .._core.time_limit import TimeLimit
 from . import loop
 from .callables import require_repeatable
 from .schedule import GAVE_UP, RetryEvent, Schedule
@@ -28,7 +29,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _innermost: ContextVar[RetryBlock | None] = ContextVar("cleanstop.block", default=None)
-_attempting: ContextVar[tuple[RetryBlock, ...]] = ContextVar("cleanstop.attempting", default=())
+_attempting: ContextVar[tuple[_Attempting, ...]] = ContextVar("cleanstop.attempting", default=())
 
 _HOW = (
     "cleanstop: this was not retried, because Python cannot run a `with` body twice. Inside "
@@ -40,19 +41,19 @@ _HOW = (
 class RetryBlock:
     """What ``async with retrying(...)`` gives: call it to retry one call, iterate it to retry a few lines."""
 
-    def __init__(self, policy: object, settings: Settings) -> None:
-        self._policy = policy
+    def __init__(self, settings: Settings, generator: FrameType | None) -> None:
+        self._generator = generator
         self._whole = Schedule(settings, "the retrying block", now(), cancel_requests())
         self._sync_deadline = time.monotonic() + settings.timeout
         # Each use has its own counters, but the time-out is the block's, once.
         self._settings = replace(settings, timeout=math.inf)
-        self._scope = anyio.CancelScope(deadline=self._whole.deadline) if settings.timeout < math.inf else None
+        self._limit = TimeLimit(self._whole.deadline, generator) if settings.timeout < math.inf else None
         self._outer = _innermost.get()
+        while self._outer is not None and not self._outer._open:
+            self._outer = self._outer._outer
         self._loops: list[_Attempts] = []  # those that hold a failure
-        self._open = True
+        self._open: bool = True
         self._used = False
-        if self._scope is not None:
-            self._scope.__enter__()
         _innermost.set(self)
 
     async def __call__(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -68,7 +69,7 @@ class RetryBlock:
             raise RuntimeError("this `retry` is used after its `async with retrying(...)` block has ended")
         self._used = True
         schedule = loop.begin(self._settings, subject)
-        schedule.deadline = self._whole.deadline  # a plain asyncio task cannot see the block's scope
+        schedule.deadline = self._whole.deadline
         return schedule
 
     def _call_sync(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -76,30 +77,22 @@ class RetryBlock:
         self._used = True
         schedule = loop.begin_sync(replace(self._settings, async_only=None), fn)
         schedule.deadline = self._sync_deadline
-        with self._attempt():
+        with _Attempting(self):
             result = loop.run_sync(schedule, fn, args, kwargs)
         return self._await_attempts(result) if isawaitable(result) else result
 
     async def _await_attempts(self, attempts: Awaitable[T]) -> T:
-        with self._attempt():
+        with _Attempting(self):
             return await attempts
 
-    @contextmanager
-    def _attempt(self) -> Iterator[None]:
-        before = _attempting.get()
-        _attempting.set((*before, self))
-        try:
-            yield
-        finally:
-            _attempting.set(before)
-
     async def _exit(self, error: BaseException | None) -> None:
-        self._open = False
+        self._open, self._generator = False, None
         if _innermost.get() is self:
             _innermost.set(self._outer)
         left, self._loops = self._loops, []
-        if expired(self._scope, error):
-            raise self._whole.timed_out() from None
+        if self._limit is not None and self._limit.close(error):
+            await self._limit.wait_for_children()
+            raise self._whole.timed_out() from error
         if error is None and left:
             await left[0].abandon()
         if not isinstance(error, Exception) or self._whole.cancelled(error, None):
@@ -110,13 +103,19 @@ class RetryBlock:
                 warnings.warn(_HOW, UnusedRetryWarning, stacklevel=3)
 
 
-def expired(scope: anyio.CancelScope | None, error: BaseException | None) -> bool:
-    """Leave ``scope``. Was ``error`` its own cancellation?"""
-    if scope is None:
-        return False
-    kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
-    scope.__exit__(kind, error, traceback)  # on trio, this returns True after a success too
-    return scope.cancelled_caught
+class _Attempting:
+    """Marks the code that runs in one of a block's attempts, for as long as that attempt lasts."""
+
+    def __init__(self, block: RetryBlock, generator: FrameType | None = None) -> None:
+        self.block: RetryBlock | None = block
+        self.generator = generator
+
+    def __enter__(self) -> None:
+        _attempting.set((*_attempting.get(), self))
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.block = self.generator = None  # a task that the attempt started still has this mark
+        _attempting.set(tuple(each for each in _attempting.get() if each.block is not None))
 
 
 def _was_attempted(error: BaseException) -> bool:
@@ -126,16 +125,16 @@ def _was_attempted(error: BaseException) -> bool:
     return any(str(note).startswith(GAVE_UP) for note in notes)
 
 
-def open_block(policy: object = None) -> RetryBlock | None:
-    """The innermost block that has not ended: of ``policy``, or of any."""
+def open_block() -> RetryBlock | None:
+    """The innermost block that the caller runs in."""
     block = _innermost.get()
-    while block is not None and not (block._open and policy in (None, block._policy)):
+    while block is not None and (not block._open or has_yielded(block._generator)):
         block = block._outer
     return block
 
 
 def is_attempting(block: RetryBlock) -> bool:
-    return block in _attempting.get()
+    return any(each.block is block and not has_yielded(each.generator) for each in _attempting.get())
 
 
 def inherit(default: Settings) -> Settings:
@@ -154,33 +153,34 @@ class Attempt:
         self.number = number
         self._attempts = attempts
         self._entered = False
-        self._scope: anyio.CancelScope | None = None
+        self._limit: TimeLimit | None = None
 
     def __enter__(self) -> Attempt:
         if self._entered:
             raise RuntimeError("`with attempt:` may be used once in each turn of `async for attempt in retry`")
         self._entered = True
         self._handling = sys.exception()
-        self._marked = self._attempts.block._attempt()
+        generator = holding_generator(sys._getframe(1))
+        self._marked = _Attempting(self._attempts.block, generator)
         self._marked.__enter__()
-        if (limit := self._attempts.schedule.settings.attempt_timeout) < math.inf:
-            self._scope = anyio.move_on_after(limit).__enter__()
+        if (seconds := self._attempts.schedule.settings.attempt_timeout) < math.inf:
+            self._limit = TimeLimit.after(seconds, generator)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        self._marked.__exit__(None, None, None)
+        self._marked.__exit__()
         schedule = self._attempts.schedule
-        if timed_out := expired(self._scope, error):
-            error = schedule.attempt_timed_out()
+        if timed_out := self._limit is not None and self._limit.close(error):
+            error = schedule.attempt_timed_out(error)
         if not isinstance(error, Exception):
             return False
         cancelled = schedule.cancelled(error, self._handling)
         event = None if cancelled else schedule.decide(error, always=timed_out)
         if cancelled or (event is None and schedule.settings.cleanup is None):
             if timed_out:
-                raise error from None
+                raise error
             return False
         self._attempts.hold(error, event)  # hooks may be async, so they run in the next turn
         return True
@@ -210,6 +210,8 @@ class _Attempts:
         else:
             self.block._loops.remove(self)
             with self.schedule:
+                if self._current._limit is not None:
+                    await self._current._limit.wait_for_children()
                 await anyio.sleep(await loop.before_retry(self.schedule, *self._failure.pop()))
                 await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
             if self.schedule.cancelled(None, None):  # and the lines after `with attempt:` swallowed it

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
@@ -28,8 +29,20 @@ def returns_awaitable(fn: Callable[..., Any]) -> bool:
 
 
 def _annotated_to_return(fn: Callable[..., Any], names: str) -> bool:
-    returns = str(getattr(next(_layers(fn)), "__annotations__", {}).get("return"))
+    returns = str(_annotations(next(_layers(fn))).get("return"))
     return re.match(rf"(<class ')?[\w.]*\b({names})\b", returns) is not None
+
+
+def _annotations(fn: object) -> Mapping[str, object]:
+    try:
+        return getattr(fn, "__annotations__", {})
+    except Exception:  # from Python 3.14 they are evaluated only now, and may name what is not defined yet
+        if sys.version_info < (3, 14):
+            raise
+        else:
+            import annotationlib
+
+            return annotationlib.get_annotations(inspect.unwrap(fn), format=annotationlib.Format.STRING)
 
 
 def may_return_awaitable(fn: Callable[..., Any]) -> bool:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Awaitable, Callable
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, Self, TypeAlias, TypeVar
 
-import anyio
-
-from .._core.cancel import cancel_requests, native_task, was_cancelled
+from .._core.cancel import cancel_requests, was_cancelled
+from .._core.frames import OpenBlocks
 from .callables import decorate, may_return_awaitable, name_of, returns_awaitable
 
 AsyncF = TypeVar("AsyncF", bound=Callable[..., Awaitable[Any]])
@@ -38,8 +37,7 @@ class Guard:
     """Any number of tasks may be inside one at once."""
 
     def __init__(self) -> None:
-        # By frame, since a generator's block may end out of turn, or in another task.
-        self._entered: dict[FrameType, list[tuple[int, Leave]]] = {}
+        self._blocks: OpenBlocks[Leave] = OpenBlocks()
 
     async def _enter(self) -> Leave:
         """Let one call in. The result is called once when it ends, with its error if any."""
@@ -59,28 +57,13 @@ class Guard:
         return result
 
     async def __aenter__(self) -> Self:
-        entry = _task_id(), await self._enter()
-        self._entered.setdefault(sys._getframe(1), []).append(entry)
+        self._blocks.enter(sys._getframe(1), await self._enter())
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._take_entry(sys._getframe(1))(error)
-
-    def _take_entry(self, frame: FrameType) -> Leave:
-        if frame not in self._entered:  # an exit stack or a wrapper enters in one frame and leaves in another
-            task = _task_id()
-            frame = max(reversed(self._entered), key=lambda other: self._entered[other][-1][0] == task)
-        _, leave = self._entered[frame].pop()
-        if not self._entered[frame]:
-            del self._entered[frame]
-        return leave
-
-
-def _task_id() -> int:
-    task = native_task()
-    return anyio.get_current_task().id if task is None else id(task)
+        self._blocks.leave(sys._getframe(1))(error)
 
 
 class Watch:

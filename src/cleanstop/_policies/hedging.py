@@ -8,8 +8,9 @@ from typing import Any
 import anyio
 
 from .._core import units
-from .._core.cancel import stop_if_cancelled
+from .._core.cancel import native_task, stop_if_cancelled
 from .._core.tasks import reraise, task_group
+from .._core.time_limit import TimeLimit, current_deadline
 from .guard import AsyncF, wrap_async
 
 
@@ -24,27 +25,44 @@ def hedge(after: units.Duration, *, copies: int = 2) -> Callable[[AsyncF], Async
     async def around(call: Callable[[], Any]) -> Any:
         results: list[Any] = []
         errors: dict[int, Exception] = {}
-        started = 0
+        limits: list[TimeLimit] = []
+        started, ended, deadline = 0, False, current_deadline()
 
         async def copy(number: int) -> None:
-            if results:  # another copy won before this one's first turn
+            if results or ended:  # before this copy's first turn
                 return
-            try:
-                results.append(await call())
-            except Exception as error:
-                errors[number] = error
+            # A copy is stopped as by a time-out. On asyncio, the group's scope would cancel its clean-up too.
+            with anyio.CancelScope(shield=native_task() is not None):
+                limits.append(limit := TimeLimit(deadline, timer=False))
+                try:
+                    results.append(await call())
+                except BaseException as error:
+                    if limit.close(error):
+                        await limit.wait_for_children()
+                    elif isinstance(error, Exception):
+                        errors[number] = error
+                    else:
+                        raise
+                else:
+                    limit.close(None)
             if results or len(errors) == started:
                 group.cancel_scope.cancel()
 
         await stop_if_cancelled()
         try:
             async with task_group() as group:
-                while started < most:
-                    if started:
-                        await anyio.sleep(delay)
-                        await stop_if_cancelled()
-                    started += 1
-                    group.start_soon(copy, started)
+                try:
+                    while started < most:
+                        if started:
+                            await anyio.sleep(delay)
+                            await stop_if_cancelled()
+                        started += 1
+                        group.start_soon(copy, started)
+                    await anyio.sleep_forever()
+                finally:
+                    ended = True
+                    for limit in limits:
+                        limit.expire()
             await anyio.lowlevel.checkpoint_if_cancelled()
             if results:
                 return results[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from inspect import isawaitable
@@ -10,7 +11,8 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 import anyio
 
 from .._core.cancel import cancel_requests, now
-from .._core.tasks import IteratorScope
+from .._core.frames import holding_generator
+from .._core.tasks import IteratorScope, close_iterator
 from . import loop
 from .settings import Settings
 
@@ -71,9 +73,11 @@ class Iteration(Generic[T]):
     async def __aenter__(self) -> AsyncIterator[T]:
         if hasattr(self, "_items"):
             raise RuntimeError("the result of policy.iterate() can be entered once. Call iterate again.")
-        self._items, self._scope = Items(self._settings, self._factory), IteratorScope()
+        self._items = Items(self._settings, self._factory)
+        # A generator that is dropped is closed by another task, which cannot leave a scope of this one.
+        self._close = close_iterator if holding_generator(sys._getframe(1)) else IteratorScope().close
         return self._items
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._items._ended = True
-        await self._scope.close(self._items.iterator)
+        await self._close(self._items.iterator)

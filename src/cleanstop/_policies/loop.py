@@ -17,6 +17,7 @@ from .._core.cancel import cancel_requests, native_task, stop_if_cancelled
 from .._core.errors import ResultRejected
 from .._core.stop import check_cancelled, pause
 from .._core.tasks import call_hook, reraise
+from .._core.time_limit import TimeLimit
 from .callables import name_of
 from .schedule import RetryEvent, Schedule
 from .settings import Settings
@@ -49,9 +50,16 @@ def runner(settings: Settings) -> Callable[[Schedule, Callable[..., Any], Any, A
 
 
 async def _in_time(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with anyio.CancelScope(deadline=schedule.deadline):
-        return await _attempts(schedule, fn, args, kwargs)
-    raise schedule.timed_out()
+    limit = TimeLimit(schedule.deadline)
+    try:
+        result = await _attempts(schedule, fn, args, kwargs)
+    except BaseException as error:
+        if not limit.close(error):
+            raise
+        await limit.wait_for_children()
+        raise schedule.timed_out() from error
+    limit.close(None)
+    return result
 
 
 async def _attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -60,26 +68,31 @@ async def _attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwarg
         await asyncio.sleep(0)  # a request that is still undelivered must not pass for an old one
     while True:
         ours = False  # a time-out or a rejected result, retried whatever `on` says
+        failure: list[Exception]
+        limit = None if settings.attempt_timeout == math.inf else TimeLimit.after(settings.attempt_timeout)
         try:
-            if settings.attempt_timeout == math.inf:
-                result = fn(*args, **kwargs)
-                if type(result) is CoroutineType or isawaitable(result):
-                    result = await result
+            result = fn(*args, **kwargs)
+            if type(result) is CoroutineType or isawaitable(result):
+                result = await result
+        except BaseException as error:
+            # A list, to hand the error on, so that this frame does not hold it during the wait.
+            if limit is not None and limit.close(error):
+                await limit.wait_for_children()
+                ours, failure = True, [schedule.attempt_timed_out(error)]
+            elif isinstance(error, Exception):
+                failure = [error]
             else:
-                with anyio.move_on_after(settings.attempt_timeout) as scope:
-                    result = await call_hook(lambda: fn(*args, **kwargs))
-                if ours := scope.cancelled_caught:
-                    raise schedule.attempt_timed_out()
-        except Exception as error:
-            failure = [error]  # handed on, so that this frame does not hold it during the wait
+                raise
         else:
+            if limit is not None:
+                limit.close(None)
             if settings.until is None or settings.until(result):
                 return result
             ours, failure = True, [_rejected(schedule, result)]
             del result
         with schedule:
             wait = await after_failure(schedule, failure.pop(), always=ours)
-            del failure
+            del failure, limit
             await (asyncio if native_task() else anyio).sleep(wait)  # anyio's holds two more frames for each task
             await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
 
@@ -117,7 +130,7 @@ async def _hook(error: Exception, hook: Callable[..., object], *args: object) ->
         await call_hook(hook, *args)
     except Exception as failure:
         if failure is not error and failure.__context__ is None:
-            failure.__context__ = error
+            BaseException.__setattr__(failure, "__context__", error)
         raise
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
+from .._core.frames import OpenBlocks, holding_generator
 from .._core.units import Duration
 from . import loop
 from .backoff import Backoff
@@ -28,7 +30,8 @@ _BACKOFF = Backoff()
 class RetryPolicy:
     """When and how to retry; made by ``retrying``. Immutable, so any number of tasks may share one."""
 
-    __slots__ = ("_given", "_settings")
+    __slots__ = ("_blocks", "_given", "_settings")
+    _blocks: OpenBlocks[RetryBlock]
     _given: dict[str, Any]
     _settings: Settings
 
@@ -39,6 +42,7 @@ class RetryPolicy:
         for name in ("on", "match"):  # a list that the caller changes later, or an iterator
             if isinstance(given[name], list | set) or hasattr(given[name], "__next__"):
                 given[name] = tuple(given[name])
+        object.__setattr__(self, "_blocks", OpenBlocks())
         object.__setattr__(self, "_given", given)
         object.__setattr__(self, "_settings", check(given))
 
@@ -80,13 +84,14 @@ class RetryPolicy:
         return retried_sync
 
     async def __aenter__(self) -> RetryBlock:
-        return RetryBlock(self, self._settings)
+        block = RetryBlock(self._settings, holding_generator(sys._getframe(1)))
+        self._blocks.enter(sys._getframe(1), block)
+        return block
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if (block := open_block(self)) is not None:
-            await block._exit(error)
+        await self._blocks.leave(sys._getframe(1))._exit(error)
 
     def __aiter__(self) -> NoReturn:
         raise TypeError(

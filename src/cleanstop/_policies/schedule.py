@@ -10,14 +10,13 @@ import math
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-import anyio
+from typing import TYPE_CHECKING, ClassVar
 
 from .._core import units
 from .._core.cancel import now, was_cancelled, was_interrupted
 from .._core.errors import add_note, describe
 from .._core.signals import logger, notify
+from .._core.time_limit import current_deadline
 from .backoff import RETRY_AFTER_LIMIT, retry_after
 from .callables import name_of
 
@@ -43,6 +42,7 @@ class RetryEvent:
 
 class Schedule:
     __slots__ = ("attempt", "deadline", "last", "paid", "requests", "settings", "spent", "started", "subject", "sync")
+    timeout_error: ClassVar[type[TimeoutError]] = TimeoutError
 
     def __init__(
         self, settings: Settings, subject: object, started: float, requests: int = 0, sync: bool = False
@@ -96,7 +96,7 @@ class Schedule:
             return None
         wait = max(asked, units.seconds(settings.wait(self.spent, error), "the result of wait"))
         moment = time.monotonic() if self.sync else now()
-        if moment + wait >= min(self.deadline, math.inf if self.sync else anyio.current_effective_deadline()):
+        if moment + wait >= min(self.deadline, math.inf if self.sync else current_deadline()):
             self.give_up(error, f"the next wait, of {wait:.3g} s, would pass the deadline")
             return None
         if settings.budget is not None:
@@ -151,9 +151,11 @@ class Schedule:
 
     def timed_out(self) -> TimeoutError:
         last = f" (last error: {self.last})" if self.last else ""
-        error = TimeoutError(f"{self.name} did not finish within timeout={self.settings.timeout:g} s{last}")
+        error = self.timeout_error(f"{self.name} did not finish within timeout={self.settings.timeout:g} s{last}")
         self.give_up(error, "out of time")
         return error
 
-    def attempt_timed_out(self) -> TimeoutError:
-        return TimeoutError(f"{self.name} took longer than attempt_timeout={self.settings.attempt_timeout:g} s")
+    def attempt_timed_out(self, cancellation: BaseException | None) -> TimeoutError:
+        error = self.timeout_error(f"{self.name} took longer than attempt_timeout={self.settings.attempt_timeout:g} s")
+        error.__cause__ = cancellation  # its traceback shows the await that hung
+        return error

@@ -1,0 +1,91 @@
+"""What an asyncio task waits for, and which of anyio's scopes it is in.
+
+Neither library makes this public. Every private name that time-outs use is in this file, and tests pin each. If one
+moves, the answers become "nothing" and "none", and a time-out becomes a plain ``task.cancel()``.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+Task: TypeAlias = "asyncio.Task[Any]"
+
+
+def waiter_of(task: Task) -> asyncio.Future[Any] | None:
+    """The future that ``task`` is suspended on; None if it is ready to run."""
+    return getattr(task, "_fut_waiter", None)
+
+
+def awaited_tasks(task: Task) -> Iterator[Task]:
+    """The unfinished tasks that ``task.cancel()`` would cancel too: those it awaits, alone or by ``gather``."""
+    pending, seen = [waiter_of(task)], set()
+    while pending:
+        future = pending.pop()
+        if future is None or future.done() or future in seen:
+            continue
+        seen.add(future)
+        if isinstance(future, asyncio.Task):
+            yield future
+            pending.append(waiter_of(future))
+        else:
+            pending += getattr(future, "_children", ())
+
+
+def scope_of(task: Task) -> Any:
+    """The innermost cancel scope of ``task``, or None."""
+    try:
+        state = sys.modules["anyio._backends._asyncio"]._task_states.get(task)
+        return None if state is None else state.cancel_scope
+    except (KeyError, AttributeError):
+        return None
+
+
+def shields(task: Task, outer_scope: Any = None) -> int:
+    """How many shields ``task`` is in, not counting ``outer_scope`` and those around it."""
+    count, scope = 0, scope_of(task)
+    while scope is not None and scope is not outer_scope:
+        count += scope.shield
+        scope = getattr(scope, "_parent_scope", None)
+    return count
+
+
+def stop_anyio_thread(task: Task, outer_scope: Any, timed_out: Callable[[], bool]) -> list[Task]:
+    """If ``task`` waits in ``anyio.to_thread``, have ``from_thread.check_cancelled`` raise where ``timed_out()``.
+
+    Returns the tasks that the thread waits for in ``from_thread.run``. The thread watches a cancel scope, but really
+    cancelling that would cancel every later ``await`` too.
+    """
+    scope = scope_of(task)
+    if scope is None or scope is outer_scope or shields(task, outer_scope) > scope.shield:
+        return []
+    with suppress(AttributeError, TypeError):
+        if scope.shield and scope._parent_scope is not None:
+            scope = scope._parent_scope
+        if not hasattr(scope, "seen_by_threads"):
+            scope.__class__ = _seen_by_threads(scope.__class__, timed_out)
+        return list(_started_by_thread(scope))
+    return []
+
+
+@functools.cache
+def _seen_by_threads(kind: Any, timed_out: Callable[[], bool]) -> type:
+    def cancel_called(scope: Any) -> bool:
+        return kind.cancel_called.fget(scope) or (asyncio._get_running_loop() is None and timed_out())
+
+    return type(
+        kind.__name__, (kind,), {"__slots__": (), "seen_by_threads": True, "cancel_called": property(cancel_called)}
+    )
+
+
+def _started_by_thread(scope: Any) -> Iterator[Task]:
+    for task in scope._tasks:
+        if getattr(task.get_coro(), "__qualname__", "").endswith("run_async_from_thread.<locals>.task_wrapper"):
+            yield task
+    for child in scope._child_scopes:
+        if not child.shield:
+            yield from _started_by_thread(child)

@@ -1,0 +1,228 @@
+"""The one time-out for users' code.
+
+Libraries on plain asyncio, such as database drivers, clean up after one cancellation, and a cancel scope would
+cancel that clean-up too. Libraries on anyio, such as httpx, clean up in a shield, which ``task.cancel()`` goes
+through. So on asyncio a time-out is one ``task.cancel()``, held back while it would do harm. On trio it is a scope.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import math
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+import anyio
+
+from .cancel import native_task
+from .frames import has_yielded
+from .task_state import Task, awaited_tasks, scope_of, shields, stop_anyio_thread, waiter_of
+
+CANCEL_AGAIN_AFTER = 5.0
+_POLL_SECONDS = 0.05  # for changes that do not wake the task, such as a shield that another task lifts
+_WAIT_FOR_CHILDREN = 0.25  # among many busy tasks, one may always be in a shield
+
+_innermost: ContextVar[TimeLimit | None] = ContextVar("cleanstop.time_limit", default=None)
+_unwinding: dict[Task, TimeLimit] = {}  # the limit that last cancelled each task, until its block ends
+_this_thread = threading.local()
+
+
+class TimeLimit:
+    """Interrupts the current task at ``deadline``, from its making until ``close``.
+
+    ``generator`` is the frame that holds the block, if that is a generator's: its consumer is not interrupted.
+    Without ``timer``, the deadline is only published, and ``expire`` interrupts.
+    """
+
+    __slots__ = (
+        "_cancels",
+        "_children",
+        "_expired_at",
+        "_generator",
+        "_open",
+        "_outer",
+        "_outer_scope",
+        "_requests",
+        "_task",
+        "_timer",
+        "_trio_scope",
+        "_watched",
+        "deadline",
+    )
+    _cancels: int
+    _children: set[Task]
+    _watched: asyncio.Future[Any] | None
+
+    def __init__(self, deadline: float, generator: FrameType | None = None, timer: bool = True) -> None:
+        self.deadline = deadline
+        self._expired_at: float | None = None
+        self._timer: asyncio.Handle | None = None
+        self._open = True
+        loop = asyncio._get_running_loop()
+        self._task = task = None if loop is None else asyncio.current_task(loop)
+        if loop is None or task is None:
+            self._trio_scope = anyio.CancelScope(deadline=deadline if timer else math.inf).__enter__()
+            return
+        self._generator = generator
+        self._requests = task.cancelling()
+        self._outer_scope = scope_of(task)
+        outer = _innermost.get()
+        while outer is not None and not outer._open:
+            outer = outer._outer
+        self._outer: TimeLimit | None = outer
+        if timer:
+            late = deadline <= loop.time()  # then it must come before the task's next step
+            self._timer = loop.call_soon(self.expire) if late else loop.call_at(deadline, self.expire)
+        _innermost.set(self)
+
+    @classmethod
+    def after(cls, seconds: float, generator: FrameType | None = None) -> TimeLimit:
+        loop = asyncio._get_running_loop()
+        return cls((anyio.current_time() if loop is None else loop.time()) + seconds, generator)
+
+    def close(self, error: BaseException | None) -> bool:
+        """End the block. Was ``error`` this limit's own cancellation, and nobody else's?"""
+        self._open = False
+        if (task := self._task) is None:
+            kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
+            self._trio_scope.__exit__(kind, error, traceback)  # this returns True after a success too
+            return self._trio_scope.cancelled_caught
+        if self._timer is not None:
+            self._timer.cancel()
+        if _innermost.get() is self:
+            _innermost.set(self._outer)
+        self._generator = self._timer = None
+        if self._expired_at is None:
+            return False
+        self._watched = None
+        if _unwinding.get(task) is self:
+            del _unwinding[task]
+        for _ in range(self._cancels):
+            task.uncancel()
+        return _is_cancellation(error) and task.cancelling() <= self._requests
+
+    async def wait_for_children(self) -> None:
+        """After a time-out: ``gather`` raises when the first of its tasks has ended, so wait for the others."""
+        if self._task is None or self._expired_at is None:
+            return
+        running, self._children = self._children, set()
+        while running := {child for child in running if not child.done()}:
+            _, running = await asyncio.wait(running, timeout=CANCEL_AGAIN_AFTER)
+            for child in running:
+                child.cancel()
+
+    def expire(self) -> None:
+        """Interrupt the task as soon as that is safe."""
+        if self._task is None:
+            self._trio_scope.cancel()
+        elif self._open and self._expired_at is None:
+            self._expired_at = self._task.get_loop().time()
+            self._cancels, self._children, self._watched = 0, set(), None
+            self._try_to_cancel()
+
+    def _try_to_cancel(self) -> None:
+        task = self._task
+        if not self._open or task is None or task.done():
+            return
+        if self._stopped_by_thread():
+            return self._mark_cancelled(task)
+        if (obstacle := self._obstacle(task)) is None:
+            self._children.update(awaited_tasks(task))
+            self._cancels += 1
+            task.cancel()
+            return self._mark_cancelled(task)
+        # Look again right after that task's next step.
+        waiter = waiter_of(obstacle)
+        if waiter is None or waiter.done():
+            self._try_again(task, 0)
+        else:
+            self._try_again(task, _POLL_SECONDS)
+            if waiter is not self._watched:
+                waiter.add_done_callback(self._after_step)
+        self._watched = waiter
+
+    def _stopped_by_thread(self) -> bool:
+        """Has the task been handed a cancellation that its thread raised? Another would hit its clean-up."""
+        waiter = self._watched
+        return waiter is not None and waiter.done() and not waiter.cancelled() and _is_cancellation(waiter.exception())
+
+    def _obstacle(self, task: Task) -> Task | None:
+        """The task that must take a step before ``task`` can be cancelled safely, if any."""
+        assert self._expired_at is not None
+        if has_yielded(self._generator):
+            return task
+        if _unwinding.get(task, self) is not self and task.cancelling() > self._requests + self._cancels:
+            return task  # it is cleaning up after another limit's cancellation
+        for started in set(stop_anyio_thread(task, self._outer_scope, _has_expired)) - self._children:
+            self._children.add(started)
+            started.cancel()
+        if _is_woken(task) or shields(task, self._outer_scope):
+            return task
+        if task.get_loop().time() < self._expired_at + _WAIT_FOR_CHILDREN:
+            return next((child for child in awaited_tasks(task) if _is_woken(child) or shields(child)), None)
+        return None
+
+    def _after_step(self, waiter: asyncio.Future[Any]) -> None:
+        if self._open and waiter is self._watched:
+            self._try_to_cancel()
+
+    def _mark_cancelled(self, task: Task) -> None:
+        self._watched = None
+        _unwinding[task] = self
+        self._try_again(task, CANCEL_AGAIN_AFTER)
+
+    def _try_again(self, task: Task, delay: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        loop = task.get_loop()
+        self._timer = loop.call_later(delay, self._try_to_cancel) if delay else loop.call_soon(self._try_to_cancel)
+
+
+def _is_woken(task: Task) -> bool:
+    """Has what it waits for arrived? A cancellation would then drop that: a connection, perhaps, or a lock."""
+    return (waiter := waiter_of(task)) is not None and waiter.done()
+
+
+def _is_cancellation(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_cancellation, error.exceptions))
+    return isinstance(error, asyncio.CancelledError | concurrent.futures.CancelledError)
+
+
+def _enclosing() -> Iterator[TimeLimit]:
+    limit = _innermost.get()
+    while limit is not None:
+        if not has_yielded(limit._generator):
+            yield limit
+        limit = limit._outer
+
+
+def _has_expired() -> bool:
+    return any(limit._expired_at is not None for limit in _enclosing())
+
+
+def current_deadline() -> float:
+    """The nearest deadline of our time-outs and of cancel scopes. One that has passed does not bind its clean-up."""
+    deadline = anyio.current_effective_deadline()
+    if (task := native_task()) is not None:
+        for limit in _enclosing():
+            if limit._open and limit._expired_at is None and not shields(task, limit._outer_scope):
+                deadline = min(deadline, limit.deadline)
+    return deadline
+
+
+def thread_timed_out() -> bool:
+    """In a thread that has its caller's context but no other link to it, as under ``asyncio.to_thread``.
+
+    A background task keeps that context after the block has ended. So a limit that has ended counts once, and only
+    for a thread that asked while it was open.
+    """
+    asked_under = getattr(_this_thread, "limits", ())
+    _this_thread.limits = limits = [limit for limit in _enclosing() if limit._open or limit in asked_under]
+    if timed_out := any(limit._expired_at is not None for limit in limits):
+        _this_thread.limits = ()
+    return timed_out
