@@ -30,11 +30,20 @@ def _row(work: str, target: str, figure: str, met: bool) -> dict[str, str]:
 
 def _in_process(bed: beds.Bed) -> list[dict[str, str]]:
     call, waiting, imports = overheads.call(), overheads.waiting(), overheads.importing()
-    writes = overheads.writes(bed.memory.parent)
+    writes, timed = overheads.writes(bed.memory.parent), overheads.timed_call()
     publish.table("calls", [{name: f"{seconds * 1e6:.2f} µs" for name, seconds in call.items()}])
     return [
         _ratio("A decorated call that succeeds", call["cleanstop"], "opnieuw", call["opnieuw"], 1, "µs", 1e6),
         _ratio("The same", call["cleanstop"], "tenacity", call["tenacity"], 1 / 15, "µs", 1e6),
+        _ratio(
+            "The same with a time-out",
+            timed["cleanstop"],
+            "`asyncio.timeout`",
+            timed["asyncio.timeout"],
+            1.5,
+            "µs",
+            1e6,
+        ),
         _ratio("A task waiting to retry", waiting["cleanstop"], "tenacity", waiting["tenacity"], 0.5, "kB", 1e-3),
         _ratio("A million 100-byte writes", writes["cleanstop"], "aiofiles", writes["aiofiles"], 1 / 30, "s"),
         _ratio("`import cleanstop`", imports["cleanstop"], "tenacity", imports["tenacity"], 2, "ms", 1e3),
