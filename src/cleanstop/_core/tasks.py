@@ -6,13 +6,18 @@ as a cancel scope, which does not. So work that must shield its own clean-up run
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import ExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import anyio
+
+from .cancel import native_task
+from .frames import holding_generator
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
@@ -31,6 +36,34 @@ async def task_group() -> AsyncIterator[TaskGroup]:
         errors += sorted(raised.exceptions, key=_precedence)[:1]
     if errors:
         reraise(errors.pop())
+
+
+@asynccontextmanager
+async def in_background(fn: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    """Run ``fn()`` in a child task. Leaving the block waits for it, so the body must tell it to end.
+
+    A generator that is dropped is closed by another task, and a task group that it held would then cancel the
+    consumer. So in a generator on asyncio, the child is a plain task.
+    """
+    if native_task() is None or holding_generator(sys._getframe()) is None:
+        async with task_group() as group:
+            group.start_soon(fn)
+            yield
+        return
+    child = asyncio.create_task(fn())
+    try:
+        yield
+    finally:
+        interruption = None
+        with anyio.CancelScope(shield=True):
+            while not child.done():
+                try:
+                    await asyncio.wait([child])
+                except asyncio.CancelledError as error:
+                    interruption = error
+        child.result()
+        if interruption is not None:
+            reraise(interruption)
 
 
 def _precedence(error: BaseException) -> tuple[bool, bool]:

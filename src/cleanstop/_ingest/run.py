@@ -18,7 +18,7 @@ import anyio
 from .._core.cancel import causes
 from .._core.errors import CleanstopError, describe
 from .._core.signals import logger, notify, observers
-from .._core.tasks import reraise, task_group
+from .._core.tasks import in_background, reraise, task_group
 from .._core.units import plural
 from .context import Context
 from .hook_errors import StrayCancellation, failing_on_stray_cancellation, raise_from_iterator
@@ -272,8 +272,12 @@ def _free_buffers(error: Exception | None) -> None:
 @asynccontextmanager
 async def running(work: Work, options: Options, *, paced: bool) -> AsyncIterator[Run]:
     run = Run(work, options, paced=paced)
-    async with showing(run._context.tally), task_group() as group:
-        group.start_soon(run._drive)
+
+    async def drive() -> None:
+        async with showing(run._context.tally):
+            await run._drive()
+
+    async with in_background(drive):
         try:
             yield run
         finally:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from .._core.errors import SourceChanged, SourceError
-from .._core.tasks import task_group
+from .._core.tasks import in_background
 from . import names
 from .channel import Channel
 from .context import Context
@@ -34,14 +34,15 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
     async def produce() -> None:
         try:
             with scope:
-                await out.fill(lambda: _deliver(context, source, out))
+                async with showing(context.tally):
+                    await out.fill(lambda: _deliver(context, source, out))
         finally:
+            out.end(SourceError(f"the stream of {source} was interrupted"))
             with anyio.CancelScope(shield=True):
                 await context.places.aclose()
 
     context.expect(1)
-    async with showing(context.tally), task_group() as group:
-        group.start_soon(produce)
+    async with in_background(produce):
         try:
             yield out
         finally:
