@@ -49,3 +49,17 @@ async def test_a_wrong_key_is_not_retried(place, big):
     with pytest.raises(IngestError, match="HTTP 403") as caught:
         await upload(big, url, store_options=options["store_options"] | {"account_key": "d3Jvbmc="})
     assert caught.value.report.failed[0].attempts == 1
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+async def test_the_put_itself_does_not_overwrite(place, tmp_path, monkeypatch, in_parts):
+    async def blind(*_):
+        return False, None
+
+    url, options = place
+    await upload(folder_of(tmp_path / "first", {"a": b"precious"}), url, if_exists="error", **options)
+    monkeypatch.setattr("cleanstop._stores.cloud_write.CloudOutlet.look", blind)
+    folder = folder_of(tmp_path / "second", {"a": large() if in_parts else b"new"})
+    assert (await upload(folder, url, if_exists="skip", **options)).skipped
+    await ingest(url, tmp_path / "down", **options)
+    assert contents(tmp_path / "down") == {"a": b"precious"}

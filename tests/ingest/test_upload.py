@@ -192,3 +192,44 @@ def test_sync_upload_takes_a_url_or_a_relative_path(server, engine, file, monkey
     sync.upload("a", server.url("b"), engine=engine)
     sync.upload("a", "b")
     assert server.files["b"] == (file.parent / "b").read_bytes() == DATA
+
+
+def conditional(server, *, readable):
+    """Makes the server honour If-None-Match on a PUT."""
+
+    def fault(request):
+        if request.method == "GET":
+            return None if readable() else Fault(status=403)
+        taken = request.headers.get("if-none-match") == "*" and request.name in server.files
+        return Fault(status=412) if taken else None
+
+    return fault
+
+
+@pytest.mark.parametrize("how", ["error", "skip"])
+async def test_a_put_does_not_overwrite_what_the_look_could_not_see(server, engine, file, how):
+    server.put("a", b"precious")
+    server.always("a", conditional(server, readable=lambda: False))
+    report = await upload(file, server.url("a"), if_exists=how, errors="continue", engine=engine)
+    assert server.files == {"a": b"precious"}
+    assert report.skipped if how == "skip" else isinstance(report.failed[0].error, FileExistsError)
+
+
+@pytest.mark.parametrize("readable", [True, False])
+async def test_a_conditional_put_whose_reply_was_lost(server, engine, file, readable):
+    def store_and_drop(request):
+        server.put("a", request.body)
+        return Fault(drop=True)
+
+    server.script("a", None, store_and_drop)
+    server.always("a", conditional(server, readable=lambda: readable and len(server.requests) > 3))
+    report = await upload(file, server.url("a"), if_exists="error", errors="continue", engine=engine, retry=QUICK)
+    assert report.done if readable else "reply was lost" in report.failed[0].to_dict()["error"]
+
+
+async def test_if_exists_error_keeps_an_earlier_marker_and_sends_nothing(server, file, tmp_path):
+    server.put("DONE", b"old")
+    for target in (server.url(), folder_of(tmp_path / "to", {"DONE": b"old"})):
+        with pytest.raises(IngestError, match="Already there"):
+            await upload(file, target, marker="DONE", if_exists="error")
+    assert server.files == contents(tmp_path / "to") == {"DONE": b"old"}

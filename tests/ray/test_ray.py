@@ -233,3 +233,16 @@ async def test_the_example_in_the_docs_runs(server, tmp_path):
     code = code.replace("https://example.com/", server.url("")).replace("/mnt/shared", str(tmp_path))
     await eval(compile(code, "clusters.md", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
     assert contents(tmp_path / "data") == server.files
+
+
+async def test_a_stray_cancellation_on_a_worker_fails_its_file(ingest, server, tmp_path):
+    def headers():
+        raise asyncio.CancelledError
+
+    with pytest.raises(IngestError, match="headers raised CancelledError"):
+        await ingest(serve(server, 3), tmp_path, headers=headers, workers=1)
+
+
+async def test_a_url_is_refused_as_the_destination(ingest):
+    with pytest.raises(ValueError, match="upload"):
+        await ingest("a", "s3://bucket/out")

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from .._core.cancel import now
-from .._core.errors import SourceError
+from .._core.errors import SourceError, add_note
 from .._core.threads import run_in_thread
 from .._stores.base import Body, Hiccup, StartOver, Version
 from .._stores.local import LocalStore, version_of
-from .._stores.outlets import Outlet
+from .._stores.outlets import AlreadyExists, Outlet
 from .._stores.urls import local_path
 from . import checksums, existing
 from .context import Context
@@ -101,15 +101,31 @@ class Sending:
             if self._look and await self._is_settled():
                 return
             await self._before_change()
-            self._tried = True
-            with self._pace() as pace:
-                await outlet.put(_Metered(context, self._source, content, pace))
+            await self._put()
         except StartOver:
             content.forget()
             raise
         except Hiccup as error:
             context.heed(outlet.host, error)
             raise
+
+    async def _put(self) -> None:
+        how, tried_before = self._context.options.if_exists, self._tried
+        self._tried = True
+        try:
+            with self._pace() as pace:
+                payload = _Metered(self._context, self._source, self._content, pace)
+                return await self._outlet.put(payload, overwrite=how in ("update", "overwrite"))
+        except AlreadyExists:
+            pass
+        if tried_before and await self._is_settled():  # it may be our own, from a put whose reply was lost
+            return None
+        if how == "skip":
+            return self._end("skipped")
+        error = existing.in_the_way(self._outlet.label)
+        if tried_before:
+            add_note(error, "it may be this file, from an attempt whose reply was lost; it cannot be read to tell")
+        raise error
 
     async def _is_settled(self) -> bool:
         with self._pace() as pace:

@@ -21,7 +21,7 @@ from .base import Hiccup, StartOver
 SCHEMES = ("s3", "gs", "az")
 
 # obstore's default, 30 s for a whole body, would end every large transfer. Reads are watched by min_rate instead.
-_TIMEOUTS = {"read": timedelta(days=365), "write": timedelta(minutes=15)}
+TIMEOUTS = {"read": timedelta(days=365), "write": timedelta(minutes=15)}
 _METADATA = re.compile(r"https?://[^/\s]+/(latest/(?:api/token|meta-data)|computeMetadata/|metadata/identity)")
 _ADVICE = {
     401: "Check the credentials.",
@@ -63,7 +63,7 @@ class Buckets:
         with requiring("cloud"):
             from obstore.store import from_url
         options = {"retry_config": {"max_retries": 0}, **self._options}  # or its retries would multiply ours
-        client = {"timeout": _TIMEOUTS[purpose], "allow_http": self._names_http_endpoint()}
+        client = {"timeout": TIMEOUTS[purpose], "allow_http": self._names_http_endpoint()}
         options["client_options"] = client | dict(options.get("client_options") or {})
         try:
             return from_url(bucket, **options)

@@ -16,6 +16,10 @@ from .http_session import HttpSession, UserHeaders, dismiss
 from .urls import HttpUrl
 
 
+class AlreadyExists(Exception):
+    """The store refused a put that was not to overwrite, since something has that name."""
+
+
 class Payload(Protocol):
     size: int
     checksum: str
@@ -37,7 +41,8 @@ class Outlet(Protocol):
     async def look(self, size: int, watch: Watch) -> tuple[bool, str | None]:
         """Whether something is there, and its SHA-256 if that can be known and it has this ``size``."""
 
-    async def put(self, payload: Payload) -> None: ...
+    async def put(self, payload: Payload, *, overwrite: bool) -> None:
+        """Unless ``overwrite``, the request itself has the condition, and ``AlreadyExists`` says that it failed."""
 
     async def remove(self) -> None:
         """What is not there counts as removed."""
@@ -72,7 +77,8 @@ class HttpOutlet:
         finally:
             await body.aclose()
 
-    async def put(self, payload: Payload) -> None:
+    async def put(self, payload: Payload, *, overwrite: bool) -> None:
+        headers = {"content-length": str(payload.size)} | ({} if overwrite else {"if-none-match": "*"})
         async with AsyncExitStack() as bodies:
             sendings: list[_Sending] = []
 
@@ -81,7 +87,11 @@ class HttpOutlet:
                 return sendings[-1]
 
             try:
-                await self._request("PUT", {"content-length": str(payload.size)}, sending)
+                await self._request("PUT", headers, sending)
+            except SourceError as error:
+                if error.status == 412 and not overwrite:
+                    raise AlreadyExists from None
+                raise
             except Hiccup:
                 if sendings and sendings[-1].error is not None:  # an engine takes it for a broken connection
                     raise sendings[-1].error from None

@@ -10,6 +10,7 @@ import anyio
 
 from .._core.errors import CleanstopError, describe, requiring
 from .._core.tasks import REMOTE_GRACE
+from .._core.redact import redact
 from .._core.threads import run_in_thread
 
 with requiring("ray"):
@@ -24,7 +25,9 @@ async def nodes_at(address: str | None) -> list[str]:
     if address not in (None, "auto"):
         host, _, port = str(address).removeprefix("ray://").rpartition(":")
         if not (host and port.isdecimal() and int(port) < 1 << 16):
-            raise ValueError(f'the address of a Ray cluster is HOST:PORT, ray://HOST:PORT or "auto", not {address!r}')
+            raise ValueError(
+                f'the address of a Ray cluster is HOST:PORT, ray://HOST:PORT or "auto", not {redact(str(address))!r}'
+            )
         if not await run_in_thread(ray.is_initialized):
             await _knock(host, int(port))
     return await run_in_thread(_nodes, address)
@@ -52,7 +55,9 @@ def _nodes(address: str | None) -> list[str]:
                 raise CleanstopError(f"No Ray cluster was found. Give its address. ({describe(error)})") from error
             _joined = address
         elif address not in (None, "auto", _joined) and address != (current := ray.get_runtime_context().gcs_address):
-            raise ValueError(f"this process is connected to Ray at {current}, not {address}; leave address out")
+            raise ValueError(
+                f"this process is connected to Ray at {current}, not {redact(str(address))}; leave address out"
+            )
     alive = [node for node in ray.nodes() if node["Alive"]]
     # A head node without CPUs is meant to be spared.
     return [node["NodeID"] for node in [node for node in alive if node["Resources"].get("CPU")] or alive]
