@@ -9,8 +9,8 @@ from typing import Any
 import anyio
 
 from .._core.errors import CleanstopError, describe, requiring
-from .._core.tasks import REMOTE_GRACE
 from .._core.redact import redact
+from .._core.tasks import REMOTE_GRACE
 from .._core.threads import run_in_thread
 
 with requiring("ray"):
