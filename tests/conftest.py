@@ -129,11 +129,12 @@ def small_disk(tmp_path_factory):
     """`small_disk(size)` mounts a real filesystem of that many bytes, and returns its folder."""
     mounted = []
 
-    def mount(size=8 * 2**20):
+    def mount(size=8 * 2**20, inodes=None):
         if sys.platform != "linux":
             pytest.skip("tmpfs exists only on Linux")
         folder = tmp_path_factory.mktemp("disk")
-        command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+        options = f"size={size}" + (f",nr_inodes={inodes}" if inodes else "")
+        command = ["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder]
         try:
             subprocess.run(command, check=True, capture_output=True)
         except (OSError, subprocess.CalledProcessError):

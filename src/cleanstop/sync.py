@@ -16,6 +16,7 @@ from ._core.bridge import run_blocking
 from ._core.units import Size
 from ._ingest import api
 from ._temp import blocking
+from ._temp.modes import OpenMode
 from .fs._floor import MinFree
 from .fs._target import StrPath
 
@@ -31,14 +32,36 @@ def atomic_write(
     mode: str = "wb",
     *,
     encoding: str | None = None,
+    errors: str | None = None,
     newline: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
+    permissions: int | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> Iterator[Any]:
-    """An ordinary file that takes the name ``path`` if the block ends cleanly. Anything else leaves the old one."""
-    with blocking.atomic_write(path, mode, encoding, newline, overwrite, durable, max_bytes, min_free) as handle:
+    """An ordinary file that takes the name ``path`` if the block ends cleanly. Anything else leaves the old one.
+
+    A cancellation can arrive after the rename; ``f.committed`` says which happened.
+
+    Args:
+        path: The final name. If it is a link, its target is replaced.
+        mode: ``"w"``, ``"wb"``, ``"w+"`` or ``"w+b"``.
+        encoding: For a text mode. UTF-8 by default.
+        errors: For a text mode, as in ``open``.
+        newline: For a text mode, as in ``open``.
+        overwrite: If false, an existing file raises ``FileExistsError``.
+        durable: Sync the file before the rename, and its folder after it.
+        permissions: Its mode, such as ``0o600``. By default the old file's, or what the umask allows. A ``chmod``
+            in the block is kept.
+        max_bytes: A write past this size raises ``SpaceError``.
+        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+    """
+    how = OpenMode(mode, encoding, errors, newline)
+    life = blocking.atomic_write(
+        path, how, overwrite=overwrite, durable=durable, permissions=permissions, max_bytes=max_bytes, min_free=min_free
+    )
+    with life as handle:
         yield handle.file
 
 
@@ -47,30 +70,88 @@ def temp_file(
     mode: str = "w+b",
     *,
     dir: StrPath | None = None,
+    prefix: str = "",
     suffix: str = "",
     encoding: str | None = None,
+    errors: str | None = None,
     newline: str | None = None,
+    permissions: int | None = None,
+    spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> Iterator[Any]:
-    """A private file at ``f.path``, deleted when the block ends unless ``f.commit(dest)`` moved it."""
-    with blocking.temp_file(mode, dir, suffix, encoding, newline, max_bytes, min_free) as handle:
+    """A private file at ``f.path``, deleted when the block ends unless ``f.commit(dest)`` moved it.
+
+    Args:
+        mode: ``"w"``, ``"w+"`` or ``"r+"``, with ``"b"`` for bytes. The file starts empty in each.
+        dir: Where to make it. By default the system's temp folder.
+        prefix: Text for its name, after cleanstop's own part.
+        suffix: The end of its name, such as ``".csv"``.
+        encoding: For a text mode. UTF-8 by default.
+        errors: For a text mode, as in ``open``.
+        newline: For a text mode, as in ``open``.
+        permissions: Its mode, also once committed. By default ``0o600``, and once committed that of the file it
+            replaces, or what the umask allows.
+        spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
+        max_bytes: A write past this size raises ``SpaceError``.
+        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+    """
+    how = OpenMode(mode, encoding, errors, newline)
+    life = blocking.temp_file(
+        how,
+        dir,
+        prefix=prefix,
+        suffix=suffix,
+        permissions=permissions,
+        spool=spool,
+        max_bytes=max_bytes,
+        min_free=min_free,
+    )
+    with life as handle:
         yield handle.file
 
 
-def atomic_path(path: StrPath, *, overwrite: bool = True, durable: bool = True) -> AbstractContextManager[Path]:
-    """An unused path with the same suffix. The file written there replaces ``path`` if the block ends cleanly."""
-    return blocking.atomic_path(path, overwrite, durable)
+def atomic_path(
+    path: StrPath, *, overwrite: bool = True, durable: bool = True, permissions: int | None = None
+) -> AbstractContextManager[Path]:
+    """An unused path with the same file name. The file written there replaces ``path`` if the block ends cleanly.
+
+    Args:
+        path: The final name. If it is a link, its target is replaced.
+        overwrite: If false, an existing file raises ``FileExistsError``.
+        durable: Sync the file before the rename, and its folder after it.
+        permissions: Its mode, such as ``0o600``. By default the one that the writer chose, else the old file's.
+    """
+    return blocking.atomic_path(path, overwrite=overwrite, durable=durable, permissions=permissions)
 
 
-def atomic_dir(path: StrPath, *, overwrite: bool = False, durable: bool = True) -> AbstractContextManager[Path]:
-    """An empty folder that takes the name ``path`` if the block ends cleanly, and is deleted otherwise."""
-    return blocking.atomic_dir(path, overwrite, durable)
+def atomic_dir(
+    path: StrPath, *, overwrite: bool = False, durable: bool = True, permissions: int | None = None
+) -> AbstractContextManager[Path]:
+    """An empty folder that takes the name ``path`` if the block ends cleanly, and is deleted otherwise.
+
+    Args:
+        path: The final name.
+        overwrite: If true, an existing folder is replaced with all that is in it. Else it raises ``FileExistsError``.
+        durable: Sync its content before the rename, and its parent after it.
+        permissions: Its mode, such as ``0o700``. By default the old folder's, or what the umask allows. A ``chmod``
+            in the block is kept.
+    """
+    return blocking.atomic_dir(path, overwrite=overwrite, durable=durable, permissions=permissions)
 
 
-def temp_dir(*, dir: StrPath | None = None) -> AbstractContextManager[Path]:
-    """A private folder, deleted with all that is in it when the block ends."""
-    return blocking.temp_dir(dir)
+def temp_dir(
+    *, dir: StrPath | None = None, prefix: str = "", suffix: str = "", permissions: int | None = None
+) -> AbstractContextManager[Path]:
+    """A private folder, deleted with all that is in it when the block ends.
+
+    Args:
+        dir: Where to make it. By default the system's temp folder.
+        prefix: Text for its name, after cleanstop's own part.
+        suffix: The end of its name.
+        permissions: Its mode. By default ``0o700``.
+    """
+    return blocking.temp_dir(dir, prefix=prefix, suffix=suffix, permissions=permissions)
 
 
 def _blocking(fn: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:

@@ -160,6 +160,13 @@ async def test_a_change_of_folder_does_not_move_the_destination(tmp_path, monkey
         ({"suffix": "/x"}, ValueError),
         ({"suffix": "\0"}, ValueError),
         ({"suffix": "x" * 300}, OSError),
+        ({"prefix": "a/b"}, ValueError),
+        ({"errors": "replace"}, ValueError),
+        ({"mode": "r"}, ValueError),
+        ({"permissions": "600"}, TypeError),
+        ({"permissions": 0o10000}, ValueError),
+        ({"spool": "lots"}, ValueError),
+        ({"spool": 10, "mode": "w", "encoding": "nope"}, LookupError),
         ({"max_bytes": "lots"}, ValueError),
     ],
 )
@@ -171,9 +178,9 @@ async def test_bad_options_fail_on_entry_and_leave_nothing(tmp_path, options, er
     assert "could not remove" not in caplog.text
 
 
-async def test_atomic_path_is_unopened_and_has_the_same_suffix(tmp_path):
+async def test_atomic_path_is_unopened_and_has_the_same_name(tmp_path):
     async with atomic_path(tmp_path / "a.tar.gz") as path:
-        assert path.name.endswith(".tar.gz")
+        assert path.name == "a.tar.gz"
         assert not path.exists()
         path.touch()
     assert names_under(tmp_path) == ["a.tar.gz"]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 import anyio
@@ -88,3 +88,16 @@ def cleaning_up(after: BaseException | None, grace: float) -> Iterator[None]:
         yield
     finally:
         current_flag.reset(token)
+
+
+def finish_cleanup(step: Callable[[BaseException | None], None], after: BaseException | None) -> None:
+    """Call ``step(after)``, which must be safe to repeat, so that one Ctrl-C does not leave it half done.
+
+    The interrupted step is called again with the interruption, which is then raised. A second one ends it.
+    """
+    try:
+        step(after)
+    except (KeyboardInterrupt, SystemExit) as interruption:  # a handler for SIGTERM often exits
+        with suppress(OSError, asyncio.CancelledError):
+            step(interruption)
+        raise

@@ -79,7 +79,8 @@ class Folder:
     def _create(self, path: str, create: Callable[[str], object]) -> None:
         parent = os.path.dirname(path)
         before = patiently(os.stat, parent).st_mtime
-        self._counted(ENTRY_SIZE, ENTRY_SIZE, partial(patiently, create, path))
+        counted = partial(self._counted, ENTRY_SIZE, ENTRY_SIZE, partial(patiently, create, path))
+        self._space.create_entry(self._root, self._what, counted)
         self._entries += 1
         if parent != self._root:
             _set_time(parent, before)  # spares a list of all folders' times
@@ -145,6 +146,11 @@ class Folder:
                 more = max(size + len(chunk), ENTRY_SIZE) - max(size, ENTRY_SIZE)
                 self._counted(more, len(chunk), partial(_write_all, opened[0], memoryview(chunk)))
                 size += len(chunk)
+        except BaseException:
+            for fd in opened:
+                with suppress(OSError):
+                    os.ftruncate(fd, 0)  # or a child that was forked meanwhile would hold its space
+            raise
         finally:
             for fd in opened:
                 os.close(fd)

@@ -7,6 +7,7 @@ import errno
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -71,7 +72,11 @@ class Destination:
                 self.make(parent, again=again)
             try:
                 with full_disk_as_space_error(folder):
-                    patiently(os.mkdir, folder)
+                    mkdir = partial(patiently, os.mkdir, folder)
+                    if len(folder) > len(self.root):
+                        self.space.create_folder(parent, folder, mkdir)
+                    else:  # the run must start, to report what does not fit
+                        mkdir()
                 self._made.add(folder)
             except FileExistsError:
                 if not os.path.isdir(folder):

@@ -63,7 +63,7 @@ class PartialWriter(Writer):
             return super()._create(draft)
         self._base = _path(self.target.folder, f"{PARTIAL_PREFIX}{self._key()}-{os.urandom(6).hex()}")
         with full_disk_as_space_error(self._what):
-            self._hold(draft, os.O_CREAT | os.O_EXCL)
+            draft.space.create_entry(self.target.folder, self._what, lambda: self._hold(draft, os.O_CREAT | os.O_EXCL))
             self._note(record.header(self.source, self.version))
 
     def _hold(self, draft: Draft, flags: int = 0) -> None:

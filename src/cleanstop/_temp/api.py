@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, overload
+
+import anyio
 
 from .._core.threads import entered_in_thread
 from .._core.units import Size
@@ -14,15 +16,20 @@ from ..fs._target import StrPath
 from . import blocking
 from .files import AsyncBinaryFile, AsyncTextFile, wrap
 from .handle import Handle
-
-BinaryMode: TypeAlias = Literal["wb", "w+b", "wb+"]
-TextMode: TypeAlias = Literal["w", "wt", "w+", "w+t", "wt+"]
+from .modes import BinaryMode, OpenMode, TempBinaryMode, TempTextMode, TextMode
 
 
 @asynccontextmanager
 async def opened(life: AbstractContextManager[Handle]) -> AsyncIterator[Any]:
-    async with entered_in_thread(life) as handle:
-        yield wrap(handle)
+    file = None
+    try:
+        async with entered_in_thread(life) as handle:
+            yield (file := wrap(handle))
+            if file._gatherer.has_unstarted_call:  # a task that was cancelled just now has yet to hear of it
+                await anyio.lowlevel.checkpoint()
+    finally:
+        if file is not None:
+            file._gatherer.forget_calls()
 
 
 @overload
@@ -32,6 +39,7 @@ def atomic_write(
     *,
     overwrite: bool = True,
     durable: bool = True,
+    permissions: int | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> AbstractAsyncContextManager[AsyncBinaryFile]: ...
@@ -41,9 +49,11 @@ def atomic_write(
     mode: TextMode,
     *,
     encoding: str | None = None,
+    errors: str | None = None,
     newline: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
+    permissions: int | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> AbstractAsyncContextManager[AsyncTextFile]: ...
@@ -52,38 +62,62 @@ def atomic_write(
     mode: str = "wb",
     *,
     encoding: str | None = None,
+    errors: str | None = None,
     newline: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
+    permissions: int | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> AbstractAsyncContextManager[Any]:
     """A file that takes the name ``path`` if the block ends cleanly. Anything else leaves the old file.
 
-    Text is UTF-8 unless ``encoding`` says otherwise. ``durable`` syncs the file and its folder. A write past
-    ``max_bytes`` or ``min_free`` raises ``SpaceError``. A cancellation can arrive after the rename;
-    ``f.committed`` says which happened.
+    A cancellation can arrive after the rename; ``f.committed`` says which happened.
+
+    Args:
+        path: The final name. If it is a link, its target is replaced.
+        mode: ``"w"``, ``"wb"``, ``"w+"`` or ``"w+b"``.
+        encoding: For a text mode. UTF-8 by default.
+        errors: For a text mode, as in ``open``.
+        newline: For a text mode, as in ``open``.
+        overwrite: If false, an existing file raises ``FileExistsError``.
+        durable: Sync the file before the rename, and its folder after it.
+        permissions: Its mode, such as ``0o600``. By default the old file's, or what the umask allows. A ``chmod``
+            in the block is kept.
+        max_bytes: A write past this size raises ``SpaceError``.
+        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
     """
-    return opened(blocking.atomic_write(path, mode, encoding, newline, overwrite, durable, max_bytes, min_free))
+    how = OpenMode(mode, encoding, errors, newline)
+    life = blocking.atomic_write(
+        path, how, overwrite=overwrite, durable=durable, permissions=permissions, max_bytes=max_bytes, min_free=min_free
+    )
+    return opened(life)
 
 
 @overload
 def temp_file(
-    mode: BinaryMode = "w+b",
+    mode: TempBinaryMode = "w+b",
     *,
     dir: StrPath | None = None,
+    prefix: str = "",
     suffix: str = "",
+    permissions: int | None = None,
+    spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> AbstractAsyncContextManager[AsyncBinaryFile]: ...
 @overload
 def temp_file(
-    mode: TextMode,
+    mode: TempTextMode,
     *,
     dir: StrPath | None = None,
+    prefix: str = "",
     suffix: str = "",
     encoding: str | None = None,
+    errors: str | None = None,
     newline: str | None = None,
+    permissions: int | None = None,
+    spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> AbstractAsyncContextManager[AsyncTextFile]: ...
@@ -91,29 +125,86 @@ def temp_file(
     mode: str = "w+b",
     *,
     dir: StrPath | None = None,
+    prefix: str = "",
     suffix: str = "",
     encoding: str | None = None,
+    errors: str | None = None,
     newline: str | None = None,
+    permissions: int | None = None,
+    spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> AbstractAsyncContextManager[Any]:
-    """A private file at ``f.path``, deleted when the block ends unless ``await f.commit(dest)`` moved it."""
-    return opened(blocking.temp_file(mode, dir, suffix, encoding, newline, max_bytes, min_free))
+    """A private file at ``f.path``, deleted when the block ends unless ``await f.commit(dest)`` moved it.
+
+    Args:
+        mode: ``"w"``, ``"w+"`` or ``"r+"``, with ``"b"`` for bytes. The file starts empty in each.
+        dir: Where to make it. By default the system's temp folder.
+        prefix: Text for its name, after cleanstop's own part.
+        suffix: The end of its name, such as ``".csv"``.
+        encoding: For a text mode. UTF-8 by default.
+        errors: For a text mode, as in ``open``.
+        newline: For a text mode, as in ``open``.
+        permissions: Its mode, also once committed. By default ``0o600``, and once committed that of the file it
+            replaces, or what the umask allows.
+        spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
+        max_bytes: A write past this size raises ``SpaceError``.
+        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+    """
+    how = OpenMode(mode, encoding, errors, newline)
+    life = blocking.temp_file(
+        how,
+        dir,
+        prefix=prefix,
+        suffix=suffix,
+        permissions=permissions,
+        spool=spool,
+        max_bytes=max_bytes,
+        min_free=min_free,
+    )
+    return opened(life)
 
 
-def atomic_path(path: StrPath, *, overwrite: bool = True, durable: bool = True) -> AbstractAsyncContextManager[Path]:
-    """An unused path with the same suffix. The file written there replaces ``path`` if the block ends cleanly.
+def atomic_path(
+    path: StrPath, *, overwrite: bool = True, durable: bool = True, permissions: int | None = None
+) -> AbstractAsyncContextManager[Path]:
+    """An unused path with the same file name. The file written there replaces ``path`` if the block ends cleanly.
 
     Run a blocking writer with ``run_in_thread``, so that it has ended before the clean-up starts.
+
+    Args:
+        path: The final name. If it is a link, its target is replaced.
+        overwrite: If false, an existing file raises ``FileExistsError``.
+        durable: Sync the file before the rename, and its folder after it.
+        permissions: Its mode, such as ``0o600``. By default the one that the writer chose, else the old file's.
     """
-    return entered_in_thread(blocking.atomic_path(path, overwrite, durable))
+    return entered_in_thread(blocking.atomic_path(path, overwrite=overwrite, durable=durable, permissions=permissions))
 
 
-def atomic_dir(path: StrPath, *, overwrite: bool = False, durable: bool = True) -> AbstractAsyncContextManager[Path]:
-    """An empty folder that takes the name ``path`` if the block ends cleanly, and is deleted otherwise."""
-    return entered_in_thread(blocking.atomic_dir(path, overwrite, durable))
+def atomic_dir(
+    path: StrPath, *, overwrite: bool = False, durable: bool = True, permissions: int | None = None
+) -> AbstractAsyncContextManager[Path]:
+    """An empty folder that takes the name ``path`` if the block ends cleanly, and is deleted otherwise.
+
+    Args:
+        path: The final name.
+        overwrite: If true, an existing folder is replaced with all that is in it. Else it raises ``FileExistsError``.
+        durable: Sync its content before the rename, and its parent after it.
+        permissions: Its mode, such as ``0o700``. By default the old folder's, or what the umask allows. A ``chmod``
+            in the block is kept.
+    """
+    return entered_in_thread(blocking.atomic_dir(path, overwrite=overwrite, durable=durable, permissions=permissions))
 
 
-def temp_dir(*, dir: StrPath | None = None) -> AbstractAsyncContextManager[Path]:
-    """A private folder, deleted with all that is in it when the block ends."""
-    return entered_in_thread(blocking.temp_dir(dir))
+def temp_dir(
+    *, dir: StrPath | None = None, prefix: str = "", suffix: str = "", permissions: int | None = None
+) -> AbstractAsyncContextManager[Path]:
+    """A private folder, deleted with all that is in it when the block ends.
+
+    Args:
+        dir: Where to make it. By default the system's temp folder.
+        prefix: Text for its name, after cleanstop's own part.
+        suffix: The end of its name.
+        permissions: Its mode. By default ``0o700``.
+    """
+    return entered_in_thread(blocking.temp_dir(dir, prefix=prefix, suffix=suffix, permissions=permissions))

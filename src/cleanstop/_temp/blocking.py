@@ -9,82 +9,103 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .._core import units
 from .._core.units import Size
 from ..fs._floor import MinFree, full_disk_as_space_error
-from ..fs._leftovers import PREFIX
 from ..fs._locks import patiently
+from ..fs._permissions import changed_mode, check_permissions, default_mode, set_initial
 from ..fs._staging import StagedFolder
 from ..fs._target import StrPath, absolute, file_target, folder_target
 from .draft import Draft
 from .handle import Handle
+from .modes import OpenMode, name_ending
+from .named import NamedHandle
 from .space import Space, space_at
 
 
 def temp_root(dir: StrPath | None) -> str:
     import tempfile
 
-    return absolute(tempfile.gettempdir() if dir is None else dir)
+    return absolute(tempfile.gettempdir() if dir is None else dir, "dir")
 
 
 @contextmanager
 def atomic_write(
     path: StrPath,
-    mode: str,
-    encoding: str | None,
-    newline: str | None,
+    how: OpenMode,
+    *,
     overwrite: bool,
     durable: bool,
+    permissions: int | None,
     max_bytes: Size | None,
     min_free: MinFree,
 ) -> Iterator[Handle]:
+    how.check(replacing=True)
+    check_permissions(permissions)
     target = file_target(path, overwrite=overwrite)
     keeper = space_at(target.path)
     space = Space(keeper, limit=max_bytes, name="max_bytes", min_free=min_free)
-    with Handle(Draft(space, target.path, durable=durable, keeper=keeper), mode, encoding, newline) as handle:
-        handle.draft.create_for(target)
+    draft = Draft(space, target.path, durable=durable, keeper=keeper)
+    with Handle(draft, how) as handle:
+        draft.create_for(target, private=permissions is not None)
+        draft.initial = set_initial(draft.fd, target.old, permissions)
         handle.open()
         yield handle
         handle.finish()
-        handle.draft.commit(target, overwrite=overwrite)
+        draft.commit(target, overwrite=overwrite, mode=permissions)
 
 
 @contextmanager
 def temp_file(
-    mode: str,
+    how: OpenMode,
     dir: StrPath | None,
+    *,
+    prefix: str,
     suffix: str,
-    encoding: str | None,
-    newline: str | None,
+    permissions: int | None,
+    spool: Size | None,
     max_bytes: Size | None,
     min_free: MinFree,
     within: Space | None = None,
-) -> Iterator[Handle]:
-    if not isinstance(suffix, str) or any(mark in suffix for mark in ("/", os.sep, "\0")):
-        raise ValueError(f"suffix must be the end of a file name, such as '.csv', not {suffix!r}")
-    folder = temp_root(dir)
+) -> Iterator[NamedHandle]:
+    how.check(replacing=False)
+    check_permissions(permissions)
+    ending, folder = name_ending(prefix, suffix), temp_root(dir)
     space = Space(within, space_at(folder), limit=max_bytes, name="max_bytes", min_free=min_free)
-    with Handle(Draft(space, f"a temp file in {folder}", durable=False), mode, encoding, newline) as handle:
-        handle.draft.create(folder, named=True, suffix=suffix, mode=0o600)
-        handle.named = Path(str(handle.draft.path))
-        handle.open()
+    draft = Draft(space, f"a temp file in {folder}", durable=False)
+    with NamedHandle(draft, how, folder, ending, permissions) as handle:
+        handle.open(None if spool is None else units.size(spool, "spool"))
         yield handle
 
 
 @contextmanager
-def temp_dir(dir: StrPath | None) -> Iterator[Path]:
+def temp_dir(
+    dir: StrPath | None,
+    *,
+    prefix: str = "",
+    suffix: str = "",
+    permissions: int | None = None,
+    within: Space | None = None,
+) -> Iterator[Path]:
+    check_permissions(permissions)
+    ending, root = name_ending(prefix, suffix), temp_root(dir)
+    what = f"a temp folder in {root}"
     with StagedFolder() as staged:
-        root = temp_root(dir)
-        with full_disk_as_space_error(f"a temp folder in {root}"):
-            folder = staged.create(root, 0o700)
+        with full_disk_as_space_error(what):
+            folder = Space(within).create_folder(root, what, lambda: staged.create(root, 0o700, ending))
+        if permissions is not None:
+            set_initial(folder, None, permissions)
         yield Path(folder)
 
 
 @contextmanager
-def atomic_path(path: StrPath, overwrite: bool, durable: bool) -> Iterator[Path]:
+def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: int | None) -> Iterator[Path]:
+    check_permissions(permissions)
     target = file_target(path, overwrite=overwrite)
-    # A folder of its own catches whatever else the writer leaves: lock files, journals, its own temp files.
+    # A folder of its own catches whatever else the writer leaves: lock files, journals, its own temp files. It also
+    # lets the file have its final name, which gzip, zip and torch.save store inside it.
     with temp_dir(target.folder) as folder:
-        temp = folder / _inner_name(os.path.basename(os.fsdecode(path)))
+        temp = folder / os.path.basename(os.fsdecode(path))
         yield temp
         if (written := patiently(os.listdir, folder)) != [temp.name] or temp.is_symlink() or not temp.is_file():
             found = ", ".join(sorted(written)) or "nothing"
@@ -94,27 +115,26 @@ def atomic_path(path: StrPath, overwrite: bool, durable: bool) -> Iterator[Path]
                 "Write to that path and close it; for several files, use atomic_dir",
                 target.path,
             )
+        info, mode = patiently(os.stat, temp), permissions
+        if mode is None and target.old is not None and sys.platform != "win32":
+            with full_disk_as_space_error(target.path):
+                mode = changed_mode(default_mode(str(folder)), info.st_mode)
         keeper = space_at(target.path)
         with Draft(Space(keeper), target.path, durable=durable, keeper=keeper) as draft:
-            draft.grow(patiently(os.stat, temp).st_size)
+            draft.grow(info.st_size)
             draft.adopt(str(temp))
-            draft.commit(target, overwrite=overwrite)
-
-
-def _inner_name(name: str) -> str:
-    if "." not in name[1:]:
-        return name  # torch.save takes a name whose only dot comes first for an empty one
-    while len(os.fsencode(PREFIX + name)) > 255:
-        name = name[1:]
-    return PREFIX + name
+            draft.commit(target, overwrite=overwrite, mode=mode)
 
 
 @contextmanager
-def atomic_dir(path: StrPath, overwrite: bool, durable: bool) -> Iterator[Path]:
+def atomic_dir(path: StrPath, *, overwrite: bool, durable: bool, permissions: int | None) -> Iterator[Path]:
+    check_permissions(permissions)
     target = folder_target(path, overwrite=overwrite)
+    private = sys.platform != "win32" and (target.old is not None or permissions is not None)
     with StagedFolder() as staged:
         with full_disk_as_space_error(target.path):
-            folder = staged.create(target.folder, 0o777 if target.old is None or sys.platform == "win32" else 0o700)
+            folder = staged.create(target.folder, 0o700 if private else 0o777)
+        staged.initial = set_initial(folder, target.old, permissions, extra=0o700)
         yield Path(folder)
         with full_disk_as_space_error(target.path):
-            staged.commit(target, overwrite=overwrite, durable=durable)
+            staged.commit(target, overwrite=overwrite, durable=durable, mode=permissions)

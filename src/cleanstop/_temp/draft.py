@@ -26,7 +26,7 @@ class Draft(StagedFile):
 
     def create(self, folder: str, **options: Any) -> None:
         with full_disk_as_space_error(self.what):
-            super().create(folder, **options)
+            self.space.create_entry(folder, self.what, partial(super().create, folder, **options))
 
     def grow(self, size: int) -> None:
         with self._growing:
@@ -45,6 +45,8 @@ class Draft(StagedFile):
         self.space.take(size - self.space.used, self.what)
 
     def commit(self, target: Target, **options: Any) -> None:
+        if not self.space.used:  # no write has looked at the floor, yet a name takes room too
+            self.space.check_disk(target.folder, 0, self.what)
         try:
             with full_disk_as_space_error(self.what):
                 super().commit(target, **options)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
+import io
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
@@ -13,7 +15,6 @@ from aiofiles.threadpool.binary import AsyncBufferedReader
 from aiofiles.threadpool.text import AsyncTextIOWrapper
 
 from .._core.cancel import may_be_cancelled, stop_if_cancelled
-from .._core.errors import describe
 from .._core.threads import run_in_thread
 from ..fs._target import StrPath
 from .handle import Handle, TextFile
@@ -33,20 +34,39 @@ class _Gatherer:
         self.kind = str if isinstance(self.file, TextFile) else bytes
         self.pending: deque[Any] = deque()
         self.size = 0
-        self.room = min(_GATHER_BYTES, handle.draft.space.headroom)
-        self.unawaited = 0
+        self.room = min(_GATHER_BYTES, handle.hold_limit)
         self.loop = asyncio._get_running_loop()
-        handle.before_flush = self._finish
+        self._last_call: Any = None
+        self._earlier_calls: deque[Any] = deque()  # those that had not ended when the next was made
+        handle.held = self
+
+    def track(self, call: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        """Keep a write's coroutine until it has ended, to notice one that nobody awaits."""
+        last, self._last_call = self._last_call, call
+        if last is not None and last.cr_frame is not None:
+            while self._earlier_calls and self._earlier_calls[0].cr_frame is None:
+                self._earlier_calls.popleft()
+            self._earlier_calls.append(last)
+        return call
+
+    @property
+    def has_unstarted_call(self) -> bool:
+        """A call whose task was cancelled before it began has ended, so it does not count."""
+        calls = filter(None, [*self._earlier_calls, self._last_call])
+        return any(inspect.getcoroutinestate(call) == inspect.CORO_CREATED for call in calls)
+
+    def forget_calls(self) -> None:
+        self._last_call = None
+        self._earlier_calls.clear()
 
     async def write(self, data: Any) -> int:
-        self.unawaited -= 1
         if may_be_cancelled(self.loop):
             await stop_if_cancelled()
         if type(data) is not self.kind:
             data = self._convert(data)
         size = count = len(data)
         if self.kind is str and count <= _GATHER_BYTES and not data.isascii():
-            size = len(data.encode(self.file.encoding))
+            size = len(data.encode(self.file.encoding, self.file.errors))
         if self.size + size > self.room or len(self.pending) >= _GATHER_WRITES or self.file.closed:
             await self.run_in_executor(None, lambda: (self.file.write(data), self.file.flush()))
         else:
@@ -55,9 +75,7 @@ class _Gatherer:
         return count
 
     async def writelines(self, lines: Iterable[Any]) -> None:
-        self.unawaited -= 1
         for line in lines:
-            self.unawaited += 1
             await self.write(line)
 
     def _convert(self, data: Any) -> Any:
@@ -76,28 +94,30 @@ class _Gatherer:
 
     def _after_pending(self, fn: Callable[[], T]) -> T:
         with self.handle.lock:
-            self._write_pending()
+            self._write_batch()
             result = fn()
-            self.room = min(_GATHER_BYTES, self.handle.draft.space.headroom)
+            self.room = min(_GATHER_BYTES, self.handle.hold_limit)
             return result
 
-    def _write_pending(self) -> None:
+    def _write_batch(self) -> None:
         if batch := [self.pending.popleft() for _ in range(len(self.pending))]:
             try:
                 self.file.write(self.kind().join(batch))
                 self.file.flush()  # bytes in the file's own buffer would count nowhere
             except BaseException as error:  # these writes had already returned as successes
-                self.handle.spoil(describe(error))
+                self.handle.spoil(error)
                 raise
 
-    def _finish(self) -> None:
-        if self.unawaited:
+    def write_pending(self) -> None:
+        self.size = 0
+        self._write_batch()
+
+    def check_awaited(self) -> None:
+        if self.has_unstarted_call:
             raise RuntimeError(
                 f"{self.handle.draft.what} is not kept, because a write() to it was never awaited. Code that is "
                 "not async, such as pickle.dump(x, f), needs a path: use `async with atomic_path(path) as tmp`."
             )
-        self._write_pending()
-        self.size = 0
 
 
 class _TempFile:
@@ -114,22 +134,39 @@ class _TempFile:
         return self._gatherer.handle.draft.committed
 
     async def commit(self, dest: StrPath, overwrite: bool = True, durable: bool = True) -> None:
-        """Close a ``temp_file`` and move it to ``dest`` atomically, from another filesystem too."""
+        """Close a ``temp_file`` and move it to ``dest`` atomically, from another filesystem too.
+
+        Without ``overwrite``, an existing ``dest`` raises ``FileExistsError``. ``durable`` syncs it and its folder.
+        """
         await run_in_thread(self._gatherer.handle.commit_to, dest, overwrite, durable)
+
+    async def rollover(self) -> None:
+        """Move a spooled file from memory to the disk, so that it has a ``path``. For any other this only flushes."""
+        await self._gatherer.run_in_executor(None, self._gatherer.handle.rollover)
+
+    def fileno(self) -> int:
+        """The file's descriptor. A spooled file has none until ``rollover``."""
+        if self._gatherer.handle.in_memory:
+            raise io.UnsupportedOperation(
+                "a spooled file has no descriptor while it is in memory; first `await f.rollover()`"
+            )
+        return int(self._gatherer.file.fileno())
 
     # These two are not `async def`, so that a call that nobody awaits is noticed.
     def write(self, data: Any, /) -> Coroutine[Any, Any, int]:
         """Write ``data``. A cancellation point."""
-        self._gatherer.unawaited += 1
-        return self._gatherer.write(data)
+        return self._gatherer.track(self._gatherer.write(data))
 
     def writelines(self, lines: Iterable[Any], /) -> Coroutine[Any, Any, None]:
-        self._gatherer.unawaited += 1
-        return self._gatherer.writelines(lines)
+        return self._gatherer.track(self._gatherer.writelines(lines))
 
 
 class AsyncBinaryFile(_TempFile, AsyncBufferedReader):
     """A binary temp file, with aiofiles' interface."""
+
+    async def readinto1(self, buffer: Any, /) -> int:
+        """Read into ``buffer`` with at most one read of the file. Returns the number of bytes."""
+        return await self._gatherer.run_in_executor(None, lambda: int(self._gatherer.file.readinto1(buffer)))
 
 
 class AsyncTextFile(_TempFile, AsyncTextIOWrapper):

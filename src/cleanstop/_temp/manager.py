@@ -17,14 +17,21 @@ from ..fs._floor import MinFree
 from ..fs._locks import CLEANUP_GRACE
 from ..fs._target import StrPath
 from . import blocking
-from .api import BinaryMode, TextMode, opened
+from .api import opened
 from .files import AsyncBinaryFile, AsyncTextFile
-from .handle import Handle
+from .modes import OpenMode, TempBinaryMode, TempTextMode
+from .named import NamedHandle
 from .space import Space, space_at, unwatch, watch
 
 
 class TempManager:
-    """Temp files and folders in ``dir`` that share a ``quota``. All are gone when its block ends."""
+    """Temp files and folders in ``dir`` that share a ``quota``. All are gone when its block ends.
+
+    Args:
+        dir: Where to make them. By default the system's temp folder.
+        quota: A write that would take their total past this raises ``SpaceError``.
+        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+    """
 
     def __init__(self, dir: StrPath | None = None, *, quota: Size | None = None, min_free: MinFree = "auto") -> None:
         self._dir = dir
@@ -57,16 +64,28 @@ class TempManager:
 
     @overload
     def file(
-        self, mode: BinaryMode = "w+b", *, suffix: str = "", max_bytes: Size | None = None, keep: bool = False
+        self,
+        mode: TempBinaryMode = "w+b",
+        *,
+        prefix: str = "",
+        suffix: str = "",
+        permissions: int | None = None,
+        spool: Size | None = None,
+        max_bytes: Size | None = None,
+        keep: bool = False,
     ) -> AbstractAsyncContextManager[AsyncBinaryFile]: ...
     @overload
     def file(
         self,
-        mode: TextMode,
+        mode: TempTextMode,
         *,
+        prefix: str = "",
         suffix: str = "",
         encoding: str | None = None,
+        errors: str | None = None,
         newline: str | None = None,
+        permissions: int | None = None,
+        spool: Size | None = None,
         max_bytes: Size | None = None,
         keep: bool = False,
     ) -> AbstractAsyncContextManager[AsyncTextFile]: ...
@@ -75,24 +94,43 @@ class TempManager:
         self,
         mode: str = "w+b",
         *,
+        prefix: str = "",
         suffix: str = "",
         encoding: str | None = None,
+        errors: str | None = None,
         newline: str | None = None,
+        permissions: int | None = None,
+        spool: Size | None = None,
         max_bytes: Size | None = None,
         keep: bool = False,
     ) -> AsyncIterator[Any]:
-        """A ``temp_file``. With ``keep``, one whose block ends cleanly lives as long as the manager."""
-        life = blocking.temp_file(mode, self._root, suffix, encoding, newline, max_bytes, None, self._space)
+        """A ``temp_file``, with the same arguments.
+
+        With ``keep``, one whose block ends cleanly lives on the disk as long as the manager.
+        """
+        life = blocking.temp_file(
+            OpenMode(mode, encoding, errors, newline),
+            self._root,
+            prefix=prefix,
+            suffix=suffix,
+            permissions=permissions,
+            spool=spool,
+            max_bytes=max_bytes,
+            min_free=None,
+            within=self._space,
+        )
         async with opened(self._file(life, keep)) as file:
             self._files.add(file)
             yield file
 
-    def directory(self) -> AbstractAsyncContextManager[Path]:
-        """A ``temp_dir``. What cleanstop writes beneath it counts towards ``used`` and the quota."""
-        return entered_in_thread(self._directory())
+    def directory(
+        self, *, prefix: str = "", suffix: str = "", permissions: int | None = None
+    ) -> AbstractAsyncContextManager[Path]:
+        """A ``temp_dir``, with the same arguments. What cleanstop writes in it counts towards the quota."""
+        return entered_in_thread(self._directory(prefix, suffix, permissions))
 
     @contextmanager
-    def _file(self, life: Any, keep: bool) -> Iterator[Handle]:
+    def _file(self, life: Any, keep: bool) -> Iterator[NamedHandle]:
         with self._own(life) as (stack, handle):
             yield handle
             if keep and not handle.draft.committed:
@@ -104,8 +142,9 @@ class TempManager:
                         self._owned[stack.pop_all()] = None
 
     @contextmanager
-    def _directory(self) -> Iterator[Path]:
-        with self._own(blocking.temp_dir(self._root)) as (stack, folder):
+    def _directory(self, prefix: str, suffix: str, permissions: int | None) -> Iterator[Path]:
+        life = blocking.temp_dir(self._root, prefix=prefix, suffix=suffix, permissions=permissions, within=self._space)
+        with self._own(life) as (stack, folder):
             self._watch(stack, folder)
             yield folder
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 from .._core import units
 from .._core.errors import SpaceError
 from .._core.units import format_size
-from ..fs._floor import SMALL, MinFree, check_floor, parse_floor
+from ..fs._floor import BLOCK, FEW, SMALL, MinFree, check_floor, check_inodes, parse_floor
 from ..fs._system import identity
 from ..fs._tree import tree_size
+from .locks import SignalSafeLock
 
 T = TypeVar("T")
 
 _FAR_FROM_FLOOR = 512 << 20  # more than all our threads can have in flight
+_FAR_FROM_INODE_FLOOR = 1024
 
-_counting = threading.RLock()
-_near_floor = threading.Lock()
+_counting = SignalSafeLock()
+_near_floor = SignalSafeLock()
 _watched: dict[str, Space] = {}
 
 
@@ -38,6 +39,7 @@ class Space:
         self.min_free, self.auto = parse_floor(min_free)
         self.used = 0
         self._finished = 0  # the part of `used` that is in whole files, which the user may delete
+        self._entries = 0  # the files and folders ever created in it
         self._watched = False
         self._outer: list[Space] = []
         for space in within:
@@ -55,7 +57,7 @@ class Space:
 
     def take(self, amount: int, what: str) -> None:
         """Count ``amount`` more bytes, or raise ``SpaceError``. A negative amount gives bytes back."""
-        with _counting:
+        with _counting.held():
             self.check_quota(amount, what)
             self._add(amount)
 
@@ -83,12 +85,12 @@ class Space:
 
     def release(self) -> None:
         """The bytes are gone from the disk."""
-        with _counting:
+        with _counting.held():
             self._add(-self.used, -self._finished)
 
     def settle(self, keeper: Space | None, replaced: int = 0) -> None:
         """The bytes are a whole file now, in place of ``replaced`` bytes, and count against ``keeper`` alone."""
-        with _counting:
+        with _counting.held():
             amount = self.used
             self.release()
             if keeper is not None:
@@ -99,7 +101,7 @@ class Space:
 
     def reclaim(self, keeper: Space) -> None:
         """Undo ``settle``, for a ``keeper`` that holds nothing else."""
-        with _counting:
+        with _counting.held():
             self._add(keeper.used)
             keeper.release()
 
@@ -110,7 +112,7 @@ class Space:
 
     def _recount(self) -> None:
         """Stop counting files that have been deleted."""
-        with _counting:
+        with _counting.held():
             for path, space in list(_watched.items()):
                 if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
                     space._add(-gone, -gone)
@@ -119,14 +121,34 @@ class Space:
         """Raise ``SpaceError`` unless ``amount`` fits above the floor. Returns what would be left above it."""
         spaces = (self, *self._outer)
         floor = max(space.min_free for space in spaces)
-        auto = any(space.auto for space in spaces) and max(amount, *(space.used for space in spaces)) >= SMALL
-        return check_floor(folder, amount, what, floor=floor, auto=auto)
+        auto = any(space.auto for space in spaces)
+        # Each file beyond the first may waste a block, however short it is.
+        taken = max(amount, *(space.used + (space._entries - 1) * BLOCK for space in spaces), self.used)
+        return check_floor(folder, amount, what, floor=floor, auto=auto, small=taken < SMALL)
+
+    def create_entry(self, folder: str, what: str, create: Callable[[], T]) -> T:
+        """Call ``create``, which makes one file, folder or link in ``folder``, if that leaves some inodes free."""
+        spaces = (self, *self._outer)
+        for space in spaces:
+            space._entries += 1  # an estimate, which needs no lock
+        if not any(space.auto or space.min_free for space in spaces):
+            return create()
+        few = max(space._entries for space in spaces) <= FEW
+        if check_inodes(folder, 1, what, few=few) > _FAR_FROM_INODE_FLOOR:
+            return create()
+        with _near_floor.held():
+            check_inodes(folder, 1, what, few=few)
+            return create()
+
+    def create_folder(self, parent: str, what: str, create: Callable[[], T]) -> T:
+        """``create_entry`` for a folder, which takes a block too."""
+        return self.create_entry(parent, what, lambda: self.above_floor(parent, BLOCK, what, create))
 
     def above_floor(self, folder: str, amount: int, what: str, write: Callable[[], T]) -> T:
         """Call ``write``, which takes ``amount`` bytes, if that leaves ``min_free``."""
         if self.check_disk(folder, amount, what) > _FAR_FROM_FLOOR:
             return write()
-        with _near_floor:  # or several writers would each find room for one
+        with _near_floor.held():  # or several writers would each find room for one
             self.check_disk(folder, amount, what)
             return write()
 
@@ -139,7 +161,7 @@ def watch(path: str, space: Space) -> str:
 
 
 def unwatch(key: str) -> None:
-    with _counting:
+    with _counting.held():
         space = _watched.pop(key)
         space._add(-space._finished, -space._finished)  # files that are still open give their own bytes back
 
@@ -156,7 +178,7 @@ def space_at(path: str) -> Space | None:
 
 def _forget_parent() -> None:
     global _counting, _near_floor  # a thread that held one did not come along
-    _counting, _near_floor = threading.RLock(), threading.Lock()
+    _counting, _near_floor = SignalSafeLock(), SignalSafeLock()
 
 
 if hasattr(os, "register_at_fork"):

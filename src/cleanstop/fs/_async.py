@@ -15,7 +15,7 @@ import anyio
 from .._core import units
 from .._core.threads import run_in_thread, run_to_completion
 from . import sync
-from ._target import StrPath
+from ._target import StrPath, local_path
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,6 +43,7 @@ stat = _in_thread(sync.stat)
 
 async def wait_for_file(path: StrPath, *, timeout: units.Duration | None = None) -> None:
     """Wait until ``path`` exists, or raise ``TimeoutError``. It holds no thread while it waits."""
+    local_path(path)
     limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
     end = anyio.current_time() + limit
     while not await run_in_thread(os.path.exists, path):

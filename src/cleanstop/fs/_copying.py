@@ -9,17 +9,28 @@ import shutil
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from .._core import units
-from .._core.stop import cleaning_up
+from .._core.stop import cleaning_up, finish_cleanup
 from . import _system
-from ._floor import SMALL, MinFree, check_floor, full_disk_as_space_error, parse_floor
-from ._locks import patiently
+from ._floor import (
+    BLOCK,
+    FEW,
+    SMALL,
+    MinFree,
+    check_floor,
+    check_inodes,
+    full_disk_as_space_error,
+    parse_floor,
+    whole_blocks,
+)
+from ._locks import CLEANUP_GRACE, patiently
 from ._removal import Removal
 from ._staging import StagedFile, StagedFolder
-from ._target import Target, absolute, file_target
-from ._tree import is_real_folder, sync_tree, tree_size, walk
+from ._target import Target, absolute, check_replaceable, file_target
+from ._tree import is_real_folder, sync_tree, walk
 
 
 class Copier:
@@ -31,6 +42,7 @@ class Copier:
         if os.path.exists(dest) and os.path.samefile(source, dest):
             raise shutil.SameFileError(f"{source!r} and {dest!r} are the same file")
         if not follow_symlinks and os.path.islink(source):
+            check_replaceable(dest)
             self._through_folder(source, dest, None, durable=False)
         else:
             self._file(source, file_target(dest), times=False, durable=False)
@@ -39,8 +51,21 @@ class Copier:
         folder = is_real_folder(patiently(os.lstat, source, lock_timeout=self._lock_timeout))
         if folder and os.path.realpath(dest).startswith(os.path.join(os.path.realpath(source), "")):
             raise shutil.Error(f"Cannot move a directory {source!r} into itself {dest!r}.")
-        if not folder and not os.path.islink(dest):
-            file_target(dest)  # a rename would replace even /dev/null
+        if not folder:
+            check_replaceable(dest)
+            return self._move(source, dest, copy_function)
+        missing = [parent for parent in Path(absolute(dest)).parents if not os.path.lexists(parent)]
+        try:
+            if missing:  # shutil makes them for a folder, though not for a file
+                patiently(os.makedirs, missing[0], exist_ok=True, lock_timeout=self._lock_timeout)
+            self._move(source, dest, copy_function)
+        except BaseException:
+            for parent in missing:
+                with suppress(OSError):
+                    os.rmdir(parent)
+            raise
+
+    def _move(self, source: str, dest: str, copy_function: Callable[[str, str], object] | None) -> None:
         try:
             return patiently(os.replace, source, dest, lock_timeout=self._lock_timeout)
         except OSError as error:
@@ -49,7 +74,10 @@ class Copier:
         if _is_within(dest, source):
             raise shutil.Error(f"Cannot move {source!r} onto itself: {dest!r} is the same place, mounted twice.")
         self._through_folder(source, dest, copy_function, durable=True)  # the only other copy is about to go
-        with cleaning_up(None, self._lock_timeout):  # half a source would pass for a whole one
+        finish_cleanup(partial(self._remove_source, source), None)  # half a source would pass for a whole one
+
+    def _remove_source(self, source: str, after: BaseException | None) -> None:
+        with cleaning_up(after, self._lock_timeout if after is None else CLEANUP_GRACE):
             Removal(self._lock_timeout, force=True).run(source)
 
     def _file(self, source: str, target: Target, *, times: bool, durable: bool) -> None:
@@ -61,7 +89,7 @@ class Copier:
         staged.lock_timeout = self._lock_timeout
         with staged, patiently(io.FileIO, source, lock_timeout=self._lock_timeout) as file:
             info = os.fstat(file.fileno())
-            self._check_room(target, info.st_size)
+            self._check_room(target, info.st_size, 1)
             with full_disk_as_space_error(target.path):
                 staged.create(target.folder, mode=0o600)
                 staged.fill_from(file.fileno())
@@ -72,7 +100,11 @@ class Copier:
     ) -> None:
         """Build the copy of a file, link or tree in a temp folder, and rename it from there."""
         target = Target(absolute(dest).rstrip(os.sep), None)
-        self._check_room(target, tree_size(source))
+        size = entries = 0
+        for _, info in walk(source):
+            size += whole_blocks(info.st_size) if stat.S_ISREG(info.st_mode) else BLOCK
+            entries += 1
+        self._check_room(target, size, entries)
         with StagedFolder() as staged, full_disk_as_space_error(target.path):
             top = os.path.join(folder := staged.create(target.folder, 0o700), "copy")
 
@@ -95,8 +127,10 @@ class Copier:
             if durable:
                 _system.sync_folder(target.folder)
 
-    def _check_room(self, target: Target, size: int) -> None:
-        check_floor(target.folder, size, target.path, floor=self._floor, auto=self._auto and size >= SMALL)
+    def _check_room(self, target: Target, size: int, entries: int) -> None:
+        if self._floor or self._auto:
+            check_floor(target.folder, size, target.path, floor=self._floor, auto=self._auto, small=size < SMALL)
+            check_inodes(target.folder, entries, target.path, few=entries <= FEW)
 
 
 def _is_within(dest: str, source: str) -> bool:

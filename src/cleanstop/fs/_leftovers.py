@@ -12,9 +12,10 @@ import os
 import re
 import warnings
 from contextlib import suppress
+from functools import partial
 
 from .._core.signals import logger, notify
-from .._core.stop import cleaning_up
+from .._core.stop import cleaning_up, finish_cleanup
 from .._core.threads import stop_threads
 from . import _owners
 from ._locks import CLEANUP_GRACE, patiently
@@ -44,27 +45,39 @@ def take_over(path: str) -> str:
     return path
 
 
+def is_ours(path: str) -> bool:
+    """Will ``discard`` remove this?"""
+    return path in _ours
+
+
 def forget(path: str) -> None:
     _ours.discard(path)
 
 
 def dispose(path: str) -> None:
     """Remove a temp file or folder, but first put back what was set aside in it, if its name is free."""
-    name = TEMP_NAME.match(os.path.basename(path))
-    if name and name["kind"] == "a" and os.path.isdir(path) and not os.path.islink(path):
-        for child in patiently(os.listdir, path):
-            if not os.path.lexists(home := os.path.join(os.path.dirname(path), child)):
-                patiently(os.rename, os.path.join(path, child), home)
-        if patiently(os.listdir, path):  # change its kind first, so that a half-deleted folder is never put back
-            doomed = new_path(os.path.dirname(path), spare=ROOM_INSIDE)
-            patiently(os.rename, path, doomed)
-            path = doomed
+    folder, name = os.path.split(path)
+    if (match := TEMP_NAME.match(name)) and match["kind"] == "a":
+        # Its kind is changed first, so that a half-deleted folder is never put back. A repeated call finds it there.
+        doomed = take_over(os.path.join(folder, name.replace("-a-", "-t-", 1)))
+        if os.path.isdir(path) and not os.path.islink(path):
+            for child in patiently(os.listdir, path):
+                if not os.path.lexists(home := os.path.join(folder, child)):
+                    patiently(os.rename, os.path.join(path, child), home)
+            if patiently(os.listdir, path):
+                patiently(os.rename, path, doomed)
+        remove_any(doomed)
+        forget(doomed)
     remove_any(path)
     forget(path)
 
 
 def discard(path: str, after: BaseException | None = None) -> None:
     """``dispose`` as clean-up: it finishes though cancelled, and warns rather than hide the error ``after``."""
+    finish_cleanup(partial(_discard, path), after)
+
+
+def _discard(path: str, after: BaseException | None) -> None:
     if path not in _ours:  # done already, or inherited through fork
         return
     try:
@@ -75,7 +88,6 @@ def discard(path: str, after: BaseException | None = None) -> None:
         cause = str(error) or "another process holds it"
         warn(f"could not remove {path} ({cause}). It goes when this process exits, or with `cleanstop sweep`.")
     else:
-        forget(path)  # it may have gone under another name
         notify("cleanup", outcome="removed")
 
 

@@ -17,7 +17,8 @@ from typing import Literal, Self
 from .._core.signals import notify
 from .._core.stop import check_cancelled
 from .._core.units import Duration
-from . import _leftovers, _system
+from . import _leftovers, _permissions, _system
+from ._forks import ForkWatch
 from ._locks import LOCK_TIMEOUT, patiently
 from ._open_file import CHUNK as CHUNK
 from ._open_file import OpenFile, open_to_sync
@@ -28,6 +29,7 @@ from ._tree import sync_tree
 class Staged:
     path: str | None = None
     committed = False
+    initial: os.stat_result | None = None  # if a user gets it: a mode or owner changed since then is kept
     lock_timeout: Duration = LOCK_TIMEOUT
 
     def __enter__(self) -> Self:
@@ -54,6 +56,10 @@ class Staged:
 class StagedFile(Staged, OpenFile):
     folder = ""
 
+    def __init__(self, *, durable: bool = True) -> None:
+        super().__init__(durable=durable)
+        self.forks = ForkWatch()
+
     def create(self, folder: str, *, named: bool = False, suffix: str = "", mode: int = 0o666) -> None:
         """Open an empty file in ``folder``. Unless ``named``, not even ``kill -9`` leaves it behind on Linux."""
         self.folder = folder
@@ -66,9 +72,9 @@ class StagedFile(Staged, OpenFile):
         with _creating(self.path):
             self.fd = patiently(os.open, self.path, flags, mode, lock_timeout=self.lock_timeout)
 
-    def create_for(self, target: Target) -> None:
+    def create_for(self, target: Target, *, private: bool = False) -> None:
         # No more readable while it is written than the file that it will replace.
-        self.create(target.folder, mode=0o666 if target.old is None else 0o600)
+        self.create(target.folder, mode=0o600 if private or target.old is not None else 0o666)
 
     def adopt(self, path: str) -> None:
         """Take over a file that something else wrote."""
@@ -88,8 +94,7 @@ class StagedFile(Staged, OpenFile):
         check_cancelled()
         if self.fd < 0 and self.path is not None:
             self.fd = open_to_sync(self.path)
-        handle = self.path or self.fd
-        _inherit(handle, target.old, mode)
+        _permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
         if mtime_ns is not None and sys.platform != "win32":
             with suppress(PermissionError):  # mounted object stores refuse
                 os.utime(self.fd, ns=(mtime_ns, mtime_ns))
@@ -122,26 +127,49 @@ class StagedFile(Staged, OpenFile):
             os.link(source, self.path, dst_dir_fd=self.fd)
 
     def discard(self, after: BaseException | None = None) -> None:
-        if self.path is None and self.fd >= 0 and not self.committed:
-            notify("cleanup", outcome="removed")
+        try:
+            if self.path is None and self.fd >= 0 and not self.committed:
+                notify("cleanup", outcome="removed")
+            # After a block that ended cleanly, a child may still be reading the file on purpose.
+            if self.forks.shared_with_child and (after is not None or self.path is None or self.initial is None):
+                self._release_space()
+        finally:
+            try:
+                with suppress(OSError):
+                    self.close()
+            finally:
+                super().discard(after)
+
+    def _release_space(self) -> None:
+        """Empty a file that is about to go, so that other handles on it hold nothing. One with another name stays."""
         with suppress(OSError):
-            self.close()
-        super().discard(after)
+            if self.fd >= 0 and os.fstat(self.fd).st_nlink == 0 and not self.committed:
+                os.ftruncate(self.fd, 0)
+            elif self.path is not None and _leftovers.is_ours(self.path):
+                info = os.lstat(self.path)
+                if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
+                    os.truncate(self.path, 0)
 
 
 class StagedFolder(Staged):
-    def create(self, folder: str, mode: int = 0o777) -> str:
-        self.path = _leftovers.new_path(folder, spare=_leftovers.ROOM_INSIDE)
+    def create(self, folder: str, mode: int = 0o777, suffix: str = "") -> str:
+        self.path = _leftovers.new_path(folder, suffix, spare=_leftovers.ROOM_INSIDE)
         with _creating(self.path):
             patiently(os.mkdir, self.path, mode, lock_timeout=self.lock_timeout)
         return self.path
 
     def commit(
-        self, target: Target, *, overwrite: bool | Literal["empty"], durable: bool, mtime_ns: int | None = None
+        self,
+        target: Target,
+        *,
+        overwrite: bool | Literal["empty"],
+        durable: bool,
+        mode: int | None = None,
+        mtime_ns: int | None = None,
     ) -> None:
         """Give the folder its final name. ``discard`` then removes the one that it replaced."""
         assert self.path is not None
-        _inherit(self.path, target.old, None)
+        _permissions.set_final(self.path, target.old, mode, self.initial)
         if mtime_ns is not None:
             patiently(os.utime, self.path, ns=(mtime_ns, mtime_ns))
         if durable:
@@ -171,18 +199,6 @@ class StagedFolder(Staged):
                 _system.sync_folder(target.folder)
         finally:
             _leftovers.discard(aside, sys.exception())  # puts the old one back if the name is still free
-
-
-def _inherit(handle: str | int, old: os.stat_result | None, mode: int | None) -> None:
-    if sys.platform == "win32":
-        return
-    with suppress(OSError):  # only root may give a file away, and FAT has no modes
-        if old is not None:
-            with suppress(OSError):
-                os.chown(handle, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
-            mode = stat.S_IMODE(old.st_mode) if mode is None else mode
-        if mode is not None:
-            os.chmod(handle, mode)
 
 
 @contextmanager

@@ -137,6 +137,16 @@ def disk_space(folder: str) -> tuple[int, int]:
     return info.f_bavail * info.f_frsize, info.f_blocks * info.f_frsize
 
 
+def disk_inodes(folder: str) -> tuple[int, int]:
+    """The free and the total inodes of a filesystem. Those that have no fixed number give a total of 0."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            info = os.statvfs(folder)
+            if 0 <= info.f_favail <= info.f_files:
+                return info.f_favail, info.f_files
+    return 0, 0
+
+
 def umask() -> int:
     with suppress(OSError), open("/proc/self/status", "rb") as status:
         for line in status:

@@ -14,6 +14,8 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 # One slash is enough, since pathlib and normpath make `s3:/b` of `s3://b`. One letter is a Windows drive.
 _URL = re.compile(rf"\s*(?P<scheme>[a-zA-Z][\w+.:-]+):[/{re.escape(os.sep)}]", re.ASCII)
+_DESCRIPTORS = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
+_MAX_LINKS = 40
 
 
 class Target(NamedTuple):
@@ -50,6 +52,22 @@ def exists_error(path: str) -> FileExistsError:
     return FileExistsError(errno.EEXIST, "Already there (pass overwrite=True to replace it)", path)
 
 
+def refuse_descriptor(path: str) -> None:
+    """Raise ``OSError`` if ``path`` leads to an open descriptor, as ``/dev/stdout`` does.
+
+    The file behind one may be a redirected log. Replacing it would lose both its past and its future lines.
+    """
+    hop = path
+    for _ in range(_MAX_LINKS):
+        folder = os.path.realpath(os.path.dirname(hop))
+        if _DESCRIPTORS.fullmatch(folder):
+            message = "An open stream such as standard output cannot be replaced atomically; write to it with open()"
+            raise OSError(errno.EINVAL, message, path)
+        if not os.path.islink(hop):
+            return
+        hop = os.path.join(folder, os.readlink(hop))
+
+
 def file_target(path: StrPath, *, overwrite: bool = True) -> Target:
     target = _look(absolute(path))
     if os.fsdecode(path).endswith(("/", os.sep)) or (target.old and stat.S_ISDIR(target.old.st_mode)):
@@ -61,6 +79,14 @@ def file_target(path: StrPath, *, overwrite: bool = True) -> Target:
         if not overwrite:
             raise exists_error(target.path)
     return target
+
+
+def check_replaceable(path: str) -> None:
+    """For a rename onto ``path`` itself, which would replace even ``/dev/null`` or the link ``/dev/stdout``."""
+    if os.path.islink(path):
+        refuse_descriptor(path)
+    else:
+        file_target(path)
 
 
 def folder_target(path: StrPath, *, overwrite: bool = True) -> Target:
@@ -81,8 +107,9 @@ def _look(path: str) -> Target:
     try:
         old = patiently(os.lstat, path)
         if stat.S_ISLNK(old.st_mode):
+            refuse_descriptor(path)
             link, path = path, os.path.realpath(path)
-            old = patiently(os.stat, link)  # /dev/stdout leads to a pipe that no path names
+            old = patiently(os.stat, link)
     except FileNotFoundError:
         return Target(path, None)
     return Target(path, old)

@@ -2,6 +2,7 @@
 
 Each takes the standard library's arguments, and waits up to ``lock_timeout`` while another process holds the
 file. An error that cannot pass is raised at once. Under ``run_in_thread`` they notice a cancellation.
+A URL in place of a path raises ``ValueError``.
 """
 
 from __future__ import annotations
@@ -19,11 +20,12 @@ from typing import IO, Any, TypeVar
 from .._core import units
 from .._core.stop import pause
 from .._core.units import Duration
+from ._buffered import flush_temp_files
 from ._copying import Copier
 from ._floor import MinFree
 from ._locks import LOCK_TIMEOUT, patiently
 from ._removal import Removal
-from ._target import StrPath
+from ._target import StrPath, local_path
 from ._tree import is_real_folder
 
 __all__ = [
@@ -58,6 +60,8 @@ def open(
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> IO[Any]:
     """The built-in ``open``."""
+    if not isinstance(file, int):
+        local_path(file, "file")
     arguments = file, mode, buffering, encoding, errors, newline, closefd, opener
     return patiently(builtins.open, *arguments, lock_timeout=lock_timeout)
 
@@ -66,6 +70,7 @@ def remove(
     path: StrPath, *, dir_fd: int | None = None, missing_ok: bool = False, lock_timeout: Duration = LOCK_TIMEOUT
 ) -> None:
     """``os.remove``."""
+    local_path(path)
     with suppress(*[FileNotFoundError] * missing_ok):
         patiently(os.remove, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
 
@@ -74,6 +79,7 @@ def rmdir(
     path: StrPath, *, dir_fd: int | None = None, missing_ok: bool = False, lock_timeout: Duration = LOCK_TIMEOUT
 ) -> None:
     """``os.rmdir``."""
+    local_path(path)
     with suppress(*[FileNotFoundError] * missing_ok):
         patiently(os.rmdir, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
 
@@ -100,7 +106,7 @@ def rmtree(
         else:
             raise error
 
-    top = _bare(path)
+    top = _bare(local_path(path))
     try:
         if not is_real_folder(patiently(os.lstat, top, dir_fd=dir_fd, lock_timeout=lock_timeout)):
             raise NotADirectoryError(errno.ENOTDIR, "This is a file or a link, not a folder; use remove", top)
@@ -120,6 +126,7 @@ def replace(
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> None:
     """``os.replace``."""
+    _prepare(src, dst, moving=True)
     patiently(os.replace, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd))
 
 
@@ -132,6 +139,7 @@ def rename(
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> None:
     """``os.rename``."""
+    _prepare(src, dst, moving=True)
     patiently(os.rename, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd))
 
 
@@ -144,6 +152,7 @@ def copy(
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> _PathT | str:
     """``shutil.copy``, but ``dst`` is the old file or the whole new one. It stops at the next chunk."""
+    _prepare(src, dst, moving=False)
     dest = os.path.join(dst, os.path.basename(src)) if os.path.isdir(dst) else dst
     Copier(lock_timeout, min_free).copy(os.fsdecode(src), os.fsdecode(dest), follow_symlinks=follow_symlinks)
     return dest
@@ -158,6 +167,7 @@ def move(
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> _PathT | str:
     """``shutil.move``, but atomic at ``dst``. Across filesystems, ``src`` goes only once its copy is on the disk."""
+    _prepare(src, dst, moving=True)
     source = _bare(src)
     dest: _PathT | str = dst
     if os.path.isdir(dst) and not (os.path.isdir(source) and os.path.samefile(source, dst)):
@@ -172,11 +182,14 @@ def makedirs(
     name: StrPath, mode: int = 0o777, exist_ok: bool = False, *, lock_timeout: Duration = LOCK_TIMEOUT
 ) -> None:
     """``os.makedirs``."""
+    local_path(name, "name")
     patiently(os.makedirs, name, mode, exist_ok, lock_timeout=lock_timeout)
 
 
 def listdir(path: StrPath | int | None = None, *, lock_timeout: Duration = LOCK_TIMEOUT) -> list[str]:
     """``os.listdir``."""
+    if path is not None and not isinstance(path, int):
+        local_path(path)
     return patiently(os.listdir, path, lock_timeout=lock_timeout)
 
 
@@ -188,17 +201,26 @@ def stat(
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> os.stat_result:
     """``os.stat``."""
+    if not isinstance(path, int):
+        local_path(path)
     return patiently(os.stat, path, dir_fd=dir_fd, follow_symlinks=follow_symlinks, lock_timeout=lock_timeout)
 
 
 def wait_for_file(path: StrPath, *, timeout: Duration | None = None) -> None:
     """Wait until ``path`` exists, or raise ``TimeoutError``."""
+    local_path(path)
     limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
     end = time.monotonic() + limit
     while not os.path.exists(path):
         if (left := end - time.monotonic()) <= 0:
             raise _never_appeared(path, limit)
         pause(min(left, _POLL_SECONDS))
+
+
+def _prepare(src: StrPath, dst: StrPath, *, moving: bool) -> None:
+    """Refuse URLs, and write out what an open ``temp_file`` at ``src`` still holds in memory."""
+    local_path(dst, "dst")
+    flush_temp_files(local_path(src, "src"), moving=moving)
 
 
 def _never_appeared(path: StrPath, limit: float) -> TimeoutError:

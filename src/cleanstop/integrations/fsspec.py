@@ -12,10 +12,12 @@ from .._core.errors import requiring
 from ..fs import sync
 from ..fs._locks import LOCK_TIMEOUT, patiently
 from ..fs._system import umask
+from ..fs._target import local_path
 
 with requiring("fsspec"):
     import fsspec
     from fsspec.implementations import local
+    from fsspec.utils import stringify_path
 
 __all__ = ["LocalFileSystem", "install"]
 
@@ -30,12 +32,28 @@ def _patient(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _refuse_remote(path: Any) -> None:
+    text = stringify_path(path)
+    if isinstance(text, str) and not text.startswith(("file:", "local:")):
+        local_path(text)
+
+
 class LocalFileSystem(local.LocalFileSystem):  # type: ignore[misc]
     """Each operation waits up to ``lock_timeout`` while another process holds the file."""
 
     def __init__(self, auto_mkdir: bool = False, *, lock_timeout: units.Duration = LOCK_TIMEOUT, **kwargs: Any) -> None:
         super().__init__(auto_mkdir=auto_mkdir, **kwargs)
         self.lock_timeout = units.seconds(lock_timeout, "lock_timeout")
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        _refuse_remote(path)
+        return super()._strip_protocol(path)
+
+    def get(self, rpath: Any, lpath: Any, *args: Any, **kwargs: Any) -> Any:
+        for one in lpath if isinstance(lpath, list) else [lpath]:  # fsspec makes these absolute by itself
+            _refuse_remote(one)
+        return super().get(rpath, lpath, *args, **kwargs)
 
     chmod = _patient(local.LocalFileSystem.chmod)
     cp_file = _patient(local.LocalFileSystem.cp_file)

@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 
 from ..._core.stop import check_cancelled
 from ..._temp.blocking import atomic_write
+from ..._temp.modes import OpenMode
 from ...fs._target import StrPath
 from ..names import Shape, safe_name
 from .entries import Entry, from_fields
@@ -52,7 +53,8 @@ def encode(records: Iterable[Record]) -> Iterator[bytes]:
 
 def write(path: StrPath, records: Iterable[Record]) -> None:
     """Blocks. If it fails or is cancelled, ``path`` is as it was."""
-    with atomic_write(path, "wb", None, None, True, True, None, 0) as handle:
+    how = OpenMode("wb")
+    with atomic_write(path, how, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
         for line in encode(records):
             check_cancelled()
             cast(IO[bytes], handle.file).write(line)

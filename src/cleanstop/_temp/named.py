@@ -1,0 +1,206 @@
+"""The handle of a ``temp_file``, which has a path that others may use, and can be committed anywhere."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from .._core.errors import describe
+from .._core.stop import cleaning_up
+from ..fs import _buffered, _permissions, _system
+from ..fs._floor import full_disk_as_space_error
+from ..fs._leftovers import warn
+from ..fs._locks import CLEANUP_GRACE, patiently
+from ..fs._target import StrPath, Target, file_target, local_path
+from .draft import Draft
+from .handle import Handle
+from .modes import OpenMode
+from .raw import RawFile, SpooledFile
+from .space import Space, space_at
+
+_HOLD_BYTES = 8192  # as much as an ordinary file's buffer, since other code may read or copy the file by its path
+
+
+class NamedHandle(Handle):
+    def __init__(self, draft: Draft, how: OpenMode, folder: str, ending: str, permissions: int | None) -> None:
+        super().__init__(draft, how)
+        self.kept: Space | None = None  # where its bytes count while a manager keeps it
+        self._folder, self._ending, self._permissions = folder, ending, permissions
+        self._path: Path | None = None
+        self._key = ""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self.lock:
+            try:
+                _buffered.unregister(self._key)
+                self._complete_if_moved(error)
+            finally:
+                super().__exit__(kind, error, traceback)
+
+    def open(self, spool: int | None = None) -> None:
+        """Create the file, or with ``spool``, do so once it has more bytes than that."""
+        if spool is None:
+            self._wrap(self._create())
+        else:
+            self._wrap(SpooledFile(self.draft, self._how.binary_mode, self._fail, spool, self._create))
+
+    def _create(self) -> RawFile:
+        draft = self.draft
+        draft.create(self._folder, named=True, suffix=self._ending, mode=0o600)
+        draft.initial = _permissions.set_initial(draft.fd, None, self._permissions)
+        raw = RawFile(draft, self._how.binary_mode, self._fail)
+        raw.name = name = str(draft.path)
+        if self._raw is not None:
+            self._raw.name = name
+        self._path, self._key = Path(name), _buffered.register(name, self._flush)
+        return raw
+
+    @property
+    def hold_limit(self) -> float:
+        if isinstance(self._raw, SpooledFile) and self.in_memory:
+            return min(super().hold_limit, self._raw.limit - self.draft.space.used)
+        return min(super().hold_limit, _HOLD_BYTES)
+
+    @property
+    def in_memory(self) -> bool:
+        return self._path is None
+
+    @property
+    def path(self) -> Path:
+        if self._path is None:
+            raise AttributeError("a spooled file has no path while it is in memory; first `await f.rollover()`")
+        return self._path
+
+    def rollover(self) -> None:
+        with self.lock:
+            if self.in_memory:
+                if not isinstance(self._raw, SpooledFile) or self._failure is not None:
+                    raise ValueError(f"{self.draft.what} is gone")
+                self._raw.rollover()
+                if self.file.closed:
+                    self.closed()
+                else:
+                    self.file.flush()
+
+    def closed(self) -> None:
+        # Windows cannot move an open file. Another program may also replace it, so a commit opens it anew.
+        try:
+            with full_disk_as_space_error(self.draft.what):
+                self.draft.close()
+        except OSError as error:
+            self.spoil(error)
+            raise
+
+    def finish(self) -> None:
+        with self.lock:
+            if self._failure is None:
+                self.rollover()
+            super().finish()
+
+    def _flush(self, moving: bool) -> None:
+        with self.lock:
+            if self._raw is not None:
+                self._write_held()
+                if moving and sys.platform == "win32":
+                    self.file.close()
+                elif not self.file.closed:
+                    self.file.flush()
+
+    def _complete_if_moved(self, error: BaseException | None) -> None:
+        """A file that the user has renamed or linked outlives the block, so it gets what is still buffered."""
+        draft = self.draft
+        if draft.fd < 0 or draft.committed or draft.forks.in_child or "file" not in vars(self):
+            return
+        info, at_its_path = os.fstat(draft.fd), False
+        with suppress(OSError):
+            at_its_path = os.path.samestat(info, os.lstat(str(draft.path)))
+        if at_its_path and info.st_nlink <= 1:
+            return
+        if info.st_nlink == 0:
+            if error is None and not os.path.lexists(str(draft.path)) and self._has_unwritten():
+                warn(
+                    f"found {draft.path} gone before its last writes were flushed. If it was moved to another "
+                    "filesystem, the copy lacks them: flush it first, or use commit() or cleanstop.fs.move."
+                )
+            return
+        try:
+            with cleaning_up(error, CLEANUP_GRACE):
+                self.finish()
+        except (OSError, RuntimeError) as failure:
+            if error is None:
+                raise
+            warn(f"could not complete the file that was moved from {draft.path}: {describe(failure)}")
+
+    def _has_unwritten(self) -> bool:
+        if self._raw is None or self._raw.closed:
+            return False
+        if self.held is not None and self.held.size:
+            return True
+        before = self._raw.tell()
+        with suppress(OSError):
+            self.file.flush()
+            return self._raw.tell() > before
+        return True
+
+    def commit_to(self, dest: StrPath, overwrite: bool, durable: bool) -> None:
+        """Commit the file, which may lie on another filesystem than ``dest``."""
+        draft = self.draft
+        with self.lock:
+            target = file_target(local_path(dest, "dest"), overwrite=overwrite)
+            self.finish()
+            draft.durable, draft.keeper = durable, space_at(target.path)
+            if self.kept is not None:
+                draft.space.reclaim(self.kept)
+            draft.space.check_move(draft.keeper, target.path)
+            info = patiently(os.stat, self.path)
+            mode = self._chosen_mode(info)
+            if not self._rename_to(target, overwrite, info, mode):
+                self._copy_to(target, overwrite, mode)
+
+    def _chosen_mode(self, info: os.stat_result) -> int | None:
+        """The mode that the user asked for, with ``chmod`` or ``permissions``."""
+        initial = self.draft.initial
+        assert initial is not None
+        if not os.path.samestat(info, initial):  # another program put its own file there
+            if self._permissions is not None:
+                return self._permissions
+            return _permissions.changed_mode(0o666 & ~_system.umask(), info.st_mode)
+        changed = _permissions.changed_mode(initial.st_mode, info.st_mode)
+        return self._permissions if changed is None else changed
+
+    def _rename_to(self, target: Target, overwrite: bool, info: os.stat_result, mode: int | None) -> bool:
+        """False if ``target`` is on another filesystem."""
+        if not os.path.isdir(target.folder) or info.st_dev != os.stat(target.folder).st_dev:
+            return False  # the copy explains a missing folder
+        if mode is None:
+            mode = stat.S_IMODE(target.old.st_mode) if target.old else 0o666 & ~_system.umask()
+        draft, initial = self.draft, self.draft.initial
+        if initial is not None and not os.path.samestat(info, initial):
+            draft.initial = info  # `mode` already allows for the other program's
+        try:
+            draft.commit(target, overwrite=overwrite, mode=mode)
+        except BaseException as error:
+            with suppress(OSError):
+                os.chmod(self.path, stat.S_IMODE(info.st_mode))  # it is a temp file again
+            if isinstance(error, OSError) and error.errno == errno.EXDEV:  # two mounts of one device
+                return False
+            raise
+        finally:
+            draft.initial = initial
+        return True
+
+    def _copy_to(self, target: Target, overwrite: bool, mode: int | None) -> None:
+        draft = self.draft
+        copy = Draft(draft.space.floor_only(), target.path, durable=draft.durable, keeper=draft.keeper)
+        try:
+            with copy, patiently(open, self.path, "rb", buffering=0) as source:
+                copy.create_for(target, private=mode is not None)
+                copy.fill_from(source.fileno())
+                copy.commit(target, overwrite=overwrite, mode=mode)
+        finally:
+            draft.committed = copy.committed
+        draft.discard()
