@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from ._policies.timeouts import timeout
     from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
     from ._temp.manager import TempManager
-    from ._temp.sweep import sweep
+    from ._temp.sweep import SweepResult, sweep
 
 # Loaded on first use, so that a program that only retries pays only for that.
 _LAZY = {
@@ -57,7 +57,7 @@ _LAZY = {
     "_policies.timeouts": ("timeout",),
     "_temp.api": ("atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"),
     "_temp.manager": ("TempManager",),
-    "_temp.sweep": ("sweep",),
+    "_temp.sweep": ("SweepResult", "sweep"),
 }
 
 _MODULES = ("fs", "mds", "sync", "testing")
@@ -84,6 +84,7 @@ __all__ = [
     "SourceChanged",
     "SourceError",
     "SpaceError",
+    "SweepResult",
     "TempManager",
     "UnusedRetryWarning",
     "atomic_dir",

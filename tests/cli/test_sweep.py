@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -45,3 +47,19 @@ def test_a_missing_folder_is_wrong_usage(cli):
     done = cli("sweep", "absent")
     assert done.returncode == 2
     assert "absent" in done.stderr
+
+
+def test_another_containers_file_is_kept_with_a_reason_until_it_is_old_enough(cli, tmp_path):
+    (path := tmp_path / ".cleanstop-1-t-0a1b2c3d_4e5f6a7b_1_1-0123456789ab").touch()
+    os.utime(path, (time.time() - 7200,) * 2)
+    done = cli("sweep", tmp_path, "--older-than", "3h")
+    assert (done.returncode, done.stdout) == (0, "")
+    assert f"Kept {path}: its owner is on another host" in done.stderr
+    assert cli("sweep", tmp_path, "--older-than", "90m").stdout == f"{path}\n"
+
+
+@pytest.mark.parametrize(("arguments", "says"), [(["--older-than", "soon"], "12h"), (["s3://bucket/data"], "upload")])
+def test_a_wrong_age_or_a_url_is_wrong_usage(cli, arguments, says):
+    done = cli("sweep", *arguments)
+    assert done.returncode == 2
+    assert says in done.stderr

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import textwrap
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 from support import names_under
@@ -220,3 +221,28 @@ async def test_kept_partials_go_only_when_asked_and_not_in_use(tmp_path):
     assert await sweep(tmp_path) == []
     await sweep(tmp_path, partials=True)
     assert names_under(tmp_path) == in_use
+
+
+async def test_older_than_removes_only_idle_files_whose_owner_cannot_be_checked(tmp_path, dead):
+    elsewhere = f"{int(dead[:8], 16) ^ 1:08x}{dead[8:]}"
+    old, fresh, busy = (tmp_path / f".cleanstop-1-t-{elsewhere}-0123456789a{digit}" for digit in "012")
+    live, newer = tmp_path / f".cleanstop-1-t-{_owners.stamp()}-0123456789ab", tmp_path / ".cleanstop-2-x"
+    partial = tmp_path / f".cleanstop-partial-1-{'0' * 16}-0123456789ab-{elsewhere}"
+    (busy / "sub").mkdir(parents=True)
+    for path in (old, fresh, live, newer, partial, busy / "sub" / "log"):
+        path.touch()
+    for path in (old, live, newer, partial, busy, busy / "sub"):
+        os.utime(path, (1e9, 1e9))
+
+    result = await sweep(tmp_path)
+    assert result == []
+    assert "older_than" in result.kept[old]
+
+    result = await sweep(tmp_path, older_than=timedelta(hours=1))
+    assert result == [old]
+    reasons = {fresh: "less than 3,600 s", busy: "less than", live: "is running", newer: "format", partial: "resuming"}
+    assert result.kept.keys() == reasons.keys()
+    assert all(words in result.kept[path] for path, words in reasons.items())
+    assert await sweep(tmp_path, older_than=3600, partials=True) == [partial]
+    with pytest.raises(ValueError, match="older_than"):
+        await sweep(tmp_path, older_than=-1)

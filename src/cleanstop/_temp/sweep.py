@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
+from .._core import units
 from .._core.signals import logger, notify
 from .._core.stop import check_cancelled
 from .._core.threads import run_in_thread
@@ -13,22 +16,43 @@ from ..fs import _owners
 from ..fs._leftovers import PREFIX, ROOM_INSIDE, TEMP_NAME, dispose, warn
 from ..fs._system import with_room
 from ..fs._target import StrPath
-from ..fs._tree import is_real_folder
+from ..fs._tree import is_real_folder, walk
 from .blocking import temp_root
 from .partial_names import PARTIAL_NAME
 
 
-async def sweep(dir: StrPath | None = None, *, partials: bool = False, dry_run: bool = False) -> list[Path]:
-    """Remove the temp files of dead processes beneath ``dir``, or in the system's temp folder. Returns them.
+class SweepResult(list[Path]):
+    """The paths that ``sweep`` removed. ``kept`` has the temp files that it left, each with the reason."""
 
-    A file whose owner cannot be proved dead stays. A folder that was set aside for a replacement that never
-    came is put back. ``partials`` also removes what ``keep_partial`` kept. A cancellation stops it between entries.
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        super().__init__(paths)
+        self.kept: dict[Path, str] = {}
+
+
+async def sweep(
+    dir: StrPath | None = None,
+    *,
+    older_than: units.Duration | None = None,
+    partials: bool = False,
+    dry_run: bool = False,
+) -> SweepResult:
+    """Remove the temp files of dead processes. Returns a list of them, whose ``kept`` says what stays and why.
+
+    A folder that was set aside for a replacement that never came is put back. A cancellation stops it between entries.
+
+    Args:
+        dir: The folder to search, with all beneath it. By default the top of the system's temp folder.
+        older_than: Also remove what other hosts and containers left, once nothing in it has changed for this long
+            (seconds or a ``timedelta``). Their owners cannot be checked. A process seen to be alive keeps its files.
+        partials: Also remove what ``keep_partial`` kept.
+        dry_run: Remove nothing, and return what would go.
     """
-    return await run_in_thread(_sweep, dir, partials, dry_run)
+    age = math.inf if older_than is None else units.seconds(older_than, "older_than")
+    return await run_in_thread(_sweep, dir, age, partials, dry_run)
 
 
-def _sweep(dir: StrPath | None, partials: bool, dry_run: bool) -> list[Path]:
-    swept = []
+def _sweep(dir: StrPath | None, age: float, partials: bool, dry_run: bool) -> SweepResult:
+    swept = SweepResult()
     root = temp_root(dir)
     folders = [root]
     while folders:
@@ -42,8 +66,12 @@ def _sweep(dir: StrPath | None, partials: bool, dry_run: bool) -> list[Path]:
             logger.info("sweep passes over %s: %s", folder, error.strerror)
             continue
         folders += subfolders if dir is not None else []
-        for name in _abandoned(ours, partials):
+        for name, reason in _reasons_to_keep(folder, ours, age, partials).items():
             path = os.path.join(folder, name)
+            if reason is not None:
+                logger.info("sweep keeps %s: %s", path, reason)
+                swept.kept[Path(path)] = reason
+                continue
             try:
                 if not dry_run:
                     dispose(with_room(path, ROOM_INSIDE))
@@ -52,7 +80,9 @@ def _sweep(dir: StrPath | None, partials: bool, dry_run: bool) -> list[Path]:
                 warn(f"could not remove {path}: {error}")
             else:
                 swept.append(Path(path))
-    return sorted(swept)
+    swept.sort()
+    swept.kept = dict(sorted(swept.kept.items()))
+    return swept
 
 
 def _scan(folder: str) -> tuple[dict[str, float], list[str]]:
@@ -70,12 +100,38 @@ def _scan(folder: str) -> tuple[dict[str, float], list[str]]:
     return ours, subfolders
 
 
-def _abandoned(names: dict[str, float], partials: bool) -> Iterator[str]:
-    kept = [match for name in names if partials and (match := PARTIAL_NAME.fullmatch(name))]
-    busy = {
-        match["base"] for match in kept if match["owner"] and _owners.state(match["owner"], names[match[0]]) != "dead"
-    }
-    yield from (match[0] for match in kept if match["base"] not in busy)
+def _reasons_to_keep(folder: str, names: dict[str, float], age: float, partials: bool) -> dict[str, str | None]:
+    """For each name, why it stays, or None if it goes."""
+    reasons: dict[str, str | None] = {}
+    in_use = {}  # a partial's record shares its fate
     for name, modified in names.items():
-        if (temp := TEMP_NAME.match(name)) and _owners.state(temp["owner"], modified) == "dead":
-            yield name
+        path = os.path.join(folder, name)
+        if temp := TEMP_NAME.match(name):
+            reasons[name] = _owner_reason(path, temp["owner"], modified, age)
+        elif not (partial := PARTIAL_NAME.fullmatch(name)):
+            reasons[name] = "its name is not in a format that this version knows"
+        elif not partials:
+            reasons[name] = "it is a partial download, kept for resuming (partials=True or --partials removes it)"
+        elif partial["owner"] and (reason := _owner_reason(path, partial["owner"], modified, age)):
+            in_use[partial["base"]] = reason
+    for name in names:
+        if name not in reasons and (partial := PARTIAL_NAME.fullmatch(name)):
+            reasons[name] = in_use.get(partial["base"])
+    return reasons
+
+
+def _owner_reason(path: str, owner: str, modified: float, age: float) -> str | None:
+    state = _owners.state(owner, modified)
+    if state == "dead":
+        return None
+    if state == "alive":
+        return f"its owner, process {owner.split('_')[2]}, is running"
+    unknown = "its owner is on another host or in another container"
+    if age == math.inf:
+        return f"{unknown}, and may be running (older_than or --older-than removes it by age)"
+    try:  # a folder's own time does not show writes to the files in it
+        changed = max((info.st_mtime for _, info in walk(with_room(path, ROOM_INSIDE))), default=modified)
+    except OSError as error:
+        return f"{unknown}, and its age cannot be read ({error.strerror})"
+    idle = max(0, time.time() - changed)
+    return None if idle >= age else f"{unknown}, and it changed {idle:,.0f} s ago, which is less than {age:,.0f} s"
