@@ -19,6 +19,8 @@ if [[ ! -e "$python/.complete" ]]; then
     micromamba create -y -q -p "$python" --platform win-64 --override-channels -c conda-forge "python=$version"
     touch "$python/.complete"
 fi
+# WMI is turned off below, and each process that imports aiohttp would wait 2 s for it. Python does without this module.
+rm -f "$python/DLLs/_wmi.pyd"
 # pip judges markers by the system that it runs on; uv can be told another.
 if [[ ! -x "$home/uv/bin/uv" ]]; then
     "$VENV/bin/python" -m venv "$home/uv"
