@@ -11,7 +11,7 @@ from support import names_under
 
 from cleanstop import fs, sync
 from cleanstop._temp import locks, space
-from cleanstop.fs import _removal
+from cleanstop.fs import _leftovers, _removal
 from cleanstop.fs._open_file import OpenFile
 
 
@@ -87,12 +87,27 @@ def test_one_ctrl_c_does_not_leave_the_replaced_folder(tmp_path, replacing, inte
     assert names_under(tmp_path) == ["d", "d/new"]
 
 
-@pytest.mark.parametrize(("presses", "left"), [(1, 0), (2, 2)])
-def test_only_a_second_ctrl_c_ends_a_clean_up(tmp_path, interrupt_removal, presses, left):
+@pytest.mark.parametrize(("presses", "left"), [(1, 0), (4, 2)])
+def test_only_a_repeated_ctrl_c_ends_a_clean_up(tmp_path, interrupt_removal, presses, left):
     interrupt_removal(*[KeyboardInterrupt] * presses)
     with pytest.raises(KeyboardInterrupt), sync.temp_dir(dir=tmp_path) as folder:
-        fill(folder)
+        for name in "abcde":
+            (folder / name).touch()
     assert len(names_under(tmp_path)) == left
+
+
+@pytest.mark.parametrize("opener", [sync.temp_file, sync.temp_dir])
+def test_a_ctrl_c_just_before_the_clean_up_leaves_nothing(tmp_path, monkeypatch, opener):
+    real = _leftovers.discard
+
+    def interrupted(*args):
+        monkeypatch.setattr(_leftovers, "discard", real)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_leftovers, "discard", interrupted)
+    with pytest.raises(KeyboardInterrupt), opener(dir=tmp_path):
+        pass
+    assert names_under(tmp_path) == []
 
 
 def test_one_ctrl_c_does_not_leave_half_the_source_of_a_move(tmp_path, small_disk, monkeypatch):

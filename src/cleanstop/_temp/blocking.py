@@ -1,4 +1,8 @@
-"""The life of each kind of temp file, as blocking context managers. The async ones run these in a thread."""
+"""The life of each kind of temp file, as blocking context managers. The async ones run these in a thread.
+
+A block that ends cleanly discards its temp name inside the ``with``. A Ctrl-C can arrive before that clean-up is able
+to hold it back, and ``__exit__`` then does it again.
+"""
 
 from __future__ import annotations
 
@@ -76,6 +80,7 @@ def temp_file(
     with NamedHandle(draft, how, folder, ending, permissions) as handle:
         handle.open(None if spool is None else units.size(spool, "spool"))
         yield handle
+        handle.discard()
 
 
 @contextmanager
@@ -96,6 +101,7 @@ def temp_dir(
         if permissions is not None:
             set_initial(folder, None, permissions)
         yield Path(folder)
+        staged.discard()
 
 
 @contextmanager
@@ -138,3 +144,4 @@ def atomic_dir(path: StrPath, *, overwrite: bool, durable: bool, permissions: in
         yield Path(folder)
         with full_disk_as_space_error(target.path):
             staged.commit(target, overwrite=overwrite, durable=durable, mode=permissions)
+        staged.discard()

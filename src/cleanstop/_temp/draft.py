@@ -45,7 +45,7 @@ class Draft(StagedFile):
         self.space.take(size - self.space.used, self.what)
 
     def commit(self, target: Target, **options: Any) -> None:
-        if not self.space.used:  # no write has looked at the floor, yet a name takes room too
+        if not self.space.used and self.fd >= 0:  # an empty file: no write has looked at the floor
             self.space.check_disk(target.folder, 0, self.what)
         try:
             with full_disk_as_space_error(self.what):

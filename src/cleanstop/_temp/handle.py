@@ -47,6 +47,10 @@ class Handle:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.discard(error)
+
+    def discard(self, error: BaseException | None = None) -> None:
+        """Close the file, and remove it unless it was committed. Twice is harmless."""
         with self.lock:
             try:
                 if self._raw is not None:

@@ -33,13 +33,13 @@ class NamedHandle(Handle):
         self._path: Path | None = None
         self._key = ""
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def discard(self, error: BaseException | None = None) -> None:
         with self.lock:
             try:
                 _buffered.unregister(self._key)
                 self._complete_if_moved(error)
             finally:
-                super().__exit__(kind, error, traceback)
+                super().discard(error)
 
     def open(self, spool: int | None = None) -> None:
         """Create the file, or with ``spool``, do so once it has more bytes than that."""
