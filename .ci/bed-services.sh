@@ -12,4 +12,4 @@ if [[ ! -e "$site/.complete" ]]; then
     "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --target "$site" "${packages[@]}"
     touch "$site/.complete"
 fi
-PYTHONPATH="$site" "$VENV/bin/python" -m pytest tests/services "$@"
+PYTHONPATH="$site" "$VENV/bin/python" -m pytest --full tests/services "$@"

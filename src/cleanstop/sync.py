@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from ._core.bridge import run_blocking
+from ._core.contexts import contextmanager
 from ._core.units import Size
 from ._ingest import api
 from ._temp import blocking

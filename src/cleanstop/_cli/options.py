@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from .._core import units
+from .._core.contexts import contextmanager
 from .._core.errors import ManifestError
 from ..fs._target import local_path
 

@@ -13,9 +13,10 @@ import select
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TextIO
 
+from .._core.contexts import contextmanager
 from .._core.errors import CleanstopError, explain
 from .._core.redact import printable, scrub
 from .._core.signals import logger

@@ -10,8 +10,8 @@ from __future__ import annotations
 import signal
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
+from .._core.contexts import contextmanager
 from . import output
 
 _MEANINGS = {

@@ -6,11 +6,12 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 
 import anyio
 
+from .contexts import contextmanager
 from .time_limit import thread_timed_out
 
 _POLL_SECONDS = 0.01

@@ -11,12 +11,13 @@ import inspect
 import math
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import anyio
 
 from .cancel import native_task
+from .contexts import asynccontextmanager
 from .frames import holding_generator
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import atexit
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -19,6 +19,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import anyio
 
 from .cancel import native_task, stop_if_cancelled
+from .contexts import asynccontextmanager
 from .pool import pool
 from .stop import StopFlag, current_flag
 

@@ -10,12 +10,12 @@ import asyncio
 import math
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 import anyio
 
 from .._core.cancel import cancel_requests
+from .._core.contexts import contextmanager
 from .._core.errors import CleanstopError, describe
 from .._core.tasks import reraise
 

@@ -7,10 +7,10 @@ about them, were right.
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from .._core.contexts import asynccontextmanager
 from .._core.cores import on_spare_core
 from .._core.errors import SourceError
 from .._core.tasks import reraise, task_group

@@ -8,11 +8,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import anyio
 
+from .._core.contexts import asynccontextmanager, contextmanager
 from .._core.tasks import task_group
 from .._core.threads import entered_in_thread, run_in_thread
 from .._core.units import format_size, plural

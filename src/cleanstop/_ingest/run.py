@@ -10,12 +10,13 @@ import gc
 import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from typing import Protocol, Self
 
 import anyio
 
 from .._core.cancel import causes
+from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, describe
 from .._core.signals import logger, notify, observers
 from .._core.tasks import in_background, reraise, task_group

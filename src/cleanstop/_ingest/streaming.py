@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 import anyio
 
+from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceChanged, SourceError
 from .._core.tasks import in_background
 from . import names

@@ -28,7 +28,7 @@ class RetryBudget:
         self._min_retries = units.count(min_retries, "min_retries", 0)
         self._window = Window(units.positive(units.seconds(window, "window"), "window"))
         self._refused = 0
-        self._lock = threading.Lock()  # plain functions are retried in threads
+        self._lock = threading.RLock()  # plain functions are retried in threads, and in signal handlers
 
     def statistics(self) -> RetryBudgetStatistics:
         """The calls and retries in the window, and all the retries ever refused."""

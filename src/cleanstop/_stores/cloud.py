@@ -6,12 +6,12 @@ import asyncio
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import anyio
 
+from .._core.contexts import contextmanager
 from .._core.errors import SourceError, requiring
 from .._core.redact import scrub
 from .._core.threads import run_in_thread

@@ -10,12 +10,13 @@ import html
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import quote, unquote
 
 import anyio
 
+from .._core.contexts import contextmanager
 from .._core.errors import SourceError
 from .._core.signals import notify
 from .._policies import loop

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, overload
 
 import anyio
 
+from .._core.contexts import asynccontextmanager
 from .._core.threads import entered_in_thread
 from .._core.units import Size
 from ..fs._floor import MinFree

@@ -10,10 +10,10 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from .._core import units
+from .._core.contexts import contextmanager
 from .._core.units import Size
 from ..fs._floor import MinFree, full_disk_as_space_error
 from ..fs._locks import patiently

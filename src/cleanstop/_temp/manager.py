@@ -6,10 +6,11 @@ import sys
 import threading
 import weakref
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Self, overload
 
+from .._core.contexts import asynccontextmanager, contextmanager
 from .._core.stop import cleaning_up
 from .._core.threads import entered_in_thread, run_in_thread, run_to_completion
 from .._core.units import Size

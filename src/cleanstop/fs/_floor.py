@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal, TypeAlias
 
 from .._core import units
+from .._core.contexts import contextmanager
 from .._core.errors import SpaceError
 from .._core.units import format_size, plural
 from ._system import disk_inodes, disk_space

@@ -14,6 +14,7 @@ import warnings
 from contextlib import suppress
 from functools import partial
 
+from .._core.redact import scrub
 from .._core.signals import logger, notify
 from .._core.stop import cleaning_up, finish_cleanup
 from .._core.threads import stop_threads
@@ -94,7 +95,7 @@ def _discard(path: str, after: BaseException | None) -> None:
 def warn(message: str) -> None:
     logger.warning("%s", message)
     with suppress(RuntimeWarning):  # as an error it would cut the clean-up short
-        warnings.warn(f"cleanstop {message}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"cleanstop {scrub(message)}", RuntimeWarning, stacklevel=2)
 
 
 @atexit.register

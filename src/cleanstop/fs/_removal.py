@@ -10,9 +10,10 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
+from .._core.contexts import contextmanager
 from .._core.stop import check_cancelled
 from .._core.units import Duration
 from .._policies.classify import file_locked

@@ -11,9 +11,10 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Literal, Self
 
+from .._core.contexts import contextmanager
 from .._core.signals import notify
 from .._core.stop import check_cancelled
 from .._core.units import Duration

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import anyio
 import ray
 from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 
+from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError
 from .._core.signals import logger
 from .._core.tasks import REMOTE_GRACE, task_group

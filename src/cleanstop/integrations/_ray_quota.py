@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import ray
 
+from .._core.contexts import contextmanager
 from .._core.errors import SpaceError
 from .._ingest.checksums import Digest
 from .._ingest.destination import Destination

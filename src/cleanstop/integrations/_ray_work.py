@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -14,6 +14,7 @@ import anyio
 
 from .._core import units
 from .._core.cancel import native_task
+from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, describe, requiring
 from .._core.threads import run_in_thread
 from .._ingest import names

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import Any
 
 import anyio
+
+from .._core.contexts import contextmanager
 
 _listener: ContextVar[Callable[[], None]] = ContextVar("cleanstop.testing.steps")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import IO, Any
 
+from ..._core.contexts import contextmanager
 from ..._core.errors import ManifestError, SourceError
 from ..._core.redact import redact
 from ..._policies.retry import RetryPolicy
