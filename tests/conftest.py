@@ -15,7 +15,7 @@ from support.blocking import forbid_blocking_calls  # noqa: E402
 from support.platforms import WINE  # noqa: E402
 from support.web import get, get_any  # noqa: E402, F401
 
-from cleanstop.fs import _system  # noqa: E402
+from cleanstop._disk import system  # noqa: E402
 from cleanstop.testing import FlakyServer  # noqa: E402
 
 pytest_plugins = ["support.matrix"]
@@ -100,8 +100,8 @@ def _blame_leaks_on_this_test():
 def naming(request, monkeypatch):
     """Both ways to stage a file: with O_TMPFILE, and under a temp name."""
     if request.param == "named":
-        monkeypatch.setattr(_system, "O_TMPFILE", 0)
-    elif not _system.O_TMPFILE:
+        monkeypatch.setattr(system, "O_TMPFILE", 0)
+    elif not system.O_TMPFILE:
         pytest.skip("O_TMPFILE exists only on Linux")
     return request.param
 

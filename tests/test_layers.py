@@ -11,12 +11,15 @@ import cleanstop
 PACKAGE = Path(cleanstop.__file__).parent
 FLOORS = [
     {"_core"},
-    {"_policies"},
+    {"_retry"},
+    {"_guards"},
+    {"_disk"},
     {"fs"},
     {"_temp"},
-    {"_stores"},
-    {"_ingest"},
-    {"mds", "sync", "testing"},
+    {"_formats"},
+    {"_backends"},
+    {"_transfer"},
+    {"mds", "sync", "testing", "_policies", "_ingest"},
     {"compat", "integrations"},
     {"_cli"},
     {"__init__", "__main__"},
@@ -44,7 +47,7 @@ def forbidden_imports(path, source):
     own = path.parts[0].removesuffix(".py")
     assert own in FLOOR, f"{own} has no floor: add it to FLOORS"
     allowed = {own} | {name for name in FLOOR if FLOOR[name] < FLOOR[own]}
-    if FLOOR[own] > FLOOR["_ingest"]:
+    if FLOOR[own] > FLOOR["_transfer"]:
         allowed.add("__init__")  # the upper floors may use the public names, as a user would
     return set(imported_layers(source, ".".join(["cleanstop", *path.parts[:-1]]))) - allowed
 
@@ -64,7 +67,7 @@ def test_no_layer_imports_from_above():
         "from .._temp import atomic_write",
         "from .. import _temp",
         "from cleanstop import atomic_write",
-        "def late():\n    import cleanstop._ingest.plan",
+        "def late():\n    import cleanstop._transfer.planning.plan",
     ],
 )
 def test_an_import_from_above_is_seen(source):

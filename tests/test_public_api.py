@@ -29,18 +29,18 @@ PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "_
 HANDED_OUT = {
     "async_binary_file": "_temp.files:AsyncBinaryFile",
     "async_text_file": "_temp.files:AsyncTextFile",
-    "attempt": "_policies.block:Attempt",
-    "breaker_statistics": "_policies.breaker:CircuitBreakerStatistics",
-    "budget_statistics": "_policies.budget:RetryBudgetStatistics",
-    "bulkhead_statistics": "_policies.bulkhead:BulkheadStatistics",
+    "attempt": "_retry.block:Attempt",
+    "breaker_statistics": "_guards.breaker:CircuitBreakerStatistics",
+    "budget_statistics": "_retry.budget:RetryBudgetStatistics",
+    "bulkhead_statistics": "_guards.bulkhead:BulkheadStatistics",
     "iterate_with_retry": "compat._resuming:Resuming",
-    "limiter_statistics": "_policies.limiter:RateLimiterStatistics",
+    "limiter_statistics": "_guards.limiter:RateLimiterStatistics",
     "opening": "fs._async:Opening",
-    "retry_block": "_policies.block:RetryBlock",
-    "run": "_ingest.run:Run",
+    "retry_block": "_retry.block:RetryBlock",
+    "run": "_transfer.run:Run",
     "sync_binary_file": "_temp.handle:BinaryFile",
     "sync_text_file": "_temp.handle:TextFile",
-    "timeout": "_policies.timeouts:Timeout",
+    "timeout": "_guards.timeouts:Timeout",
 }
 
 

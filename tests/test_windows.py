@@ -11,7 +11,7 @@ from support.ingestion import QUICK, contents, noise
 from support.platforms import WINE, only_windows
 
 from cleanstop import IngestError, Source, SpaceError, TempManager, atomic_dir, atomic_path, atomic_write, ingest, sweep
-from cleanstop.fs._system import identity, with_room
+from cleanstop._disk.system import identity, with_room
 from cleanstop.testing import Fault
 
 pytestmark = only_windows

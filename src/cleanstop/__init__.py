@@ -17,44 +17,44 @@ from ._core.errors import (
     SpaceError,
     UnusedRetryWarning,
 )
-from ._core.stop import check_cancelled
-from ._core.threads import run_in_thread
-from ._policies.backoff import Backoff
-from ._policies.classify import file_locked, transient
-from ._policies.retry import RetryPolicy, retrying
-from ._policies.schedule import RetryEvent
+from ._core.threads.calls import run_in_thread
+from ._core.threads.stop import check_cancelled
+from ._retry.backoff import Backoff
+from ._retry.classify import file_locked, transient
+from ._retry.policy import RetryPolicy, retrying
+from ._retry.schedule import RetryEvent
 
 if TYPE_CHECKING:
-    from ._ingest.api import download, ingest, ingesting, stream, upload
-    from ._ingest.lines import lines
-    from ._ingest.manifest import read_manifest
-    from ._ingest.report import Event, IngestError, Report, Result
-    from ._ingest.source import Source
-    from ._policies.breaker import CircuitBreaker
-    from ._policies.budget import RetryBudget
-    from ._policies.bulkhead import Bulkhead
-    from ._policies.fallbacks import fallback
-    from ._policies.hedging import hedge
-    from ._policies.limiter import RateLimiter
-    from ._policies.timeouts import timeout
+    from ._formats.lines import lines
+    from ._guards.breaker import CircuitBreaker
+    from ._guards.bulkhead import Bulkhead
+    from ._guards.fallbacks import fallback
+    from ._guards.hedging import hedge
+    from ._guards.limiter import RateLimiter
+    from ._guards.timeouts import timeout
+    from ._retry.budget import RetryBudget
     from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
     from ._temp.manager import TempManager
     from ._temp.sweep import SweepResult, sweep
+    from ._transfer.api import download, ingest, ingesting, stream, upload
+    from ._transfer.planning.manifest.reader import read_manifest
+    from ._transfer.report import Event, IngestError, Report, Result
+    from ._transfer.source import Source
 
 # Loaded on first use, so that a program that only retries pays only for that.
 _LAZY = {
-    "_ingest.api": ("download", "ingest", "ingesting", "stream", "upload"),
-    "_ingest.lines": ("lines",),
-    "_ingest.manifest": ("read_manifest",),
-    "_ingest.report": ("Event", "IngestError", "Report", "Result"),
-    "_ingest.source": ("Source",),
-    "_policies.breaker": ("CircuitBreaker",),
-    "_policies.budget": ("RetryBudget",),
-    "_policies.bulkhead": ("Bulkhead",),
-    "_policies.fallbacks": ("fallback",),
-    "_policies.hedging": ("hedge",),
-    "_policies.limiter": ("RateLimiter",),
-    "_policies.timeouts": ("timeout",),
+    "_transfer.api": ("download", "ingest", "ingesting", "stream", "upload"),
+    "_formats.lines": ("lines",),
+    "_transfer.planning.manifest.reader": ("read_manifest",),
+    "_transfer.report": ("Event", "IngestError", "Report", "Result"),
+    "_transfer.source": ("Source",),
+    "_guards.breaker": ("CircuitBreaker",),
+    "_retry.budget": ("RetryBudget",),
+    "_guards.bulkhead": ("Bulkhead",),
+    "_guards.fallbacks": ("fallback",),
+    "_guards.hedging": ("hedge",),
+    "_guards.limiter": ("RateLimiter",),
+    "_guards.timeouts": ("timeout",),
     "_temp.api": ("atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"),
     "_temp.manager": ("TempManager",),
     "_temp.sweep": ("SweepResult", "sweep"),

@@ -13,30 +13,31 @@ from urllib.parse import unquote
 
 import anyio
 
+from ._backends.cloud import buckets as cloud
+from ._backends.http.session import UserHeaders
+from ._backends.local import list_folder
 from ._core import units
 from ._core.errors import ManifestError, SourceError
 from ._core.redact import redact
-from ._core.stop import check_cancelled
 from ._core.tasks import reraise, task_group
-from ._core.threads import run_in_thread
-from ._ingest import names
-from ._ingest.api import upload
-from ._ingest.context import Context
-from ._ingest.hook_errors import failing_on_stray_cancellation
-from ._ingest.manifest import remote, shards
-from ._ingest.manifest.shards import INDEX
-from ._ingest.options import Options
-from ._ingest.plan import Expander
-from ._ingest.source import Source
-from ._policies.retry import RetryPolicy
-from ._stores import cloud
-from ._stores.http_session import UserHeaders
-from ._stores.local import list_folder
-from ._stores.urls import is_local, local_path, scheme_of
+from ._core.threads.calls import run_in_thread
+from ._core.threads.stop import check_cancelled
+from ._core.urls import is_local, local_path, scheme_of
+from ._disk import target as _target
+from ._disk.target import StrPath
+from ._formats.manifests import shards
+from ._formats.manifests.shards import INDEX
+from ._retry.policy import RetryPolicy
 from ._temp.api import temp_dir
-from .fs import _target
+from ._transfer.api import upload
+from ._transfer.context import Context
+from ._transfer.hook_errors import failing_on_stray_cancellation
+from ._transfer.options import Options
+from ._transfer.planning import names
+from ._transfer.planning.manifest import remote
+from ._transfer.planning.plan import SourceExpander
+from ._transfer.source import Source
 from .fs import sync as fs
-from .fs._target import StrPath
 
 __all__ = ["merge_index"]
 
@@ -103,7 +104,7 @@ async def _merge(
     headers: UserHeaders | None = None,
     store_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    options = Options.among(locals())
+    options = Options.from_kwargs(locals())
     if download_timeout is not None:
         units.positive(download_timeout, "download_timeout")
     if isinstance(index_file_urls, str | os.PathLike):
@@ -173,10 +174,10 @@ async def _in_cloud(root: str, options: Options) -> list[_Partition]:
     prefix, context = Source(root.removesuffix("/") + "/"), Context(options, reraise)
     try:
         with failing_on_stray_cancellation(whole_task=False):
-            items = await Expander(options, lambda: "").listed(prefix, context)
+            items = await SourceExpander(options, lambda: "").listed(prefix, context)
     finally:
         with anyio.CancelScope(shield=True):
-            await context.places.aclose()
+            await context.backends.aclose()
     found = []
     for source, name, error, *_ in items:
         empty = isinstance(error, SourceError) and error.status == 404

@@ -12,14 +12,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from ._core.bridge import run_blocking
 from ._core.contexts import contextmanager
+from ._core.threads.bridge import run_blocking
 from ._core.units import Size
-from ._ingest import api
+from ._disk.space.floor import MinFree
+from ._disk.target import StrPath
 from ._temp import blocking
 from ._temp.modes import OpenMode
-from .fs._floor import MinFree
-from .fs._target import StrPath
+from ._transfer import api
 
 __all__ = ["atomic_dir", "atomic_path", "atomic_write", "download", "ingest", "temp_dir", "temp_file", "upload"]
 

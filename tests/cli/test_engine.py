@@ -10,5 +10,5 @@ def test_the_chosen_engine_also_reads_the_manifest_and_hashes_for_a_new_one(cli)
         done = cli("fetch", "-i", server.url("list.txt"), *flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0
     assert "to hash" in done.stderr
-    assert "engine_httpx" in done.stderr
-    assert "engine_aiohttp" not in done.stderr
+    assert "engines.httpcore" in done.stderr
+    assert "engines.aiohttp" not in done.stderr

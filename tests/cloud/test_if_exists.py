@@ -8,7 +8,7 @@ from support.cloud_proxy import LOSE
 from support.ingestion import sha256
 
 from cleanstop import IngestError, SourceError, upload
-from cleanstop._stores import cloud_write
+from cleanstop._backends.cloud import write as cloud_write
 
 both_sizes = pytest.mark.parametrize("in_parts", [False, True])
 NAME = "a é+%41#&=.bin"

@@ -11,7 +11,7 @@ from support.loops import on_every_loop
 from support.storms import cancel_at_random
 
 from cleanstop import IngestError, Source, SourceError, download, ingest, retrying, upload
-from cleanstop._stores.cloud import translate
+from cleanstop._backends.cloud.buckets import translate
 
 DATA = noise(400_000)
 

@@ -10,7 +10,7 @@ from support.loops import on_every_loop
 from support.storms import cancel_at_random, ctrl_c_at_random
 
 from cleanstop import IngestError, download, ingest, read_manifest, retrying, sync, upload
-from cleanstop._stores.cloud_write import part_size
+from cleanstop._backends.cloud.write import part_size
 
 CHANGES = ("put", "create", "part", "complete", "delete")
 

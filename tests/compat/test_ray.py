@@ -59,14 +59,14 @@ def test_match_is_a_substring_or_else_a_pattern(match, message, retries, waits):
 
 
 def test_a_decorated_method_gets_its_arguments_and_keeps_its_name(waits):
-    class Store:
+    class Backend:
         @ray.retry("put")
         def put(self, key, *, description):
             return (self, key, description) if waits else fail(OSError())
 
-    store = Store()
+    store = Backend()
     assert store.put(1, description=2) == (store, 1, 2)
-    assert Store.put.__name__ == "put"
+    assert Backend.put.__name__ == "put"
 
 
 def test_an_awaitable_handle_is_a_result(waits):

@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from cleanstop.fs._locks import patiently
+from cleanstop._disk.locks import retry_if_locked
 
 
 def locked(*args):
@@ -13,12 +13,12 @@ def locked(*args):
 
 def test_a_lock_is_waited_out():
     calls = iter([locked, locked, lambda: "done"])
-    assert patiently(lambda: next(calls)()) == "done"
+    assert retry_if_locked(lambda: next(calls)()) == "done"
 
 
 def test_a_lock_that_stays_names_the_way_out():
     with pytest.raises(PermissionError) as caught:
-        patiently(locked, lock_timeout=0.02)
+        retry_if_locked(locked, lock_timeout=0.02)
     assert "raise lock_timeout" in caught.value.__notes__[-1]
 
 
@@ -31,5 +31,5 @@ def test_a_refused_permission_fails_at_once():
         raise PermissionError(errno.EACCES, "denied")
 
     with pytest.raises(PermissionError):
-        patiently(refused)
+        retry_if_locked(refused)
     assert calls == [1]

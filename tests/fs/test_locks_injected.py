@@ -12,8 +12,9 @@ from support import names_under, on_every_loop
 from support.locks import inject, windows_error
 
 from cleanstop import atomic_dir, atomic_write, file_locked, fs, retrying, transient
-from cleanstop._policies import classify
-from cleanstop.fs import _leftovers, _system
+from cleanstop._disk import system
+from cleanstop._disk.cleanup import leftovers
+from cleanstop._retry import classify
 
 FOREVER = float("inf")
 
@@ -73,7 +74,7 @@ def test_not_empty_is_waited_out_only_while_no_child_can_be_opened(tmp_path, mon
 
 
 async def test_a_folder_with_an_open_child_is_committed_once_that_is_closed(tmp_path, monkeypatch):
-    rename, failed = _system.rename_new, []
+    rename, failed = system.rename_new, []
 
     def busy(source, target):
         if len(failed) < 3:
@@ -81,7 +82,7 @@ async def test_a_folder_with_an_open_child_is_committed_once_that_is_closed(tmp_
             raise windows_error(5, source, target)
         rename(source, target)
 
-    monkeypatch.setattr(_system, "rename_new", busy)
+    monkeypatch.setattr(system, "rename_new", busy)
     async with atomic_dir(tmp_path / "d") as folder:
         (folder / "f").touch()
     assert (len(failed), names_under(tmp_path)) == (3, ["d", "d/f"])
@@ -123,8 +124,8 @@ def test_file_locked_is_a_predicate_for_policies():
 
 @on_every_loop
 async def test_a_cancelled_write_whose_temp_file_is_locked_ends_and_warns(tmp_path, monkeypatch):
-    monkeypatch.setattr(_system, "O_TMPFILE", 0)
-    monkeypatch.setattr(_leftovers, "CLEANUP_GRACE", 0.05)
+    monkeypatch.setattr(system, "O_TMPFILE", 0)
+    monkeypatch.setattr(leftovers, "CLEANUP_GRACE", 0.05)
     inject(monkeypatch, "unlink", lambda: windows_error(32), FOREVER)
     with pytest.warns(RuntimeWarning) as warned, anyio.CancelScope() as scope:
         async with atomic_write(tmp_path / "f") as file:

@@ -14,7 +14,7 @@ from support.ingestion import contents
 from support.locks import held, on_windows
 
 from cleanstop import atomic_write, download, fs
-from cleanstop.fs import _leftovers
+from cleanstop._disk.cleanup import leftovers
 from cleanstop.integrations.fsspec import LocalFileSystem
 
 pytestmark = on_windows
@@ -102,5 +102,5 @@ async def test_a_cancelled_write_whose_temp_file_is_locked_ends_in_time_and_the_
         assert 2 <= round(time.monotonic() - cancelled) < 15  # the grace, and not lock_timeout
         assert temp.exists()
     assert str(temp) in str(warned[0].message)
-    await anyio.to_thread.run_sync(_leftovers._discard_all)  # the exit hook
+    await anyio.to_thread.run_sync(leftovers._discard_all)  # the exit hook
     assert names_under(tmp_path) == []

@@ -13,8 +13,9 @@ from support.ingestion import contents, noise
 from support.locks import inject
 
 from cleanstop import SpaceError, fs
-from cleanstop._core.stop import current_flag
-from cleanstop.fs import _open_file, _removal
+from cleanstop._core.threads.stop import current_flag
+from cleanstop._disk import open_file
+from cleanstop._disk.cleanup import removal
 from cleanstop.testing import cancel_everywhere
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes and links")
@@ -91,7 +92,7 @@ def test_rmtree_follows_no_link(tmp_path):
 def test_nor_one_that_takes_a_folders_place_meanwhile(tmp_path, monkeypatch):
     make_tree(tmp_path / "precious")
     make_tree(tree := tmp_path / "tree")
-    remove = _removal.remove_entry
+    remove = removal.remove_entry
 
     def swap(call, entry, lock_timeout):
         if not tree.is_symlink():
@@ -99,7 +100,7 @@ def test_nor_one_that_takes_a_folders_place_meanwhile(tmp_path, monkeypatch):
             tree.symlink_to("precious")
         remove(call, entry, lock_timeout)
 
-    monkeypatch.setattr(_removal, "remove_entry", swap)
+    monkeypatch.setattr(removal, "remove_entry", swap)
     fs.sync.rmtree(tree, ignore_errors=True)
     assert contents(tmp_path / "precious") == TREE
 
@@ -119,7 +120,7 @@ async def test_a_cancelled_rmtree_stops_between_entries(tmp_path, monkeypatch):
     for number in range(20):
         (tmp_path / str(number)).touch()
     with anyio.CancelScope() as scope:
-        monkeypatch.setattr(_removal, "remove_entry", cancelling(scope, _removal.remove_entry))
+        monkeypatch.setattr(removal, "remove_entry", cancelling(scope, removal.remove_entry))
         await fs.rmtree(tmp_path)
     assert len(os.listdir(tmp_path)) == 19 and open_files(tmp_path) == []
 
@@ -139,12 +140,12 @@ def cancelling(scope, fn):
 
 
 async def test_a_cancelled_copy_stops_at_the_next_chunk_and_leaves_the_old_file(tmp_path, monkeypatch):
-    (tmp_path / "big").write_bytes(noise(3 * _open_file.CHUNK))
+    (tmp_path / "big").write_bytes(noise(3 * open_file.CHUNK))
     (tmp_path / "copy").write_bytes(b"old")
-    writes, write = [], _open_file.OpenFile.write_some
+    writes, write = [], open_file.OpenFile.write_some
     with anyio.CancelScope() as scope:
         counted = cancelling(scope, lambda *args: writes.append(1) or write(*args))
-        monkeypatch.setattr(_open_file.OpenFile, "write_some", counted)
+        monkeypatch.setattr(open_file.OpenFile, "write_some", counted)
         await fs.copy(tmp_path / "big", tmp_path / "copy")
     assert (writes, (tmp_path / "copy").read_bytes(), names_under(tmp_path)) == ([1], b"old", ["big", "copy"])
 

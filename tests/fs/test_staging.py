@@ -5,9 +5,10 @@ import sys
 import pytest
 from support import names_under
 
-from cleanstop.fs import _leftovers, _system
-from cleanstop.fs._staging import StagedFile, StagedFolder
-from cleanstop.fs._target import file_target, folder_target
+from cleanstop._disk import system
+from cleanstop._disk.cleanup import leftovers
+from cleanstop._disk.staging import StagedFile, StagedFolder
+from cleanstop._disk.target import file_target, folder_target
 
 
 def failing(code):
@@ -30,7 +31,7 @@ def test_short_and_unordered_writes_make_a_whole_file(tmp_path, monkeypatch):
 
 
 def test_a_failed_sync_commits_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(_system, "sync", failing(errno.EIO))
+    monkeypatch.setattr(system, "sync", failing(errno.EIO))
     with pytest.raises(OSError, match=os.strerror(errno.EIO)), StagedFile() as file:
         file.create_for(target := file_target(tmp_path / "a"))
         file.commit(target)
@@ -39,19 +40,19 @@ def test_a_failed_sync_commits_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("links", [True, False])
 def test_a_filesystem_without_rename_flags_still_does_not_overwrite(tmp_path, monkeypatch, links):
-    monkeypatch.setattr(_system, "_libc", lambda name: None)
+    monkeypatch.setattr(system, "_libc", lambda name: None)
     if not links:
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
     for name in "ab":
         (tmp_path / name).write_text(name)
     with pytest.raises(FileExistsError):
-        _system.rename_new(str(tmp_path / "a"), str(tmp_path / "b"))
-    _system.rename_new(str(tmp_path / "a"), str(tmp_path / "c"))
+        system.rename_new(str(tmp_path / "a"), str(tmp_path / "b"))
+    system.rename_new(str(tmp_path / "a"), str(tmp_path / "c"))
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"b": "b", "c": "a"}
 
 
 def replace_by_setting_aside(dest, monkeypatch):
-    monkeypatch.setattr(_system, "exchange", lambda first, second: False)
+    monkeypatch.setattr(system, "exchange", lambda first, second: False)
     (dest / "old").mkdir(parents=True)
     with StagedFolder() as folder:
         folder.create(str(dest.parent))
@@ -59,7 +60,7 @@ def replace_by_setting_aside(dest, monkeypatch):
 
 
 def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(_system, "rename_new", failing(errno.EIO))
+    monkeypatch.setattr(system, "rename_new", failing(errno.EIO))
     with pytest.raises(OSError, match=os.strerror(errno.EIO)):
         replace_by_setting_aside(tmp_path / "d", monkeypatch)
     assert names_under(tmp_path) == ["d", "d/old"]
@@ -67,7 +68,7 @@ def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(tmp_path
 
 def test_the_old_folder_goes_only_once_the_rename_is_synced(tmp_path, monkeypatch):
     old_at_sync = {}
-    monkeypatch.setattr(_system, "sync_folder", lambda path: old_at_sync.update({path: any(tmp_path.rglob("old"))}))
+    monkeypatch.setattr(system, "sync_folder", lambda path: old_at_sync.update({path: any(tmp_path.rglob("old"))}))
     replace_by_setting_aside(tmp_path / "d", monkeypatch)
     assert old_at_sync[str(tmp_path)]
     assert names_under(tmp_path) == ["d"]
@@ -84,7 +85,7 @@ def test_discard_removes_read_only_folders_and_follows_no_link(tmp_path):
 
 
 def test_a_failed_clean_up_warns_with_the_path_and_hides_no_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(_leftovers, "remove_any", failing(errno.EIO))
+    monkeypatch.setattr(leftovers, "remove_any", failing(errno.EIO))
     with pytest.warns(RuntimeWarning, match=r"\.cleanstop-1-t-"), pytest.raises(KeyError), StagedFolder() as folder:
         folder.create(str(tmp_path))
         raise KeyError

@@ -9,7 +9,7 @@ from support import names_under
 
 import cleanstop
 from cleanstop import fs, sync
-from cleanstop.fs._target import local_path
+from cleanstop._disk.target import local_path
 
 URLS = ["s3://b/k", Path("gs://b/k"), b"https://user:hunter2@host/k", "file:///tmp/k", "simplecache::s3://b/k"]
 

@@ -2,7 +2,7 @@ import pytest
 from support.ingestion import QUICK
 
 from cleanstop import read_manifest, sync
-from cleanstop._core.bridge import run_blocking
+from cleanstop._core.threads.bridge import run_blocking
 from cleanstop.mds import merge_index
 from cleanstop.testing import Fault, FlakyServer
 

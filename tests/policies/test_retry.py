@@ -18,7 +18,7 @@ import pytest
 from support import on_every_loop, on_virtual_clock
 
 from cleanstop import Backoff, ResultRejected, UnusedRetryWarning, retrying
-from cleanstop._policies.block import inherit
+from cleanstop._retry.block import inherit
 
 QUICK = retrying(attempts=3, wait=0)
 

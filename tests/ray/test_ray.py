@@ -85,7 +85,7 @@ async def test_a_stuck_worker_gets_no_more_files_and_an_index_waits_for_it(inges
             if len(done) == 6:
                 server.release()
 
-    await ingest([Source(index)._but(_last=True), *urls], tmp_path, concurrency=1, on_event=note)
+    await ingest([Source(index)._replace(_last=True), *urls], tmp_path, concurrency=1, on_event=note)
     assert done[-2:] == ["1.bin", "0.bin"]
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from cleanstop.fs import _system
+from cleanstop._disk import system
 
 from .platforms import WINE
 
@@ -70,7 +70,7 @@ def _cannot_be(item):
 
 def _skips_here(item):
     given = _params(item)
-    return (WINE and given.get("loop_name") == "trio") or (given.get("naming") == "unnamed" and not _system.O_TMPFILE)
+    return (WINE and given.get("loop_name") == "trio") or (given.get("naming") == "unnamed" and not system.O_TMPFILE)
 
 
 def _sample(items):

@@ -2,14 +2,14 @@ import os
 
 import pytest
 
-from cleanstop.fs import _system
+from cleanstop._disk import system
 
 
 @pytest.fixture(params=["exchange", "set aside"])
 def replacing(request, monkeypatch):
     """Both ways to replace a folder."""
     if request.param == "set aside":
-        monkeypatch.setattr(_system, "exchange", lambda first, second: False)
+        monkeypatch.setattr(system, "exchange", lambda first, second: False)
     elif os.name == "nt":
         pytest.skip("Windows cannot exchange two names")
     return request.param

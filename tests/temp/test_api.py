@@ -9,7 +9,7 @@ import pytest
 from support import names_under, on_every_loop, open_files
 
 from cleanstop import atomic_dir, atomic_path, atomic_write, check_cancelled, run_in_thread, temp_dir, temp_file
-from cleanstop.fs import _system
+from cleanstop._disk import system
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX modes, links or devices")
 
@@ -118,8 +118,8 @@ async def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path, naming
 @pytest.mark.parametrize("durable", [True, False])
 async def test_durable_syncs_the_file_before_the_rename_and_the_folder_after(save, tmp_path, monkeypatch, durable):
     seen = []
-    monkeypatch.setattr(_system, "sync", lambda fd: seen.append(("file", (tmp_path / "a").exists())))
-    monkeypatch.setattr(_system, "sync_folder", lambda path: seen.append(("folder", (tmp_path / "a").exists())))
+    monkeypatch.setattr(system, "sync", lambda fd: seen.append(("file", (tmp_path / "a").exists())))
+    monkeypatch.setattr(system, "sync_folder", lambda path: seen.append(("folder", (tmp_path / "a").exists())))
     await save(tmp_path / "a", durable=durable)
     assert seen == ([("file", False), ("folder", True)] if durable else [])
 
@@ -248,7 +248,7 @@ async def test_a_failed_commit_leaves_the_file_private_and_can_be_tried_again(tm
     def refuse(source, target):
         raise FileExistsError
 
-    monkeypatch.setattr(_system, "rename_new", refuse)
+    monkeypatch.setattr(system, "rename_new", refuse)
     async with temp_file(dir=tmp_path) as f:
         await f.write(b"new")
         with pytest.raises(FileExistsError):
@@ -267,7 +267,7 @@ async def test_a_commit_to_another_filesystem_is_copied_beside_the_destination(
     (disk / "a").write_bytes(b"old")
     async with temp_file(dir=tmp_path) as f:
         await f.write(data)
-        monkeypatch.setattr(_system, "sync", lambda fd: seen.append((os.path.getsize(disk / "a"), mode_of(f.path))))
+        monkeypatch.setattr(system, "sync", lambda fd: seen.append((os.path.getsize(disk / "a"), mode_of(f.path))))
         await f.commit(disk / "a")
         assert names_under(tmp_path) == []
     assert seen[0] == (3, 0o600)

@@ -11,10 +11,10 @@ from aiofiles.threadpool.text import AsyncTextIOWrapper
 from support import names_under, on_every_loop
 
 from cleanstop import atomic_write, temp_file
-from cleanstop._core.stop import current_flag
+from cleanstop._core.threads.stop import current_flag
+from cleanstop._disk.counted_file import CountedFile
+from cleanstop._disk.open_file import CHUNK
 from cleanstop._temp import files
-from cleanstop._temp.draft import Draft
-from cleanstop.fs._open_file import CHUNK
 
 
 @on_every_loop
@@ -98,7 +98,7 @@ async def test_even_a_gathered_write_is_a_cancellation_point(tmp_path):
 
 async def test_a_cancelled_write_stops_at_the_next_chunk_and_is_never_committed(tmp_path, monkeypatch):
 
-    loop, offsets, real = asyncio.get_running_loop(), [], Draft.write_some
+    loop, offsets, real = asyncio.get_running_loop(), [], CountedFile.write_some
 
     def cancel_meanwhile(draft, offset, data):
         offsets.append(offset)
@@ -107,7 +107,7 @@ async def test_a_cancelled_write_stops_at_the_next_chunk_and_is_never_committed(
             time.sleep(0.001)
         return real(draft, offset, data)
 
-    monkeypatch.setattr(Draft, "write_some", cancel_meanwhile)
+    monkeypatch.setattr(CountedFile, "write_some", cancel_meanwhile)
     with pytest.raises(OSError, match="incomplete"):
         async with atomic_write(tmp_path / "a") as f:
             with anyio.CancelScope() as scope:

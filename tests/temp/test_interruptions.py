@@ -10,15 +10,16 @@ import pytest
 from support import names_under
 
 from cleanstop import fs, sync
-from cleanstop._temp import locks, space
-from cleanstop.fs import _leftovers, _removal
-from cleanstop.fs._open_file import OpenFile
+from cleanstop._disk.cleanup import leftovers, removal
+from cleanstop._disk.open_file import OpenFile
+from cleanstop._disk.space import quota as space
+from cleanstop._disk.space import signal_safe_lock
 
 
 @pytest.mark.parametrize("inside", [(OpenFile, "write_some"), (space.Space, "check_quota")], ids=["floor", "quota"])
 def test_a_signal_handler_can_save_while_the_main_thread_holds_a_lock(tmp_path, monkeypatch, inside):
     monkeypatch.setattr(space, "_FAR_FROM_FLOOR", float("inf"))
-    monkeypatch.setattr(locks, "_PATIENCE", 0.01)
+    monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.01)
     real = getattr(*inside)
 
     def interrupted(*args):
@@ -42,8 +43,8 @@ def test_a_signal_handler_can_save_while_the_main_thread_holds_a_lock(tmp_path, 
 
 
 def test_the_lock_is_never_taken_from_another_thread_than_the_main_one(monkeypatch):
-    monkeypatch.setattr(locks, "_PATIENCE", 0.001)
-    lock, inside, release, second_inside = locks.SignalSafeLock(), *(threading.Event() for _ in range(3))
+    monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.001)
+    lock, inside, release, second_inside = signal_safe_lock.SignalSafeLock(), *(threading.Event() for _ in range(3))
 
     def hold(event):
         with lock.held():
@@ -60,14 +61,14 @@ def test_the_lock_is_never_taken_from_another_thread_than_the_main_one(monkeypat
 @pytest.fixture
 def interrupt_removal(monkeypatch):
     def arm(*errors):
-        real, pending = _removal.remove_entry, list(errors)
+        real, pending = removal.remove_entry, list(errors)
 
         def remove(*args):
             real(*args)
             if pending:
                 raise pending.pop()
 
-        monkeypatch.setattr(_removal, "remove_entry", remove)
+        monkeypatch.setattr(removal, "remove_entry", remove)
 
     return arm
 
@@ -98,13 +99,13 @@ def test_only_a_repeated_ctrl_c_ends_a_clean_up(tmp_path, interrupt_removal, pre
 
 @pytest.mark.parametrize("opener", [sync.temp_file, sync.temp_dir])
 def test_a_ctrl_c_just_before_the_clean_up_leaves_nothing(tmp_path, monkeypatch, opener):
-    real = _leftovers.discard
+    real = leftovers.discard
 
     def interrupted(*args):
-        monkeypatch.setattr(_leftovers, "discard", real)
+        monkeypatch.setattr(leftovers, "discard", real)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_leftovers, "discard", interrupted)
+    monkeypatch.setattr(leftovers, "discard", interrupted)
     with pytest.raises(KeyboardInterrupt), opener(dir=tmp_path):
         pass
     assert names_under(tmp_path) == []
@@ -112,14 +113,14 @@ def test_a_ctrl_c_just_before_the_clean_up_leaves_nothing(tmp_path, monkeypatch,
 
 def test_one_ctrl_c_does_not_leave_half_the_source_of_a_move(tmp_path, small_disk, monkeypatch):
     fill(tmp_path / "d")
-    disk, real = small_disk(), _removal.remove_entry
+    disk, real = small_disk(), removal.remove_entry
 
     def remove(call, entry, timeout):
         real(call, entry, timeout)
         if entry.path == str(tmp_path / "d" / "b"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_removal, "remove_entry", remove)
+    monkeypatch.setattr(removal, "remove_entry", remove)
     with pytest.raises(KeyboardInterrupt):
         fs.sync.move(tmp_path / "d", disk)
     assert (names_under(tmp_path), names_under(disk)) == ([], ["d", "d/a", "d/b", "d/c"])

@@ -13,7 +13,7 @@ import pytest
 from support import names_under, on_every_loop, open_files
 
 from cleanstop import SpaceError, TempManager, atomic_write, fs, run_in_thread, sync, temp_dir, temp_file
-from cleanstop.fs._leftovers import TEMP_NAME
+from cleanstop._disk.cleanup.leftovers import TEMP_NAME
 from cleanstop.testing import cancel_everywhere
 
 posix = pytest.mark.skipif(os.name == "nt", reason="Windows cannot move an open file")

@@ -7,8 +7,7 @@ import pytest
 from support import names_under, open_files
 
 from cleanstop import SpaceError, TempManager, atomic_write, temp_file
-from cleanstop.fs import _floor
-from cleanstop.fs._open_file import OpenFile
+from cleanstop._disk.open_file import OpenFile
 from cleanstop.testing import cancel_everywhere
 
 MIB = 1 << 20
@@ -110,9 +109,9 @@ async def test_a_commit_to_a_disk_that_is_too_small_leaves_nothing_there(tmp_pat
 async def test_auto_keeps_the_smaller_of_1_gib_and_5_percent_but_spares_a_small_file(
     tmp_path, monkeypatch, total, floor
 ):
-    monkeypatch.setattr(_floor, "disk_space", lambda folder: (floor + 2 * MIB, total))
+    monkeypatch.setattr("cleanstop._disk.space.floor.disk_space", lambda folder: (floor + 2 * MIB, total))
     await write(tmp_path / "above", MIB)
-    monkeypatch.setattr(_floor, "disk_space", lambda folder: (floor, total))
+    monkeypatch.setattr("cleanstop._disk.space.floor.disk_space", lambda folder: (floor, total))
     await write(tmp_path / "small", MIB - 1)
     with pytest.raises(SpaceError):
         await write(tmp_path / "large", MIB)

@@ -18,8 +18,8 @@ from support import (
 )
 
 from cleanstop import TempManager, atomic_dir, atomic_path, atomic_write, run_in_thread, temp_dir, temp_file
-from cleanstop._core.pool import pool
-from cleanstop.fs import _system
+from cleanstop._core.threads.pool import pool
+from cleanstop._disk import system
 from cleanstop.testing import cancel_everywhere
 
 OLD = b"old"
@@ -134,9 +134,9 @@ SCENES = {
 @pytest.fixture(params=SCENES)
 def scene(request, tmp_path, monkeypatch, small_disk):
     if "named" in request.param:
-        monkeypatch.setattr(_system, "O_TMPFILE", 0)
+        monkeypatch.setattr(system, "O_TMPFILE", 0)
     if "aside" in request.param:
-        monkeypatch.setattr(_system, "exchange", lambda first, second: False)
+        monkeypatch.setattr(system, "exchange", lambda first, second: False)
     return Scene(SCENES[request.param], tmp_path, small_disk() if "across" in request.param else tmp_path)
 
 

@@ -13,14 +13,15 @@ import pytest
 from support import names_under
 
 from cleanstop import sweep, temp_file
-from cleanstop.fs import _owners
+from cleanstop._disk.cleanup import owners
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, links or fork")
 
 PRELUDE = """
 import asyncio, os, signal, sys, time
 from cleanstop import atomic_dir, atomic_write, run_in_thread, temp_dir, temp_file
-from cleanstop.fs import _removal, _system
+from cleanstop._disk import system
+from cleanstop._disk.cleanup import removal
 
 def halt(*args):
     print("ready", flush=True)
@@ -46,14 +47,14 @@ def child(folder, body):
 
 @pytest.fixture(scope="module")
 def dead():
-    code = "from cleanstop.fs._owners import stamp; print(stamp())"
+    code = "from cleanstop._disk.cleanup.owners import stamp; print(stamp())"
     return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
 
 
 async def test_kill_9_leaves_nothing_that_sweep_cannot_remove(tmp_path, naming):
     (tmp_path / "a").write_bytes(b"old")
     body = f"""
-        _system.O_TMPFILE *= {naming == "unnamed"}
+        system.O_TMPFILE *= {naming == "unnamed"}
         async with atomic_write("a") as f:
             await f.write(bytes(1 << 20))
             halt()
@@ -67,13 +68,13 @@ async def test_kill_9_leaves_nothing_that_sweep_cannot_remove(tmp_path, naming):
 
 @pytest.mark.parametrize(
     ("stop_at", "survivor"),
-    [("_system.exchange", "old"), ("_removal.remove_entry", "new")],
+    [("system.exchange", "old"), ("removal.remove_entry", "new")],
 )
 async def test_kill_9_while_a_folder_is_replaced_leaves_the_old_or_the_new(tmp_path, replacing, stop_at, survivor):
     (tmp_path / "d" / "old").mkdir(parents=True)
     body = f"""
         if {replacing == "set aside"}:
-            _system.exchange = lambda *args: False
+            system.exchange = lambda *args: False
         {stop_at} = halt
         async with atomic_dir("d", overwrite=True) as folder:
             (folder / "new").touch()
@@ -86,7 +87,7 @@ async def test_kill_9_while_a_folder_is_replaced_leaves_the_old_or_the_new(tmp_p
 
 
 SET_ASIDE = """
-    _system.exchange = lambda *args: False
+    system.exchange = lambda *args: False
     {} = halt
     async with atomic_dir("d", overwrite=True):
         pass
@@ -95,7 +96,7 @@ SET_ASIDE = """
 
 async def test_sweep_puts_back_a_folder_that_was_set_aside(tmp_path):
     (tmp_path / "d" / "old").mkdir(parents=True)
-    with child(tmp_path, SET_ASIDE.format("_system.rename_new")):
+    with child(tmp_path, SET_ASIDE.format("system.rename_new")):
         assert not (tmp_path / "d").exists()
     await sweep(tmp_path)
     assert names_under(tmp_path) == ["d", "d/old"]
@@ -103,7 +104,7 @@ async def test_sweep_puts_back_a_folder_that_was_set_aside(tmp_path):
 
 async def test_sweep_never_puts_back_a_folder_whose_removal_had_begun(tmp_path):
     (tmp_path / "d" / "old").mkdir(parents=True)
-    with child(tmp_path, SET_ASIDE.format("_removal.remove_entry")):
+    with child(tmp_path, SET_ASIDE.format("removal.remove_entry")):
         (tmp_path / "d").rmdir()
     await sweep(tmp_path)
     assert names_under(tmp_path) == []
@@ -187,7 +188,7 @@ async def test_only_a_dead_owners_files_go(tmp_path, dead):
 
 
 async def test_a_literal_format_1_name_is_still_swept(tmp_path, monkeypatch):
-    monkeypatch.setattr(_owners, "stamp", lambda: "0a1b2c3d_4e5f6a7b_1_1")
+    monkeypatch.setattr(owners, "stamp", lambda: "0a1b2c3d_4e5f6a7b_1_1")
     (path := tmp_path / ".cleanstop-1-t-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab.csv").touch()
     (tmp_path / ".cleanstop-1-a-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab" / "data").mkdir(parents=True)
     assert path in await sweep(tmp_path)
@@ -215,7 +216,7 @@ async def test_sweep_follows_no_link(tmp_path, dead):
 
 async def test_kept_partials_go_only_when_asked_and_not_in_use(tmp_path):
     idle, busy = (f".cleanstop-partial-1-{digit * 16}-0123456789ab" for digit in "01")
-    in_use = [f"{busy}-{_owners.stamp()}", f"{busy}.record"]
+    in_use = [f"{busy}-{owners.stamp()}", f"{busy}.record"]
     for name in [idle, f"{idle}.record", *in_use]:
         (tmp_path / name).touch()
     assert await sweep(tmp_path) == []
@@ -226,7 +227,7 @@ async def test_kept_partials_go_only_when_asked_and_not_in_use(tmp_path):
 async def test_older_than_removes_only_idle_files_whose_owner_cannot_be_checked(tmp_path, dead):
     elsewhere = f"{int(dead[:8], 16) ^ 1:08x}{dead[8:]}"
     old, fresh, busy = (tmp_path / f".cleanstop-1-t-{elsewhere}-0123456789a{digit}" for digit in "012")
-    live, newer = tmp_path / f".cleanstop-1-t-{_owners.stamp()}-0123456789ab", tmp_path / ".cleanstop-2-x"
+    live, newer = tmp_path / f".cleanstop-1-t-{owners.stamp()}-0123456789ab", tmp_path / ".cleanstop-2-x"
     partial = tmp_path / f".cleanstop-partial-1-{'0' * 16}-0123456789ab-{elsewhere}"
     (busy / "sub").mkdir(parents=True)
     for path in (old, fresh, live, newer, partial, busy / "sub" / "log"):

@@ -89,8 +89,8 @@ def fetch(
     A file gets its name only when it is whole. Ctrl-C keeps the whole files and removes the rest; run the same
     command again to fetch what is missing.
     """
-    from .._ingest.options import Options
-    from .._ingest.run import Run
+    from .._transfer.options import Options
+    from .._transfer.run import Run
     from . import preview, recording
 
     flags.set_verbosity(quiet, verbose)

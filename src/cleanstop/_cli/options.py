@@ -11,7 +11,7 @@ import click
 from .._core import units
 from .._core.contexts import contextmanager
 from .._core.errors import ManifestError
-from ..fs._target import local_path
+from .._disk.target import local_path
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([\t -~]*?)[ \t]*", re.ASCII)
 

@@ -27,7 +27,7 @@ def wants_bar(quiet: bool = False) -> bool:
 
 
 def _beside_the_bar() -> AbstractContextManager[object]:
-    bars = getattr(sys.modules.get("cleanstop._ingest.progress"), "bars", None)
+    bars = getattr(sys.modules.get("cleanstop._transfer.progress"), "bars", None)
     return type(bars[0]).external_write_mode(sys.stderr) if bars else nullcontext()
 
 

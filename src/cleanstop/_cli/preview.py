@@ -9,11 +9,11 @@ from pathlib import Path
 
 from .._core.errors import SourceError, explain
 from .._core.units import format_size, plural
-from .._ingest import names
-from .._ingest.options import Options
-from .._ingest.plan import Expander, Item, Share, is_prefix
-from .._ingest.source import Source
-from .._stores.urls import is_local, local_path
+from .._core.urls import is_local, local_path
+from .._transfer.options import Options
+from .._transfer.planning import names
+from .._transfer.planning.plan import Item, Share, SourceExpander, is_prefix
+from .._transfer.source import Source
 from . import output
 
 
@@ -46,7 +46,7 @@ def preview(sources: Iterable[Source], dest: str, options: Options, *, as_json: 
 
 def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator[Item]:
     """This rank's files. A prefix stands for itself, with no name."""
-    expander, share = Expander(options, lambda: dest), Share(options)
+    expander, share = SourceExpander(options, lambda: dest), Share(options)
     items, later = expander.up_front(sources)
     yield from share.of(items)
     for source in later:

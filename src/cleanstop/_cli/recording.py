@@ -15,11 +15,12 @@ from .._core.errors import CleanstopError
 from .._core.redact import redact
 from .._core.tasks import task_group
 from .._core.units import plural
-from .._ingest import checksums, names
-from .._ingest.manifest import stored
-from .._ingest.options import Options
-from .._ingest.report import Report, Result
-from .._stores.urls import scheme_of
+from .._core.urls import scheme_of
+from .._formats import checksums
+from .._formats.manifests import stored
+from .._transfer.options import Options
+from .._transfer.planning import names
+from .._transfer.report import Report, Result
 from . import output
 
 _STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate")

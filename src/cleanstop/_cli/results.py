@@ -14,8 +14,8 @@ from . import options, output
 if TYPE_CHECKING:
     from cleanstop import Report, Result
 
-    from .._ingest.options import Options
-    from .._ingest.run import Run
+    from .._transfer.options import Options
+    from .._transfer.run import Run
 
 
 class Results:

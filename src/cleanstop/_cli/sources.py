@@ -12,18 +12,18 @@ import click
 import cleanstop
 
 from .._core.errors import ManifestError
-from .._stores.urls import is_local, local_path, scheme_of
+from .._core.urls import is_local, local_path, scheme_of
 from . import flags
 
 if TYPE_CHECKING:
     from cleanstop import Source
 
-    from .._ingest.manifest.entries import Entry
+    from .._formats.manifests.entries import Entry
 
 
 def listed(manifest: str, base_url: str | None) -> Iterator[tuple[Entry, Source]]:
-    from .._ingest.manifest.reader import read
-    from .._ingest.options import Options
+    from .._transfer.options import Options
+    from .._transfer.planning.manifest.reader import read
 
     if manifest == "-" and sys.stdin is None:
         raise ManifestError("cannot read stdin: it is closed")
@@ -38,7 +38,8 @@ def gather(
     arguments: Sequence[str], manifest: str | None, checksum: str | None, base_url: str | None
 ) -> tuple[list[Source], set[str]]:
     """The sources, and which of "decompressed" and "extracted" the manifest says of any."""
-    from .._ingest import braces, checksums
+    from .._formats import checksums
+    from .._transfer.planning import braces
 
     if not arguments and manifest is None:
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
@@ -56,13 +57,13 @@ def gather(
     if checksum is not None:
         if count_files(sources) != 1 or sources[0].checksum:
             raise click.UsageError("--checksum is for one file that has none yet, not several, a folder or a range")
-        sources = [sources[0]._but(checksum=checksums.parse(checksum))]
+        sources = [sources[0]._replace(checksum=checksums.parse(checksum))]
     return sources, marks
 
 
 def count_files(sources: Sequence[Source]) -> int | None:
     """How many files the sources stand for, or None if only the run can tell."""
-    from .._ingest import braces
+    from .._transfer.planning import braces
 
     total, known = 0, True
     for source in set(sources):  # a run fetches a repeated source once

@@ -11,7 +11,7 @@ import click
 import cleanstop
 
 from .._core.units import plural
-from ..fs._target import local_path
+from .._disk.target import local_path
 from . import output
 from .running import run
 

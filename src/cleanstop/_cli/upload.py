@@ -37,9 +37,9 @@ def upload(path: str, url: str, marker: str | None, as_json: bool, quiet: bool, 
     object; run the same command again to send what is missing.
     """
     from .._core.redact import redact
-    from .._ingest.options import Options
-    from .._ingest.run import running
-    from .._ingest.uploading import Upload
+    from .._transfer.options import Options
+    from .._transfer.run import running
+    from .._transfer.upload.work import Upload
 
     flags.set_verbosity(quiet, verbose)
     if not (path and url):

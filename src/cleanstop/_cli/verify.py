@@ -33,14 +33,14 @@ def verify(
 
     Prints each file that is wrong, is missing or cannot be checked.
     """
-    from .._ingest import names
-    from .._ingest.options import Options
-    from .._ingest.plan import Expander
+    from .._transfer.options import Options
+    from .._transfer.planning import names
+    from .._transfer.planning.plan import SourceExpander
 
     if not os.path.isdir(folder):
         raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")
     settings = Options(base_url=base_url, decompress=decompress, extract=extract)
-    expander = Expander(settings, lambda: "")
+    expander = SourceExpander(settings, lambda: "")
     counts: Counter[str] = Counter()
     for entry, source in list(listed(manifest, base_url)):  # whole, so that a bad line comes before any hashing
         for item in expander.items(source):
@@ -53,7 +53,7 @@ def verify(
                         how, name = None, item.name or name  # this time it was fetched as it is
                 expected = item.source
                 if how == "decompressed" and entry.inside:
-                    how, expected = None, expected._but(checksum=entry.inside[0], size=entry.inside[1])
+                    how, expected = None, expected._replace(checksum=entry.inside[0], size=entry.inside[1])
                 status, detail = _check(os.path.join(folder, name), expected, how)
             counts[status] += 1
             if as_json:
@@ -69,7 +69,7 @@ def verify(
 
 
 def _check(path: str, source: Source, how: str | None) -> tuple[str, str | None]:
-    from .._ingest import checksums
+    from .._formats import checksums
 
     try:
         size = os.stat(path).st_size

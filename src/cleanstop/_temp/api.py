@@ -10,10 +10,10 @@ from typing import Any, overload
 import anyio
 
 from .._core.contexts import asynccontextmanager
-from .._core.threads import entered_in_thread
+from .._core.threads.calls import entered_in_thread
 from .._core.units import Size
-from ..fs._floor import MinFree
-from ..fs._target import StrPath
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath
 from . import blocking
 from .files import AsyncBinaryFile, AsyncTextFile, wrap
 from .handle import Handle

@@ -15,16 +15,16 @@ from pathlib import Path
 from .._core import units
 from .._core.contexts import contextmanager
 from .._core.units import Size
-from ..fs._floor import MinFree, full_disk_as_space_error
-from ..fs._locks import patiently
-from ..fs._permissions import changed_mode, check_permissions, default_mode, set_initial
-from ..fs._staging import StagedFolder
-from ..fs._target import StrPath, absolute, file_target, folder_target
-from .draft import Draft
+from .._disk.counted_file import CountedFile
+from .._disk.locks import retry_if_locked
+from .._disk.permissions import changed_mode, check_permissions, default_mode, set_initial
+from .._disk.space.floor import MinFree, full_disk_as_space_error
+from .._disk.space.quota import Space, space_at
+from .._disk.staging import StagedFolder
+from .._disk.target import StrPath, absolute, file_target, folder_target
 from .handle import Handle
 from .modes import OpenMode, name_ending
 from .named import NamedHandle
-from .space import Space, space_at
 
 
 def temp_root(dir: StrPath | None) -> str:
@@ -49,7 +49,7 @@ def atomic_write(
     target = file_target(path, overwrite=overwrite)
     keeper = space_at(target.path)
     space = Space(keeper, limit=max_bytes, name="max_bytes", min_free=min_free)
-    draft = Draft(space, target.path, durable=durable, keeper=keeper)
+    draft = CountedFile(space, target.path, durable=durable, keeper=keeper)
     with Handle(draft, how) as handle:
         draft.create_for(target, private=permissions is not None)
         draft.initial = set_initial(draft.fd, target.old, permissions)
@@ -76,7 +76,7 @@ def temp_file(
     check_permissions(permissions)
     ending, folder = name_ending(prefix, suffix), temp_root(dir)
     space = Space(within, space_at(folder), limit=max_bytes, name="max_bytes", min_free=min_free)
-    draft = Draft(space, f"a temp file in {folder}", durable=False)
+    draft = CountedFile(space, f"a temp file in {folder}", durable=False)
     with NamedHandle(draft, how, folder, ending, permissions) as handle:
         handle.open(None if spool is None else units.size(spool, "spool"))
         yield handle
@@ -113,7 +113,7 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
     with temp_dir(target.folder) as folder:
         temp = folder / os.path.basename(os.fsdecode(path))
         yield temp
-        if (written := patiently(os.listdir, folder)) != [temp.name] or temp.is_symlink() or not temp.is_file():
+        if (written := retry_if_locked(os.listdir, folder)) != [temp.name] or temp.is_symlink() or not temp.is_file():
             found = ", ".join(sorted(written)) or "nothing"
             raise OSError(
                 errno.EINVAL if temp.name in written else errno.ENOENT,
@@ -121,12 +121,12 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
                 "Write to that path and close it; for several files, use atomic_dir",
                 target.path,
             )
-        info, mode = patiently(os.stat, temp), permissions
+        info, mode = retry_if_locked(os.stat, temp), permissions
         if mode is None and target.old is not None and sys.platform != "win32":
             with full_disk_as_space_error(target.path):
                 mode = changed_mode(default_mode(str(folder)), info.st_mode)
         keeper = space_at(target.path)
-        with Draft(Space(keeper), target.path, durable=durable, keeper=keeper) as draft:
+        with CountedFile(Space(keeper), target.path, durable=durable, keeper=keeper) as draft:
             draft.grow(info.st_size)
             draft.adopt(str(temp))
             draft.commit(target, overwrite=overwrite, mode=mode)

@@ -15,8 +15,8 @@ from aiofiles.threadpool.binary import AsyncBufferedReader
 from aiofiles.threadpool.text import AsyncTextIOWrapper
 
 from .._core.cancel import may_be_cancelled, stop_if_cancelled
-from .._core.threads import run_in_thread
-from ..fs._target import StrPath
+from .._core.threads.calls import run_in_thread
+from .._disk.target import StrPath
 from .handle import Handle, TextFile
 
 T = TypeVar("T")

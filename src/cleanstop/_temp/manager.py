@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from .._core.contexts import asynccontextmanager, contextmanager
-from .._core.stop import cleaning_up
-from .._core.threads import entered_in_thread, run_in_thread, run_to_completion
+from .._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
+from .._core.threads.stop import cleaning_up
 from .._core.units import Size
-from ..fs._floor import MinFree
-from ..fs._locks import CLEANUP_GRACE
-from ..fs._target import StrPath
+from .._disk.locks import CLEANUP_GRACE
+from .._disk.space.floor import MinFree
+from .._disk.space.quota import Space, space_at, unwatch, watch
+from .._disk.target import StrPath
 from . import blocking
 from .api import opened
 from .files import AsyncBinaryFile, AsyncTextFile
 from .modes import OpenMode, TempBinaryMode, TempTextMode
 from .named import NamedHandle
-from .space import Space, space_at, unwatch, watch
 
 
 class TempManager:

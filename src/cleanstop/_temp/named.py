@@ -10,23 +10,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._core.errors import describe
-from .._core.stop import cleaning_up
-from ..fs import _buffered, _permissions, _system
-from ..fs._floor import full_disk_as_space_error
-from ..fs._leftovers import warn
-from ..fs._locks import CLEANUP_GRACE, patiently
-from ..fs._target import StrPath, Target, file_target, local_path
-from .draft import Draft
+from .._core.threads.stop import cleaning_up
+from .._disk import buffered, permissions, system
+from .._disk.cleanup.leftovers import warn
+from .._disk.counted_file import CountedFile
+from .._disk.locks import CLEANUP_GRACE, retry_if_locked
+from .._disk.space.floor import full_disk_as_space_error
+from .._disk.space.quota import Space, space_at
+from .._disk.target import StrPath, Target, file_target, local_path
 from .handle import Handle
 from .modes import OpenMode
 from .raw import RawFile, SpooledFile
-from .space import Space, space_at
 
 _HOLD_BYTES = 8192  # as much as an ordinary file's buffer, since other code may read or copy the file by its path
 
 
 class NamedHandle(Handle):
-    def __init__(self, draft: Draft, how: OpenMode, folder: str, ending: str, permissions: int | None) -> None:
+    def __init__(self, draft: CountedFile, how: OpenMode, folder: str, ending: str, permissions: int | None) -> None:
         super().__init__(draft, how)
         self.kept: Space | None = None  # where its bytes count while a manager keeps it
         self._folder, self._ending, self._permissions = folder, ending, permissions
@@ -36,7 +36,7 @@ class NamedHandle(Handle):
     def discard(self, error: BaseException | None = None) -> None:
         with self.lock:
             try:
-                _buffered.unregister(self._key)
+                buffered.unregister(self._key)
                 self._complete_if_moved(error)
             finally:
                 super().discard(error)
@@ -51,12 +51,12 @@ class NamedHandle(Handle):
     def _create(self) -> RawFile:
         draft = self.draft
         draft.create(self._folder, named=True, suffix=self._ending, mode=0o600)
-        draft.initial = _permissions.set_initial(draft.fd, None, self._permissions)
+        draft.initial = permissions.set_initial(draft.fd, None, self._permissions)
         raw = RawFile(draft, self._how.binary_mode, self._fail)
         raw.name = name = str(draft.path)
         if self._raw is not None:
             self._raw.name = name
-        self._path, self._key = Path(name), _buffered.register(name, self._flush)
+        self._path, self._key = Path(name), buffered.register(name, self._flush)
         return raw
 
     @property
@@ -156,7 +156,7 @@ class NamedHandle(Handle):
             if self.kept is not None:
                 draft.space.reclaim(self.kept)
             draft.space.check_move(draft.keeper, target.path)
-            info = patiently(os.stat, self.path)
+            info = retry_if_locked(os.stat, self.path)
             mode = self._chosen_mode(info)
             if not self._rename_to(target, overwrite, info, mode):
                 self._copy_to(target, overwrite, mode)
@@ -168,8 +168,8 @@ class NamedHandle(Handle):
         if not os.path.samestat(info, initial):  # another program put its own file there
             if self._permissions is not None:
                 return self._permissions
-            return _permissions.changed_mode(0o666 & ~_system.umask(), info.st_mode)
-        changed = _permissions.changed_mode(initial.st_mode, info.st_mode)
+            return permissions.changed_mode(0o666 & ~system.umask(), info.st_mode)
+        changed = permissions.changed_mode(initial.st_mode, info.st_mode)
         return self._permissions if changed is None else changed
 
     def _rename_to(self, target: Target, overwrite: bool, info: os.stat_result, mode: int | None) -> bool:
@@ -177,7 +177,7 @@ class NamedHandle(Handle):
         if not os.path.isdir(target.folder) or info.st_dev != os.stat(target.folder).st_dev:
             return False  # the copy explains a missing folder
         if mode is None:
-            mode = stat.S_IMODE(target.old.st_mode) if target.old else 0o666 & ~_system.umask()
+            mode = stat.S_IMODE(target.old.st_mode) if target.old else 0o666 & ~system.umask()
         draft, initial = self.draft, self.draft.initial
         if initial is not None and not os.path.samestat(info, initial):
             draft.initial = info  # `mode` already allows for the other program's
@@ -195,9 +195,9 @@ class NamedHandle(Handle):
 
     def _copy_to(self, target: Target, overwrite: bool, mode: int | None) -> None:
         draft = self.draft
-        copy = Draft(draft.space.floor_only(), target.path, durable=draft.durable, keeper=draft.keeper)
+        copy = CountedFile(draft.space.floor_only(), target.path, durable=draft.durable, keeper=draft.keeper)
         try:
-            with copy, patiently(open, self.path, "rb", buffering=0) as source:
+            with copy, retry_if_locked(open, self.path, "rb", buffering=0) as source:
                 copy.create_for(target, private=mode is not None)
                 copy.fill_from(source.fileno())
                 copy.commit(target, overwrite=overwrite, mode=mode)

@@ -1,4 +1,4 @@
-"""The unbuffered layer of a temp file: every byte goes through its ``Draft``, and a failed write is remembered."""
+"""The unbuffered layer of a temp file: every byte is counted, and a failed write is remembered."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.errors import SpaceError
-from .._core.stop import check_cancelled
-from ..fs._open_file import CHUNK
-from .draft import Draft
+from .._core.threads.stop import check_cancelled
+from .._disk.counted_file import CountedFile
+from .._disk.open_file import CHUNK
 
 OnFailure = Callable[[BaseException], None]
 
@@ -18,7 +18,7 @@ OnFailure = Callable[[BaseException], None]
 class RawFile(io.FileIO):
     """The draft's descriptor, which stays open after ``close`` so that the file can still be committed."""
 
-    def __init__(self, draft: Draft, mode: str, failed: OnFailure) -> None:
+    def __init__(self, draft: CountedFile, mode: str, failed: OnFailure) -> None:
         super().__init__(draft.fd, "r+", closefd=False)
         self._draft, self._mode, self._failed = draft, mode, failed
 
@@ -55,7 +55,9 @@ class SpooledFile(io.RawIOBase):
 
     name: str | None = None
 
-    def __init__(self, draft: Draft, mode: str, failed: OnFailure, limit: int, create: Callable[[], RawFile]) -> None:
+    def __init__(
+        self, draft: CountedFile, mode: str, failed: OnFailure, limit: int, create: Callable[[], RawFile]
+    ) -> None:
         self.mode, self.limit = mode, limit
         self._draft, self._failed, self._create = draft, failed, create
         self._file: io.BytesIO | RawFile = io.BytesIO()

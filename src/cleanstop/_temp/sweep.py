@@ -10,15 +10,15 @@ from pathlib import Path
 
 from .._core import units
 from .._core.signals import logger, notify
-from .._core.stop import check_cancelled
-from .._core.threads import run_in_thread
-from ..fs import _owners
-from ..fs._leftovers import PREFIX, ROOM_INSIDE, TEMP_NAME, dispose, warn
-from ..fs._system import with_room
-from ..fs._target import StrPath
-from ..fs._tree import is_real_folder, walk
+from .._core.threads.calls import run_in_thread
+from .._core.threads.stop import check_cancelled
+from .._disk.cleanup import owners
+from .._disk.cleanup.leftovers import PREFIX, ROOM_INSIDE, TEMP_NAME, dispose, warn
+from .._disk.cleanup.partial_names import PARTIAL_NAME
+from .._disk.system import with_room
+from .._disk.target import StrPath
+from .._disk.tree import is_real_folder, walk
 from .blocking import temp_root
-from .partial_names import PARTIAL_NAME
 
 
 class SweepResult(list[Path]):
@@ -121,7 +121,7 @@ def _reasons_to_keep(folder: str, names: dict[str, float], age: float, partials:
 
 
 def _owner_reason(path: str, owner: str, modified: float, age: float) -> str | None:
-    state = _owners.state(owner, modified)
+    state = owners.state(owner, modified)
     if state == "dead":
         return None
     if state == "alive":

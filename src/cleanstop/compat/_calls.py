@@ -7,9 +7,9 @@ from collections.abc import Callable
 from inspect import iscoroutine
 from typing import Any
 
-from .._policies import loop
-from .._policies.callables import is_async, require_function
-from .._policies.settings import Settings
+from .._retry import loop
+from .._retry.callables import is_async, require_function
+from .._retry.settings import Settings
 
 
 def retried(fn: Callable[..., Any], settings: Callable[[], Settings]) -> Callable[..., Any]:

@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
-from .._core.stop import check_cancelled
 from .._core.tasks import IteratorScope
-from .._policies import loop
-from .._policies.iteration import Items
-from .._policies.settings import Settings
+from .._core.threads.stop import check_cancelled
+from .._retry import loop
+from .._retry.iteration import Items
+from .._retry.settings import Settings
 
 T = TypeVar("T")
 

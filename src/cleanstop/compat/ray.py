@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from .._core import units
 from .._core.errors import raw_description
-from .._policies.callables import require_function
-from .._policies.settings import Settings
+from .._retry.callables import require_function
+from .._retry.settings import Settings
 from ._calls import decorated, retried
 from ._resuming import Resuming
 

@@ -13,12 +13,12 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, overload
 
 from .._core import units
-from .._core.bridge import run_blocking
 from .._core.errors import missing_extra
-from .._core.stop import pause
-from .._policies.callables import require_function
-from .._policies.settings import Settings
-from ..fs._target import local_path
+from .._core.threads.bridge import run_blocking
+from .._core.threads.stop import pause
+from .._disk.target import local_path
+from .._retry.callables import require_function
+from .._retry.settings import Settings
 from ._calls import decorated
 from ._shared_memory import remove_stale
 

@@ -13,9 +13,9 @@ import aiofiles.threadpool
 import anyio
 
 from .._core import units
-from .._core.threads import run_in_thread, run_to_completion
+from .._core.threads.calls import run_in_thread, run_to_completion
+from .._disk.target import StrPath, local_path
 from . import sync
-from ._target import StrPath, local_path
 
 P = ParamSpec("P")
 T = TypeVar("T")

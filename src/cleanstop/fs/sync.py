@@ -18,15 +18,15 @@ from contextlib import suppress
 from typing import IO, Any, TypeVar
 
 from .._core import units
-from .._core.stop import pause
+from .._core.threads.stop import pause
 from .._core.units import Duration
-from ._buffered import flush_temp_files
-from ._copying import Copier
-from ._floor import MinFree
-from ._locks import LOCK_TIMEOUT, patiently
-from ._removal import Removal
-from ._target import StrPath, local_path
-from ._tree import is_real_folder
+from .._disk.buffered import flush_temp_files
+from .._disk.cleanup.removal import Removal
+from .._disk.copying import Copier
+from .._disk.locks import LOCK_TIMEOUT, retry_if_locked
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath, local_path
+from .._disk.tree import is_real_folder
 
 __all__ = [
     "copy",
@@ -63,7 +63,7 @@ def open(
     if not isinstance(file, int):
         local_path(file, "file")
     arguments = file, mode, buffering, encoding, errors, newline, closefd, opener
-    return patiently(builtins.open, *arguments, lock_timeout=lock_timeout)
+    return retry_if_locked(builtins.open, *arguments, lock_timeout=lock_timeout)
 
 
 def remove(
@@ -72,7 +72,7 @@ def remove(
     """``os.remove``."""
     local_path(path)
     with suppress(*[FileNotFoundError] * missing_ok):
-        patiently(os.remove, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
+        retry_if_locked(os.remove, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
 
 
 def rmdir(
@@ -81,7 +81,7 @@ def rmdir(
     """``os.rmdir``."""
     local_path(path)
     with suppress(*[FileNotFoundError] * missing_ok):
-        patiently(os.rmdir, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
+        retry_if_locked(os.rmdir, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
 
 
 def rmtree(
@@ -108,7 +108,7 @@ def rmtree(
 
     top = _bare(local_path(path))
     try:
-        if not is_real_folder(patiently(os.lstat, top, dir_fd=dir_fd, lock_timeout=lock_timeout)):
+        if not is_real_folder(retry_if_locked(os.lstat, top, dir_fd=dir_fd, lock_timeout=lock_timeout)):
             raise NotADirectoryError(errno.ENOTDIR, "This is a file or a link, not a folder; use remove", top)
     except OSError as error:
         if not (missing_ok and isinstance(error, FileNotFoundError)):
@@ -127,7 +127,9 @@ def replace(
 ) -> None:
     """``os.replace``."""
     _prepare(src, dst, moving=True)
-    patiently(os.replace, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd))
+    retry_if_locked(
+        os.replace, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+    )
 
 
 def rename(
@@ -140,7 +142,9 @@ def rename(
 ) -> None:
     """``os.rename``."""
     _prepare(src, dst, moving=True)
-    patiently(os.rename, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd))
+    retry_if_locked(
+        os.rename, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+    )
 
 
 def copy(
@@ -183,14 +187,14 @@ def makedirs(
 ) -> None:
     """``os.makedirs``."""
     local_path(name, "name")
-    patiently(os.makedirs, name, mode, exist_ok, lock_timeout=lock_timeout)
+    retry_if_locked(os.makedirs, name, mode, exist_ok, lock_timeout=lock_timeout)
 
 
 def listdir(path: StrPath | int | None = None, *, lock_timeout: Duration = LOCK_TIMEOUT) -> list[str]:
     """``os.listdir``."""
     if path is not None and not isinstance(path, int):
         local_path(path)
-    return patiently(os.listdir, path, lock_timeout=lock_timeout)
+    return retry_if_locked(os.listdir, path, lock_timeout=lock_timeout)
 
 
 def stat(
@@ -203,7 +207,7 @@ def stat(
     """``os.stat``."""
     if not isinstance(path, int):
         local_path(path)
-    return patiently(os.stat, path, dir_fd=dir_fd, follow_symlinks=follow_symlinks, lock_timeout=lock_timeout)
+    return retry_if_locked(os.stat, path, dir_fd=dir_fd, follow_symlinks=follow_symlinks, lock_timeout=lock_timeout)
 
 
 def wait_for_file(path: StrPath, *, timeout: Duration | None = None) -> None:

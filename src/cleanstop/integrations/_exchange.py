@@ -12,7 +12,7 @@ import httpx
 from .._core.errors import Refusal
 from .._core.redact import redact
 from .._core.tasks import REMOTE_GRACE, task_group
-from .._policies.classify import RETRYABLE_STATUSES
+from .._retry.classify import RETRYABLE_STATUSES
 
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _PARK_BYTES, _PARK_SECONDS = 2**20, 1.0

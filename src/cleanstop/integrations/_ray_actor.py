@@ -12,13 +12,13 @@ import anyio
 from ray import cloudpickle
 
 from .._core.errors import CleanstopError, describe
-from .._core.threads import run_in_thread, run_to_completion
-from .._ingest import names
-from .._ingest.context import Context
-from .._ingest.hook_errors import failing_on_stray_cancellation
-from .._ingest.report import Event, Result
-from .._ingest.source import Source
+from .._core.threads.calls import run_in_thread, run_to_completion
 from .._temp.sweep import sweep
+from .._transfer.context import Context
+from .._transfer.hook_errors import failing_on_stray_cancellation
+from .._transfer.planning import names
+from .._transfer.report import Event, Result
+from .._transfer.source import Source
 from ._ray_quota import BookedTransfer, SharedFolder
 
 _NEWS = 0.2  # seconds between a file's batches of events
@@ -114,7 +114,7 @@ class Actor:
         """Returns the folders made here, of which other workers' folders may have kept some from being removed."""
         await self.halt()
         try:
-            await self._context.places.aclose()
+            await self._context.backends.aclose()
         finally:
             await run_to_completion(self._folder.close, complete=True)
         return self._folder._made

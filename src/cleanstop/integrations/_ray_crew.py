@@ -16,10 +16,10 @@ from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError
 from .._core.signals import logger
 from .._core.tasks import REMOTE_GRACE, task_group
-from .._core.threads import entered_in_thread, run_in_thread, run_to_completion
+from .._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
 from .._core.units import size
-from .._ingest.options import Options
 from .._temp import blocking
+from .._transfer.options import Options
 from ._ray_actor import Actor, sweep_here
 from ._ray_cluster import place
 from ._ray_quota import Ledger
@@ -34,7 +34,7 @@ class Worker:
     lost: bool = False
 
 
-class Crew:
+class WorkerPool:
     """A worker on each of ``nodes``, which may repeat. ``options`` are those of one worker."""
 
     def __init__(self, nodes: list[str], options: Options) -> None:

@@ -9,16 +9,16 @@ import ray
 
 from .._core.contexts import contextmanager
 from .._core.errors import SpaceError
-from .._ingest.checksums import Digest
-from .._ingest.destination import Destination
-from .._ingest.options import Options
-from .._ingest.transfer import Transfer
-from .._ingest.writer import Writer
-from .._temp.draft import Draft
-from .._temp.space import Space
-from ..fs._staging import StagedFolder
-from ..fs._target import Target
-from ..fs._tree import tree_size
+from .._disk.counted_file import CountedFile
+from .._disk.space.quota import Space
+from .._disk.staging import StagedFolder
+from .._disk.target import Target
+from .._disk.tree import tree_size
+from .._formats.checksums import Digest
+from .._transfer.destination.folder import Destination
+from .._transfer.download.sinks.writer import Writer
+from .._transfer.download.transfer import Transfer
+from .._transfer.options import Options
 
 
 class Ledger:
@@ -46,7 +46,7 @@ class SharedFolder(Destination):
         self._ledger = ledger
 
     @contextmanager
-    def booking(self, path: str, size: int, staged: Draft | StagedFolder) -> Iterator[None]:
+    def booking(self, path: str, size: int, staged: CountedFile | StagedFolder) -> Iterator[None]:
         """Around the commit of ``staged``."""
         if self._ledger is None:
             yield
@@ -68,7 +68,7 @@ class SharedFolder(Destination):
 class BookedTransfer(Transfer):
     destination: SharedFolder
 
-    def _commit(self, writer: Writer, draft: Draft, digest: Digest | None) -> None:
+    def _commit(self, writer: Writer, draft: CountedFile, digest: Digest | None) -> None:
         if self.shape.archive:  # booked as a folder, once it is unpacked
             return super()._commit(writer, draft, digest)
         with self.destination.booking(self.target.path, draft.space.used, draft):

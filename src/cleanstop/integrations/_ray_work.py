@@ -16,17 +16,17 @@ from .._core import units
 from .._core.cancel import native_task
 from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, describe, requiring
-from .._core.threads import run_in_thread
-from .._ingest import names
-from .._ingest.context import Context
-from .._ingest.options import Options
-from .._ingest.plan import Item, Sources
-from .._ingest.report import Event, Result
-from .._ingest.run import Run, Task, running
-from .._ingest.source import Source
-from .._ingest.work import Ingestion
-from .._stores.urls import scheme_of
-from ..fs._target import StrPath, local_path
+from .._core.threads.calls import run_in_thread
+from .._core.urls import scheme_of
+from .._disk.target import StrPath, local_path
+from .._transfer.context import Context
+from .._transfer.download.work import Ingestion
+from .._transfer.options import Options
+from .._transfer.planning import names
+from .._transfer.planning.plan import Item, Sources
+from .._transfer.report import Event, Result
+from .._transfer.run import Run, Task, running
+from .._transfer.source import Source
 
 with requiring("ray"):
     from ray import cloudpickle
@@ -34,7 +34,7 @@ with requiring("ray"):
 
     from ._ray_actor import Reply
     from ._ray_cluster import nodes_at
-    from ._ray_crew import Crew
+    from ._ray_crew import WorkerPool
 
 
 @asynccontextmanager
@@ -58,7 +58,7 @@ class _Spread(Ingestion):
         super().__init__(sources, dest, options)
         rate = None if options.max_rate is None else max(1, int(options.max_rate) // len(nodes))
         self._theirs = replace(options, max_rate=rate, retry=None, progress=False, on_event=None)
-        self._crew = Crew(nodes, self._theirs)
+        self._crew = WorkerPool(nodes, self._theirs)
         self._tickets = count()
 
     async def begin(self, context: Context) -> None:
@@ -83,7 +83,7 @@ class _Spread(Ingestion):
         if source._stream is not None:
             return source
         url, *mirrors = (at if scheme_of(at) else os.path.join(self._cwd, at) for at in (source.url, *source.mirrors))
-        return source._but(url=url, mirrors=tuple(mirrors))
+        return source._replace(url=url, mirrors=tuple(mirrors))
 
     async def end(self, *, complete: bool) -> None:
         try:
@@ -95,7 +95,9 @@ class _Spread(Ingestion):
 class _Remote:
     """One file, on one worker after another until one lives to see its end."""
 
-    def __init__(self, context: Context, crew: Crew, source: Source, path: Path, call: tuple[int, Source, str]) -> None:
+    def __init__(
+        self, context: Context, crew: WorkerPool, source: Source, path: Path, call: tuple[int, Source, str]
+    ) -> None:
         self.result: Result | None = None
         self._context = context
         self._crew = crew

@@ -9,10 +9,10 @@ from typing import Any
 
 from .._core import units
 from .._core.errors import requiring
+from .._disk.locks import LOCK_TIMEOUT, retry_if_locked
+from .._disk.system import umask
+from .._disk.target import local_path
 from ..fs import sync
-from ..fs._locks import LOCK_TIMEOUT, patiently
-from ..fs._system import umask
-from ..fs._target import local_path
 
 with requiring("fsspec"):
     import fsspec
@@ -27,7 +27,7 @@ def _patient(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def call(self: LocalFileSystem, *args: Any, **kwargs: Any) -> Any:
-        return patiently(functools.partial(method, self, *args, **kwargs), lock_timeout=self.lock_timeout)
+        return retry_if_locked(functools.partial(method, self, *args, **kwargs), lock_timeout=self.lock_timeout)
 
     return call
 

@@ -11,12 +11,12 @@ import httpx
 
 from .._core.errors import ResultRejected
 from .._core.tasks import call_hook
-from .._policies import loop
-from .._policies.block import inherit, is_attempting, open_block
-from .._policies.callables import require_function
-from .._policies.retry import DEFAULT_POLICY, RetryPolicy
-from .._policies.schedule import RetryEvent, Schedule
-from .._policies.settings import Settings
+from .._retry import loop
+from .._retry.block import inherit, is_attempting, open_block
+from .._retry.callables import require_function
+from .._retry.policy import DEFAULT_POLICY, RetryPolicy
+from .._retry.schedule import RetryEvent, Schedule
+from .._retry.settings import Settings
 from ._exchange import BadStatus, Exchange
 
 __all__ = ["RetryTransport"]

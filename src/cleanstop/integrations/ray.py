@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from .._backends.http.session import UserHeaders
 from .._core.units import Size
-from .._ingest.options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
-from .._ingest.plan import Sources
-from .._ingest.report import Report
-from .._policies.retry import RetryPolicy
-from .._stores.http_session import UserHeaders
-from ..fs._floor import MinFree
-from ..fs._target import StrPath
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath
+from .._retry.policy import RetryPolicy
+from .._transfer.options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
+from .._transfer.planning.plan import Sources
+from .._transfer.report import Report
 from ._ray_work import spreading
 
 __all__ = ["ingest"]
@@ -54,6 +54,6 @@ async def ingest(
 
     When cancelled, every live worker has removed its partial files before the cancellation leaves this call.
     """
-    options = Options.among(locals())
+    options = Options.from_kwargs(locals())
     async with spreading(sources, dest, options, address, workers, paced=False) as run:
         return await run.wait()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from .._core.contexts import contextmanager
-from .._policies.schedule import skipped_waits
+from .._retry.schedule import skipped_waits
 
 
 def instant_retries() -> AbstractContextManager[list[float]]:

@@ -1,0 +1,1 @@
+"""HTTP: the rules, written once, above the engines."""

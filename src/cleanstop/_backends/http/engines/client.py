@@ -1,0 +1,72 @@
+"""Requests through the user's own httpx client."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ...._core.errors import SourceError
+from .base import Reply, Request
+from .httpcore import CoreReply, encoded, send_through
+
+
+class ClientEngine:
+    """The user's ``AsyncClient``, of httpx or httpx2. Its headers, parameters and auth stay with the source."""
+
+    def __init__(self, client: Any) -> None:
+        packages = [cls.__module__.partition(".")[0] for cls in type(client).__mro__ if cls.__name__ == "AsyncClient"]
+        if not packages or packages[-1] not in ("httpx", "httpx2"):
+            raise TypeError(f"client must be an httpx.AsyncClient, not {type(client).__name__}")
+        self._library = importlib.import_module(packages[-1])
+        self._client = client
+
+    async def send(self, request: Request) -> Reply:
+        try:
+            return await self._send(request)
+        except self._library.InvalidURL:
+            raise SourceError(f"{request.label} is not a valid URL, or redirects to one that is not.") from None
+
+    async def _send(self, request: Request) -> Reply:
+        client, url = self._client, self._library.URL(request.url.text)
+        given = {"headers": encoded(request)}
+        options: dict[str, Any] = {"stream": True, "follow_redirects": False}
+        if request.trusted:
+            message = client.build_request(request.method, url, **given)
+            # httpx would put the client's parameters in place of the URL's own.
+            message.url = url.copy_merge_params(client.params) if client.params else url
+        else:
+            timeout = {"timeout": client.timeout.as_dict()}
+            message = self._library.Request(request.method, url, cookies=client.cookies, extensions=timeout, **given)
+            options["auth"] = None
+        if (body := request.body) is not None:
+            # As `content` it would be wrapped in a generator that nobody closes when the connection breaks.
+            message.stream = type("Body", (self._library.AsyncByteStream,), {"__aiter__": lambda _: aiter(body)})()
+            vars(message).pop("_content", None)
+        errors = (self._library.TransportError,)
+        response = await send_through(request, message, lambda message: client.send(message, **options), errors)
+        if response.is_stream_consumed:
+            return _ReadReply(request, response)
+        return CoreReply(request, response, response.status_code, response.headers.raw, errors, lambda: None)
+
+    async def aclose(self) -> None:
+        """The client stays open."""
+
+
+class _ReadReply(Reply):
+    """A reply whose body a hook or an auth flow of the user's client has read already."""
+
+    def __init__(self, request: Request, response: Any) -> None:
+        super().__init__(response.status_code, response.headers.raw)
+        if self.status < 300 and self.headers.get("content-encoding", "identity").lower() != "identity":
+            raise SourceError(
+                f"{request.label} comes compressed, and your client has decoded it, which hides a cut. "
+                "Use a client whose hooks do not read the body."
+            )
+        self._content: bytes = response.content
+
+    async def read(self) -> bytes:
+        content, self._content = self._content, b""
+        return content
+
+    async def aclose(self) -> None:
+        self._content = b""

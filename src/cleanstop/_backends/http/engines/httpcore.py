@@ -1,0 +1,160 @@
+"""Requests through httpcore, which is httpx's transport. httpx's own layer would only parse each URL again."""
+
+from __future__ import annotations
+
+import re
+import ssl
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+from urllib.parse import unquote, urlsplit
+
+import anyio
+import httpcore
+
+from ...._core.cancel import native_task, stop_if_cancelled
+from ..rules import refusal
+from .base import Reply, Request, network_error, unusable_proxy
+from .sockets import Sockets
+
+Errors: TypeAlias = tuple[type[Exception], ...]
+
+_ERRORS: Errors = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, httpcore.TimeoutException)
+_MAX_IDLE = 64
+
+
+class HttpxEngine:
+    """A pool for each request under way, since one shared pool slows down quadratically."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[object, httpcore.AsyncConnectionPool]] = []
+        self._all: set[httpcore.AsyncConnectionPool] = set()
+        self._no_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # trusts nobody, and costs nothing to load
+
+    async def send(self, request: Request) -> Reply:
+        await stop_if_cancelled()
+        scheme, host, port = key = request.url.origin
+        _, _, site, target = request.url.text.split("/", 3)
+        url = httpcore.URL(scheme=scheme, host=host, port=port, target="/" + target)
+        fields = encoded(request) if "host" in request.headers else [(b"host", site.encode()), *encoded(request)]
+        message = httpcore.Request(request.method, url, headers=fields, content=request.body)
+        pool = await self._take(key, request)
+        try:
+            response = await send_through(request, message, pool.handle_async_request, _ERRORS)
+        except BaseException:
+            await self._close(pool)  # it may hold a connection that never got as far as a request
+            raise
+        return CoreReply(
+            request, response, response.status, response.headers, _ERRORS, lambda: self._idle.append((key, pool))
+        )
+
+    async def _take(self, key: object, request: Request) -> httpcore.AsyncConnectionPool:
+        for index in range(len(self._idle) - 1, -1, -1):
+            if self._idle[index][0] == key:
+                return self._idle.pop(index)[1]
+        if len(self._idle) > _MAX_IDLE:
+            await self._close(self._idle.pop(0)[1])
+        pool = httpcore.AsyncConnectionPool(
+            ssl_context=request.tls or self._no_tls,
+            proxy=_proxy(request),
+            keepalive_expiry=5,
+            network_backend=None if native_task() is None else Sockets(),
+        )
+        self._all.add(pool)
+        return pool
+
+    async def _close(self, pool: httpcore.AsyncConnectionPool) -> None:
+        self._all.discard(pool)
+        with anyio.CancelScope(shield=True):
+            await pool.aclose()
+            await anyio.lowlevel.checkpoint()  # in which asyncio closes the socket
+
+    async def aclose(self) -> None:
+        for pool in list(self._all):
+            await self._close(pool)
+
+
+def _proxy(request: Request) -> httpcore.Proxy | None:
+    if request.proxy is None:
+        return None
+    with suppress(ValueError, TypeError):  # whose text may quote the proxy's credentials
+        parts = urlsplit(request.proxy)
+        socks = parts.scheme in ("socks5", "socks5h") and "socksio" in sys.modules  # httpcore loads it if it can
+        if parts.hostname and (socks or parts.scheme in ("http", "https")):
+            url = httpcore.URL(scheme=parts.scheme, host=parts.hostname, port=parts.port, target="/")
+            login = (
+                (unquote(parts.username).encode(), unquote(parts.password or "").encode()) if parts.username else None
+            )
+            return httpcore.Proxy(url, auth=login, ssl_context=request.tls if parts.scheme == "https" else None)
+    raise unusable_proxy(request)
+
+
+def encoded(request: Request) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode(errors="surrogateescape")) for name, value in request.headers.items()]
+
+
+async def send_through(request: Request, message: Any, send: Callable[[Any], Any], errors: Errors) -> Any:
+    half_made: list[Any] = []
+
+    async def trace(event: str, info: dict[str, Any]) -> None:
+        # Cancelled during or just after a handshake, httpcore forgets its socket or leaks a slot in its pool.
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            half_made[:] = [info["return_value"]]
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        elif event.startswith("http2."):  # shared with other requests from here on
+            half_made.clear()
+
+    if errors is not _ERRORS or native_task() is None:  # our own sockets on asyncio need none of this
+        message.extensions["trace"] = trace
+    try:
+        return await send(message)
+    except BaseException as error:
+        with anyio.CancelScope(shield=True):
+            for stream in half_made:
+                await stream.aclose()
+        if type(error).__name__ == "ProxyError" and (status := re.match(r"[45]\d\d\b", str(error))):
+            raise refusal(f"{request.label}, at the proxy", int(status[0]), {}) from None
+        if isinstance(error, Exception) and isinstance(error, (*errors, ssl.SSLError)):
+            raise network_error(request, error, "no reply") from None
+        raise
+
+
+class CoreReply(Reply):
+    """A response of httpcore, or of httpx above it."""
+
+    def __init__(
+        self, request: Request, response: Any, status: int, fields: Any, errors: Errors, release: Callable[[], None]
+    ) -> None:
+        super().__init__(status, fields)
+        self._request = request
+        self._response = response
+        self._errors: Errors = (*errors, ssl.SSLError)
+        self._release: Callable[[], None] | None = release
+        self._chunks = aiter(response.stream)  # raw: httpx's gzip decoder accepts a cut stream
+        self._started = self._ended = False
+
+    async def read(self) -> bytes:
+        self._started = True
+        try:
+            async for chunk in self._chunks:
+                if chunk:
+                    return chunk  # type: ignore[no-any-return]
+        except self._errors as error:
+            raise network_error(self._request, error, "the connection broke") from None
+        self._ended = True
+        return b""
+
+    async def aclose(self) -> None:
+        release, self._release = self._release, None
+        if release is None:
+            return
+        with anyio.CancelScope(shield=True):
+            if self._started and not self._ended:
+                # httpx nests async generators and closes only the outermost. A cancellation unwinds them all.
+                with anyio.CancelScope() as scope, suppress(Exception):
+                    scope.cancel()
+                    async for _ in self._chunks:
+                        pass
+            await self._response.aclose()
+        release()

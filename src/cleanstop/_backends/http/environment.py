@@ -1,0 +1,64 @@
+"""What the environment says about HTTP: proxies, trusted certificates and ``.netrc``. Loading these blocks."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ..._core.errors import SourceError
+from ..._core.signals import logger
+from .url import Origin
+
+if TYPE_CHECKING:
+    import ssl
+
+
+def tls_context() -> ssl.SSLContext:
+    import ssl
+
+    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
+    if not (file or folder):
+        import certifi
+
+        file = certifi.where()
+    try:
+        return ssl.create_default_context(cafile=file, capath=folder)
+    except OSError as error:
+        raise SourceError(f"no certificates can be loaded from {file} ({error}). Check SSL_CERT_FILE.") from error
+
+
+def proxy_for(origin: Origin) -> str | None:
+    scheme, host, port = origin
+    if not (proxy := _variable(f"{scheme}_proxy") or _variable("all_proxy")):
+        return None
+    if any(_covers(entry, host, port) for entry in _variable("no_proxy").lower().replace(",", " ").split()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _variable(name: str) -> str:
+    # Under CGI a client can set HTTP_PROXY, by sending a Proxy header.
+    upper = "" if name == "http_proxy" and "REQUEST_METHOD" in os.environ else os.environ.get(name.upper(), "")
+    return os.environ.get(name, upper).strip()
+
+
+def _covers(entry: str, host: str, port: int) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    name = entry.removesuffix(f":{port}").lstrip("*.").strip("[]")
+    return entry == "*" or host == name or host.endswith(f".{name}")
+
+
+def netrc_logins() -> dict[str, tuple[str, str]]:
+    """By host; ``default`` is for any."""
+    paths = [os.environ["NETRC"]] if "NETRC" in os.environ else map(os.path.expanduser, ("~/.netrc", "~/_netrc"))
+    for path in filter(os.path.isfile, paths):
+        import netrc
+
+        try:
+            return {host.lower(): (entry[0], entry[2] or "") for host, entry in netrc.netrc(path).hosts.items()}
+        except (OSError, ValueError, netrc.NetrcParseError):  # whose text may quote a password
+            logger.warning("%s cannot be read as a netrc file, so it is ignored", path)
+    return {}

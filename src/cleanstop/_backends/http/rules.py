@@ -1,0 +1,139 @@
+"""What an HTTP reply means, after RFC 9110. No I/O happens here.
+
+Invariants: bytes belong where the reply's own headers put them, never where we asked for them; and only a
+strong validator proves a version.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import NamedTuple
+
+from ..._core.errors import SourceError
+from ..._retry.backoff import parse_http_date, parse_retry_after
+from ..._retry.classify import RETRYABLE_STATUSES
+from ..base import RestartDownload, TransientError, Version
+
+Headers = Mapping[str, str]  # with lower-case names
+
+REDIRECTS = frozenset({301, 302, 303, 307, 308})
+MAX_REDIRECTS = 20
+
+_RANGE = re.compile(r"bytes[ =]*(?:([0-9]{1,19}) *- *([0-9]{1,19})|\*) */ *(?:([0-9]{1,19})|\*)", re.IGNORECASE)
+_CODINGS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "deflate", "zstd": "zstd", "br": "brotli"}
+_NOT_CODINGS = {"", "identity", "none", "binary", "utf-8", "utf8", "aws-chunked"}  # common in object stores
+_PAGE_SUFFIXES = {"", ".htm", ".html", ".shtml", ".xhtml", ".xml", ".svg", ".php", ".asp", ".aspx", ".jsp", ".cgi"}
+_DATA_SUFFIXES = re.compile(
+    r"\.(csv|tsv|jsonl?|parquet|arrow|zip|tar|t?gz|bz2|xz|zst|7z|bin|pth?|ckpt|safetensors|np[yz]|h5|mds|pkl|jpe?g|png)"
+)
+_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html|head|body)\b", re.I)
+_ADVICE = {
+    401: "Send credentials with headers= or -H.",
+    403: "Check the credentials, and that a signed URL has not expired.",
+    404: "Check the URL.",
+    407: "Put the proxy's credentials in HTTPS_PROXY or HTTP_PROXY.",
+}
+
+
+class Placement(NamedTuple):
+    start: int
+    end: int | None
+    total: int | None
+
+
+def refusal(label: str, status: int, headers: Headers) -> Exception:
+    """The error for a status that is not what we asked for."""
+    phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
+    if status in RETRYABLE_STATUSES:
+        return TransientError(f"{label}: HTTP {status}{phrase}", status, parse_retry_after(headers))
+    return SourceError(f"{label}: HTTP {status}{phrase}. {_ADVICE.get(status, '')}".strip(), status)
+
+
+def place(label: str, status: int, headers: Headers, *, ranged: bool) -> Placement:
+    """Which bytes of the file a reply holds."""
+    if status not in (200, 203, 206) and not (ranged and status in (412, 416)):
+        raise refusal(label, status, headers)
+    length = content_length(headers)
+    if status in (200, 203) and "content-range" not in headers:
+        return Placement(0, length, length)
+    match = _RANGE.fullmatch(headers.get("content-range", "").strip())
+    first, last, total = (None if text is None else int(text) for text in (match.groups() if match else [None] * 3))
+    if status == 416 and (size := unsatisfied_size(headers)) is not None:
+        return Placement(size, size, size)
+    if status < 300 and first is not None and last is not None:
+        inside = first <= last and (total is None or last < total)
+        if inside and length in (None, last + 1 - first):
+            return Placement(first, last + 1, total)
+    if status == 200 and not ranged and length is not None and (total == length or not match):
+        return Placement(0, length, length)  # there the header has no meaning (14.4)
+    raise RestartDownload(f"{label}: HTTP {status} came with no Content-Range that fits its body")
+
+
+def unsatisfied_size(headers: Headers) -> int | None:
+    """The size in a 416's ``Content-Range: bytes */size``."""
+    match = _RANGE.fullmatch(headers.get("content-range", "").strip())
+    return int(match[3]) if match and match[3] and not match[1] else None
+
+
+def content_length(headers: Headers) -> int | None:
+    values = {value.strip() for value in headers.get("content-length", "").split(",")}
+    if "transfer-encoding" in headers or len(values) != 1 or not re.fullmatch("[0-9]{1,19}", value := values.pop()):
+        return None
+    return int(value)
+
+
+def version_of(headers: Headers, total: int | None) -> Version:
+    tag, modified = headers.get("etag", "").strip() or None, parse_http_date(headers.get("last-modified"))
+    if tag == '""':
+        tag = None  # sent for every version alike
+    if modified is not None and not 0 < modified < 1 << 33:
+        modified = None  # the epoch is what servers send when they do not know
+    proof = None
+    if tag is not None:
+        proof = None if tag.upper().startswith("W/") or not tag.isascii() else tag
+    elif modified is not None and (parse_http_date(headers.get("date")) or 0) > modified:
+        proof = headers["last-modified"]  # strong only once its second is over (8.8.2.2), and with no tag (13.1.5)
+    return Version(total, modified and modified * 10**9, tag, proof if proof and proof.isascii() else None)
+
+
+def range_headers(start: int, end: int | None, held: Version | None) -> dict[str, str]:
+    if held is None:
+        return {}
+    headers = {"range": f"bytes={start}-{'' if end is None else end - 1}"}
+    return headers | {"if-range": held.proof} if held.proof else headers
+
+
+def codings(label: str, headers: Headers, names: tuple[str, ...]) -> list[str]:
+    """The codecs to undo, in that order. On a file named as gzip, the gzip is the file."""
+    if "content-encoding" not in headers:
+        return []
+    listed = [
+        word for part in headers["content-encoding"].split(",") if (word := part.strip().lower()) not in _NOT_CODINGS
+    ]
+    if len(listed) > 4 or not _CODINGS.keys() >= set(listed):
+        raise SourceError(
+            f"{label}: cannot undo Content-Encoding {', '.join(listed)[:80]!r}, which we did not ask for."
+        )
+    found = [_CODINGS[word] for word in listed]
+    if found[:1] == ["gzip"] and any(name.lower().endswith((".gz", ".tgz")) for name in names):
+        del found[0]
+    return found[::-1]
+
+
+def could_be_wrong_page(name: str, headers: Headers) -> bool:
+    """Would HTML be a surprise under this name?"""
+    suffix = posixpath.splitext(name)[1].lower()
+    return suffix not in _PAGE_SUFFIXES and (_says_html(headers) or _DATA_SUFFIXES.fullmatch(suffix) is not None)
+
+
+def is_page(head: bytes, headers: Headers) -> bool:
+    """The type alone decides nothing: many servers call everything text/html."""
+    head = head[:2048]
+    return bool(_PAGE.match(head) or (_says_html(headers) and re.match(rb"(\xef\xbb\xbf)?\s*<[!a-zA-Z]", head)))
+
+
+def _says_html(headers: Headers) -> bool:
+    return headers.get("content-type", "").lstrip().lower().startswith(("text/html", "application/xhtml"))

@@ -1,0 +1,109 @@
+"""Local files and folders as sources."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+
+from .._core.errors import SourceError
+from .._core.redact import redact
+from .._core.threads.calls import run_in_thread, run_to_completion
+from .._core.threads.stop import check_cancelled
+from .._disk.cleanup.leftovers import PREFIX
+from .._disk.locks import retry_if_locked
+from .base import Body, RestartDownload, Version
+
+_READ = 1 << 20
+
+
+def version_of(info: os.stat_result) -> Version:
+    tag = f"{info.st_ino}-{info.st_mtime_ns}-{info.st_size}"
+    return Version(info.st_size, info.st_mtime_ns, tag, proof=tag)
+
+
+class LocalBackend:
+    host: str | None = None
+
+    def __init__(self, path: str) -> None:
+        self.label = redact(path)  # it may be a signed URL without its scheme
+        self._path = path
+
+    async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        body = _LocalBody(self._path, self.label, start)
+        try:
+            await run_in_thread(body.open)
+        except BaseException:
+            await body.aclose()
+            raise
+        return body
+
+
+class _LocalBody(Body):
+    def __init__(self, path: str, label: str, start: int) -> None:
+        self.path = path
+        self.label = label
+        self.start = start
+        self._file: io.FileIO | None = None
+        self._first = b""
+
+    def open(self) -> None:
+        try:
+            if not stat.S_ISREG(retry_if_locked(os.stat, self.path).st_mode):  # opening a pipe would block for ever
+                raise SourceError(
+                    f"{self.label} is not a regular file. Read pipes and devices with Source.from_stream."
+                )
+            self._file = retry_if_locked(io.FileIO, self.path)
+        except OSError as error:
+            hint = " A URL needs its scheme, such as https://." if isinstance(error, FileNotFoundError) else ""
+            cause = error if self.label == self.path else None
+            raise SourceError(f"{self.label} cannot be read: {error.strerror}.{hint}") from cause
+        except ValueError:
+            raise SourceError(f"{self.label!r} is not a valid path.") from None
+        self.version = version_of(os.fstat(self._file.fileno()))
+        self.end = self.version.size
+        self._file.seek(self.start)
+        self._first = self._read()
+
+    def _read(self) -> bytes:
+        assert self._file is not None
+        try:
+            chunk = retry_if_locked(self._file.read, _READ) or b""
+        except OSError as error:
+            raise SourceError(f"{self.label} cannot be read: {error.strerror}.") from error
+        if not chunk or self._file.tell() >= (self.end or 0):
+            if version_of(os.fstat(self._file.fileno())) != self.version:
+                raise RestartDownload(f"{self.label} changed while it was read", changed=True)
+            self._file.close()
+        return chunk
+
+    async def read(self) -> bytes:
+        chunk, self._first = self._first, b""
+        return chunk if chunk or self._file is None or self._file.closed else await run_in_thread(self._read)
+
+    async def aclose(self) -> None:
+        if self._file is not None and not self._file.closed:
+            await run_to_completion(self._file.close)
+
+
+def list_folder(top: str, skip: str | None = None) -> Iterator[tuple[str, str, int]]:
+    """The path, relative name and size of each file beneath ``top``, in order. Blocks, and follows links.
+
+    Leaves out our temp files, the folder ``skip``, and links that lead back to a folder above them.
+    """
+    pending = [(top, "", frozenset([os.path.realpath(skip)] if skip else []))]
+    while pending:
+        folder, prefix, above = pending.pop()
+        if (real := os.path.realpath(folder)) in above and prefix:
+            continue
+        subfolders = []
+        for name in sorted(retry_if_locked(os.listdir, folder)):
+            check_cancelled()
+            if not name.startswith(PREFIX):
+                path = os.path.join(folder, name)
+                if os.path.isdir(path):
+                    subfolders.append((path, f"{prefix}{name}/", above | {real}))
+                else:
+                    yield path, prefix + name, os.path.getsize(path) if os.path.exists(path) else 0
+        pending += reversed(subfolders)

@@ -1,0 +1,68 @@
+"""Pick the store for a location, and hold what a run's stores share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from .._core.errors import SourceError
+from .._core.redact import redact
+from .._core.urls import local_path, scheme_of
+from .._guards.slots import Slots
+from .base import Backend
+from .cloud import buckets as cloud
+from .cloud.read import CloudBackend
+from .http.read import HttpBackend
+from .http.session import HttpSession, UserHeaders
+from .http.url import HttpUrl
+from .local import LocalBackend
+
+if TYPE_CHECKING:
+    from .base import UploadBackend
+
+
+class BackendRegistry:
+    def __init__(self, client: object, engine: str, store_options: Mapping[str, Any] | None) -> None:
+        self.http = HttpSession(client, engine)
+        self.buckets = cloud.Buckets(store_options)
+        self._large_uploads: Slots | None = None
+
+    def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Backend:
+        """The store at ``location``, which is the source ``home`` or a mirror of it."""
+        scheme, label = scheme_of(location), redact(location)
+        try:
+            if scheme in ("", "file"):
+                return LocalBackend(local_path(location))
+            if scheme in cloud.SCHEMES:
+                return CloudBackend(self.buckets, location)
+            if scheme in ("http", "https"):
+                url, origin = HttpUrl(location), None
+                with suppress(ValueError):
+                    origin = (url if location is home else HttpUrl(home)).origin
+                return HttpBackend(self.http, url, label, name, origin, secrets)
+        except ValueError as error:
+            raise SourceError(f"{label} cannot be used: {error}.") from None
+        raise _unknown_scheme(label)
+
+    def outlet(self, url: str, secrets: Sequence[UserHeaders]) -> UploadBackend:
+        from .cloud.write import LARGE_AT_ONCE, CloudUploadBackend
+        from .http.write import HttpUploadBackend
+
+        if scheme_of(url) in cloud.SCHEMES:
+            self._large_uploads = self._large_uploads or Slots(LARGE_AT_ONCE)
+            return CloudUploadBackend(self.buckets, self.http, url, self._large_uploads)
+        if scheme_of(url) not in ("http", "https"):
+            raise _unknown_scheme(redact(url))
+        try:
+            return HttpUploadBackend(self.http, HttpUrl(url), redact(url), secrets)
+        except ValueError as error:
+            raise SourceError(f"{redact(url)} cannot be used: {error}.") from None
+
+    async def aclose(self) -> None:
+        self.buckets.close()
+        await self.http.aclose()
+
+
+def _unknown_scheme(label: str) -> SourceError:
+    return SourceError(f"{label} cannot be used: the schemes are http, https, file, s3, gs and az.")

@@ -1,0 +1,10 @@
+"""The sizes and times by which transfers work. They are read at each use, so that tests can shrink them."""
+
+BATCH = 1 << 20
+"""What a download gathers before it hands it to a thread."""
+
+LEAST_SEGMENT = 1 << 20
+"""The least part of a file that gets a connection of its own."""
+
+STALL_WINDOW = 30.0
+"""The seconds over which ``min_rate`` is measured."""

@@ -1,0 +1,1 @@
+"""The one way into a thread, its pool, and how blocking code is stopped."""

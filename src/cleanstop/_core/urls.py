@@ -1,0 +1,33 @@
+"""Tell URLs from paths."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import unquote, urlsplit
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
+
+
+def scheme_of(location: str) -> str:
+    """In lower case; empty for a path."""
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else "file" if location[:6].lower() == "file:/" else ""
+
+
+def is_local(location: str) -> bool:
+    """A path or a ``file:`` URL."""
+    return scheme_of(location) in ("", "file")
+
+
+def local_path(location: str) -> str:
+    """The path of a ``file:`` URL; a path stays as it is."""
+    if scheme_of(location) != "file":
+        return location
+    parts = urlsplit(location)
+    path = unquote(parts.path, errors="surrogateescape")
+    if parts.netloc not in ("", "localhost"):
+        if os.name != "nt":
+            raise ValueError("a file URL names no host: write file:///absolute/path")
+        return parts.netloc + path if parts.netloc.endswith(":") else f"//{parts.netloc}{path}"
+    return path[1:] if os.name == "nt" and re.match("/[a-zA-Z]:", path) else path

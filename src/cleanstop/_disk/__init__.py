@@ -1,0 +1,1 @@
+"""Staged files and folders, the commit, lock waits and the disk workers."""

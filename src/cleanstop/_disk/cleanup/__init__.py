@@ -1,0 +1,1 @@
+"""Temp names, their owners, and removing what is left behind."""

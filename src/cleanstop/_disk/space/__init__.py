@@ -1,0 +1,1 @@
+"""Quotas and the free space that writes leave."""

@@ -1,0 +1,216 @@
+"""The one commit step: build a file or folder beside its final name, then rename it into place.
+
+A final name holds the old content or the whole new content. With ``durable``, that holds after a power
+cut too. Everything here blocks. Each object exists before what it owns, so ``discard`` is always safe.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, Self
+
+from .._core.contexts import contextmanager
+from .._core.signals import notify
+from .._core.threads.stop import check_cancelled
+from .._core.units import Duration
+from . import permissions, system
+from .cleanup import leftovers
+from .cleanup.forks import ForkWatch
+from .locks import LOCK_TIMEOUT, retry_if_locked
+from .open_file import CHUNK as CHUNK
+from .open_file import OpenFile, open_to_sync
+from .target import Target, exists_error
+from .tree import sync_tree
+
+
+class Staged:
+    path: str | None = None
+    committed = False
+    initial: os.stat_result | None = None  # if a user gets it: a mode or owner changed since then is kept
+    lock_timeout: Duration = LOCK_TIMEOUT
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.discard(error)
+
+    def discard(self, after: BaseException | None = None) -> None:
+        """Remove whatever still bears the temp name. Twice is harmless."""
+        if self.path is not None:
+            leftovers.discard(self.path, after)
+
+    def _rename(self, path: str, target: Target, overwrite: bool) -> None:
+        try:
+            rename = os.replace if overwrite else system.rename_new
+            retry_if_locked(rename, path, target.path, lock_timeout=self.lock_timeout)
+        except FileExistsError:
+            raise exists_error(target.path) from None
+        self.committed = True
+        leftovers.forget(path)
+
+
+class StagedFile(Staged, OpenFile):
+    folder = ""
+
+    def __init__(self, *, durable: bool = True) -> None:
+        super().__init__(durable=durable)
+        self.forks = ForkWatch()
+
+    def create(self, folder: str, *, named: bool = False, suffix: str = "", mode: int = 0o666) -> None:
+        """Open an empty file in ``folder``. Unless ``named``, not even ``kill -9`` leaves it behind on Linux."""
+        self.folder = folder
+        if system.O_TMPFILE and not named:
+            with suppress(OSError):  # not on this filesystem; any other cause comes up again below
+                self.fd = os.open(folder, system.O_TMPFILE | os.O_RDWR, mode)
+                return
+        self.path = leftovers.new_path(folder, suffix)
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.O_BINARY
+        with _creating(self.path):
+            self.fd = retry_if_locked(os.open, self.path, flags, mode, lock_timeout=self.lock_timeout)
+
+    def create_for(self, target: Target, *, private: bool = False) -> None:
+        # No more readable while it is written than the file that it will replace.
+        self.create(target.folder, mode=0o600 if private or target.old is not None else 0o666)
+
+    def adopt(self, path: str) -> None:
+        """Take over a file that something else wrote."""
+        self.path, self.folder = path, os.path.dirname(path)
+        self.fd = open_to_sync(path)
+
+    def commit(
+        self,
+        target: Target,
+        *,
+        overwrite: bool = True,
+        mode: int | None = None,
+        mtime_ns: int | None = None,
+        sync_folder: bool = True,
+    ) -> None:
+        """Give the file its final name. It keeps the old file's owner and, unless given one, its mode."""
+        check_cancelled()
+        if self.fd < 0 and self.path is not None:
+            self.fd = open_to_sync(self.path)
+        permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
+        if mtime_ns is not None and sys.platform != "win32":
+            with suppress(PermissionError):  # mounted object stores refuse
+                os.utime(self.fd, ns=(mtime_ns, mtime_ns))
+        if self.durable:
+            system.sync(self.fd)
+        if self.path is None:
+            if not self.durable:
+                os.close(os.dup(self.fd))  # some filesystems report a full disk only at close
+            check_cancelled()
+            self._link(target, overwrite)
+        self.close()  # Windows cannot rename an open file
+        if self.path is not None:
+            if mtime_ns is not None and sys.platform == "win32":  # closing would set the time again
+                retry_if_locked(os.utime, self.path, ns=(mtime_ns, mtime_ns), lock_timeout=self.lock_timeout)
+            check_cancelled()
+            self._rename(self.path, target, overwrite)
+        if self.durable and sync_folder:
+            system.sync_folder(target.folder)
+
+    def _link(self, target: Target, overwrite: bool) -> None:
+        # Only with a dir_fd does Python call linkat, which follows the link in /proc. Absolute paths ignore it.
+        source = f"/proc/self/fd/{self.fd}"
+        try:
+            os.link(source, target.path, dst_dir_fd=self.fd)
+            self.committed = True
+        except FileExistsError:
+            if not overwrite:
+                raise exists_error(target.path) from None
+            self.path = leftovers.new_path(target.folder)  # a link cannot replace, a rename can
+            os.link(source, self.path, dst_dir_fd=self.fd)
+
+    def discard(self, after: BaseException | None = None) -> None:
+        try:
+            if self.path is None and self.fd >= 0 and not self.committed:
+                notify("cleanup", outcome="removed")
+            # After a block that ended cleanly, a child may still be reading the file on purpose.
+            if self.forks.shared_with_child and (after is not None or self.path is None or self.initial is None):
+                self._release_space()
+        finally:
+            try:
+                with suppress(OSError):
+                    self.close()
+            finally:
+                super().discard(after)
+
+    def _release_space(self) -> None:
+        """Empty a file that is about to go, so that other handles on it hold nothing. One with another name stays."""
+        with suppress(OSError):
+            if self.fd >= 0 and os.fstat(self.fd).st_nlink == 0 and not self.committed:
+                os.ftruncate(self.fd, 0)
+            elif self.path is not None and leftovers.is_ours(self.path):
+                info = os.lstat(self.path)
+                if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
+                    os.truncate(self.path, 0)
+
+
+class StagedFolder(Staged):
+    def create(self, folder: str, mode: int = 0o777, suffix: str = "") -> str:
+        self.path = leftovers.new_path(folder, suffix, spare=leftovers.ROOM_INSIDE)
+        with _creating(self.path):
+            retry_if_locked(os.mkdir, self.path, mode, lock_timeout=self.lock_timeout)
+        return self.path
+
+    def commit(
+        self,
+        target: Target,
+        *,
+        overwrite: bool | Literal["empty"],
+        durable: bool,
+        mode: int | None = None,
+        mtime_ns: int | None = None,
+    ) -> None:
+        """Give the folder its final name. ``discard`` then removes the one that it replaced."""
+        assert self.path is not None
+        permissions.set_final(self.path, target.old, mode, self.initial)
+        if mtime_ns is not None:
+            retry_if_locked(os.utime, self.path, ns=(mtime_ns, mtime_ns))
+        if durable:
+            sync_tree(self.path)
+        check_cancelled()
+        if overwrite == "empty":
+            with suppress(OSError):  # if it holds anything, the rename says so
+                retry_if_locked(os.rmdir, target.path, lock_timeout=self.lock_timeout)
+        if overwrite == "empty" or not (overwrite and os.path.isdir(target.path)):
+            self._rename(self.path, target, overwrite=False)
+        elif system.exchange(self.path, target.path):
+            self.committed = True
+        else:
+            return self._replace_in_two_steps(self.path, target, durable)
+        if durable:
+            system.sync_folder(target.folder)
+
+    def _replace_in_two_steps(self, path: str, target: Target, durable: bool) -> None:
+        aside = leftovers.new_path(target.folder, kind="a", spare=leftovers.ROOM_INSIDE)
+        try:
+            with _creating(aside):
+                retry_if_locked(os.mkdir, aside, lock_timeout=self.lock_timeout)
+            old = os.path.join(aside, os.path.basename(target.path))
+            retry_if_locked(os.rename, target.path, old, lock_timeout=self.lock_timeout)
+            self._rename(path, target, overwrite=False)
+            if durable:  # before the old one goes, or a power cut could take both
+                system.sync_folder(target.folder)
+        finally:
+            leftovers.discard(aside, sys.exception())  # puts the old one back if the name is still free
+
+
+@contextmanager
+def _creating(path: str) -> Iterator[None]:
+    """Name the user's folder in an error, not a temp name that they never chose."""
+    try:
+        yield
+    except OSError as error:
+        leftovers.forget(path)  # nothing of ours is there, and a look could fail for the same cause
+        error.filename = os.path.dirname(path)
+        if error.errno == errno.ENOENT:
+            error.strerror = "No such folder (create it first)"
+        raise

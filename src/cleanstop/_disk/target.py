@@ -1,0 +1,115 @@
+"""The final name that a commit will take, checked before any work is done for it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+from typing import NamedTuple, TypeAlias
+
+from .locks import retry_if_locked
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+# One slash is enough, since pathlib and normpath make `s3:/b` of `s3://b`. One letter is a Windows drive.
+_URL = re.compile(rf"\s*(?P<scheme>[a-zA-Z][\w+.:-]+):[/{re.escape(os.sep)}]", re.ASCII)
+_DESCRIPTORS = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
+_MAX_LINKS = 40
+
+
+class Target(NamedTuple):
+    path: str  # absolute, and never a link: the link's target is what gets replaced
+    old: os.stat_result | None
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path)
+
+
+def local_path(path: StrPath | bytes, argument: str = "path") -> str:
+    """``path`` as text. A URL raises ``ValueError``, since the system would take ``s3:`` for a folder's name."""
+    text = os.fsdecode(path)
+    if url := _URL.match(text):  # the message leaves out the rest of it, which may hold a password
+        raise ValueError(
+            f"{argument} must be a local path, not a URL ({url['scheme']}://...). To send files to a store, write "
+            f"them locally and use upload. For a local folder named '{url['scheme']}:', give its absolute path."
+        )
+    return text
+
+
+def absolute(path: StrPath, argument: str = "path") -> str:
+    """Pinned against a later ``chdir``. Unlike ``abspath``, right for ``link/..``."""
+    text = local_path(path, argument)
+    if not text:
+        raise ValueError("the path is empty")
+    if os.name == "nt":
+        return os.path.abspath(text)
+    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+
+
+def exists_error(path: str) -> FileExistsError:
+    return FileExistsError(errno.EEXIST, "Already there (pass overwrite=True to replace it)", path)
+
+
+def refuse_descriptor(path: str) -> None:
+    """Raise ``OSError`` if ``path`` leads to an open descriptor, as ``/dev/stdout`` does.
+
+    The file behind one may be a redirected log. Replacing it would lose both its past and its future lines.
+    """
+    hop = path
+    for _ in range(_MAX_LINKS):
+        folder = os.path.realpath(os.path.dirname(hop))
+        if _DESCRIPTORS.fullmatch(folder):
+            message = "An open stream such as standard output cannot be replaced atomically; write to it with open()"
+            raise OSError(errno.EINVAL, message, path)
+        if not os.path.islink(hop):
+            return
+        hop = os.path.join(folder, os.readlink(hop))
+
+
+def file_target(path: StrPath, *, overwrite: bool = True) -> Target:
+    target = _look(absolute(path))
+    if os.fsdecode(path).endswith(("/", os.sep)) or (target.old and stat.S_ISDIR(target.old.st_mode)):
+        raise IsADirectoryError(errno.EISDIR, "This is a folder; give the name of a file in it", target.path)
+    if target.old is not None:
+        if not stat.S_ISREG(target.old.st_mode):
+            message = "A device, pipe or socket cannot be replaced atomically; write to it with open()"
+            raise OSError(errno.EINVAL, message, target.path)
+        if not overwrite:
+            raise exists_error(target.path)
+    return target
+
+
+def check_replaceable(path: str) -> None:
+    """For a rename onto ``path`` itself, which would replace even ``/dev/null`` or the link ``/dev/stdout``."""
+    if os.path.islink(path):
+        refuse_descriptor(path)
+    else:
+        file_target(path)
+
+
+def folder_target(path: StrPath, *, overwrite: bool = True) -> Target:
+    target = _look(os.path.realpath(absolute(path)))
+    if target.old is not None:
+        if not stat.S_ISDIR(target.old.st_mode):
+            raise NotADirectoryError(errno.ENOTDIR, "This is a file, where a folder should go", target.path)
+        if not overwrite:
+            raise exists_error(target.path)
+        inside = os.path.normcase(os.path.join(target.path, ""))
+        if os.path.ismount(target.path) or os.path.normcase(os.path.join(os.getcwd(), "")).startswith(inside):
+            message = "The current folder, its parents and mount points cannot be replaced; name a folder inside"
+            raise OSError(errno.EBUSY, message, target.path)
+    return target
+
+
+def _look(path: str) -> Target:
+    try:
+        old = retry_if_locked(os.lstat, path)
+        if stat.S_ISLNK(old.st_mode):
+            refuse_descriptor(path)
+            link, path = path, os.path.realpath(path)
+            old = retry_if_locked(os.stat, link)
+    except FileNotFoundError:
+        return Target(path, None)
+    return Target(path, old)

@@ -1,0 +1,54 @@
+"""Walk, measure and sync folder trees. Nothing here follows a link."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator
+
+from .._core.threads.stop import check_cancelled
+from . import system
+from .locks import retry_if_locked
+from .open_file import open_to_sync
+
+
+def is_real_folder(info: os.stat_result) -> bool:
+    """A folder, and not a link or Windows junction to one."""
+    return stat.S_ISDIR(info.st_mode) and getattr(info, "st_reparse_tag", 0) != 0xA0000003
+
+
+def walk(top: str, entering: Callable[[str], object] | None = None) -> Iterator[tuple[str, os.stat_result]]:
+    """``top`` and all beneath it, children before their folder. Stops between entries when cancelled."""
+    pending: list[tuple[str, os.stat_result | None]] = [(top, None)]
+    while pending:
+        check_cancelled()
+        path, info = pending.pop()
+        if info is None:
+            try:
+                info = retry_if_locked(os.lstat, path)
+                if is_real_folder(info):
+                    if entering is not None:
+                        entering(path)
+                    children = retry_if_locked(os.listdir, path)
+                    pending += [(path, info), *((os.path.join(path, name), None) for name in children)]
+                    continue
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        yield path, info
+
+
+def tree_size(top: str) -> int:
+    return sum(info.st_size for _, info in walk(top) if stat.S_ISREG(info.st_mode))
+
+
+def sync_tree(top: str) -> None:
+    for path, info in walk(top):
+        if stat.S_ISDIR(info.st_mode):
+            system.sync_folder(path)
+        elif stat.S_ISREG(info.st_mode) and os.access(path, os.W_OK if sys.platform == "win32" else os.R_OK):
+            fd = open_to_sync(path)
+            try:
+                system.sync(fd)
+            finally:
+                os.close(fd)

@@ -1,0 +1,1 @@
+"""Checksums, codecs, lines, safe names, archives and manifests."""

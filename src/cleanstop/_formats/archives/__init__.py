@@ -1,0 +1,1 @@
+"""Streaming tar and zip extraction."""

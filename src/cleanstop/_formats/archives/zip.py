@@ -1,0 +1,170 @@
+"""A zip's members, one directory entry at a time.
+
+``zipfile`` loads the whole directory, and inflates bz2 and lzma without a bound.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import IO, NamedTuple
+
+from ..._core.threads.stop import check_cancelled
+from .member import CHUNK, MAX_NAME, BadArchive, Member, check_count, decoded, refusal
+
+_END = struct.Struct("<4sH4xHIIH")  # mark, disk, entries, the directory's size and offset, the comment's size
+_LOCATOR = struct.Struct("<4s4xQ4x")
+_END64 = struct.Struct("<4s12xI12xQQQ")
+_ENTRY = struct.Struct("<4sxB2xHHHHIIIHHH4xII")
+_LOCAL = struct.Struct("<4s22xHH")
+
+_STORED, _LZMA, _UNIX = 0, 14, 3
+_CODECS = {8: "raw deflate", 12: "bz2", _LZMA: "xz", 93: "zstd", 95: "xz"}
+_ENCRYPTED, _HAS_END_MARK = 0x1, 0x2
+_DAMAGED = "its zip directory is damaged or missing, as when the file is cut short or is one part of several"
+
+
+class _Entry(NamedTuple):
+    mark: bytes
+    system: int
+    flags: int
+    method: int
+    time: int
+    date: int
+    crc: int
+    packed: int
+    size: int
+    name_size: int
+    extra_size: int
+    comment_size: int
+    attributes: int
+    offset: int
+
+
+def _read(file: IO[bytes], offset: int, size: int) -> bytes:
+    check_cancelled()
+    file.seek(offset)
+    if len(data := file.read(size)) != size:
+        raise BadArchive(_DAMAGED)
+    return data
+
+
+def _directory(file: IO[bytes]) -> tuple[int, int, int]:
+    """Where it starts and ends, and how many entries it claims."""
+    length = file.seek(0, os.SEEK_END)
+    base = max(0, length - _END.size - 0xFFFF)
+    tail = _read(file, base, length - base)
+    found = max(0, len(tail) - _END.size + 4)
+    while (found := tail.rfind(b"PK\5\6", 0, found)) >= 0:
+        _, disk, count, size, start, _ = _END.unpack_from(tail, found)
+        if (end := base + found) >= _LOCATOR.size + _END64.size:
+            mark, end64 = _LOCATOR.unpack(_read(file, end - _LOCATOR.size, _LOCATOR.size))
+            if mark == b"PK\6\7" and end64 + _END64.size <= end:
+                _, disk, count, size, start = _END64.unpack(_read(file, end := end64, _END64.size))
+        # Exactly, or a cut archive would pass for a zip that is stored inside it.
+        if start + size == end and not disk:
+            return start, end, count
+    raise BadArchive(_DAMAGED)
+
+
+def members(file: IO[bytes]) -> Iterator[Member]:
+    start, end, claimed = _directory(file)
+    check_count(claimed)
+    position, count, packed = start, 0, 0
+    while position < end:
+        entry = _Entry._make(_ENTRY.unpack(_read(file, position, _ENTRY.size)))
+        if entry.mark != b"PK\1\2":
+            raise BadArchive(_DAMAGED)
+        rest = _read(file, position + _ENTRY.size, entry.name_size + entry.extra_size)
+        position += _ENTRY.size + len(rest) + entry.comment_size
+        name, extras = rest[: entry.name_size], dict(_extras(rest[entry.name_size :]))
+        entry = _widened(entry, extras.get(0x1, b""))
+        count, packed = count + 1, packed + entry.packed
+        if packed > start or entry.offset + entry.packed > start or entry.size >> 63:
+            raise BadArchive("its members overlap, or its zip directory is damaged")
+        yield _member(file, entry, name, extras)
+    if position != end or (count - claimed) % 0x10000:  # some writers let the count wrap
+        raise BadArchive(_DAMAGED)
+
+
+def _extras(data: bytes) -> Iterator[tuple[int, bytes]]:
+    start = 0
+    while start + 4 <= len(data):
+        key, size = struct.unpack_from("<HH", data, start)
+        yield key, data[start + 4 : (start := start + 4 + size)]
+
+
+def _widened(entry: _Entry, zip64: bytes) -> _Entry:
+    values = iter(struct.unpack_from(f"<{len(zip64) // 8}Q", zip64))
+    size, packed, offset = (
+        next(values, value) if value == 0xFFFFFFFF else value for value in (entry.size, entry.packed, entry.offset)
+    )
+    return entry._replace(size=size, packed=packed, offset=offset)
+
+
+def _name(raw: bytes, unicode_path: bytes) -> str:
+    if unicode_path[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
+        raw = unicode_path[5:] or raw
+    try:
+        return raw.decode()  # many writers use UTF-8 without setting its flag
+    except UnicodeDecodeError:
+        return raw.decode("cp437")
+
+
+def _mtime(entry: _Entry, stamp: bytes) -> float:
+    if len(stamp) >= 5 and stamp[0] & 1:
+        return int.from_bytes(stamp[1:5], "little")
+    day, clock = entry.date, entry.time
+    with suppress(OverflowError, ValueError):
+        return time.mktime(
+            (1980 + (day >> 9), day >> 5 & 15, day & 31, clock >> 11, clock >> 5 & 63, clock % 32 * 2, 0, 0, -1)
+        )
+    return time.time()
+
+
+def _member(file: IO[bytes], entry: _Entry, raw_name: bytes, extras: dict[int, bytes]) -> Member:
+    name = _name(raw_name, extras.get(0x7075, b""))
+    if entry.flags & _ENCRYPTED:
+        raise refusal(name, "it is encrypted")
+    if entry.method != _STORED and entry.method not in _CODECS:
+        raise refusal(name, f"its compression method, number {entry.method}, is not supported")
+    mark, name_size, extra_size = _LOCAL.unpack(_read(file, entry.offset, _LOCAL.size))
+    local_name = _read(file, entry.offset + _LOCAL.size, name_size)
+    if mark != b"PK\3\4" or local_name.replace(b"\\", b"/") != raw_name.replace(b"\\", b"/"):
+        raise refusal(name, "its header is damaged")
+    chunks = _content(file, entry, entry.offset + _LOCAL.size + name_size + extra_size, name)
+    mode = entry.attributes >> 16 if entry.system == _UNIX else 0
+    member = Member(name, "file", mode, _mtime(entry, extras.get(0x5455, b"")), entry.size, chunks)
+    if name.endswith(("/", "\\")) or (stat.S_ISDIR(mode) and not entry.size):
+        member.kind = "folder"
+    elif stat.S_ISLNK(mode):
+        if entry.size > MAX_NAME:
+            raise refusal(name, "the link is too long")
+        member.kind, member.target = "symlink", b"".join(chunks).decode("utf-8", "surrogateescape")
+    elif stat.S_ISCHR(mode) or stat.S_ISBLK(mode):  # not a pipe: that is how zip marks what it read from stdin
+        raise refusal(name, "it is a device")
+    return member
+
+
+def _content(file: IO[bytes], entry: _Entry, start: int, name: str) -> Iterator[bytes]:
+    end, head = start + entry.packed, []
+    if entry.method == _LZMA:  # rewritten as the header of a .lzma file
+        length = b"\xff" * 8 if entry.flags & _HAS_END_MARK else entry.size.to_bytes(8, "little")
+        head, start = [_read(file, start + 4, 5) + length], start + 9
+    chunks: Iterator[bytes] = chain(head, (_read(file, at, min(CHUNK, end - at)) for at in range(start, end, CHUNK)))
+    if entry.method != _STORED and entry.packed:
+        chunks = decoded(chunks, _CODECS[entry.method])
+    size = crc = 0
+    for chunk in chunks:
+        size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+        if size > entry.size:
+            break
+        yield chunk
+    if (size, crc) != (entry.size, entry.crc):
+        raise refusal(name, "it is damaged: its size or CRC is wrong")

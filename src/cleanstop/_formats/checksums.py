@@ -1,0 +1,66 @@
+"""Checksums, written ``algorithm:hex``."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import re
+from typing import Any
+
+from .._core.threads.stop import check_cancelled
+from .._disk.locks import retry_if_locked
+from .codecs import optional
+
+BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
+_XXHASH = {"xxh32": 8, "xxh64": 16, "xxh128": 32, "xxh3_64": 16, "xxh3_128": 32}
+
+
+def parse(text: str) -> str:
+    """In its normal form. Bare hex is known by its length."""
+    if not isinstance(text, str):
+        raise TypeError(f"checksum must be text such as 'sha256:9f86...', not {type(text).__name__}")
+    name, _, digits = (part.strip() for part in text.lower().replace("=", ":").rpartition(":"))
+    algorithm = re.sub(r"^sha2?[-_](?=\d+$)", "sha", name).replace("-", "_") or BY_LENGTH.get(len(digits))
+    if algorithm is None or not re.fullmatch("[0-9a-f]+", digits):
+        raise ValueError(
+            f"checksum must be 'algorithm:hex', or the bare hex of MD5, SHA-1 or SHA-2, not {text[:150]!r}"
+        )
+    if algorithm not in _XXHASH and algorithm not in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}:
+        raise ValueError(f"checksum has an unknown algorithm, {name[:40]!r}; use one such as sha256, md5 or xxh64")
+    if len(digits) != (length := _XXHASH.get(algorithm) or 2 * new_hasher(algorithm).digest_size):
+        raise ValueError(f"a {algorithm} checksum has {length} hex digits, not {len(digits)}")
+    return f"{algorithm}:{digits}"
+
+
+def new_hasher(algorithm: str) -> Any:
+    if algorithm in _XXHASH:
+        return getattr(optional("xxhash"), algorithm)()
+    return hashlib.new(algorithm, usedforsecurity=False)
+
+
+class Digest:
+    """Hashes with the algorithm of the checksum ``like``; by default SHA-256."""
+
+    def __init__(self, like: str | None) -> None:
+        self._algorithm = like.partition(":")[0] if like else "sha256"
+        self._hasher = new_hasher(self._algorithm)
+        self.size = 0
+
+    def update(self, data: bytes) -> None:
+        self._hasher.update(data)
+        self.size += len(data)
+
+    @property
+    def checksum(self) -> str:
+        return f"{self._algorithm}:{self._hasher.hexdigest()}"
+
+
+def of_file(path: str | os.PathLike[str], like: str | None = None) -> Digest:
+    """Blocks; stops between chunks when cancelled."""
+    digest = Digest(like)
+    with retry_if_locked(io.FileIO, path) as file:
+        while chunk := retry_if_locked(file.read, 1 << 20):
+            check_cancelled()
+            digest.update(chunk)
+    return digest

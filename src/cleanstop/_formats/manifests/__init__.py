@@ -1,0 +1,1 @@
+"""The forms that a list of sources can take."""

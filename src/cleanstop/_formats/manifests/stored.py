@@ -1,0 +1,92 @@
+"""The manifest that we write: JSON Lines under a header. Every version ever written must stay readable.
+
+A reader ignores keys that it does not know. Only a change that an older reader would misread raises the version.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, cast
+
+from ..._core.threads.stop import check_cancelled
+from ..._disk.target import StrPath
+from ..._temp.blocking import atomic_write
+from ..._temp.modes import OpenMode
+from ..names import Shape, safe_name
+from .entries import Entry, from_fields
+from .text import Text
+
+MARK = "cleanstop_manifest"
+VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One source's own name and bytes. Without a ``url``, it is the file ``path`` at the reader's base URL."""
+
+    url: str | None
+    path: str
+    size: int
+    sha256: str  # bare hex
+    mirrors: tuple[str, ...] = ()
+    shape: Shape | None = None
+    last: bool = False
+
+
+def encode(records: Iterable[Record]) -> Iterator[bytes]:
+    """Its lines. The same records give the same bytes, in whatever order they come."""
+    ordered = sorted(records, key=lambda record: record.path)
+    yield _line({MARK: VERSION, "count": len(ordered)})
+    for record in ordered:
+        fields: dict[str, object] = {} if record.url is None else {"url": record.url}
+        fields |= {"path": record.path, "size": record.size, "sha256": record.sha256}
+        if record.mirrors:
+            fields["mirrors"] = record.mirrors
+        if (shape := record.shape) is not None and (shape.archive or shape.codec):
+            fields["extracted" if shape.archive else "decompressed"] = shape.name
+        if record.last:
+            fields["last"] = True
+        yield _line(fields)
+
+
+def write(path: StrPath, records: Iterable[Record]) -> None:
+    """Blocks. If it fails or is cancelled, ``path`` is as it was."""
+    how = OpenMode("wb")
+    with atomic_write(path, how, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
+        for line in encode(records):
+            check_cancelled()
+            cast(IO[bytes], handle.file).write(line)
+
+
+def _line(fields: dict[str, object]) -> bytes:
+    return json.dumps(fields).encode("ascii") + b"\n"
+
+
+def entries(text: Text, header: dict[str, Any], values: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
+    if header[MARK] != VERSION:
+        raise text.error(f"its format is not version {VERSION}, which this cleanstop reads; upgrade cleanstop", 1)
+    text.may_be_empty = True
+    count = 0
+    for line, fields in values:
+        try:
+            yield _entry(line, fields)
+        except ValueError as error:
+            raise text.error(error, line) from None
+        count += 1
+    if header.get("count", count) != count:
+        cause = f'its "count" is not {count}, the number of files that follow: it was cut short or edited'
+        raise text.error(f'{cause}. If that was meant, remove "count"', 1)
+
+
+def _entry(line: int, fields: Any) -> Entry:
+    if not isinstance(fields, dict) or not isinstance(fields.get("path"), str):
+        raise ValueError('an entry must be an object with a "path"')
+    entry = from_fields(
+        line, {key: fields[key] for key in ("url", "path", "size", "sha256", "mirrors") if key in fields}
+    )
+    became = [(how, safe_name(str(fields[how]))) for how in ("extracted", "decompressed") if how in fields]
+    entry = entry._replace(became=became[0] if became else None, exact=True, last=fields.get("last") is True)
+    # Spaces at the ends of these are part of the name.
+    return entry._replace(url=fields.get("url"), path=fields["path"])

@@ -1,0 +1,124 @@
+"""A manifest's bytes as numbered lines, however it was saved. Only its first lines are ever held."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import IO, Any, Protocol
+
+from ..._core.errors import ManifestError
+from ..._core.redact import scrub
+from ..._core.threads.stop import check_cancelled
+
+MAX_LINE = 64 << 10
+HEAD = 30  # the lines that tell the form, not counting blank ones
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip file; save it as CSV",
+    (b"\x1f\x8b", b"\xfd7zX", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
+    (b"{\\rt",): "rich text; save it as plain text",
+}
+_INVISIBLE = "\ufeff\u200b\x1a"  # left by joining files, by copying from a page, and by DOS
+_FILLER = re.compile(r'(?:[\s,;|]|"")*+')
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Text:
+    """``line`` is the number of the line last handed out. ``name`` is the file's, for errors."""
+
+    def __init__(self, file: Readable, name: str) -> None:
+        self.name = name
+        self.line = 0
+        self.may_be_empty = False
+        start = file.read(4)
+        for marks, what in _NOT_TEXT.items():
+            if start.startswith(marks):
+                raise self.error(f"it is {what}", 1)
+        encoding = _encoding(start)
+        errors = "surrogateescape" if encoding == "utf-8" else "replace"  # judged later, so a comment may hold them
+        pieces = self._read(io.TextIOWrapper(io.BufferedReader(_Rejoined(start, file)), encoding, errors))
+        held: list[tuple[int, str]] = []
+        self.head: list[tuple[int, str]] = []
+        for number, piece in islice(pieces, 100 * HEAD):
+            held.append((number, piece))
+            if not is_blank(line := clean(piece)):
+                self.head.append((number, line))
+            if len(piece) > MAX_LINE or sum(not is_comment(line) for _, line in self.head[-HEAD:]) == HEAD:
+                break
+        self._pieces = chain(held, pieces)
+
+    def _read(self, file: IO[str]) -> Iterator[tuple[int, str]]:
+        number = 1
+        while piece := file.readline(MAX_LINE + 1):
+            check_cancelled()
+            if "\0" in piece:
+                raise self.error("it is not text: it holds a NUL byte", number)
+            yield number, piece
+            number += piece[-1] == "\n"
+
+    def pieces(self) -> Iterator[str]:
+        """The text as it is, a line at a time. One that is too long comes in several pieces."""
+        for self.line, piece in self._pieces:  # noqa: B020
+            yield piece
+
+    def lines(self) -> Iterator[str]:
+        """Those that say something, without the space around them except for tabs."""
+        for piece in self.pieces():
+            if len(piece) > MAX_LINE // 4 and len(piece.rstrip("\n").encode(errors="replace")) > MAX_LINE:
+                raise self.error("the line is longer than 64 KiB")
+            if not is_blank(line := clean(piece)):
+                yield line
+
+    def error(self, cause: object, line: int | None = None) -> ManifestError:
+        safe = scrub(str(cause))  # before it is shortened, which could cut a URL in two
+        safe = safe if len(safe) < 1000 else f"{safe[:500]}...{safe[-300:]}"
+        return ManifestError(f"{self.name}, line {line or self.line or 1}: {safe}")
+
+
+def clean(piece: str) -> str:
+    return piece.strip(" \n\xa0" + _INVISIBLE)
+
+
+def is_blank(line: str) -> bool:
+    """A spreadsheet saves an empty row as its delimiters."""
+    return _FILLER.fullmatch(line) is not None
+
+
+def is_comment(line: str) -> bool:
+    return line.lstrip().startswith(("#", '"#', "// ", "```"))
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    zeros = [byte == 0 for byte in start[:2]]
+    return "utf-16-le" if zeros == [False, True] else "utf-16-be" if zeros == [True, False] else "utf-8"
+
+
+class _Rejoined(io.RawIOBase):
+    """A file with its first bytes put back, since a pipe cannot seek. Closing it leaves the file open."""
+
+    def __init__(self, start: bytes, file: Readable) -> None:
+        self._start = start
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data, self._start = self._start or self._file.read(len(buffer)), b""
+        buffer[: len(data)] = data
+        return len(data)

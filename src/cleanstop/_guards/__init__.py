@@ -1,0 +1,1 @@
+"""Time-outs, breakers, limiters, bulkheads, hedges and fallbacks."""

@@ -1,0 +1,79 @@
+"""A circuit breaker's states. No I/O happens here, and the time is an argument.
+
+Invariants: at most ``probes`` calls are admitted in one half-open spell, not counting those that end with no
+verdict; and a call's verdict counts only in the spell in which it was admitted.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from .._retry.window import Window
+
+State: TypeAlias = Literal["closed", "open", "half_open"]
+
+_EARLY = time.get_clock_info("monotonic").resolution + 1e-6  # by so much a loop may end a sleep early
+
+
+@dataclass
+class Circuit:
+    failure_rate: float
+    min_calls: int
+    seconds: float
+    reset_after: float
+    probes: int
+    changed: Callable[[State, State], None]
+    state: State = "closed"
+    spell: int = 0
+    since: float = 0.0
+    probing: int = 0  # admitted in this spell and not yet given back
+    passed: int = 0
+    window: Window = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.window = Window(self.seconds)
+
+    def state_at(self, moment: float) -> State:
+        if self.state == "open" and abs(moment - self.since) + _EARLY >= self.reset_after:
+            self._become("half_open", moment)
+        return self.state
+
+    def admit(self, moment: float) -> int | None:
+        """The spell to report to, or None for a refusal."""
+        state = self.state_at(moment)
+        if state == "open" or (state == "half_open" and self.probing == self.probes):
+            return None
+        self.probing += state == "half_open"
+        return self.spell
+
+    def come_back_in(self, moment: float) -> float:
+        """While probes are under way nobody knows, so soon."""
+        return self.since + self.reset_after - moment if self.state == "open" else min(1.0, self.reset_after)
+
+    def report(self, spell: int, failed: bool | None, moment: float) -> None:
+        """``failed`` is None for a call that proved nothing."""
+        if spell != self.spell:
+            return
+        if self.state == "half_open":
+            self.probing -= failed is None
+            self.passed += failed is False
+            if failed or self.passed == self.probes:
+                self._become("open" if failed else "closed", moment)
+        elif failed is not None:
+            self.window.add("call", moment)
+            if failed:
+                self.window.add("failure", moment)
+            calls = self.window.count("call", moment)
+            if calls >= self.min_calls and self.window.count("failure", moment) / calls >= self.failure_rate:
+                self._become("open", moment)
+
+    def _become(self, state: State, moment: float) -> None:
+        old, self.state, self.since = self.state, state, moment
+        self.spell += 1
+        self.probing = self.passed = 0
+        if state == "closed":
+            self.window = Window(self.seconds)
+        self.changed(old, state)

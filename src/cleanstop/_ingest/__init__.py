@@ -1,1 +1,0 @@
-"""Sources -> plan -> transfer (read, verify, decode, write) -> report."""

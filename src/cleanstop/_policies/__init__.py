@@ -1,1 +1,0 @@
-"""Retry policies and guards."""

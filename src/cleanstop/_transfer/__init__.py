@@ -1,0 +1,1 @@
+"""Downloads and uploads: the public functions, the run and its report."""

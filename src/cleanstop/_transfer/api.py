@@ -1,0 +1,203 @@
+"""``ingest``, ``ingesting``, ``download``, ``stream`` and ``upload``."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from .._backends.http.session import UserHeaders
+from .._core.tasks import reraise
+from .._core.units import Size
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath, local_path
+from .._retry.policy import RetryPolicy
+from .download.streaming import streaming
+from .download.work import Download, Ingestion
+from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
+from .planning import names
+from .planning.plan import Item, SourceLike, Sources, as_source
+from .report import Report, Result
+from .run import Run, Work, running
+
+
+async def ingest(
+    sources: Sources,
+    dest: StrPath,
+    *,
+    base_url: str | None = None,
+    concurrency: int = 16,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    errors: Errors = "raise",
+    keep_partial: bool = False,
+    all_or_nothing: bool = False,
+    decompress: bool = False,
+    extract: bool = False,
+    transform: Transform | None = None,
+    quota: Size | None = None,
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    progress: bool = False,
+    on_event: OnEvent | None = None,
+) -> Report:
+    """Fetch ``sources`` into the folder ``dest``. Each file there is whole and verified, or is not there.
+
+    ``sources`` is one, or an iterable or async iterable, of URLs, local files and folders, or ``Source``s.
+    When a file fails, ``errors="raise"`` stops the rest and raises ``IngestError`` from its error;
+    ``"continue"`` goes on and returns the report.
+
+    When cancelled, writing stops at the next chunk. Whole files stay. Partial ones are gone, and all connections
+    closed, before the cancellation leaves this call.
+    """
+    options = Options.from_kwargs(locals())
+    return await finish(Ingestion(sources, dest, options), options)
+
+
+def ingesting(
+    sources: Sources,
+    dest: StrPath,
+    *,
+    base_url: str | None = None,
+    concurrency: int = 16,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    errors: Errors = "raise",
+    keep_partial: bool = False,
+    all_or_nothing: bool = False,
+    decompress: bool = False,
+    extract: bool = False,
+    transform: Transform | None = None,
+    quota: Size | None = None,
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    progress: bool = False,
+    on_event: OnEvent | None = None,
+) -> AbstractAsyncContextManager[Run]:
+    """``ingest`` as it happens: ``async for result in run``, or ``await run.wait()``.
+
+    Leaving the block stops what is unfinished. ``run.report`` is live and survives a cancellation.
+    """
+    options = Options.from_kwargs(locals())
+    return running(Ingestion(sources, dest, options), options, paced=True)
+
+
+async def download(
+    source: SourceLike,
+    path: StrPath,
+    *,
+    base_url: str | None = None,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    keep_partial: bool = False,
+    decompress: bool = False,
+    extract: bool = False,
+    transform: Transform | None = None,
+    quota: Size | None = None,
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+    on_event: OnEvent | None = None,
+) -> Result:
+    """Fetch one source to the file ``path``, as ``ingest`` would. Its error is raised as itself."""
+    options = Options.from_kwargs(locals() | {"errors": "continue"})
+    folder, name = os.path.split(local_path(path))
+    if name in ("", ".", ".."):
+        raise IsADirectoryError(errno.EISDIR, "download needs a file's name; to fill a folder, use ingest", str(path))
+    item = Item(names.resolve(as_source(source), options.base_url), name)
+    report = await finish(Download(item, folder or ".", options), options)
+    (result,) = report.done + report.skipped + report.failed
+    if result.error is not None:
+        reraise(result.error)
+    return result
+
+
+def stream(
+    source: SourceLike,
+    *,
+    base_url: str | None = None,
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    decompress: bool = False,
+    transform: Transform | None = None,
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    store_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+    on_event: OnEvent | None = None,
+) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+    """A source's bytes as they arrive, resumed unseen when a connection breaks. Leaving the block closes it.
+
+    Bytes cannot be taken back, so it raises ``SourceChanged`` where a file would start again, and
+    ``ChecksumError`` after the last chunk: trust what you made of them only when the loop has ended.
+    """
+    options = Options.from_kwargs(locals())
+    return streaming(names.resolve(as_source(source), options.base_url), options)
+
+
+async def upload(
+    path: StrPath,
+    url: StrPath,
+    *,
+    marker: str | None = None,
+    concurrency: int = 16,
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    if_exists: IfExists = "update",
+    errors: Errors = "raise",
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    durable: bool = True,
+    store_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+    on_event: OnEvent | None = None,
+) -> Report:
+    """Send a file, or a folder's contents, to a cloud store, an HTTP ``PUT`` URL or a local path.
+
+    A file is skipped only if the other side has its checksum. ``marker`` names a manifest of sizes and checksums
+    that is written last, so that readers can tell a whole upload; an earlier one goes before anything changes.
+
+    A cancelled or failed upload leaves no partial object and no multipart upload. It waits up to 10 s for the store
+    to agree to that, then warns.
+    """
+    options = Options.from_kwargs(locals())
+    from .upload.work import Upload
+
+    return await finish(Upload(path, url, marker, options), options)
+
+
+async def finish(work: Work, options: Options) -> Report:
+    async with running(work, options, paced=False) as run:
+        return await run.wait()

@@ -1,0 +1,1 @@
+"""The folder that a run fills, and what is already in it."""

@@ -1,0 +1,1 @@
+"""One download: its state, the job that carries it out, and its sink."""

@@ -1,0 +1,1 @@
+"""Where downloaded bytes go: hash, decode, transform, write, commit."""

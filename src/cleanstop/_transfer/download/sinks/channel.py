@@ -1,0 +1,103 @@
+"""A bounded queue of bytes between two tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Self, TypeAlias
+
+import anyio
+
+from ...._backends.base import Version
+from ...._core.tasks import reraise
+from ...hook_errors import failing_on_stray_cancellation, raise_from_iterator
+from ...retries import Rewind
+
+Read: TypeAlias = Callable[[], Awaitable[bytes]]
+"""Gives the next bytes, or ``b""`` at the end."""
+
+_CAPACITY = 1 << 20
+
+
+class Channel:
+    """A ``Sink`` for one task, and an async iterator for another. A cancelled read loses nothing."""
+
+    in_order = True
+
+    def __init__(self) -> None:
+        self.ended = False
+        self.error: Exception | None = None  # raised after the bytes that came before it
+        self._chunks: list[bytes] = []
+        self._size = 0
+        self._was_read = False
+        self._changed: anyio.Event | None = None
+
+    async def restart(self, version: Version) -> None:
+        if self._was_read:
+            raise Rewind
+        self._chunks, self._size = [], 0
+
+    def add(self, offset: int, chunk: bytes) -> bool:
+        self._chunks.append(chunk)
+        self._size += max(len(chunk), 256)
+        self._wake()
+        return self._size >= _CAPACITY
+
+    async def make_room(self) -> None:
+        while self._size >= _CAPACITY:
+            await self._wait()
+
+    async def fill(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Await ``work``, which adds the bytes, then end; with its error, if it has one. It is a task's whole job."""
+        try:
+            with failing_on_stray_cancellation():
+                await work()
+        except Exception as error:
+            self.end(error)
+        else:
+            self.end()
+
+    async def copy(self, read: Read) -> None:
+        while chunk := await read():
+            if self.add(0, chunk):
+                await self.make_room()
+
+    def end(self, error: Exception | None = None) -> None:
+        if not self.ended:
+            self.ended, self.error = True, error
+            self._wake()
+
+    async def ready(self) -> None:
+        """Wait until a read need not."""
+        while not self._chunks and not self.ended:
+            await self._wait()
+
+    async def read(self) -> bytes:
+        await anyio.lowlevel.checkpoint()
+        await self.ready()
+        if not self._chunks and self.error is not None:
+            reraise(self.error)
+        data, self._chunks, self._size = b"".join(self._chunks), [], 0
+        self._was_read = True
+        self._wake()
+        return data
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            data = await self.read()
+        except StopAsyncIteration as error:
+            raise_from_iterator(error)
+        if not data:
+            raise StopAsyncIteration
+        return data
+
+    async def _wait(self) -> None:
+        self._changed = self._changed or anyio.Event()
+        await self._changed.wait()
+
+    def _wake(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None

@@ -1,0 +1,1 @@
+"""``read_manifest``: from a list, local or remote, to sources."""

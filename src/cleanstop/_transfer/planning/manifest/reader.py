@@ -1,0 +1,167 @@
+"""From a manifest's entries to sources, each checked as a run would check it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from ...._backends.cloud import buckets as cloud
+from ...._backends.http.session import UserHeaders
+from ...._backends.http.url import HttpUrl
+from ...._core.contexts import contextmanager
+from ...._core.errors import ManifestError, SourceError
+from ...._core.redact import redact
+from ...._core.urls import is_local, local_path, scheme_of
+from ...._disk.locks import retry_if_locked
+from ...._disk.target import StrPath
+from ...._formats.manifests import forms
+from ...._formats.manifests.entries import Entry
+from ...._formats.manifests.shards import INDEX
+from ...._formats.manifests.text import Text
+from ...._formats.names import safe_name
+from ...._retry.policy import RetryPolicy
+from ...options import Options
+from ...source import Source
+from .. import braces, names
+from .origin import Origin
+
+_PLAIN_ORIGIN = re.compile(r"https?://[a-zA-Z0-9.-]+")
+
+
+def read_manifest(
+    path: StrPath,
+    *,
+    base_url: StrPath | None = None,
+    retry: RetryPolicy | None = None,
+    headers: UserHeaders | None = None,
+    store_options: Mapping[str, Any] | None = None,
+) -> list[Source]:
+    """The sources that the file or URL ``path`` lists. Its form is recognised from its content.
+
+    It may be a URL a line, the output of ``sha256sum`` or its kin, a pooch registry, CSV, TSV, JSON, JSON Lines or an
+    MDS index, which is itself the last source. Relative entries resolve against ``base_url`` and keep their folders.
+    For a URL or an MDS index that defaults to the folder it is in. Otherwise they stay relative: to the ``base_url``
+    of the run if it has one, else to the current directory. The other keywords serve only to read a URL.
+
+    Raises ``ManifestError`` with the file, the line and the cause. It blocks; under ``run_in_thread`` it stops at
+    the next line when cancelled.
+    """
+    options = Options(retry=retry, headers=headers, store_options=store_options)
+    return [source for _, source in read(os.fsdecode(path), base_url, options=options)]
+
+
+def read(
+    name: str, base_url: StrPath | None, file: IO[bytes] | None = None, options: Options | None = None
+) -> Iterator[tuple[Entry, Source]]:
+    """Each source once, with its entry. Reads ``file`` if given, and else opens ``name``."""
+    base = None if base_url is None else os.fsdecode(base_url) if isinstance(base_url, os.PathLike) else str(base_url)
+    if base is not None and not scheme_of(base):
+        base = os.path.abspath(base)  # so that a run with the same base does not join it on again
+    try:
+        if file is not None:
+            yield from _sources(Origin(file, None), name, base)
+        elif not is_local(name):
+            from . import remote
+
+            origin = Origin(remote.opened(name, options or Options()), name)
+            yield from _sources(origin, redact(name), base or remote.folder_of(name))
+        else:
+            path = local_path(name)
+            with retry_if_locked(lambda: open(path, "rb")) as opened:
+                lasting = os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/"))
+                yield from _sources(Origin(opened, os.path.abspath(path) if lasting else None), name, base)
+    except OSError as error:
+        raise ManifestError(f"cannot read {redact(name)}: {error.strerror or error}") from error
+
+
+def _sources(origin: Origin, name: str, base: str | None) -> Iterator[tuple[Entry, Source]]:
+    text, taken, empty, is_index = Text(origin, name), names.Names(), True, False
+    for entry in forms.entries(text):
+        empty, is_index = False, is_index or entry.shard
+        home = base or origin.folder if entry.shard else base
+        with _blaming(text, entry.line):
+            given = _source(entry, home)
+            places = (given.url, *given.mirrors) if entry.url else given.mirrors
+            if origin.is_remote and any(map(is_local, places)):
+                raise ValueError("a manifest from a server may not name local files; if you trust it, download it")
+            source = _claimed(given, home, taken)
+        if source is not None:
+            yield entry, source
+    if is_index:
+        with _blaming(text, text.line):
+            taken.claim(INDEX, index := origin.as_index())
+        yield Entry(text.line, None, INDEX, index.checksum, index.size, last=True), index
+    if empty and not text.may_be_empty:
+        raise text.error("it lists no sources")
+
+
+@contextmanager
+def _blaming(text: Text, line: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise text.error(error, line) from None
+    except SourceError as error:  # its advice is for those who write code
+        cause = str(error).rpartition(". Give ")[0] or str(error)
+        raise text.error(f"{cause}. List each file once, with a path of its own", line) from None
+
+
+def _source(entry: Entry, base: str | None) -> Source:
+    for value in filter(None, (entry.url, entry.path, *entry.mirrors)):
+        if not entry.exact and re.search("[\ud800-\udfff\ufffd]", value):
+            raise ValueError("it is not UTF-8; save it as that (in a spreadsheet, as CSV UTF-8)")
+        if re.search(r"[\0-\x1f\x7f]", value):
+            raise ValueError("a name or URL holds a control character")
+    if entry.path is not None and scheme_of(entry.path):
+        raise ValueError("its path is a URL, not a name to save it under. To send files to a store, use upload")
+    path = None if entry.path is None else _safe(entry.path)
+    url = entry.url or names.url_for(base, (entry.path or "").removeprefix("./"))
+    source = Source(url, size=entry.size, mirrors=entry.mirrors)
+    source._set(path=path, checksum=entry.checksum, _literal=entry.url is None and base is None, _last=entry.last)
+    source = names.resolve(source, base)
+    for location in (source.url, *source.mirrors):
+        scheme = scheme_of(location)
+        if scheme not in ("", "file", "http", "https", *cloud.SCHEMES):
+            raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs or az")
+        if scheme in ("http", "https"):
+            _check_origin("/".join(location.split("/", 3)[:3]))
+    return source
+
+
+def _check_origin(origin: str) -> None:
+    if _PLAIN_ORIGIN.fullmatch(origin) or "{" in origin:  # a range is checked by the run
+        return
+    try:
+        HttpUrl(origin)
+    except ValueError as error:
+        raise ValueError(f"the URL is not valid: {error}") from None
+
+
+def _safe(path: str) -> str:
+    if scheme_of(path):
+        raise ValueError("the path is a URL; are the columns in the header's order?")
+    try:
+        return safe_name(path)
+    except ValueError as error:
+        raise ValueError(f"a file cannot be saved as {path!r}: {error}") from None
+
+
+def _claimed(source: Source, base: str | None, taken: names.Names) -> Source | None:
+    """``source``, bound to the name that ``base`` gives it; None if it was listed before."""
+    if braces.is_range(source):
+        source = source._replace(_base=base)
+        for one in braces.expand(source) if braces.count(source) <= braces.FEW else [next(braces.expand(source))]:
+            _claimed(one, base, taken)
+        return source
+    scheme = scheme_of(source.url)
+    prefix = scheme in cloud.SCHEMES and source.url.endswith("/")
+    if source.checksum is None and (prefix or (is_local(source.url) and os.path.isdir(local_path(source.url)))):
+        return source  # only the run knows what is in it
+    name = source.path or names.name_of(source, base)
+    if base is not None:
+        source._set(path=name)
+    elif source.path is None and not scheme and not os.path.isabs(source.url):
+        return source  # its name depends on the base URL of the run
+    return source if taken.claim(name, source) else None

@@ -1,0 +1,134 @@
+"""What each source is saved as. No name leads outside the destination, and no two sources share one."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from ..._core.errors import SourceError
+from ..._core.urls import local_path, scheme_of
+from ..._formats.names import FOLDS_CASE, PLAIN_NAME, WINDOWS, Shape, safe_name
+from ..options import Options
+from ..source import Source
+
+_CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd", "zstd": "zstd", "br": "brotli"}
+_CODECS |= {"snappy": "snappy", "sz": "snappy"}
+# What is left must be a name of its own: "...zip" would leave "..".
+_CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(_CODECS)})$", re.IGNORECASE)
+_ARCHIVE = re.compile(r"(?<=[^/. ])\.(zip|tgz|tar(\.(gz|bz2|xz|zstd?))?)$", re.IGNORECASE)
+
+
+def resolve(source: Source, base_url: str | None) -> Source:
+    """``source`` with its URL and mirrors made absolute against ``base_url``, which is taken for a folder."""
+    if base_url is None or source._local or source._stream:
+        return source
+    url, mirrors = _join(base_url, source.url), tuple(_join(base_url, mirror) for mirror in source.mirrors)
+    return source if (url, mirrors) == (source.url, source.mirrors) else source._replace(url=url, mirrors=mirrors)
+
+
+def _join(base: str, location: str) -> str:
+    if scheme_of(location):
+        return location
+    if not scheme_of(base):
+        return os.path.join(base, location)
+    folder, mark, query = base.partition("?")
+    folder = folder.removesuffix("/") + "/"
+    if scheme_of(base) not in ("http", "https", "file"):
+        return folder + location.removeprefix("./")
+    if PLAIN_NAME.fullmatch(location):
+        return folder + location + mark + query
+    joined = urljoin(folder, location if location.startswith("/") else f"./{location}")
+    inherits = "?" not in location and joined.startswith(folder)  # a signature for the whole folder
+    return joined + mark + query if inherits else joined
+
+
+def url_for(base: str | None, name: str) -> str:
+    """The relative source for a literal file name, whose ``%``, ``#`` or ``?`` mean nothing."""
+    return quote(name, errors="surrogateescape") if base and scheme_of(base) in ("http", "https", "file") else name
+
+
+def name_of(source: Source, base_url: str | None) -> str:
+    """Its ``path``; else its path below ``base_url``; else its last segment. ``source`` must be resolved."""
+    name = source.path
+    try:
+        if name is None:
+            place, path = split(source.url)
+            base_place, folder = split(base_url) if base_url and not source._local else (None, "")
+            folder = folder.removesuffix("/") + "/"
+            name = path[len(folder) :] if place == base_place and path.startswith(folder) else path.rpartition("/")[2]
+            if scheme_of(source.url) in ("http", "https"):
+                name = unquote(name, errors="replace" if WINDOWS else "surrogateescape")
+        return safe_name(name)
+    except ValueError as error:
+        problem = f"cannot be saved as {name!r}: {error}" if name is not None else "is not a valid URL"
+        raise SourceError(f"{source} {problem}. Give it a name with Source(url, path).") from None
+
+
+def own_name(source: Source) -> str:
+    """What a source calls itself, for the sake of its suffix; not to be saved under."""
+    try:
+        return source.path or split(source.url)[1].rpartition("/")[2]
+    except ValueError:
+        return ""
+
+
+def split(location: str) -> tuple[str, str]:
+    """Its origin or bucket, which is empty for a local file, and its path."""
+    scheme = scheme_of(location)
+    if scheme in ("", "file"):
+        return "", local_path(location).replace(os.sep, "/")
+    if scheme in ("http", "https"):
+        parts = urlsplit(location)
+        return f"{scheme}://{parts.netloc.rpartition('@')[2].lower()}", parts.path
+    bucket, slash, key = location.partition("://")[2].partition("/")
+    return f"{scheme}://{bucket}", slash + key
+
+
+def shape(name: str, options: Options) -> Shape:
+    if not (options.decompress or options.extract):
+        return Shape(name)
+    codec = _CODEC.search(name) if options.decompress else None
+    archive = _ARCHIVE.search(name) if options.extract else None
+    if archive and options.transform is None:
+        codec = None  # unpacking undoes it
+    final = name[: archive.start()] if archive else name
+    if codec and not archive:
+        final = name[: codec.start()] + (".tar" if codec[1].lower() == "tgz" else "")
+    return Shape(final, codec and _CODECS[codec[1].lower()], archive and archive[0])
+
+
+def _folded(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
+    if not WINDOWS or name.isascii():
+        return name.casefold()
+    # Windows compares capitals, letter by letter: it takes both small sigmas for one, but not a sharp s for "ss".
+    return "".join(upper.lower() if len(upper := char.upper()) == 1 else char for char in name)
+
+
+class Names:
+    """The names taken in one run, compared as this system's disks compare them."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, Source] = {}
+        self._folders: dict[str, Source] = {}
+
+    def claim(self, name: str, source: Source) -> bool:
+        """False if this very source has the name already."""
+        key = _folded(name) if FOLDS_CASE else name
+        if self._files.get(key) == source:
+            return False
+        folders = [key[:index] for index, char in enumerate(key) if char == "/"] if "/" in key else []
+        rival = (
+            self._files.get(key) or self._folders.get(key) or next(filter(None, map(self._files.get, folders)), None)
+        )
+        if rival is not None:
+            raise SourceError(
+                f"{rival} and {source} both need the name {name!r}. Give one another with Source(url, path), "
+                "or keep their folders with base_url."
+            )
+        self._files[key] = source
+        for folder in folders:
+            self._folders.setdefault(folder, source)
+        return True

@@ -1,0 +1,286 @@
+"""A run: many transfers at once, in child tasks that end before its block does.
+
+Invariant: a run is complete only if every source was listed and each has a result. An index, a marker or the
+publishing of ``all_or_nothing`` comes after that has been checked, and after the files were seen to be there.
+"""
+
+from __future__ import annotations
+
+import gc
+import traceback
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, suppress
+from typing import Protocol, Self
+
+import anyio
+
+from .._core.cancel import causes
+from .._core.contexts import asynccontextmanager
+from .._core.errors import CleanstopError, describe
+from .._core.signals import logger, notify, observers
+from .._core.tasks import in_background, reraise, task_group
+from .._core.units import plural
+from .context import Context
+from .hook_errors import StrayCancellation, failing_on_stray_cancellation, raise_from_iterator
+from .options import Options
+from .planning.plan import Item
+from .progress import showing
+from .report import Event, IngestError, Report, Result
+
+
+class Task(Protocol):
+    result: Result | None
+    """Set by the time ``run`` returns."""
+
+    async def run(self) -> None: ...
+
+
+class Work(Protocol):
+    """What a run does: ingestion, or an upload."""
+
+    async def begin(self, context: Context) -> None: ...
+
+    def items(self) -> AsyncGenerator[Item]: ...
+
+    def task(self, context: Context, item: Item) -> Task: ...
+
+    async def check_present(self, results: Sequence[Result]) -> None:
+        """Raise if any of these files has gone, as far as that can be seen."""
+
+    async def publish(self) -> None:
+        """For ``all_or_nothing``, once every file is in."""
+
+    @property
+    def published(self) -> bool: ...
+
+    async def end(self, *, complete: bool) -> None:
+        """Clean up. Runs whatever happened, shielded."""
+
+
+class Run:
+    """An ingestion under way. Iterate it for each file's ``Result``; ``report`` is live.
+
+    A result that has not been taken holds its slot, so a slow consumer slows the run down.
+    """
+
+    def __init__(self, work: Work, options: Options, *, paced: bool) -> None:
+        self.report = Report()
+        self._work = work
+        self._options = options
+        self._context = Context(options, self._abort)
+        self._paced = paced
+        self._slots = anyio.Semaphore(options.concurrency, fast_acquire=True)
+        self._scope = anyio.CancelScope()
+        self._results: deque[Result] = deque()
+        self._unpublished: list[Result] = []
+        self._news = anyio.Event()
+        self._ended = False
+        self._planned = 0
+        self._settled = 0  # those of the planned sources that have a result
+        self._all_listed = False
+        self._error: list[Exception] = []
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        if (result := await self._next()) is not None:
+            return result
+        if self._error:
+            raise_from_iterator(self._error.pop())
+        raise StopAsyncIteration
+
+    async def wait(self) -> Report:
+        """Let the run finish without looking at each result, and return the report."""
+        self._paced = False
+        while await self._next() is not None:
+            pass
+        self._raise_error()
+        return self.report
+
+    async def _next(self) -> Result | None:
+        await anyio.lowlevel.checkpoint()
+        while not self._results and not self._ended:
+            await self._news.wait()
+        if not self._results:
+            return None
+        self._slots.release()
+        return self._results.popleft()
+
+    def _raise_error(self) -> None:
+        if self._error:
+            reraise(self._error.pop())
+
+    def _wake(self) -> None:
+        self._news.set()
+        self._news = anyio.Event()
+
+    def _abort(self, error: Exception) -> None:
+        if not self._scope.cancel_called:
+            self._error.append(self._with_report(error))
+            self._scope.cancel()
+
+    def _with_report(self, error: Exception) -> Exception:
+        if not isinstance(error, StrayCancellation):
+            return error
+        failure = IngestError(str(error), self.report)
+        failure.__cause__ = error.__cause__
+        return failure
+
+    async def _drive(self) -> None:
+        complete = False
+        try:
+            with self._scope, failing_on_stray_cancellation():
+                await self._work.begin(self._context)
+                for item in await self._spawn_all():  # an index or a marker vouches for the other files
+                    await self._slots.acquire()
+                    if self.report.failed:
+                        break
+                    await self._check_present()
+                    self._planned += 1
+                    await self._one(item)
+                    await self._check_settled()
+                if self._options.all_or_nothing and not self.report.failed:
+                    await self._publish()
+                complete = True
+        except Exception as error:
+            self._error = self._error or [self._with_report(error)]
+        finally:
+            self.report._cut_short = not complete
+            with anyio.CancelScope(shield=True):
+                try:
+                    try:
+                        await self._context.backends.aclose()
+                    finally:
+                        await self._work.end(complete=complete and self.report.ok)
+                except Exception as error:
+                    self._error = self._error or [error]
+                finally:
+                    self._ended = True
+                    self._wake()
+
+    async def _spawn_all(self) -> list[Item]:
+        """Transfer every item but those that must come last, which are returned."""
+        last: list[Item] = []
+        async with task_group() as group:
+            with failing_on_stray_cancellation():  # inside the group, which could take it for its own
+                async with aclosing(self._work.items()) as items:
+                    await self._slots.acquire()
+                    async for item in items:
+                        if item.source._last:
+                            last.append(item)
+                            continue
+                        self._planned += 1
+                        group.start_soon(self._one, item)
+                        await self._slots.acquire()
+                    self._slots.release()
+            self._all_listed = True
+        await self._check_settled()
+        return last
+
+    async def _check_settled(self) -> None:
+        await anyio.lowlevel.checkpoint()  # a real cancellation is no failure
+        if self._settled != self._planned or not self._all_listed:
+            raise IngestError(
+                f"The run ended early, with results for {self._settled:,} of {plural(self._planned, 'source')} begun: "
+                "something else cancelled one of its tasks. Run it again.",
+                self.report,
+            )
+
+    async def _check_present(self) -> None:
+        await self._work.check_present([*self._unpublished, *self.report.done, *self.report.skipped])
+
+    async def _publish(self) -> None:
+        await self._check_present()
+        try:
+            await self._work.publish()
+        finally:
+            for result in self._unpublished if self._work.published else ():
+                self._count(result)
+        for result in self._unpublished:
+            await self._tell(result)
+
+    async def _one(self, item: Item) -> None:
+        if item.error is not None:
+            return await self._record(item, Result(item.source, None, "failed", error=item.error))
+        task = self._work.task(self._context, item)
+        try:
+            with failing_on_stray_cancellation():
+                await task.run()
+        except StrayCancellation as error:
+            task.result = task.result or Result(item.source, None, "failed", error=error)
+        finally:
+            if task.result is not None:  # also when the cancellation came just after the commit
+                with failing_on_stray_cancellation():
+                    await self._record(item, task.result)
+            else:
+                self._slots.release()
+
+    async def _record(self, item: Item, result: Result) -> None:
+        self._settled += 1
+        if not item.reported and result.status != "failed":
+            return self._slots.release()
+        if self._options.all_or_nothing and result.status == "done":
+            self._unpublished.append(result)
+            return self._slots.release()
+        self._count(result)
+        await self._tell(result)
+
+    def _count(self, result: Result) -> None:
+        self.report._add(result)
+        if observers:
+            notify("file", name=str(result.source), status=result.status, size=result.size)
+        logger.debug("%s: %s", result.source, result.status)
+
+    async def _tell(self, result: Result) -> None:
+        error = result.error
+        stops = error is not None and self._options.errors == "raise"
+        _free_buffers(error)
+        try:
+            if self._context.listening:
+                await self._context.emit(Event(result.status, result.source, result.size or 0, result.size, result))
+        finally:
+            if error is not None and stops:
+                text = _failure_text(result, error)
+                failure = IngestError(text, self.report)
+                failure.__cause__ = error
+                self._abort(failure)
+            elif self._paced:
+                self._results.append(result)
+                self._wake()
+            else:
+                self._slots.release()
+
+
+def _failure_text(result: Result, error: Exception) -> str:
+    if isinstance(error, StrayCancellation):
+        return f"{result.source}: {error}"
+    return str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"
+
+
+def _free_buffers(error: Exception | None) -> None:
+    """The report keeps the error, but should not keep the locals of the frames that it has passed through."""
+    for link in causes(error):
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            # Before Python 3.13, clearing a suspended frame closes its coroutine, which may be any task's.
+            # The collector tracks a frame only once it has finished.
+            if gc.is_tracked(frame):
+                with suppress(RuntimeError):
+                    frame.clear()
+
+
+@asynccontextmanager
+async def running(work: Work, options: Options, *, paced: bool) -> AsyncIterator[Run]:
+    run = Run(work, options, paced=paced)
+
+    async def drive() -> None:
+        async with showing(run._context.tally):
+            await run._drive()
+
+    async with in_background(drive):
+        try:
+            yield run
+        finally:
+            run._scope.cancel()
+    run._raise_error()

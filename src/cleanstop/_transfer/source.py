@@ -1,0 +1,117 @@
+"""``Source``: one thing to fetch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from .._backends.http.session import UserHeaders, checked_headers
+from .._core import units
+from .._core.redact import redact
+from .._disk.target import StrPath, local_path
+from .._formats import checksums
+from .._retry.callables import require_function
+
+
+@dataclass(frozen=True, slots=True, init=False, repr=False)
+class Source:
+    """A URL, local file or folder, and what is known of it. ``str()`` shows it without its secrets.
+
+    ``path`` is the name to save it under, inside the destination. ``checksum`` (``"sha256:..."``, or bare hex) and
+    ``size`` are of the source's own bytes. ``mirrors`` are tried in turn if it fails. ``headers`` go to its own
+    origin only.
+    """
+
+    url: str
+    path: str | None
+    checksum: str | None
+    size: int | None
+    mirrors: tuple[str, ...]
+    headers: UserHeaders | None
+    _local: bool  # given as a path object, so never relative to a base URL
+    _literal: bool  # a file name from a manifest, to be quoted once the base URL is known
+    _base: str | None  # of a range from a manifest: its names are the paths below this URL
+    _last: bool  # an index: fetched only once all the other files are in
+    _stream: tuple[Callable[[int], Any], bool] | None
+
+    def __init__(
+        self,
+        url: StrPath,
+        path: StrPath | None = None,
+        *,
+        checksum: str | None = None,
+        size: units.Size | None = None,
+        mirrors: Iterable[StrPath] = (),
+        headers: UserHeaders | None = None,
+    ) -> None:
+        if headers is not None and not callable(headers):
+            headers = checked_headers(headers)
+        if path is not None:
+            path = local_path(path.as_posix() if isinstance(path, PurePath) else _location(path, "path"))
+        self._set(
+            url=_location(url, "url"),
+            path=path,
+            checksum=None if checksum is None else checksums.parse(checksum),
+            size=None if size is None else units.size(size, "size"),
+            mirrors=tuple(_location(url, "mirrors") for url in ([mirrors] if isinstance(mirrors, str) else mirrors)),
+            headers=headers,
+            _local=isinstance(url, os.PathLike),
+            _literal=False,
+            _base=None,
+            _last=False,
+            _stream=None,
+        )
+
+    @classmethod
+    def from_stream(
+        cls,
+        factory: Callable[[int], AsyncIterable[bytes]],
+        path: StrPath,
+        *,
+        checksum: str | None = None,
+        size: units.Size | None = None,
+        resumable: bool = False,
+    ) -> Source:
+        """Your own bytes: ``factory(offset)`` gives an async iterator of them.
+
+        After a failure it is called again: with the offset reached if ``resumable``, else with 0. Each iterator
+        is closed, also on cancellation.
+        """
+        require_function(factory, "factory")
+        source = cls(f"stream:{_location(path, 'path')}", path, checksum=checksum, size=size)
+        source._set(_stream=(factory, resumable))
+        return source
+
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _replace(self, **changes: object) -> Source:
+        other = object.__new__(type(self))  # copy.copy takes several times as long, for each line of a manifest
+        for name in Source.__slots__:
+            object.__setattr__(other, name, getattr(self, name))
+        other._set(**changes)
+        return other
+
+    def __hash__(self) -> int:
+        return hash((self.url, self.path))
+
+    def __str__(self) -> str:
+        return redact(self.url)
+
+    def __repr__(self) -> str:
+        known = (f", {name}={value!r}" for name in ("path", "checksum", "size") if (value := getattr(self, name)))
+        return f"Source({str(self)!r}{''.join(known)})"
+
+
+def _location(value: object, name: str) -> str:
+    if type(value).__name__ == "URL":  # of httpx or yarl
+        value = str(value)
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be text or a path, not {type(value).__name__}")
+    if not (text := os.fsdecode(value)):
+        raise ValueError(f"{name} is empty")
+    return text

@@ -1,0 +1,213 @@
+"""An upload as the work of a run: which files go where, and the marker after them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import anyio
+
+from ..._backends.base import UploadBackend
+from ..._core.errors import CleanstopError, SourceError
+from ..._core.signals import logger
+from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.urls import scheme_of
+from ..._disk.target import StrPath, local_path
+from ..._formats.manifests import stored
+from ..._formats.names import Shape, safe_name
+from ..._temp import blocking
+from ...fs import sync as fs
+from ..context import Context
+from ..destination import existing
+from ..destination.folder import Destination
+from ..download.transfer import Transfer
+from ..options import Options
+from ..planning.plan import Item, SourceExpander
+from ..report import Result
+from ..run import Task
+from ..source import Source
+from .job import Content, UploadJob
+from .target import UploadTarget
+
+
+class Upload:
+    published = False
+
+    def __init__(self, path: StrPath, url: StrPath, marker: str | None, options: Options) -> None:
+        self._source, self._url = Source(Path(path)), Source(url).url
+        if scheme_of(os.fspath(path)):
+            raise ValueError("upload sends a local file or folder, not a URL; to fetch one, use ingest")
+        local_path(path)
+        if not scheme_of(self._url):
+            local_path(self._url, "url, if it lacks its ://,")
+        if isinstance(marker, str):
+            local_path(marker, "marker")
+        try:
+            self._marker = None if marker is None else safe_name(marker)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"marker must be a file's name, not {marker!r}: {error}") from None
+        if marker is not None and options.if_exists == "skip":
+            raise ValueError('marker and if_exists="skip" exclude each other: it would vouch for unchecked files')
+        self._options = options
+        self._destination: Destination | None = None  # for a local target
+        self._items: list[Item] = []
+        self._records: list[stored.Record] = []
+        self._scratch = ExitStack()
+        self._unmarking = anyio.Lock()
+        self._unmarked = marker is None
+
+    async def begin(self, context: Context) -> None:
+        self._context = context
+        await run_in_thread(self._plan)
+        context.expect(len(self._items))
+
+    def _plan(self) -> None:
+        self._is_folder = os.path.isdir(self._source.url)
+        self._target = UploadTarget(self._url, for_folder=self._is_folder)
+        self._items = self._files()
+        if self._options.errors == "raise" and (doomed := next((item for item in self._items if item.error), None)):
+            self._items = [doomed]
+        if self._target.local:
+            self._destination = Destination(self._target.folder, self._options)
+            self._destination.follows_links = self._target.name is not None  # the caller named this very path
+            self._destination.open()
+
+    def _files(self) -> list[Item]:
+        source, target = self._source, self._target
+        if not os.path.exists(source.url):
+            return [Item(source, None, SourceError(f"{source} is not there. Check the path."))]
+        if target.name is not None:
+            found = [Item(source, target.name)]
+        else:
+            found = list(SourceExpander(self._options, lambda: target.folder if target.local else "").items(source))
+        files = [item for item in found if item.error or item.name != self._marker]  # a fetched folder has its marker
+        if not files and not self._is_folder:
+            raise ValueError(f"marker must not have the name of the file, {self._marker!r}")
+        return files
+
+    async def items(self) -> AsyncGenerator[Item]:
+        for item in self._items:
+            yield item
+        if self._marker is not None:
+            yield Item(Source(self._marker)._replace(_last=True), self._marker, reported=False)
+
+    def task(self, context: Context, item: Item) -> Task:
+        assert item.name is not None
+        return _Marker(self, item.name) if item.source._last else _Recorded(self, item.source, item.name)
+
+    def _outlet(self, name: str) -> UploadBackend:
+        headers = self._options.headers
+        return self._context.backends.outlet(self._target.url_of(name), [headers] if headers else [])
+
+    async def sender(self, source: Source, name: str) -> Task:
+        context = self._context
+        if self._destination is None:
+            # Over HTTP a look is a download, and a lone file's URL is mostly signed for PUT only.
+            look = self._is_folder or not self._target.http or self._options.if_exists != "update"
+            return UploadJob(context, source, Path(name), self._outlet(name), self._unmark, look=look)
+        await (content := Content(source)).measure()
+        known = source._replace(checksum=content.checksum, size=content.size)
+        transfer = Transfer(context, self._destination, known, name, Shape(name))
+        transfer.before_change = self._unmark
+        return transfer
+
+    async def _unmark(self) -> None:
+        """An earlier marker must not vouch for a mix of two uploads. With ``if_exists="error"``, it stops this one."""
+        async with self._unmarking:
+            if self._unmarked or self._marker is None:
+                return
+            if self._destination is not None:
+                await run_in_thread(self._unmark_folder, self._destination, self._marker)
+            elif self._options.if_exists == "error":
+                outlet = self._outlet(self._marker)
+                there, _ = await outlet.look(0, lambda size: None)
+                if there:
+                    raise existing.in_the_way(outlet.label)
+            else:
+                try:
+                    await self._outlet(self._marker).remove()
+                except SourceError as error:  # its checksums still give a mix away
+                    logger.warning("an earlier marker could not be removed: %s", error)
+            self._unmarked = True
+
+    def _unmark_folder(self, destination: Destination, marker: str) -> None:
+        path = destination.path(marker)
+        destination.refuse_linked_folders(os.path.dirname(path))
+        if self._options.if_exists != "error":
+            fs.remove(path, missing_ok=True)
+        elif os.path.lexists(path):
+            raise existing.in_the_way(path)
+
+    async def check_present(self, results: Sequence[Result]) -> None:
+        if len(self._records) != len(self._items):
+            raise CleanstopError(
+                f"{self._marker} was not written: only {len(self._records):,} of the {len(self._items):,} files are "
+                "known to have arrived. Run it again."
+            )
+        if self._destination is not None:
+            await run_in_thread(self._destination.check_present, results)
+
+    def record(self, name: str, size: int, checksum: str) -> None:
+        self._records.append(stored.Record(None, name, size, checksum.partition(":")[2]))
+
+    def write_marker(self) -> Source:
+        """Blocks."""
+        path = self._scratch.enter_context(blocking.temp_dir(None)) / "marker"
+        stored.write(path, self._records)
+        self._unmarked = True  # it is replaced in one step
+        return Source(path)
+
+    async def publish(self) -> None:
+        """An upload has no ``all_or_nothing``; the marker serves for that."""
+
+    async def end(self, *, complete: bool) -> None:
+        await run_to_completion(self._close, complete)
+
+    def _close(self, complete: bool) -> None:
+        with self._scratch:
+            if self._destination is not None:
+                self._destination.close(complete=complete)
+
+
+class _Recorded:
+    def __init__(self, upload: Upload, source: Source, name: str) -> None:
+        self.result: Result | None = None
+        self._upload = upload
+        self._source = source
+        self._name = name
+
+    async def run(self) -> None:
+        await self._send()
+        if (result := self.result) is not None and result.checksum and result.size is not None:
+            self._upload.record(self._name, result.size, result.checksum)
+
+    async def _send(self) -> None:
+        try:
+            sender = await self._upload.sender(await self._what(), self._name)
+        except Exception as error:
+            self.result = Result(self._source, Path(self._name), "failed", error=error)
+            return
+        try:
+            await sender.run()
+        finally:
+            self.result = sender.result
+
+    async def _what(self) -> Source:
+        return self._source
+
+
+class _Marker(_Recorded):
+    def __init__(self, upload: Upload, name: str) -> None:
+        super().__init__(upload, Source(name), name)
+
+    async def run(self) -> None:
+        try:
+            await self._send()
+        finally:
+            self.result = self.result and replace(self.result, source=self._source)  # not its temp file
+
+    async def _what(self) -> Source:
+        return await run_in_thread(self._upload.write_marker)

@@ -1,0 +1,315 @@
+import bz2
+import gzip
+import io
+import lzma
+import os
+import stat
+import sys
+import tarfile
+import threading
+import zipfile
+from contextlib import suppress
+
+import anyio
+import cramjam
+import pytest
+from support import names_under, on_every_loop, open_files
+from support.ingestion import QUICK, contents, noise
+from support.scenes import leaves_only_whole_files
+
+from cleanstop import IngestError, SourceError, SpaceError, ingest
+from cleanstop._core.threads.stop import pause
+from cleanstop._disk.space.quota import Space
+from cleanstop._formats import names
+from cleanstop._formats.archives import folder as archives_folder
+from cleanstop._formats.archives import member as archives_member
+from cleanstop._formats.archives.extract import unpack
+from cleanstop.testing import cancel_everywhere
+
+MIB = 1 << 20
+WHEN = 1_600_000_000
+FILES = {"a.txt": b"first", "empty": b"", "sub/deep/é.bin": noise(700), "sub/" + "n" * 101: b"long"}
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links or modes")
+
+
+def entry(name, kind=tarfile.REGTYPE, content=b"", **fields):
+    info = tarfile.TarInfo(name)
+    info.type, info.size, info.mtime = kind, len(content), WHEN
+    for field, value in fields.items():
+        setattr(info, field, value)
+    return info, io.BytesIO(content)
+
+
+def symlink(name, target):
+    return entry(name, tarfile.SYMTYPE, linkname=target)
+
+
+def hardlink(name, target):
+    return entry(name, tarfile.LNKTYPE, linkname=target)
+
+
+def tar(*entries, files=None, format=tarfile.PAX_FORMAT):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w", format=format, encoding="utf-8") as archive:
+        for pair in [*entries, *(entry(name, content=content) for name, content in (files or {}).items())]:
+            archive.addfile(*pair)
+    return out.getvalue()
+
+
+def zipped(files, method=zipfile.ZIP_DEFLATED, mode=0o644):
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            info = zipfile.ZipInfo(name, (2020, 9, 13, 12, 26, 40))
+            info.create_system, info.external_attr = 3, mode << 16
+            archive.writestr(info, content, method)
+        archive.comment = b"a comment"
+    return out.getvalue()
+
+
+FORMS = {
+    "d.tar": lambda files: tar(files=files, format=tarfile.GNU_FORMAT),
+    "d.tar.gz": lambda files: gzip.compress(tar(files=files)),
+    "d.tgz": lambda files: gzip.compress((data := tar(files=files))[:700]) + gzip.compress(data[700:]),
+    "d.tar.bz2": lambda files: bz2.compress(tar(files=files)),
+    "d.tar.xz": lambda files: lzma.compress(tar(files=files), preset=0),
+    "d.tar.zst": lambda files: bytes(cramjam.zstd.compress(tar(files=files))),
+    "d.zip": zipped,
+}
+METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+
+
+@pytest.fixture
+def unpacked(tmp_path_factory):
+    root, made = tmp_path_factory.mktemp("u"), []
+
+    def run(data, space=None):
+        made.append(folder := root / str(len(made)))
+        folder.mkdir()
+        unpack(io.BytesIO(data), str(folder), space or Space(), "the archive")
+        return folder
+
+    return run
+
+
+@pytest.mark.parametrize("name", FORMS)
+async def test_an_archive_becomes_a_folder_named_after_it(server, tmp_path, name):
+    server.put(name, FORMS[name](FILES))
+    await ingest(server.url(name), tmp_path, extract=True)
+    assert contents(tmp_path) == {f"d/{name}": content for name, content in FILES.items()}
+
+
+@pytest.mark.parametrize("name", FORMS)
+async def test_a_cut_archive_is_an_error_and_leaves_nothing(server, tmp_path, name):
+    server.put(name, FORMS[name](FILES)[: 1024 if name == "d.tar" else -12])
+    with pytest.raises(IngestError, match="cut short") as raised:
+        await ingest(server.url(name), tmp_path, extract=True, retry=QUICK)
+    assert isinstance(raised.value.__cause__, SourceError)
+    assert names_under(tmp_path) == []
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("zip64", [False, True])
+def test_zip_methods_and_zip64_are_read(unpacked, monkeypatch, method, zip64):
+    if zip64:
+        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", -1)
+    assert contents(unpacked(zipped(FILES, method))) == FILES
+
+
+@pytest.mark.parametrize("data", [tar(), zipped({}), tar(entry(".", tarfile.DIRTYPE))], ids=["tar", "zip", "dot"])
+def test_an_empty_archive_is_an_empty_folder(unpacked, data):
+    assert names_under(unpacked(data)) == []
+
+
+@pytest.mark.parametrize("name", ["PK", "BZh9"])
+def test_a_first_name_like_a_magic_number_is_still_a_tar(unpacked, name):
+    assert contents(unpacked(tar(files={name: b"x"}, format=tarfile.USTAR_FORMAT))) == {name: b"x"}
+
+
+def test_the_access_time_in_an_incremental_gnu_header_is_not_part_of_the_name(unpacked):
+    data = bytearray(tar(files={"a": b"x"}, format=tarfile.GNU_FORMAT))
+    data[345:356], data[148:156] = b"%011o" % WHEN, b" " * 8
+    data[148:155] = b"%06o\0" % sum(data[:512])
+    assert contents(unpacked(data)) == {"a": b"x"}
+
+
+def test_joined_tars_are_all_read_and_the_later_member_wins(unpacked):
+    folder = unpacked(tar(files={"a": b"old", "b": b"b"}) + tar(files={"a": b"new"}), space := Space())
+    assert contents(folder) == {"a": b"new", "b": b"b"}
+    assert space.used == 2 * 4096
+
+
+def test_a_tar_cut_before_its_end_marker_is_an_error(unpacked):
+    data = tar(files=FILES)
+    for size in range(0, len(data.rstrip(b"\0")) + 512, 256):
+        with pytest.raises(SourceError, match="cut short"):
+            unpacked(data[:size])
+
+
+def test_a_cut_zip_does_not_pass_for_the_zip_inside_it(unpacked):
+    data = zipped({"inner.zip": (inner := zipped(FILES)), "b": b"b"}, zipfile.ZIP_STORED)
+    with pytest.raises(SourceError, match="cut short"):
+        unpacked(data[: data.index(inner) + len(inner)])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_zip_with_any_byte_changed_is_right_or_refused(unpacked, method):
+    data, refused = zipped(files := {"file": b"some content"}, method), 0
+    for at in range(len(data)):
+        refused += 1
+        with suppress(SourceError):
+            assert contents(unpacked(data[:at] + bytes([data[at] ^ 0x81]) + data[at + 1 :])) == files
+            refused -= 1
+    assert refused > 50
+
+
+def changed(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: b"<html>" * 200, "no zip or tar"),
+        (lambda: gzip.compress(b"a,b\n" * 200), "no zip or tar"),
+        (lambda: changed(tar(files=FILES, format=tarfile.GNU_FORMAT), 1025), "header in it is damaged"),
+        (lambda: changed(gzip.compress(tar(files=FILES)), -6), "not valid gzip"),
+        (lambda: changed(data := zipped(FILES), data.index(b"PK\1\2") + 8), "encrypted"),
+        (lambda: changed(data := zipped(FILES), data.index(b"PK\1\2") + 10), "method, number 9"),
+        (lambda: tar(entry("a", pax_headers={"comment": "x" * MIB})), "limit of 1 MiB"),
+        (lambda: tar(entry("a", pax_headers={"GNU.sparse.major": "1"})), "sparse"),
+        (lambda: tar(entry("a/" * 3000 + "b")), "longer than 4096"),
+        (lambda: tar(entry("a"), entry("a/b")), "to be a folder"),
+        (lambda: tar(entry("a/b"), entry("a")), "a folder has the same name"),
+        (lambda: tar(hardlink("a", "missing")), "no earlier file"),
+    ],
+)
+def test_a_damaged_or_unreadable_archive_names_the_cause(unpacked, make, cause):
+    with pytest.raises(SourceError, match=cause):
+        unpacked(make())
+
+
+UNSAFE = {
+    "dots": lambda out: tar(entry("../../kept")),
+    "dots in a zip": lambda out: zipped({"a/../../../kept": b"x"}),
+    "dots in a folder": lambda out: tar(entry("../..", tarfile.DIRTYPE)),
+    "backslashes": lambda out: zipped({"..\\..\\kept": b"x"}),
+    "absolute": lambda out: tar(entry(str(out / "kept"))),
+    "drive": lambda out: zipped({"C:kept": b"x"}),
+    "device": lambda out: tar(entry("null", tarfile.CHRTYPE)),
+    "pipe": lambda out: tar(entry("pipe", tarfile.FIFOTYPE)),
+    "absolute link": lambda out: tar(symlink("a", str(out))),
+    "link upwards": lambda out: tar(symlink("sub/a", "../../x")),
+    "link in a zip": lambda out: zipped({"a": b"../../kept"}, mode=stat.S_IFLNK),
+    "chain": lambda out: tar(symlink("here", "."), symlink("a", "here/..")),
+    "chain closed later": lambda out: tar(symlink("a", "here/.."), symlink("here", ".")),
+    "through a link": lambda out: tar(symlink("h", "."), symlink("a", "h/h/../.."), entry("a/kept")),
+    "loop": lambda out: tar(symlink("a", "b"), symlink("b", "a")),
+    "hard link": lambda out: tar(hardlink("a", "../../kept")),
+    "hard link through a link": lambda out: tar(symlink("h", "."), symlink("a", "h/h/../.."), hardlink("b", "a/kept")),
+    "link moved by a hard link": lambda out: tar(symlink("sub/a", ".."), hardlink("b", "sub/a")),
+}
+
+
+@pytest.mark.parametrize("case", UNSAFE)
+async def test_an_unsafe_member_is_refused_and_nothing_is_written_outside(server, tmp_path, case):
+    (tmp_path / "kept").write_bytes(b"mine")
+    (tmp_path / "out").mkdir()
+    server.put("d.tar", UNSAFE[case](tmp_path))
+    with pytest.raises(IngestError, match="is refused") as raised:
+        await ingest(server.url("d.tar"), tmp_path / "out", extract=True)
+    assert isinstance(raised.value.__cause__, SourceError)
+    assert sorted(os.listdir(tmp_path)) == ["kept", "out"]
+    assert contents(tmp_path) == {"kept": b"mine"}
+
+
+@posix_only
+def test_links_inside_work_and_a_file_replaces_a_link_instead_of_following_it(unpacked):
+    links = [symlink("sub/up", "../a"), symlink("s", "sub"), symlink("chain", "s/up"), symlink("over", "a")]
+    folder = unpacked(tar(*links, entry("a", content=b"a"), entry("over", content=b"new")))
+    assert (folder / "chain").is_symlink()
+    assert [(folder / name).read_bytes() for name in ("chain", "a", "over")] == [b"a", b"a", b"new"]
+
+
+def test_hard_links_share_their_file(unpacked):
+    folder = unpacked(tar(entry("a", content=b"a"), hardlink("a", "a"), hardlink("sub/b", "a")))
+    assert (folder / "a").samefile(folder / "sub/b")
+
+
+def test_symbolic_links_are_refused_on_windows(unpacked, monkeypatch):
+    monkeypatch.setattr(names, "WINDOWS", True)
+    with pytest.raises(SourceError, match="not extracted on Windows"):
+        unpacked(tar(entry("a"), symlink("b", "a")))
+
+
+@posix_only
+def test_of_a_mode_only_the_executable_bits_are_kept(unpacked):
+    for mode in (0o6555, 0o444):
+        for data in (tar(entry("f", mode=mode)), zipped({"f": b""}, mode=mode)):
+            assert (unpacked(data) / "f").stat().st_mode & 0o7700 == 0o600 | mode & 0o100
+
+
+def test_files_and_folders_keep_their_times(unpacked):
+    folder = unpacked(tar(entry("d", tarfile.DIRTYPE), entry("d/f"), entry("odd", mtime=10**30)))
+    assert (folder / "d").stat().st_mtime == (folder / "d/f").stat().st_mtime == WHEN
+    assert abs((unpacked(zipped({"f": b""})) / "f").stat().st_mtime - WHEN) <= 14 * 3600  # zip has no time zone
+
+
+@pytest.mark.parametrize("name", ["d.tar", "d.zip"])
+def test_too_many_members_are_refused(unpacked, monkeypatch, name):
+    monkeypatch.setattr(archives_member, "MAX_MEMBERS", 3)
+    with pytest.raises(SourceError, match="more members than the limit of 3"):
+        unpacked(FORMS[name](FILES))
+
+
+@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.DIRTYPE])
+def test_empty_entries_count_against_the_quota(unpacked, kind):
+    with pytest.raises(SpaceError, match="quota"):
+        unpacked(tar(*(entry(str(number), kind) for number in range(11))), Space(limit=10 * 4096))
+
+
+@pytest.mark.parametrize("name", ["d.tar.gz", "d.zip"])
+@pytest.mark.parametrize(
+    ("limit", "cause"), [({"quota": "3MiB"}, "quota"), ({"min_free": "4MiB"}, "min_free"), ({"min_free": 0}, "full")]
+)
+async def test_what_inflates_hugely_stops_at_the_limit(server, small_disk, name, limit, cause):
+    disk = small_disk(8 * MIB)
+    server.put(name, FORMS[name]({str(number): bytes(2 * MIB) for number in range(5)}))
+    with pytest.raises(IngestError, match=cause) as raised:
+        await ingest(server.url(name), disk, extract=True, **limit)
+    assert isinstance(raised.value.__cause__, SpaceError)
+    assert names_under(disk) == open_files(disk) == []
+
+
+@on_every_loop
+@pytest.mark.parametrize("name", ["d.tar.gz", "d.zip"])
+async def test_it_is_cancellable_inside_one_member(server, tmp_path, monkeypatch, name):
+    server.put(name, FORMS[name]({"zeros": bytes(4 * MIB)}))
+    writes, inside = [], threading.Event()
+
+    def held(fd, data):
+        writes.append(len(data))
+        inside.set()
+        with suppress(BaseException):  # the unpacking must notice by itself
+            pause(60)
+
+    monkeypatch.setattr(archives_folder, "_write_all", held)
+    async with anyio.create_task_group() as group:
+        group.start_soon(lambda: ingest(server.url(name), tmp_path, extract=True))
+        assert await anyio.to_thread.run_sync(inside.wait, 60)
+        group.cancel_scope.cancel()
+    assert len(writes) == 1
+    assert names_under(tmp_path) == open_files(tmp_path) == []
+
+
+@on_every_loop
+@pytest.mark.parametrize("name", ["d.tar.gz", "d.zip"])
+async def test_cancelled_at_every_point_it_leaves_the_whole_folder_or_nothing(server, tmp_path, name):
+    server.put(name, FORMS[name](FILES))
+    expected = {f"d/{name}": content for name, content in FILES.items()}
+    only_whole_files = leaves_only_whole_files(tmp_path, server, expected)
+
+    async def check():
+        assert contents(tmp_path) in ({}, expected)
+        await only_whole_files()
+
+    url = server.url(name)
+    assert await cancel_everywhere(lambda: ingest(url, tmp_path, extract=True, durable=False), check) > 10

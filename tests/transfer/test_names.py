@@ -1,0 +1,86 @@
+import pytest
+from support import names_under
+
+from cleanstop import IngestError, Source, SourceError, ingest
+from cleanstop._transfer.planning import names
+
+
+@pytest.mark.parametrize(
+    ("given", "base", "url", "name"),
+    [
+        ("http://h/a/b%20c.csv?sig=1#x", None, "http://h/a/b%20c.csv?sig=1#x", "b c.csv"),
+        ("http://h/set/a/b.csv", "http://h/set", "http://h/set/a/b.csv", "a/b.csv"),
+        ("http://h/settle/b.csv", "http://h/set", "http://h/settle/b.csv", "b.csv"),
+        ("http://other/set/a/b.csv", "http://h/set/", "http://other/set/a/b.csv", "b.csv"),
+        ("./a/b.csv", "http://h/set", "http://h/set/a/b.csv", "a/b.csv"),
+        ("a/b.csv", "http://h/set?sig=1", "http://h/set/a/b.csv?sig=1", "a/b.csv"),
+        ("../b.csv", "http://h/set?sig=1", "http://h/b.csv", "b.csv"),
+        ("a/b%20.csv", "s3://bucket/set/", "s3://bucket/set/a/b%20.csv", "a/b%20.csv"),
+        (Source("http://h/x", "sub\\y"), None, "http://h/x", "sub/y"),
+    ],
+)
+def test_a_name_is_the_path_else_what_is_below_the_base_else_the_last_segment(given, base, url, name):
+    source = names.resolve(given if isinstance(given, Source) else Source(given), base)
+    assert (source.url, names.name_of(source, base)) == (url, name)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "../x",
+        "a/../../x",
+        "..\\x",
+        "/etc/x",
+        "C:x",
+        "C:\\x",
+        "\\\\host\\x",
+        "NUL",
+        "a/con.txt",
+        "a\0b",
+        "x" * 256,
+        "a/",
+    ],
+)
+async def test_a_name_that_leads_elsewhere_is_refused_before_any_download(server, tmp_path, path):
+    server.put("f", b"x")
+    with pytest.raises(IngestError, match="cannot be saved as"):
+        await ingest([server.url("f"), Source(server.url("f"), path)], tmp_path / "out")
+    assert (names_under(tmp_path), server.requests) == ([], [])
+
+
+@pytest.mark.parametrize("tail", ["..%2Fx", "%2Fetc%2Fx", "", "%2e%2e", ".cleanstop-1"])
+def test_a_url_cannot_smuggle_such_a_name(tail):
+    with pytest.raises(SourceError, match="cannot be saved as"):
+        names.name_of(Source(f"http://h/a/{tail}"), None)
+
+
+@pytest.mark.parametrize("lazy", [list, iter])
+@pytest.mark.parametrize("paths", [("f", "f"), ("f", "f/g"), ("f/g", "f")])
+async def test_two_sources_with_one_name_are_both_named(server, tmp_path, lazy, paths):
+    server.put("a", b"a")
+    with pytest.raises(IngestError, match=r"/a and .*/b both need"):
+        await ingest(lazy([Source(server.url("a"), paths[0]), Source(server.url("b"), paths[1])]), tmp_path)
+
+
+async def test_a_source_listed_twice_is_fetched_once(server, tmp_path):
+    server.put("a", b"a")
+    assert len((await ingest([server.url("a")] * 2, tmp_path)).done) == len(server.requests) == 1
+
+
+def test_names_that_the_disk_folds_together_collide(monkeypatch):
+    monkeypatch.setattr(names, "FOLDS_CASE", True)
+    taken = names.Names()
+    taken.claim("Caf\u00e9", Source("a"))
+    with pytest.raises(SourceError, match="a and b"):
+        taken.claim("cafe\u0301", Source("b"))
+
+
+@pytest.mark.parametrize("checksum", ["sha256:abc", "crc:00", "xyz", "md5:" + "g" * 32, "a" * 33])
+def test_a_malformed_checksum_is_refused_at_once(checksum):
+    with pytest.raises(ValueError, match="checksum"):
+        Source("http://h/f", checksum=checksum)
+
+
+def test_checksums_are_normalised():
+    assert Source("f", checksum="AB" * 16).checksum == "md5:" + "ab" * 16
+    assert Source("f", checksum="SHA-256: " + "0" * 64).checksum == "sha256:" + "0" * 64
