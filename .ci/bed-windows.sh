@@ -55,8 +55,8 @@ WINEDLLOVERRIDES+=";mountmgr.sys=" # each stat would wait for its answer
 
 if [[ $# == 0 || "$*" == --full ]]; then
     # Eager tasks would double the storms' time, and are the same on every system.
-    set -- "$@" -k "not eager" tests/{core,policies,temp,fs,backends,transfer,cli} tests/test_{sync,windows}.py \
-        tests/integrations/test_fsspec.py
+    set -- "$@" -k "not eager" tests/{core,retry,guards,disk,temp,fs,formats,backends,transfer,cli} \
+        tests/test_{sync,windows}.py tests/integrations/test_fsspec.py
 fi
 # Wine's Z: is the root. Python fails at start if its output is a file, hence the pipe.
 PYTHONPATH="Z:$home/site" WINEPATH="Z:$python/Library/bin" \

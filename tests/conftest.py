@@ -12,10 +12,11 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("support")
 
 from support.blocking import forbid_blocking_calls  # noqa: E402
+from support.disk import HAS_UNNAMED_FILES, Disk  # noqa: E402
 from support.platforms import WINE  # noqa: E402
+from support.sizes import sizes  # noqa: E402, F401
 from support.web import get, get_any  # noqa: E402, F401
 
-from cleanstop._disk import system  # noqa: E402
 from cleanstop.testing import FlakyServer  # noqa: E402
 
 pytest_plugins = ["support.matrix"]
@@ -96,12 +97,18 @@ def _blame_leaks_on_this_test():
     gc.collect()
 
 
+@pytest.fixture
+def disk_faults(monkeypatch):
+    """Watches, fails or holds writes, syncs, renames and removals, until the test ends."""
+    return Disk(monkeypatch.setattr)
+
+
 @pytest.fixture(params=["unnamed", "named"])
-def naming(request, monkeypatch):
+def naming(request, disk_faults):
     """Both ways to stage a file: with O_TMPFILE, and under a temp name."""
     if request.param == "named":
-        monkeypatch.setattr(system, "O_TMPFILE", 0)
-    elif not system.O_TMPFILE:
+        disk_faults.without_unnamed_files()
+    elif not HAS_UNNAMED_FILES:
         pytest.skip("O_TMPFILE exists only on Linux")
     return request.param
 

@@ -11,7 +11,6 @@ from support.ingestion import QUICK, contents, noise
 from support.platforms import WINE, only_windows
 
 from cleanstop import IngestError, Source, SpaceError, TempManager, atomic_dir, atomic_path, atomic_write, ingest, sweep
-from cleanstop._disk.system import identity, with_room
 from cleanstop.testing import Fault
 
 pytestmark = only_windows
@@ -72,16 +71,10 @@ async def test_a_partial_is_kept_close_to_max_path(deep, server, then):
 
 async def test_a_quota_holds_however_the_path_is_spelled(tmp_path):
     async with TempManager(tmp_path, quota=1) as temps, temps.directory() as folder:
-        for spelling in (with_room(str(folder / "a"), 260), str(folder / "a").upper()):
+        for spelling in (rf"\\?\{folder}\a", str(folder / "a").upper()):
             with pytest.raises(SpaceError):
                 async with atomic_write(spelling) as f:
                     await f.write(b"too much")
-
-
-def test_a_long_path_on_a_share_takes_the_unc_prefix():
-    assert with_room(r"\\host\share/a", 260) == r"\\?\UNC\host\share\a"
-    assert with_room(r"\\host\share\a") == r"\\host\share\a"
-    assert identity(with_room(r"C:\Missing", 260)) == r"c:\missing"
 
 
 @pytest.mark.parametrize("spell", [str, lambda path: path.as_posix(), lambda path: path.as_uri()])
@@ -128,8 +121,7 @@ def test_ctrl_c_and_ctrl_break_stop_the_command_and_leave_nothing(tmp_path, name
     if WINE and name == "CTRL_BREAK_EVENT":  # its console cannot send this one
         press = "signal.raise_signal(signal.SIGBREAK)"
     script = f"""
-import ctypes, os, signal, sys, threading
-from cleanstop._cli import main
+import ctypes, os, runpy, signal, sys, threading
 from cleanstop.testing import Fault, FlakyServer
 
 kernel = ctypes.WinDLL("kernel32")
@@ -139,7 +131,7 @@ with FlakyServer({{"f": bytes(2**23)}}) as server:
     server.always("f", Fault(stall_after=2**22))
     threading.Thread(target=lambda: server.stalled.wait() and {press}, daemon=True).start()
     sys.argv[1:] = ["fetch", server.url("f"), "-o", "out"]
-    sys.exit(main())
+    runpy.run_module("cleanstop", run_name="__main__")
 """
     done = command("-c", script, cwd=tmp_path, creationflags=subprocess.CREATE_NO_WINDOW)
     assert (done.returncode, contents(tmp_path)) == (130, {}), done.stderr

@@ -14,8 +14,7 @@ from support.ingestion import QUICK, noise, sha256
 from support.web import PAGE, ranges, raw
 
 from cleanstop import SourceError, transient
-from cleanstop._retry.schedule import skipped_waits
-from cleanstop.testing import Fault
+from cleanstop.testing import Fault, instant_retries
 
 DATA = noise(5000)
 LENGTH = "Content-Length: 5000"
@@ -134,11 +133,8 @@ async def test_retry_after_sets_the_least_wait(get, server, status, value, wait)
     server.put("f.bin", DATA)
     date = formatdate(1_420_070_400, usegmt=True)
     server.script("f.bin", Fault(status=status, headers={"Retry-After": value, "Date": date}))
-    token = skipped_waits.set(waits := [])
-    try:
+    with instant_retries() as waits:
         assert await get(retry=QUICK.replace(wait=2)) == DATA
-    finally:
-        skipped_waits.reset(token)
     assert waits == [wait]
 
 

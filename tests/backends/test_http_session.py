@@ -12,7 +12,6 @@ from support.ingestion import QUICK, noise
 from support.web import PAGE, raw
 
 from cleanstop import IngestError, Source, SourceError, ingest
-from cleanstop._core import sizes
 from cleanstop.testing import Fault, FlakyServer
 
 DATA = noise(5000)
@@ -162,8 +161,8 @@ async def test_a_cookie_is_not_sent_to_another_host(get, server, elsewhere):
         None,
     ],
 )
-async def test_secrets_are_in_no_log_error_or_repr(server, tmp_path, engine, caplog, monkeypatch, fault):
-    monkeypatch.setattr(sizes, "STALL_WINDOW", 0.1 if fault and fault.delay else 30)
+async def test_secrets_are_in_no_log_error_or_repr(server, tmp_path, engine, caplog, sizes, fault):
+    sizes(stall_window=0.1 if fault and fault.delay else 30)
     caplog.set_level(logging.DEBUG, "cleanstop")
     caplog.set_level(logging.INFO, "httpx")
     server.put("f.bin", DATA)

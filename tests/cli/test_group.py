@@ -13,7 +13,7 @@ def test_help_lists_the_commands_without_loading_what_they_need(cli):
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert all(command in done.stdout for command in ("fetch", "verify", "sweep", "demo"))
     assert "click" in loaded
-    assert not loaded & {"tqdm", "httpx", "cleanstop._ingest", "cleanstop.testing"}
+    assert not loaded & {"tqdm", "httpx", "cleanstop._transfer", "cleanstop.testing"}
 
 
 @pytest.mark.parametrize("arguments", [[], ["output"], ["--nonsense"]])

@@ -7,9 +7,6 @@ import zipfile
 import pytest
 from support.ingestion import contents
 
-from cleanstop import Source
-from cleanstop._cli.sources import count_files
-
 
 def recorded(path):
     return {row["path"]: (row["size"], row["sha256"]) for row in map(json.loads, path.read_text().splitlines()[1:])}
@@ -51,10 +48,6 @@ def test_a_dry_run_fails_on_what_a_run_would_refuse(cli, server):
     done = cli("fetch", server.url("x/a"), server.url("y/a"), "absent", "--dry-run", "--json")
     assert [json.loads(line)["status"] for line in done.stdout.splitlines()] == ["planned", "failed", "failed"]
     assert done.returncode == 1
-
-
-def test_the_bar_knows_the_files_of_a_range():
-    assert count_files([Source("https://example.com/{00..09}/{1..3}"), Source("https://example.com/{a}")]) == 31
 
 
 def test_a_written_manifest_repeats_the_fetch_or_fails(cli, server, tmp_path):

@@ -8,7 +8,6 @@ from support.cloud_proxy import LOSE
 from support.ingestion import sha256
 
 from cleanstop import IngestError, SourceError, upload
-from cleanstop._backends.cloud import write as cloud_write
 
 both_sizes = pytest.mark.parametrize("in_parts", [False, True])
 NAME = "a é+%41#&=.bin"
@@ -55,11 +54,11 @@ async def test_an_earlier_marker_survives(bucket, proxy, via, tmp_path, seen):
     assert (bucket.get("DONE"), "a" in bucket.names()) == (b"precious", not seen)
 
 
-async def test_without_signed_urls_a_file_goes_in_one_put_or_is_refused(bucket, proxy, via, big, monkeypatch):
+async def test_without_signed_urls_a_file_goes_in_one_put_or_is_refused(bucket, proxy, via, big, sizes):
     via["store_options"]["checksum_algorithm"] = "sha256"
     await upload(big, bucket.url("a"), if_exists="error", **via)
     assert [each.headers["if-none-match"] for each in proxy.of("put", "create")] == ["*"]
-    monkeypatch.setattr(cloud_write, "MAX_SINGLE_PUT", 1 << 20)
+    sizes(single_put=1 << 20)
     (result,) = (await upload(big, bucket.url("b"), if_exists="error", errors="continue", **via)).failed
     assert isinstance(result.error, SourceError) and bucket.names() == ["a"]
 

@@ -11,7 +11,6 @@ from support.loops import on_every_loop
 from support.storms import cancel_at_random
 
 from cleanstop import IngestError, Source, SourceError, download, ingest, retrying, upload
-from cleanstop._backends.cloud.buckets import translate
 
 DATA = noise(400_000)
 
@@ -125,12 +124,6 @@ async def test_a_wrong_secret_is_a_denial_and_is_not_shown(bucket, tmp_path):
 async def test_an_unknown_option_points_to_store_options(bucket, tmp_path):
     with pytest.raises(SourceError, match=r"colour.*store_options"):
         await download(bucket.url("a"), tmp_path / "a", store_options=bucket.options(colour="red"))
-
-
-@pytest.mark.parametrize("path", ["latest/api/token", "computeMetadata/v1/instance", "metadata/identity/oauth2/token"])
-def test_a_silent_metadata_service_means_no_credentials(path):
-    error = translate("s3://b/a", Exception(f"Error performing PUT http://metadata.invalid/{path} in 1s - HTTP error"))
-    assert isinstance(error, SourceError) and "no credentials were found" in str(error)
 
 
 @pytest.mark.parametrize("key", ["latest/meta-data.json", "metadata/identity.csv", "InvalidCertificate"])

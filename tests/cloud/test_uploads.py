@@ -10,7 +10,6 @@ from support.loops import on_every_loop
 from support.storms import cancel_at_random, ctrl_c_at_random
 
 from cleanstop import IngestError, download, ingest, read_manifest, retrying, sync, upload
-from cleanstop._backends.cloud.write import part_size
 
 CHANGES = ("put", "create", "part", "complete", "delete")
 
@@ -191,9 +190,3 @@ def test_nor_does_ctrl_c(bucket, storm):
 def test_sync_upload(bucket, via, big):
     sync.upload(big, bucket.url("in/"), **via)
     assert bucket.names() == ["in/big"]
-
-
-@pytest.mark.parametrize("size", [0, 80_000 * MIB, 80_000 * MIB + 1, 10**12, 5 << 40])
-def test_parts_are_within_the_limits_of_s3(size):
-    part = part_size(size)
-    assert 5 * MIB <= part <= 5 << 30 and part * 10_000 >= size

@@ -1,7 +1,5 @@
 """Windows' errors, injected: these run everywhere, and cover the ones that Wine never gives."""
 
-import errno
-import os
 import stat
 import subprocess
 import sys
@@ -12,9 +10,6 @@ from support import names_under, on_every_loop
 from support.locks import inject, windows_error
 
 from cleanstop import atomic_dir, atomic_write, file_locked, fs, retrying, transient
-from cleanstop._disk import system
-from cleanstop._disk.cleanup import leftovers
-from cleanstop._retry import classify
 
 FOREVER = float("inf")
 
@@ -27,18 +22,6 @@ def test_a_lock_is_waited_out(tmp_path, monkeypatch, name, code):
     failed = inject(monkeypatch, name, lambda: windows_error(code, *paths))
     getattr(fs.sync, name)(*paths)
     assert len(failed) == 3 and path.exists() == (name == "stat")
-
-
-def test_open_is_retried_on_a_bare_errno_13_only_on_windows(tmp_path, monkeypatch):
-    (path := tmp_path / "f").write_text("x")
-    failed = inject(monkeypatch, "open", lambda: PermissionError(errno.EACCES, "denied", str(path)))
-    monkeypatch.setattr(classify, "WINDOWS", False)
-    with pytest.raises(PermissionError):
-        fs.sync.open(path, opener=os.open)
-    assert len(failed) == 1
-    monkeypatch.setattr(classify, "WINDOWS", True)
-    with fs.sync.open(path, opener=os.open) as file:
-        assert (file.read(), len(failed)) == ("x", 3)
 
 
 @pytest.mark.parametrize("target", ["read-only file", "folder"])
@@ -73,16 +56,8 @@ def test_not_empty_is_waited_out_only_while_no_child_can_be_opened(tmp_path, mon
     assert (len(failed), names_under(tmp_path)) == (3, [])
 
 
-async def test_a_folder_with_an_open_child_is_committed_once_that_is_closed(tmp_path, monkeypatch):
-    rename, failed = system.rename_new, []
-
-    def busy(source, target):
-        if len(failed) < 3:
-            failed.append(source)
-            raise windows_error(5, source, target)
-        rename(source, target)
-
-    monkeypatch.setattr(system, "rename_new", busy)
+async def test_a_folder_with_an_open_child_is_committed_once_that_is_closed(tmp_path, disk_faults):
+    failed = disk_faults.fail("rename", lambda call: windows_error(5, *call.args), times=3)
     async with atomic_dir(tmp_path / "d") as folder:
         (folder / "f").touch()
     assert (len(failed), names_under(tmp_path)) == (3, ["d", "d/f"])
@@ -123,10 +98,10 @@ def test_file_locked_is_a_predicate_for_policies():
 
 
 @on_every_loop
-async def test_a_cancelled_write_whose_temp_file_is_locked_ends_and_warns(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "O_TMPFILE", 0)
-    monkeypatch.setattr(leftovers, "CLEANUP_GRACE", 0.05)
-    inject(monkeypatch, "unlink", lambda: windows_error(32), FOREVER)
+async def test_a_cancelled_write_whose_temp_file_is_locked_ends_and_warns(tmp_path, disk_faults, sizes):
+    disk_faults.without_unnamed_files()
+    sizes(cleanup_grace=0.05)
+    disk_faults.fail("remove", lambda call: windows_error(32))
     with pytest.warns(RuntimeWarning) as warned, anyio.CancelScope() as scope:
         async with atomic_write(tmp_path / "f") as file:
             scope.cancel()

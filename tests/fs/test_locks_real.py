@@ -3,8 +3,6 @@
 import os
 import shutil
 import stat
-import time
-from contextlib import ExitStack
 
 import anyio
 import fsspec
@@ -14,7 +12,6 @@ from support.ingestion import contents
 from support.locks import held, on_windows
 
 from cleanstop import atomic_write, download, fs
-from cleanstop._disk.cleanup import leftovers
 from cleanstop.integrations.fsspec import LocalFileSystem
 
 pytestmark = on_windows
@@ -87,20 +84,4 @@ def test_rmtree_clears_read_only_and_the_rest_do_not_wait(tmp_path):
             call()
         assert not hasattr(raised.value, "__notes__")
     fs.sync.rmtree(folder)
-    assert names_under(tmp_path) == []
-
-
-async def test_a_cancelled_write_whose_temp_file_is_locked_ends_in_time_and_the_file_goes_later(tmp_path):
-    with ExitStack() as locks, pytest.warns(RuntimeWarning) as warned:
-        with anyio.CancelScope() as scope:
-            async with atomic_write(tmp_path / "f") as file:
-                (temp,) = tmp_path.iterdir()
-                locks.enter_context(held(temp))
-                scope.cancel()
-                cancelled = time.monotonic()
-                await file.write(b"x")
-        assert 2 <= round(time.monotonic() - cancelled) < 15  # the grace, and not lock_timeout
-        assert temp.exists()
-    assert str(temp) in str(warned[0].message)
-    await anyio.to_thread.run_sync(leftovers._discard_all)  # the exit hook
     assert names_under(tmp_path) == []

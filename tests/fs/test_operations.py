@@ -1,21 +1,18 @@
-import asyncio
 import errno
 import inspect
 import os
 import shutil
 import sys
-import time
 
 import anyio
 import pytest
 from support import names_under, on_every_loop, on_virtual_clock, open_files
 from support.ingestion import contents, noise
 from support.locks import inject
+from support.loops import cancel_from_thread
+from support.sizes import size_of
 
 from cleanstop import SpaceError, fs
-from cleanstop._core.threads.stop import current_flag
-from cleanstop._disk import open_file
-from cleanstop._disk.cleanup import removal
 from cleanstop.testing import cancel_everywhere
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes and links")
@@ -89,19 +86,18 @@ def test_rmtree_follows_no_link(tmp_path):
 
 
 @posix
-def test_nor_one_that_takes_a_folders_place_meanwhile(tmp_path, monkeypatch):
+def test_nor_one_that_takes_a_folders_place_meanwhile(tmp_path, disk_faults):
     make_tree(tmp_path / "precious")
     make_tree(tree := tmp_path / "tree")
-    remove = removal.remove_entry
 
-    def swap(call, entry, lock_timeout):
+    def swap(call):
         if not tree.is_symlink():
             tree.rename(tmp_path / "moved")
             tree.symlink_to("precious")
-        remove(call, entry, lock_timeout)
 
-    monkeypatch.setattr(removal, "remove_entry", swap)
+    disk_faults.before("remove", swap)
     fs.sync.rmtree(tree, ignore_errors=True)
+    assert tree.is_symlink()
     assert contents(tmp_path / "precious") == TREE
 
 
@@ -116,38 +112,23 @@ def test_rmtree_reports_each_failure_as_shutils_does(tmp_path, monkeypatch):
     assert contents(tree) == {"sub/b": b"b"}
 
 
-async def test_a_cancelled_rmtree_stops_between_entries(tmp_path, monkeypatch):
+async def test_a_cancelled_rmtree_stops_between_entries(tmp_path, disk_faults):
     for number in range(20):
         (tmp_path / str(number)).touch()
     with anyio.CancelScope() as scope:
-        monkeypatch.setattr(removal, "remove_entry", cancelling(scope, removal.remove_entry))
+        disk_faults.hold("remove", then=cancel_from_thread(scope))
         await fs.rmtree(tmp_path)
     assert len(os.listdir(tmp_path)) == 19 and open_files(tmp_path) == []
 
 
-def cancelling(scope, fn):
-    """`fn`, after which its thread is cancelled and knows it."""
-    loop = asyncio.get_running_loop()
-
-    def call(*args):
-        result = fn(*args)
-        loop.call_soon_threadsafe(scope.cancel)
-        while current_flag.get().raised_at is None:
-            time.sleep(0.001)
-        return result
-
-    return call
-
-
-async def test_a_cancelled_copy_stops_at_the_next_chunk_and_leaves_the_old_file(tmp_path, monkeypatch):
-    (tmp_path / "big").write_bytes(noise(3 * open_file.CHUNK))
+async def test_a_cancelled_copy_stops_at_the_next_chunk_and_leaves_the_old_file(tmp_path, disk_faults):
+    (tmp_path / "big").write_bytes(noise(3 * size_of("write_chunk")))
     (tmp_path / "copy").write_bytes(b"old")
-    writes, write = [], open_file.OpenFile.write_some
+    writes = disk_faults.watch("write")
     with anyio.CancelScope() as scope:
-        counted = cancelling(scope, lambda *args: writes.append(1) or write(*args))
-        monkeypatch.setattr(open_file.OpenFile, "write_some", counted)
+        disk_faults.hold("write", then=cancel_from_thread(scope))
         await fs.copy(tmp_path / "big", tmp_path / "copy")
-    assert (writes, (tmp_path / "copy").read_bytes(), names_under(tmp_path)) == ([1], b"old", ["big", "copy"])
+    assert (len(writes), (tmp_path / "copy").read_bytes(), names_under(tmp_path)) == (1, b"old", ["big", "copy"])
 
 
 @posix

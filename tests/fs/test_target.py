@@ -9,7 +9,6 @@ from support import names_under
 
 import cleanstop
 from cleanstop import fs, sync
-from cleanstop._disk.target import local_path
 
 URLS = ["s3://b/k", Path("gs://b/k"), b"https://user:hunter2@host/k", "file:///tmp/k", "simplecache::s3://b/k"]
 
@@ -19,11 +18,6 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a").write_text("new")
     return tmp_path
-
-
-@pytest.mark.parametrize("path", ["C:/data", "c://data", "a:b", "run:1/x", "12:30/x", "./s3:/b", "/mnt/s3:/b", "s3:"])
-def test_a_drive_or_a_name_with_a_colon_is_local(path):
-    assert local_path(path) == path
 
 
 def enter(block):

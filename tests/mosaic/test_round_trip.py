@@ -1,8 +1,9 @@
+import asyncio
+
 import pytest
 from support.ingestion import QUICK
 
 from cleanstop import read_manifest, sync
-from cleanstop._core.threads.bridge import run_blocking
 from cleanstop.mds import merge_index
 from cleanstop.testing import Fault, FlakyServer
 
@@ -23,7 +24,7 @@ def test_partitions_are_merged_fetched_and_read_back_in_order(mosaic, tmp_path, 
             for _ in range(40):
                 samples.append({"id": len(samples), "text": f"sample {len(samples)} " * 10})
                 out.write(samples[-1])
-    merged = run_blocking(lambda: merge_index(root))
+    merged = asyncio.run(merge_index(root))
     assert len(merged["shards"]) > 2 * len(CODECS)
 
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}

@@ -31,3 +31,8 @@ def chunks_of(content, size=1000):
             yield content[start : start + size]
 
     return factory
+
+
+def bomb(size):
+    """The first `size` bytes of a zstd frame in which every four say "128 KiB of zeros"."""
+    return b"\x28\xb5\x2f\xfd\x00\x38" + b"\x02\x00\x10\x00" * (size // 4)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import socket
 import stat
 from contextlib import suppress
@@ -89,3 +90,7 @@ def _descriptors():
         with suppress(OSError):
             found[int(name)] = os.readlink(f"{_PROC}/{name}")
     return found
+
+
+# The stored format of a temp name, up to its suffix.
+TEMP_NAME = re.compile(r"\.cleanstop-1-[ta]-(?P<owner>[0-9a-f]+(?:_[0-9a-f]+){3})-[0-9a-f]{12}")

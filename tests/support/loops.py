@@ -120,3 +120,9 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self):
         return self._clock.now
+
+
+def cancel_from_thread(scope):
+    """A function with which another thread can cancel `scope`. For asyncio."""
+    loop = asyncio.get_running_loop()
+    return lambda: loop.call_soon_threadsafe(scope.cancel)

@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from cleanstop._disk import system
-
+from .disk import HAS_UNNAMED_FILES
 from .platforms import WINE
 
 # Parameters that say where a test runs, and not what it checks.
@@ -16,7 +15,7 @@ AXES = ("loop_name", "engine", "naming")
 _AT_RANDOM = {"cancel_at_random", "ctrl_c_at_random", "scaled"}
 _AT_EVERY_POINT = {"cancel_everywhere", "ctrl_c_everywhere"}
 # With no disk or network in the way, trying every point takes milliseconds, so these folders do it on every loop.
-_IN_MEMORY = {"core", "policies", "testing"}
+_IN_MEMORY = {"core", "guards", "retry", "testing"}
 _SHORTER = 5
 _full = False
 
@@ -70,7 +69,7 @@ def _cannot_be(item):
 
 def _skips_here(item):
     given = _params(item)
-    return (WINE and given.get("loop_name") == "trio") or (given.get("naming") == "unnamed" and not system.O_TMPFILE)
+    return (WINE and given.get("loop_name") == "trio") or (given.get("naming") == "unnamed" and not HAS_UNNAMED_FILES)
 
 
 def _sample(items):

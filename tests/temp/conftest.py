@@ -2,14 +2,12 @@ import os
 
 import pytest
 
-from cleanstop._disk import system
-
 
 @pytest.fixture(params=["exchange", "set aside"])
-def replacing(request, monkeypatch):
+def replacing(request, disk_faults):
     """Both ways to replace a folder."""
     if request.param == "set aside":
-        monkeypatch.setattr(system, "exchange", lambda first, second: False)
+        disk_faults.without_exchange()
     elif os.name == "nt":
         pytest.skip("Windows cannot exchange two names")
     return request.param

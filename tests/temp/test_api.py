@@ -9,7 +9,6 @@ import pytest
 from support import names_under, on_every_loop, open_files
 
 from cleanstop import atomic_dir, atomic_path, atomic_write, check_cancelled, run_in_thread, temp_dir, temp_file
-from cleanstop._disk import system
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX modes, links or devices")
 
@@ -116,10 +115,10 @@ async def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path, naming
 
 
 @pytest.mark.parametrize("durable", [True, False])
-async def test_durable_syncs_the_file_before_the_rename_and_the_folder_after(save, tmp_path, monkeypatch, durable):
+async def test_durable_syncs_the_file_before_the_rename_and_the_folder_after(save, tmp_path, disk_faults, durable):
     seen = []
-    monkeypatch.setattr(system, "sync", lambda fd: seen.append(("file", (tmp_path / "a").exists())))
-    monkeypatch.setattr(system, "sync_folder", lambda path: seen.append(("folder", (tmp_path / "a").exists())))
+    disk_faults.before("sync", lambda call: seen.append(("file", (tmp_path / "a").exists())))
+    disk_faults.before("sync folder", lambda call: seen.append(("folder", (tmp_path / "a").exists())))
     await save(tmp_path / "a", durable=durable)
     assert seen == ([("file", False), ("folder", True)] if durable else [])
 
@@ -244,11 +243,8 @@ async def test_temp_files_and_folders_are_private(tmp_path):
 
 
 @posix
-async def test_a_failed_commit_leaves_the_file_private_and_can_be_tried_again(tmp_path, monkeypatch):
-    def refuse(source, target):
-        raise FileExistsError
-
-    monkeypatch.setattr(system, "rename_new", refuse)
+async def test_a_failed_commit_leaves_the_file_private_and_can_be_tried_again(tmp_path, disk_faults):
+    disk_faults.fail("rename", lambda call: FileExistsError(), times=1)
     async with temp_file(dir=tmp_path) as f:
         await f.write(b"new")
         with pytest.raises(FileExistsError):
@@ -261,13 +257,13 @@ async def test_a_failed_commit_leaves_the_file_private_and_can_be_tried_again(tm
 
 
 async def test_a_commit_to_another_filesystem_is_copied_beside_the_destination(
-    tmp_path, small_disk, naming, monkeypatch
+    tmp_path, small_disk, naming, disk_faults
 ):
     disk, data, seen = small_disk(), os.urandom(3 << 20), []
     (disk / "a").write_bytes(b"old")
     async with temp_file(dir=tmp_path) as f:
         await f.write(data)
-        monkeypatch.setattr(system, "sync", lambda fd: seen.append((os.path.getsize(disk / "a"), mode_of(f.path))))
+        disk_faults.before("sync", lambda call: seen.append((os.path.getsize(disk / "a"), mode_of(f.path))))
         await f.commit(disk / "a")
         assert names_under(tmp_path) == []
     assert seen[0] == (3, 0o600)

@@ -1,20 +1,16 @@
 import array
-import asyncio
 import gc
 import pickle
-import time
 
 import anyio
 import pytest
 from aiofiles.threadpool.binary import AsyncBufferedIOBase
 from aiofiles.threadpool.text import AsyncTextIOWrapper
 from support import names_under, on_every_loop
+from support.loops import cancel_from_thread
+from support.sizes import size_of
 
 from cleanstop import atomic_write, temp_file
-from cleanstop._core.threads.stop import current_flag
-from cleanstop._disk.counted_file import CountedFile
-from cleanstop._disk.open_file import CHUNK
-from cleanstop._temp import files
 
 
 @on_every_loop
@@ -60,7 +56,7 @@ async def test_a_text_file_that_the_caller_closed_is_committed(tmp_path, naming,
 async def test_buffers_of_any_kind_and_size_are_written_in_order_and_may_be_reused(tmp_path, naming):
     expected = b""
     async with atomic_write(tmp_path / "a") as f:
-        for number, size in enumerate([1, CHUNK + 1, 0, 300_000, 300_000, 5]):
+        for number, size in enumerate([1, size_of("write_chunk") + 1, 0, 300_000, 300_000, 5]):
             buffer = bytearray([number + 1]) * size
             expected += buffer
             assert await f.write(buffer) == size
@@ -76,16 +72,6 @@ async def test_the_wrong_type_names_the_right_mode(tmp_path, mode, data, hint):
             await f.write(data)
 
 
-async def test_short_lines_share_thread_calls(tmp_path, monkeypatch):
-    calls, real = [], files.run_in_thread
-    monkeypatch.setattr(files, "run_in_thread", lambda *args: calls.append(1) or real(*args))
-    async with atomic_write(tmp_path / "a", "w") as f:
-        for _ in range(10_000):
-            await f.write("line\n")
-    assert 0 < len(calls) < 10
-    assert (tmp_path / "a").read_text() == "line\n" * 10_000
-
-
 @on_every_loop
 async def test_even_a_gathered_write_is_a_cancellation_point(tmp_path):
     with anyio.CancelScope() as scope:
@@ -96,23 +82,14 @@ async def test_even_a_gathered_write_is_a_cancellation_point(tmp_path):
     assert names_under(tmp_path) == []
 
 
-async def test_a_cancelled_write_stops_at_the_next_chunk_and_is_never_committed(tmp_path, monkeypatch):
-
-    loop, offsets, real = asyncio.get_running_loop(), [], CountedFile.write_some
-
-    def cancel_meanwhile(draft, offset, data):
-        offsets.append(offset)
-        loop.call_soon_threadsafe(scope.cancel)
-        while current_flag.get().raised_at is None:
-            time.sleep(0.001)
-        return real(draft, offset, data)
-
-    monkeypatch.setattr(CountedFile, "write_some", cancel_meanwhile)
+async def test_a_cancelled_write_stops_at_the_next_chunk_and_is_never_committed(tmp_path, disk_faults):
+    writes = disk_faults.watch("write")
     with pytest.raises(OSError, match="incomplete"):
         async with atomic_write(tmp_path / "a") as f:
             with anyio.CancelScope() as scope:
-                await f.write(bytes(3 * CHUNK))
-    assert (offsets, names_under(tmp_path)) == ([0], [])
+                disk_faults.hold("write", then=cancel_from_thread(scope))
+                await f.write(bytes(3 * size_of("write_chunk")))
+    assert (len(writes), names_under(tmp_path)) == (1, [])
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")

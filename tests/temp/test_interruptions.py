@@ -1,74 +1,26 @@
-"""Signal handlers, Ctrl-C during clean-up, and forks."""
+"""Ctrl-C during clean-up, and forks."""
 
 import os
 import shutil
 import signal
-import threading
 from contextlib import contextmanager
 
 import pytest
 from support import names_under
 
 from cleanstop import fs, sync
-from cleanstop._disk.cleanup import leftovers, removal
-from cleanstop._disk.open_file import OpenFile
-from cleanstop._disk.space import quota as space
-from cleanstop._disk.space import signal_safe_lock
-
-
-@pytest.mark.parametrize("inside", [(OpenFile, "write_some"), (space.Space, "check_quota")], ids=["floor", "quota"])
-def test_a_signal_handler_can_save_while_the_main_thread_holds_a_lock(tmp_path, monkeypatch, inside):
-    monkeypatch.setattr(space, "_FAR_FROM_FLOOR", float("inf"))
-    monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.01)
-    real = getattr(*inside)
-
-    def interrupted(*args):
-        monkeypatch.setattr(*inside, real)
-        signal.raise_signal(signal.SIGTERM)
-        return real(*args)
-
-    def handler(*args):
-        with sync.atomic_write(tmp_path / "here") as f:
-            f.write(b"x")
-        sync.download(tmp_path / "here", tmp_path / "in a thread")
-
-    previous = signal.signal(signal.SIGTERM, handler)
-    try:
-        monkeypatch.setattr(*inside, interrupted)
-        with sync.atomic_write(tmp_path / "periodic") as f:
-            f.write(b"x")
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    assert names_under(tmp_path) == ["here", "in a thread", "periodic"]
-
-
-def test_the_lock_is_never_taken_from_another_thread_than_the_main_one(monkeypatch):
-    monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.001)
-    lock, inside, release, second_inside = signal_safe_lock.SignalSafeLock(), *(threading.Event() for _ in range(3))
-
-    def hold(event):
-        with lock.held():
-            event.set()
-            release.wait()
-
-    first, second = (threading.Thread(target=hold, args=[event]) for event in (inside, second_inside))
-    first.start(), inside.wait(), second.start()
-    overtaken = second_inside.wait(0.05)
-    release.set(), first.join(), second.join()
-    assert not overtaken
 
 
 @pytest.fixture
-def interrupt_removal(monkeypatch):
+def interrupt_removal(disk_faults):
     def arm(*errors):
-        real, pending = removal.remove_entry, list(errors)
+        pending = list(errors)
 
-        def remove(*args):
-            real(*args)
+        def interrupt(call):
             if pending:
                 raise pending.pop()
 
-        monkeypatch.setattr(removal, "remove_entry", remove)
+        disk_faults.after("remove", interrupt)
 
     return arm
 
@@ -97,30 +49,15 @@ def test_only_a_repeated_ctrl_c_ends_a_clean_up(tmp_path, interrupt_removal, pre
     assert len(names_under(tmp_path)) == left
 
 
-@pytest.mark.parametrize("opener", [sync.temp_file, sync.temp_dir])
-def test_a_ctrl_c_just_before_the_clean_up_leaves_nothing(tmp_path, monkeypatch, opener):
-    real = leftovers.discard
-
-    def interrupted(*args):
-        monkeypatch.setattr(leftovers, "discard", real)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(leftovers, "discard", interrupted)
-    with pytest.raises(KeyboardInterrupt), opener(dir=tmp_path):
-        pass
-    assert names_under(tmp_path) == []
-
-
-def test_one_ctrl_c_does_not_leave_half_the_source_of_a_move(tmp_path, small_disk, monkeypatch):
+def test_one_ctrl_c_does_not_leave_half_the_source_of_a_move(tmp_path, small_disk, disk_faults):
     fill(tmp_path / "d")
-    disk, real = small_disk(), removal.remove_entry
+    disk = small_disk()
 
-    def remove(call, entry, timeout):
-        real(call, entry, timeout)
-        if entry.path == str(tmp_path / "d" / "b"):
+    def interrupt(call):
+        if os.path.basename(call.args[0]) == "b":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(removal, "remove_entry", remove)
+    disk_faults.after("remove", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fs.sync.move(tmp_path / "d", disk)
     assert (names_under(tmp_path), names_under(disk)) == ([], ["d", "d/a", "d/b", "d/c"])

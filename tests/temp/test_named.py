@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import pytest
 from support import names_under, on_every_loop, open_files
+from support.leaks import TEMP_NAME
 
 from cleanstop import SpaceError, TempManager, atomic_write, fs, run_in_thread, sync, temp_dir, temp_file
-from cleanstop._disk.cleanup.leftovers import TEMP_NAME
 from cleanstop.testing import cancel_everywhere
 
 posix = pytest.mark.skipif(os.name == "nt", reason="Windows cannot move an open file")

@@ -7,7 +7,6 @@ import pytest
 from support import names_under, open_files
 
 from cleanstop import SpaceError, TempManager, atomic_write, temp_file
-from cleanstop._disk.open_file import OpenFile
 from cleanstop.testing import cancel_everywhere
 
 MIB = 1 << 20
@@ -19,15 +18,13 @@ async def write(path, size, **options):
 
 
 @pytest.fixture
-def free_after_each_write(monkeypatch):
-    seen, real = [], OpenFile.write_some
+def free_after_each_write(disk_faults):
+    def measure(call):
+        info = os.fstatvfs(call.args[0])
+        seen.append(info.f_bavail * info.f_frsize)
 
-    def measured(file, offset, data):
-        written = real(file, offset, data)
-        seen.append(shutil.disk_usage(file.folder).free)
-        return written
-
-    monkeypatch.setattr(OpenFile, "write_some", measured)
+    seen = []
+    disk_faults.after("write", measure)
     return seen
 
 
@@ -107,11 +104,11 @@ async def test_a_commit_to_a_disk_that_is_too_small_leaves_nothing_there(tmp_pat
 
 @pytest.mark.parametrize(("total", "floor"), [(2000 * MIB, 100 * MIB), (1 << 40, 1 << 30)])
 async def test_auto_keeps_the_smaller_of_1_gib_and_5_percent_but_spares_a_small_file(
-    tmp_path, monkeypatch, total, floor
+    tmp_path, disk_faults, total, floor
 ):
-    monkeypatch.setattr("cleanstop._disk.space.floor.disk_space", lambda folder: (floor + 2 * MIB, total))
+    disk_faults.free_space(floor + 2 * MIB, total)
     await write(tmp_path / "above", MIB)
-    monkeypatch.setattr("cleanstop._disk.space.floor.disk_space", lambda folder: (floor, total))
+    disk_faults.free_space(floor, total)
     await write(tmp_path / "small", MIB - 1)
     with pytest.raises(SpaceError):
         await write(tmp_path / "large", MIB)

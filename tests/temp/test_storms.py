@@ -16,10 +16,9 @@ from support import (
     open_files,
     scaled,
 )
+from support.disk import threads_at_work
 
 from cleanstop import TempManager, atomic_dir, atomic_path, atomic_write, run_in_thread, temp_dir, temp_file
-from cleanstop._core.threads.pool import pool
-from cleanstop._disk import system
 from cleanstop.testing import cancel_everywhere
 
 OLD = b"old"
@@ -54,7 +53,7 @@ class Scene:
             await file.write(chunk)
 
     async def check(self):
-        assert not pool.running
+        assert not threads_at_work()
         assert self.listing() == self.names
         assert [path for folder in self.folders for path in open_files(folder)] == []
         assert self.temps is None or self.temps.used == 0
@@ -132,11 +131,11 @@ SCENES = {
 
 
 @pytest.fixture(params=SCENES)
-def scene(request, tmp_path, monkeypatch, small_disk):
+def scene(request, tmp_path, disk_faults, small_disk):
     if "named" in request.param:
-        monkeypatch.setattr(system, "O_TMPFILE", 0)
+        disk_faults.without_unnamed_files()
     if "aside" in request.param:
-        monkeypatch.setattr(system, "exchange", lambda first, second: False)
+        disk_faults.without_exchange()
     return Scene(SCENES[request.param], tmp_path, small_disk() if "across" in request.param else tmp_path)
 
 

@@ -10,22 +10,26 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
+import support.disk
 from support import names_under
+from support.leaks import TEMP_NAME
 
-from cleanstop import sweep, temp_file
-from cleanstop._disk.cleanup import owners
+from cleanstop import sweep, sync, temp_file
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, links or fork")
 
-PRELUDE = """
-import asyncio, os, signal, sys, time
+PRELUDE = f"""
+import asyncio, os, runpy, signal, sys, time
 from cleanstop import atomic_dir, atomic_write, run_in_thread, temp_dir, temp_file
-from cleanstop._disk import system
-from cleanstop._disk.cleanup import removal
+
+disk_faults = runpy.run_path({support.disk.__file__!r})["Disk"]()
 
 def halt(*args):
     print("ready", flush=True)
     sys.stdin.read()
+
+def halt_at(operation, name=None):
+    disk_faults.before(operation, lambda call: name in (None, call.name) and halt())
 
 async def main():
 """
@@ -47,14 +51,21 @@ def child(folder, body):
 
 @pytest.fixture(scope="module")
 def dead():
-    code = "from cleanstop._disk.cleanup.owners import stamp; print(stamp())"
-    return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+    code = "from cleanstop import sync\nwith sync.temp_dir() as folder: print(folder.name)"
+    return TEMP_NAME.match(subprocess.check_output([sys.executable, "-c", code], text=True))["owner"]
+
+
+@pytest.fixture(scope="module")
+def alive():
+    with sync.temp_dir() as folder:
+        return TEMP_NAME.match(folder.name)["owner"]
 
 
 async def test_kill_9_leaves_nothing_that_sweep_cannot_remove(tmp_path, naming):
     (tmp_path / "a").write_bytes(b"old")
     body = f"""
-        system.O_TMPFILE *= {naming == "unnamed"}
+        if {naming == "named"}:
+            disk_faults.without_unnamed_files()
         async with atomic_write("a") as f:
             await f.write(bytes(1 << 20))
             halt()
@@ -68,14 +79,15 @@ async def test_kill_9_leaves_nothing_that_sweep_cannot_remove(tmp_path, naming):
 
 @pytest.mark.parametrize(
     ("stop_at", "survivor"),
-    [("system.exchange", "old"), ("removal.remove_entry", "new")],
+    [(("rename", "exchange"), "old"), (("remove",), "new")],
+    ids=["exchange", "remove"],
 )
 async def test_kill_9_while_a_folder_is_replaced_leaves_the_old_or_the_new(tmp_path, replacing, stop_at, survivor):
     (tmp_path / "d" / "old").mkdir(parents=True)
     body = f"""
         if {replacing == "set aside"}:
-            system.exchange = lambda *args: False
-        {stop_at} = halt
+            disk_faults.without_exchange()
+        halt_at(*{stop_at})
         async with atomic_dir("d", overwrite=True) as folder:
             (folder / "new").touch()
     """
@@ -87,8 +99,8 @@ async def test_kill_9_while_a_folder_is_replaced_leaves_the_old_or_the_new(tmp_p
 
 
 SET_ASIDE = """
-    system.exchange = lambda *args: False
-    {} = halt
+    disk_faults.without_exchange()
+    halt_at(*{})
     async with atomic_dir("d", overwrite=True):
         pass
 """
@@ -96,7 +108,7 @@ SET_ASIDE = """
 
 async def test_sweep_puts_back_a_folder_that_was_set_aside(tmp_path):
     (tmp_path / "d" / "old").mkdir(parents=True)
-    with child(tmp_path, SET_ASIDE.format("system.rename_new")):
+    with child(tmp_path, SET_ASIDE.format(("rename", "rename_new"))):
         assert not (tmp_path / "d").exists()
     await sweep(tmp_path)
     assert names_under(tmp_path) == ["d", "d/old"]
@@ -104,7 +116,7 @@ async def test_sweep_puts_back_a_folder_that_was_set_aside(tmp_path):
 
 async def test_sweep_never_puts_back_a_folder_whose_removal_had_begun(tmp_path):
     (tmp_path / "d" / "old").mkdir(parents=True)
-    with child(tmp_path, SET_ASIDE.format("removal.remove_entry")):
+    with child(tmp_path, SET_ASIDE.format(["remove"])):
         (tmp_path / "d").rmdir()
     await sweep(tmp_path)
     assert names_under(tmp_path) == []
@@ -153,7 +165,7 @@ def test_after_a_third_ctrl_c_the_exit_hook_waits_for_the_thread_and_cleans_up(t
 def test_a_forked_child_cleans_up_its_own_files_and_not_its_parents(tmp_path):
     body = """
         import atexit, threading
-        from cleanstop._temp import blocking
+        from cleanstop import sync
 
         async def own():
             async with atomic_write("child") as f:
@@ -163,7 +175,7 @@ def test_a_forked_child_cleans_up_its_own_files_and_not_its_parents(tmp_path):
             if (pid := os.fork()) == 0:
                 (thread := threading.Thread(target=asyncio.run, args=[own()])).start()
                 thread.join()
-                (forgotten := blocking.temp_dir(".")).__enter__()
+                (forgotten := sync.temp_dir(dir=".")).__enter__()
                 atexit._run_exitfuncs()
                 os._exit(0)
             os.waitpid(pid, 0)
@@ -187,14 +199,6 @@ async def test_only_a_dead_owners_files_go(tmp_path, dead):
         assert names_under(sub) == sorted([*others, "x.tmp", live.path.name])
 
 
-async def test_a_literal_format_1_name_is_still_swept(tmp_path, monkeypatch):
-    monkeypatch.setattr(owners, "stamp", lambda: "0a1b2c3d_4e5f6a7b_1_1")
-    (path := tmp_path / ".cleanstop-1-t-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab.csv").touch()
-    (tmp_path / ".cleanstop-1-a-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab" / "data").mkdir(parents=True)
-    assert path in await sweep(tmp_path)
-    assert names_under(tmp_path) == ["data"]
-
-
 async def test_the_systems_temp_folder_is_swept_only_at_the_top(tmp_path, dead, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     name = f".cleanstop-1-t-{dead}-0123456789ab"
@@ -214,9 +218,9 @@ async def test_sweep_follows_no_link(tmp_path, dead):
     assert names_under(tmp_path / "outside") == [name]
 
 
-async def test_kept_partials_go_only_when_asked_and_not_in_use(tmp_path):
+async def test_kept_partials_go_only_when_asked_and_not_in_use(tmp_path, alive):
     idle, busy = (f".cleanstop-partial-1-{digit * 16}-0123456789ab" for digit in "01")
-    in_use = [f"{busy}-{owners.stamp()}", f"{busy}.record"]
+    in_use = [f"{busy}-{alive}", f"{busy}.record"]
     for name in [idle, f"{idle}.record", *in_use]:
         (tmp_path / name).touch()
     assert await sweep(tmp_path) == []
@@ -224,10 +228,10 @@ async def test_kept_partials_go_only_when_asked_and_not_in_use(tmp_path):
     assert names_under(tmp_path) == in_use
 
 
-async def test_older_than_removes_only_idle_files_whose_owner_cannot_be_checked(tmp_path, dead):
+async def test_older_than_removes_only_idle_files_whose_owner_cannot_be_checked(tmp_path, dead, alive):
     elsewhere = f"{int(dead[:8], 16) ^ 1:08x}{dead[8:]}"
     old, fresh, busy = (tmp_path / f".cleanstop-1-t-{elsewhere}-0123456789a{digit}" for digit in "012")
-    live, newer = tmp_path / f".cleanstop-1-t-{owners.stamp()}-0123456789ab", tmp_path / ".cleanstop-2-x"
+    live, newer = tmp_path / f".cleanstop-1-t-{alive}-0123456789ab", tmp_path / ".cleanstop-2-x"
     partial = tmp_path / f".cleanstop-partial-1-{'0' * 16}-0123456789ab-{elsewhere}"
     (busy / "sub").mkdir(parents=True)
     for path in (old, fresh, live, newer, partial, busy / "sub" / "log"):

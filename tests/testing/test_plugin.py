@@ -54,4 +54,4 @@ def test_the_plugin_loads_nothing_heavy():
     code = "import sys, cleanstop.testing._plugin; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "cleanstop.testing._plugin" in loaded
-    assert not loaded & {"httpx", "cleanstop._ingest", "cleanstop.testing._server", "cleanstop.testing._cancel"}
+    assert not loaded & {"httpx", "cleanstop._transfer", "cleanstop.testing._server", "cleanstop.testing._cancel"}

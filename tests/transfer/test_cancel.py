@@ -5,14 +5,13 @@ from support.ingestion import QUICK, chunks_of, noise
 from support.scenes import leaves_only_whole_files
 
 from cleanstop import Source, download, ingest, ingesting
-from cleanstop._core import sizes
 from cleanstop.testing import Fault, cancel_everywhere
 
 
 @pytest.fixture
-def scene(server, tmp_path, monkeypatch, engine):
+def scene(server, tmp_path, sizes, engine):
     """HTTP with a cut, a local file and a stream, each large enough to be written in several batches."""
-    monkeypatch.setattr(sizes, "BATCH", 4000)
+    sizes(batch=4000)
     files = {"web/cut": noise(12_000, 1), "local": noise(9000, 2), "s/stream": noise(9000, 3)}
     server.put("cut", files["web/cut"])
     server.always("cut", Fault(cut_after=7000))

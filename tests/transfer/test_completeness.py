@@ -14,7 +14,6 @@ from support.cloud import folder_of
 from support.ingestion import QUICK, chunks_of, contents, noise
 
 from cleanstop import CleanstopError, IngestError, Source, download, ingest, ingesting, mds, retrying, stream, upload
-from cleanstop._formats.archives import folder as archives_folder
 from cleanstop.testing import Fault
 
 HOOKS = ["headers", "on_event", "on_done", "transform", "factory", "sources", "on_retry", "cleanup", "client"]
@@ -183,18 +182,16 @@ async def test_nothing_is_published_after_staged_files_vanish(tmp_path, removed,
 
 
 @pytest.mark.parametrize("removed", [".cleanstop-*", ".cleanstop-*/sub"])
-async def test_an_archive_whose_files_vanish_is_not_committed(tmp_path, monkeypatch, removed):
+async def test_an_archive_whose_files_vanish_is_not_committed(tmp_path, disk_faults, removed):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         for name in ("sub/a", "b"):
             archive.addfile(tarfile.TarInfo(name))
-    add = archives_folder.Folder.add
 
-    def add_after_a_tidy_up(self, member):
-        if member.name == "b":
+    def tidy_up(call):
+        if any(tmp_path.glob(".cleanstop-*/sub/a")):
             shutil.rmtree(next(path for path in tmp_path.glob(removed) if path.is_dir()))
-        add(self, member)
 
-    monkeypatch.setattr(archives_folder.Folder, "add", add_after_a_tidy_up)
+    disk_faults.after("close", tidy_up)
     with pytest.raises(IngestError):
         await ingest(Source.from_stream(chunks_of(buffer.getvalue()), "x.tar"), tmp_path, extract=True)
     assert list(tmp_path.iterdir()) == []

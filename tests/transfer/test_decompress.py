@@ -2,19 +2,15 @@ import bz2
 import gzip
 import lzma
 import shutil
-import threading
 
-import anyio
 import brotli
 import cramjam
 import pytest
 from support import names_under, on_every_loop, open_files
-from support.ingestion import QUICK, contents, noise, sha256
+from support.ingestion import QUICK, bomb, contents, noise, sha256
 from support.scenes import leaves_only_whole_files
 
 from cleanstop import IngestError, Source, SourceError, SpaceError, download, ingest
-from cleanstop._core.threads.stop import pause
-from cleanstop._formats.codecs import Decoder
 from cleanstop.testing import Fault, cancel_everywhere
 
 MIB = 1 << 20
@@ -28,11 +24,6 @@ PACK = {
     ".br": lambda data: brotli.compress(data, quality=4),
 }
 CONTENT = noise(20_000) + bytes(20_000)
-
-
-def bomb(size):
-    """The first `size` bytes of a zstd frame in which every four say "128 KiB of zeros"."""
-    return b"\x28\xb5\x2f\xfd\x00\x38" + b"\x02\x00\x10\x00" * (size // 4)
 
 
 @pytest.mark.parametrize("suffix", PACK)
@@ -67,27 +58,6 @@ async def test_what_inflates_hugely_stops_at_the_limit(server, small_disk, limit
         await download(server.url("f.zst"), disk / "f", decompress=True, **limit)
     assert names_under(disk) == open_files(disk) == []
     assert shutil.disk_usage(disk).used == 0
-
-
-@on_every_loop
-async def test_it_is_cancellable_inside_one_member(server, tmp_path, monkeypatch):
-    server.put("f.zst", bomb(10_000))
-    step, steps, inside = Decoder._step, [], threading.Event()
-
-    def held(self):
-        steps.append(self)
-        if len(steps) == 3:
-            inside.set()
-            pause(60)
-        return step(self)
-
-    monkeypatch.setattr(Decoder, "_step", held)
-    async with anyio.create_task_group() as group:
-        group.start_soon(lambda: ingest(server.url("f.zst"), tmp_path, decompress=True))
-        assert await anyio.to_thread.run_sync(inside.wait, 60)
-        group.cancel_scope.cancel()
-    assert len(steps) == 3
-    assert names_under(tmp_path) == open_files(tmp_path) == []
 
 
 @on_every_loop

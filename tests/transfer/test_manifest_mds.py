@@ -3,7 +3,6 @@ from support.ingestion import QUICK
 from support.mds import partition, write_partitions
 
 from cleanstop import ChecksumError, ManifestError, read_manifest, sync
-from cleanstop._transfer.planning.manifest import remote
 
 
 def serve(server, files):
@@ -60,8 +59,8 @@ def test_a_remote_manifest_may_not_name_a_local_file(tmp_path, server):
         read_manifest(server.url("list"))
 
 
-def test_a_remote_manifest_that_is_missing_or_huge_is_refused_without_its_secret(server, monkeypatch):
-    monkeypatch.setattr(remote, "LIMIT", 10)
+def test_a_remote_manifest_that_is_missing_or_huge_is_refused_without_its_secret(server, sizes):
+    sizes(remote_manifest=10)
     server.put("huge", b"a" * 11)
     for name, cause in [("missing", "404"), ("huge", "larger than")]:
         with pytest.raises(ManifestError, match=cause) as caught:

@@ -2,10 +2,7 @@ import anyio
 import pytest
 from support.loops import on_every_loop
 
-from cleanstop import Source, download, ingest, retrying, stream, upload
-from cleanstop._transfer import progress
-from cleanstop._transfer.planning import braces
-from cleanstop._transfer.report import Event, Result
+from cleanstop import download, ingest, retrying, stream, upload
 from cleanstop.testing import Fault
 
 
@@ -30,14 +27,13 @@ async def test_the_bar_shows_files_bytes_and_retries_and_goes_when_cancelled(ser
         group.cancel_scope.cancel()
     assert " 50%|" in seen
     assert "1 retry" in seen
-    assert progress.bars == []
     out, err = capsys.readouterr()
     assert (out, err.split("\r")[-2].strip()) == ("", "")
 
 
 @pytest.mark.parametrize(("rank", "files"), [(0, 3), (1, 3), (2, 2)])
-async def test_a_rank_expects_exactly_its_share_of_a_long_range(server, tmp_path, capsys, monkeypatch, rank, files):
-    monkeypatch.setattr(braces, "FEW", 2)
+async def test_a_rank_expects_exactly_its_share_of_a_long_range(server, tmp_path, capsys, sizes, rank, files):
+    sizes(short_range=2)
     sources = [server.url("first"), server.url() + "{0..6}"]
     async with anyio.create_task_group() as group:
         hold = {"progress": True, "on_event": lambda event: anyio.sleep_forever()}
@@ -56,11 +52,3 @@ async def test_every_kind_of_transfer_has_a_bar_only_if_asked(server, tmp_path, 
     async with stream(server.url("b"), progress=shown) as chunks:
         assert [chunk async for chunk in chunks] == [b"a"]
     assert bool(capsys.readouterr().err) == shown
-
-
-def test_unknown_sizes_are_estimated_and_an_unknown_count_gives_no_total():
-    source = Source("a")
-    for expected, text in [(3, "1/3 files, 100 B/~300 B, 10 B/s, 0:20 left"), (None, "1 files, 100 B, 10 B/s")]:
-        tally = progress.ProgressTotals(expected)
-        tally.add(Event("done", source, 100, 100, Result(source, None, "done")))
-        assert tally.describe(10) == text

@@ -4,7 +4,6 @@ import pytest
 from support.ingestion import contents
 
 from cleanstop import IngestError, ingest
-from cleanstop._transfer.planning import braces
 from cleanstop.testing import Fault
 
 NAMES = [f"{number:02}.bin" for number in range(11)]
@@ -45,8 +44,8 @@ async def test_a_folder_is_split_by_file(tmp_path, kind):
 
 
 @pytest.mark.parametrize("few", [2, 100])
-async def test_short_and_long_ranges_are_split_in_any_order(urls, server, tmp_path, monkeypatch, few):
-    monkeypatch.setattr(braces, "FEW", few)
+async def test_short_and_long_ranges_are_split_in_any_order(urls, server, tmp_path, sizes, few):
+    sizes(short_range=few)
     sources = [server.url() + "{00..04}.bin", urls[5], server.url() + "{06..10}.bin"]
     assert_dealt_evenly(await shares(lambda rank: sources[rank:] + sources[:rank], tmp_path))
 

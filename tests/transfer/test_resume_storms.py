@@ -13,7 +13,6 @@ from support.scenes import leaves_only_whole_files
 from support.web import PAGE
 
 from cleanstop import CleanstopError, Source, download
-from cleanstop._core import sizes
 from cleanstop.testing import Fault
 
 
@@ -76,9 +75,9 @@ async def one_trial(seed, server, folder, engine):
 
 
 async def test_any_mix_of_faults_changes_and_cancellations_gives_one_version_or_no_file(
-    server, tmp_path, engine, monkeypatch
+    server, tmp_path, engine, sizes
 ):
-    monkeypatch.setattr(sizes, "LEAST_SEGMENT", 2000)
+    sizes(least_segment=2000)
     outcomes = [await one_trial(seed, server, tmp_path, engine) for seed in range(scaled(500))]
     assert outcomes.count("done") > scaled(250)
     assert {"failed", "cancelled"} < set(outcomes)

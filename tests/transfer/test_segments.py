@@ -7,7 +7,6 @@ from support.scenes import leaves_only_whole_files
 from support.web import PAGE, ranges
 
 from cleanstop import download
-from cleanstop._core import sizes
 from cleanstop.testing import Fault
 
 OLD, NEW = noise((4 << 20) + 7, 1), noise((4 << 20) + 7, 2)
@@ -101,8 +100,8 @@ async def test_servers_that_each_have_their_own_tag_are_read_over_one_connection
 
 
 @on_every_loop
-async def test_cancelled_at_random_instants_segments_leave_nothing(server, tmp_path, engine, monkeypatch):
-    monkeypatch.setattr(sizes, "LEAST_SEGMENT", 10_000)
+async def test_cancelled_at_random_instants_segments_leave_nothing(server, tmp_path, engine, sizes):
+    sizes(least_segment=10_000)
     server.put("f", content := OLD[:60_000])
     server.always("f", lambda request: Fault(cut_after=9000) if len(server.requests) == 3 else None)
 

@@ -5,7 +5,6 @@ from support import names_under, on_every_loop, open_files
 from support.ingestion import contents, noise
 
 from cleanstop import IngestError, Source, SpaceError, TempManager, download, ingest
-from cleanstop._disk.counted_file import CountedFile
 from cleanstop.testing import Fault
 
 MIB = 1 << 20
@@ -13,17 +12,9 @@ MIB = 1 << 20
 
 @on_every_loop
 @pytest.mark.parametrize("size_is", ["given", "announced", "unknown"])
-async def test_a_dataset_larger_than_the_disk_stops_above_min_free(server, small_disk, monkeypatch, size_is):
+async def test_a_dataset_larger_than_the_disk_stops_above_min_free(server, small_disk, disk_faults, size_is):
     disk, content, lowest = small_disk(16 * MIB), noise(3 * MIB), []
-    write = CountedFile.write_some
-
-    def watched(*args):
-        try:
-            return write(*args)
-        finally:
-            lowest.append(shutil.disk_usage(disk).free)
-
-    monkeypatch.setattr(CountedFile, "write_some", watched)
+    disk_faults.after("write", lambda call: lowest.append(shutil.disk_usage(disk).free))
     for number in range(8):
         server.put(str(number), content)
         server.always(str(number), Fault(framing="chunked" if size_is == "unknown" else "length"))
@@ -38,13 +29,13 @@ async def test_a_dataset_larger_than_the_disk_stops_above_min_free(server, small
     assert not server.requests if size_is == "given" else min(lowest) >= 4 * MIB
 
 
-async def test_an_announced_size_is_checked_before_the_first_byte(server, small_disk, monkeypatch):
+async def test_an_announced_size_is_checked_before_the_first_byte(server, small_disk, disk_faults):
     disk = small_disk(4 * MIB)
     server.put("f", noise(6 * MIB))
-    monkeypatch.setattr(CountedFile, "write_some", lambda *args: pytest.fail("a byte was written"))
+    writes = disk_faults.watch("write")
     with pytest.raises(SpaceError, match=r"6\.0 MiB"):
         await download(server.url("f"), disk / "sub" / "f")
-    assert names_under(disk) == []
+    assert writes == names_under(disk) == []
 
 
 async def test_a_really_full_disk_is_a_space_error(server, small_disk):

@@ -18,7 +18,6 @@ import pytest
 from support import on_every_loop, on_virtual_clock
 
 from cleanstop import Backoff, ResultRejected, UnusedRetryWarning, retrying
-from cleanstop._retry.block import inherit
 
 QUICK = retrying(attempts=3, wait=0)
 
@@ -369,14 +368,6 @@ async def test_a_bare_decorator_takes_the_block_which_never_multiplies_with_itse
             retrying(plain.plain)()
     await failure_of(retrying(after)())
     assert [flaky.calls for flaky in flakies] == [3, 3, 6, 3, 5]
-
-
-async def test_transfers_take_part_of_the_block():
-    default = retrying(attempts=9)._settings
-    async with QUICK.replace(on=KeyError, on_retry=print):
-        taken = inherit(default)
-    assert (taken.attempts, taken.on_retry, taken.retryable) == (3, print, default.retryable)
-    assert inherit(default) is default
 
 
 @on_every_loop

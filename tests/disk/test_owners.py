@@ -4,7 +4,9 @@ import sys
 import time
 
 import pytest
+from support import names_under
 
+from cleanstop import sweep
 from cleanstop._disk.cleanup import leftovers, owners
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -33,3 +35,11 @@ def test_an_owner_whose_id_was_reused_is_dead():
 @linux
 def test_an_owner_from_another_boot_is_dead_unless_it_has_written_since():
     assert (owners.state(changed(1), 0), owners.state(changed(1), time.time())) == ("dead", "unknown")
+
+
+async def test_a_literal_format_1_name_is_still_swept(tmp_path, monkeypatch):
+    monkeypatch.setattr(owners, "stamp", lambda: "0a1b2c3d_4e5f6a7b_1_1")
+    (path := tmp_path / ".cleanstop-1-t-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab.csv").touch()
+    (tmp_path / ".cleanstop-1-a-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab" / "data").mkdir(parents=True)
+    assert path in await sweep(tmp_path)
+    assert names_under(tmp_path) == ["data"]

@@ -12,7 +12,6 @@ import pytest
 from support import on_every_loop, on_virtual_clock
 
 from cleanstop import check_cancelled, hedge, retrying, timeout
-from cleanstop._core import task_state
 
 on_asyncio = on_every_loop("asyncio", "uvloop", "eager")
 
@@ -290,39 +289,6 @@ async def test_work_in_other_libraries_threads_notices_the_time_out(run, check, 
         await anyio.to_thread.run_sync(anyio.from_thread.check_cancelled)  # later threads are not affected
         await asyncio.to_thread(check_cancelled)
     assert log == ["cleaned up"]
-
-
-@on_asyncio
-async def test_the_private_state_that_time_outs_read_is_still_there():
-    task = asyncio.current_task()
-    with anyio.CancelScope(shield=True) as outer, anyio.CancelScope(shield=True), anyio.CancelScope() as inner:
-        assert task_state.scope_of(task) is inner
-        assert (task_state.shields(task), task_state.shields(task, outer)) == (2, 1)
-    event = asyncio.Event()
-    children = [asyncio.create_task(event.wait()) for _ in range(2)]
-
-    async def gather():
-        await asyncio.gather(*children)
-
-    parent = asyncio.create_task(gather())
-    await asyncio.sleep(0)
-    assert set(task_state.awaited_tasks(parent)) == set(children)
-    event.set()
-    await parent
-
-
-@on_virtual_clock("asyncio")
-async def test_without_anyios_private_state_it_is_a_plain_cancel(monkeypatch):
-    class Moved:
-        def __getattr__(self, name):
-            raise AttributeError(name)
-
-    monkeypatch.setattr(task_state, "sys", type("sys", (), {"modules": {"anyio._backends._asyncio": Moved()}}))
-    with pytest.raises(TimeoutError):
-        async with timeout(1):
-            with anyio.CancelScope(shield=True):
-                await asyncio.sleep(2)
-    assert anyio.current_time() == 1
 
 
 @on_virtual_clock("asyncio")

@@ -1,0 +1,36 @@
+"""The seam for sizes: the one place where tests know which module holds a limit."""
+
+import importlib
+
+import pytest
+
+# Each is read at every use. A name that is not listed here is looked for in `_core.sizes`, in capitals.
+_ELSEWHERE = {
+    "archive_members": "_formats.archives.member.MAX_MEMBERS",
+    "cleanup_grace": "_disk.cleanup.leftovers.CLEANUP_GRACE",
+    "remote_manifest": "_transfer.planning.manifest.remote.LIMIT",
+    "short_range": "_transfer.planning.braces.FEW",
+    "single_put": "_backends.cloud.write.MAX_SINGLE_PUT",
+    "write_chunk": "_disk.open_file.CHUNK",
+}
+
+
+def _place(name):
+    module, _, constant = _ELSEWHERE.get(name, f"_core.sizes.{name.upper()}").rpartition(".")
+    return importlib.import_module(f"cleanstop.{module}"), constant
+
+
+def size_of(name):
+    """The value that a limit has now."""
+    return getattr(*_place(name))
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """`sizes(batch=4000, stall_window=0.3)` sets limits until the test ends."""
+
+    def change(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(*_place(name), value)
+
+    return change
