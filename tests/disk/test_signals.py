@@ -13,7 +13,7 @@ from cleanstop._disk.space import quota as space
 from cleanstop._disk.space import signal_safe_lock
 
 
-@pytest.mark.parametrize("inside", [(OpenFile, "write_some"), (space.Space, "check_quota")], ids=["floor", "quota"])
+@pytest.mark.parametrize("inside", [(OpenFile, "write_some"), (space.Space, "_add")], ids=["floor", "quota"])
 def test_a_signal_handler_can_save_while_the_main_thread_holds_a_lock(tmp_path, monkeypatch, inside):
     monkeypatch.setattr(space, "_FAR_FROM_FLOOR", float("inf"))
     monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.01)
@@ -34,6 +34,7 @@ def test_a_signal_handler_can_save_while_the_main_thread_holds_a_lock(tmp_path, 
         monkeypatch.setattr(*inside, interrupted)
         with sync.atomic_write(tmp_path / "periodic") as f:
             f.write(b"x")
+            f.truncate(1)
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert names_under(tmp_path) == ["here", "in a thread", "periodic"]
@@ -43,10 +44,10 @@ def test_the_lock_is_never_taken_from_another_thread_than_the_main_one(monkeypat
     monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.001)
     lock, inside, release, second_inside = signal_safe_lock.SignalSafeLock(), *(threading.Event() for _ in range(3))
 
+    @lock.synchronized
     def hold(event):
-        with lock.held():
-            event.set()
-            release.wait()
+        event.set()
+        release.wait()
 
     first, second = (threading.Thread(target=hold, args=[event]) for event in (inside, second_inside))
     first.start(), inside.wait(), second.start()

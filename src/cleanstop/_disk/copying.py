@@ -17,17 +17,7 @@ from .._core.threads.stop import cleaning_up, finish_cleanup
 from . import system
 from .cleanup.removal import Removal
 from .locks import CLEANUP_GRACE, retry_if_locked
-from .space.floor import (
-    BLOCK,
-    FEW,
-    SMALL,
-    MinFree,
-    check_floor,
-    check_inodes,
-    full_disk_as_space_error,
-    parse_floor,
-    whole_blocks,
-)
+from .space.floor import BLOCK, FEW, SMALL, MinFree, full_disk_as_space_error, parse_floor, whole_blocks
 from .staging import StagedFile, StagedFolder
 from .target import Target, absolute, check_replaceable, file_target
 from .tree import is_real_folder, sync_tree, walk
@@ -36,7 +26,7 @@ from .tree import is_real_folder, sync_tree, walk
 class Copier:
     def __init__(self, lock_timeout: units.Duration, min_free: MinFree) -> None:
         self._lock_timeout = units.seconds(lock_timeout, "lock_timeout")
-        self._floor, self._auto = parse_floor(min_free)
+        self._floor = parse_floor(min_free)
 
     def copy(self, source: str, dest: str, *, follow_symlinks: bool) -> None:
         if os.path.exists(dest) and os.path.samefile(source, dest):
@@ -85,15 +75,14 @@ class Copier:
             if stat.S_ISDIR(mode):
                 raise IsADirectoryError(errno.EISDIR, "This is a folder; copy takes a file", source)
             raise shutil.SpecialFileError(f"{source} is a device, pipe or socket, which cannot be copied")
-        staged = StagedFile(durable=durable)
+        staged = StagedFile(what=target.path, durable=durable)
         staged.lock_timeout = self._lock_timeout
         with staged, retry_if_locked(io.FileIO, source, lock_timeout=self._lock_timeout) as file:
             info = os.fstat(file.fileno())
             self._check_room(target, info.st_size, 1)
-            with full_disk_as_space_error(target.path):
-                staged.create(target.folder, mode=0o600)
-                staged.fill_from(file.fileno())
-                staged.commit(target, mode=stat.S_IMODE(mode), mtime_ns=info.st_mtime_ns if times else None)
+            staged.create_for(target, private=True)
+            staged.fill_from(file.fileno())
+            staged.commit(target, mode=stat.S_IMODE(mode), mtime_ns=info.st_mtime_ns if times else None)
 
     def _through_folder(
         self, source: str, dest: str, copy_function: Callable[[str, str], object] | None, *, durable: bool
@@ -128,9 +117,9 @@ class Copier:
                 system.sync_folder(target.folder)
 
     def _check_room(self, target: Target, size: int, entries: int) -> None:
-        if self._floor or self._auto:
-            check_floor(target.folder, size, target.path, floor=self._floor, auto=self._auto, small=size < SMALL)
-            check_inodes(target.folder, entries, target.path, few=entries <= FEW)
+        if self._floor is not None:
+            self._floor.check_bytes(target.folder, size, target.path, small=size < SMALL)
+            self._floor.check_inodes(target.folder, entries, target.path, few=entries <= FEW)
 
 
 def _is_within(dest: str, source: str) -> bool:

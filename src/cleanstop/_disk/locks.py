@@ -59,4 +59,15 @@ def retry_if_locked(fn: Callable[..., T], *args: Any, lock_timeout: units.Durati
     settings = _SETTINGS
     if lock_timeout != LOCK_TIMEOUT:
         settings = replace(settings, timeout=units.seconds(lock_timeout, "lock_timeout"))
-    return loop.run_sync(_LockWait(settings, fn, time.monotonic(), sync=True), fn, args, kwargs)  # type: ignore[no-any-return]
+    started = time.monotonic()
+    try:
+        return fn(*args, **kwargs)
+    except Exception as error:
+        first_failure = [error]  # only now is a schedule worth building
+
+    def attempt() -> T:
+        if first_failure:
+            raise first_failure.pop()
+        return fn(*args, **kwargs)
+
+    return loop.run_sync(_LockWait(settings, fn, started, sync=True), attempt)  # type: ignore[no-any-return]

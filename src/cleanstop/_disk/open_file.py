@@ -1,15 +1,19 @@
-"""Reads and writes at offsets of an open file, in chunks between which a cancellation is noticed."""
+"""Counted reads and writes at offsets of an open file, in chunks between which a cancellation is noticed."""
 
 from __future__ import annotations
 
 import os
 import sys
 import threading
+from functools import partial
 
 from .._core.threads.stop import check_cancelled
 from .._core.units import Duration
 from . import system
+from .cleanup import forks
 from .locks import LOCK_TIMEOUT, retry_if_locked
+from .space.floor import full_disk_as_space_error, raise_if_disk_full
+from .space.quota import Space
 
 CHUNK = 2 << 20
 """The most that is written between two looks for a cancellation."""
@@ -18,25 +22,56 @@ _SYNC_EVERY = 256 << 20  # where write-back cannot be started without waiting fo
 
 
 class OpenFile:
-    """With ``durable``, data goes to the medium as it is written, so that the last sync is short."""
+    """A descriptor whose bytes count against ``space``, and once committed, against ``keeper``.
+
+    ``what`` names the file in errors. With ``durable``, data goes to the medium as it is written, so that the last
+    sync is short.
+    """
 
     fd = -1
+    folder = ""
     lock_timeout: Duration = LOCK_TIMEOUT
 
-    def __init__(self, *, durable: bool = True) -> None:
+    def __init__(
+        self, space: Space | None = None, what: str = "a file", *, durable: bool = True, keeper: Space | None = None
+    ) -> None:
+        self.space = space or Space()
+        self.what = what
         self.durable = durable
+        self.keeper = keeper
+        self._epoch = forks.current
         self._unsynced = 0
         self._seeking = threading.Lock()
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
-        """Write all of ``data``. Several threads may write at once."""
+        """Write all of ``data``, or raise ``SpaceError``. Several threads may write at once."""
         view = memoryview(data)
-        while view:
-            check_cancelled()
-            written = self.write_some(offset, view[:CHUNK])  # a filling disk gives a short write first
-            offset, view = offset + written, view[written:]
+        try:
+            while view:
+                check_cancelled()
+                chunk = view[:CHUNK]
+                if self.space.reserve(self.folder, self.what, offset + len(chunk), len(chunk)):
+                    written = self.write_some(offset, chunk)
+                else:
+                    write = partial(self.write_some, offset, chunk)
+                    written = self.space.above_floor(self.folder, self.what, write, size=len(chunk))
+                offset, view = offset + written, view[written:]  # a filling disk gives a short write first
+        except OSError as error:
+            raise_if_disk_full(error, self.what)
+            raise
+
+    def grow(self, size: int) -> None:
+        """Count the file as at least ``size`` bytes long, without writing."""
+        self.space.reserve(self.folder, self.what, size)
+
+    def truncate(self, size: int) -> None:
+        self.space.check_quota(size - self.space.used, self.what)
+        with full_disk_as_space_error(self.what):
+            retry_if_locked(os.ftruncate, self.fd, size)
+        self.space.take(size - self.space.used, self.what)
 
     def write_some(self, offset: int, data: memoryview) -> int:
+        """One system call, which is not counted."""
         if sys.platform == "win32":
             with self._seeking:
                 os.lseek(self.fd, offset, os.SEEK_SET)
@@ -71,8 +106,3 @@ class OpenFile:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
-
-
-def open_to_sync(path: str) -> int:
-    writable = sys.platform == "win32" and os.access(path, os.W_OK)  # Windows syncs only what it may write
-    return retry_if_locked(os.open, path, (os.O_RDWR if writable else os.O_RDONLY) | system.O_BINARY)

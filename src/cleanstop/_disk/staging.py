@@ -12,6 +12,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Literal, Self
 
 from .._core.contexts import contextmanager
@@ -20,15 +21,16 @@ from .._core.threads.stop import check_cancelled
 from .._core.units import Duration
 from . import permissions, system
 from .cleanup import leftovers
-from .cleanup.forks import ForkWatch
 from .locks import LOCK_TIMEOUT, retry_if_locked
-from .open_file import CHUNK as CHUNK
-from .open_file import OpenFile, open_to_sync
+from .open_file import OpenFile
+from .space.floor import full_disk_as_space_error, raise_if_disk_full
 from .target import Target, exists_error
-from .tree import sync_tree
+from .tree import open_to_sync, sync_tree
 
 
 class Staged:
+    """A file or folder that has no final name yet. Leaving its ``with`` block discards it."""
+
     path: str | None = None
     committed = False
     initial: os.stat_result | None = None  # if a user gets it: a mode or owner changed since then is kept
@@ -56,27 +58,40 @@ class Staged:
 
 
 class StagedFile(Staged, OpenFile):
-    folder = ""
+    """A file that is written, then committed or discarded."""
 
-    def __init__(self, *, durable: bool = True) -> None:
-        super().__init__(durable=durable)
-        self.forks = ForkWatch()
-
-    def create(self, folder: str, *, named: bool = False, suffix: str = "", mode: int = 0o666) -> None:
-        """Open an empty file in ``folder``. Unless ``named``, not even ``kill -9`` leaves it behind on Linux."""
-        self.folder = folder
-        if system.O_TMPFILE and not named:
-            with suppress(OSError):  # not on this filesystem; any other cause comes up again below
+    def create_for(self, target: Target, *, private: bool = False) -> None:
+        """Open an empty file beside ``target``. On Linux it has no name, so not even ``kill -9`` leaves it behind."""
+        self.folder = folder = os.path.dirname(target.path)
+        # No more readable while it is written than the file that it will replace.
+        mode = 0o600 if private or target.old is not None else 0o666
+        if self.space.reserve(folder, self.what, entries=1) and system.O_TMPFILE:
+            try:
                 self.fd = os.open(folder, system.O_TMPFILE | os.O_RDWR, mode)
                 return
-        self.path = leftovers.new_path(folder, suffix)
+            except OSError:
+                pass  # not on this filesystem; any other cause comes up again below
+        with full_disk_as_space_error(self.what):
+            self.space.above_floor(folder, self.what, partial(self._open_unnamed, mode), entries=1)
+
+    def create_named(self, folder: str, suffix: str = "") -> None:
+        """Open an empty private file with a temp name in ``folder``."""
+        self.folder = folder
+        with full_disk_as_space_error(self.what):
+            self.space.create_entry(folder, self.what, partial(self._open_named, 0o600, suffix))
+
+    def _open_unnamed(self, mode: int) -> None:
+        if system.O_TMPFILE:
+            with suppress(OSError):
+                self.fd = os.open(self.folder, system.O_TMPFILE | os.O_RDWR, mode)
+                return
+        self._open_named(mode)
+
+    def _open_named(self, mode: int, suffix: str = "") -> None:
+        self.path = leftovers.new_path(self.folder, suffix)
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.O_BINARY
         with _creating(self.path):
             self.fd = retry_if_locked(os.open, self.path, flags, mode, lock_timeout=self.lock_timeout)
-
-    def create_for(self, target: Target, *, private: bool = False) -> None:
-        # No more readable while it is written than the file that it will replace.
-        self.create(target.folder, mode=0o600 if private or target.old is not None else 0o666)
 
     def adopt(self, path: str) -> None:
         """Take over a file that something else wrote."""
@@ -93,56 +108,65 @@ class StagedFile(Staged, OpenFile):
         sync_folder: bool = True,
     ) -> None:
         """Give the file its final name. It keeps the old file's owner and, unless given one, its mode."""
+        if not self.space.used and self.fd >= 0:  # an empty file: no write has looked at the floor
+            self.space.check_disk(target.folder, 0, self.what)
         check_cancelled()
-        if self.fd < 0 and self.path is not None:
-            self.fd = open_to_sync(self.path)
-        permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
-        if mtime_ns is not None and sys.platform != "win32":
-            with suppress(PermissionError):  # mounted object stores refuse
-                os.utime(self.fd, ns=(mtime_ns, mtime_ns))
-        if self.durable:
-            system.sync(self.fd)
-        if self.path is None:
-            if not self.durable:
-                os.close(os.dup(self.fd))  # some filesystems report a full disk only at close
-            check_cancelled()
-            self._link(target, overwrite)
-        self.close()  # Windows cannot rename an open file
-        if self.path is not None:
-            if mtime_ns is not None and sys.platform == "win32":  # closing would set the time again
-                retry_if_locked(os.utime, self.path, ns=(mtime_ns, mtime_ns), lock_timeout=self.lock_timeout)
-            check_cancelled()
-            self._rename(self.path, target, overwrite)
-        if self.durable and sync_folder:
-            system.sync_folder(target.folder)
-
-    def _link(self, target: Target, overwrite: bool) -> None:
-        # Only with a dir_fd does Python call linkat, which follows the link in /proc. Absolute paths ignore it.
-        source = f"/proc/self/fd/{self.fd}"
         try:
-            os.link(source, target.path, dst_dir_fd=self.fd)
-            self.committed = True
-        except FileExistsError:
-            if not overwrite:
-                raise exists_error(target.path) from None
-            self.path = leftovers.new_path(target.folder)  # a link cannot replace, a rename can
-            os.link(source, self.path, dst_dir_fd=self.fd)
+            if self.fd < 0 and self.path is not None:
+                self.fd = open_to_sync(self.path)
+            if target.old is not None or mode is not None:
+                permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
+            if mtime_ns is not None and sys.platform != "win32":
+                with suppress(PermissionError):  # mounted object stores refuse
+                    os.utime(self.fd, ns=(mtime_ns, mtime_ns))
+            if self.durable:
+                system.sync(self.fd)
+            if self.path is None:
+                if not self.durable:
+                    os.close(os.dup(self.fd))  # some filesystems report a full disk only at close
+                check_cancelled()
+                try:  # only with a dir_fd does Python call linkat, which follows the link in /proc
+                    os.link(f"/proc/self/fd/{self.fd}", target.path, dst_dir_fd=self.fd)
+                    self.committed = True
+                except FileExistsError:
+                    if not overwrite:
+                        raise exists_error(target.path) from None
+                    self.path = leftovers.new_path(target.folder)  # a link cannot replace, a rename can
+                    os.link(f"/proc/self/fd/{self.fd}", self.path, dst_dir_fd=self.fd)
+            fd, self.fd = self.fd, -1
+            os.close(fd)  # Windows cannot rename an open file
+            if self.path is not None:
+                if mtime_ns is not None and sys.platform == "win32":  # closing would set the time again
+                    retry_if_locked(os.utime, self.path, ns=(mtime_ns, mtime_ns), lock_timeout=self.lock_timeout)
+                check_cancelled()
+                self._rename(self.path, target, overwrite)
+            if self.durable and sync_folder:
+                system.sync_folder(target.folder)
+        except OSError as error:
+            raise_if_disk_full(error, self.what)
+            raise
+        finally:
+            if self.committed:
+                self.space.settle(self.keeper, target.old.st_size if target.old else 0)
 
     def discard(self, after: BaseException | None = None) -> None:
         try:
             if self.path is None and self.fd >= 0 and not self.committed:
                 notify("cleanup", outcome="removed")
             # After a block that ended cleanly, a child may still be reading the file on purpose.
-            if self.forks.shared_with_child and (after is not None or self.path is None or self.initial is None):
-                self._release_space()
+            if self._epoch.shared_with_child and (after is not None or self.path is None or self.initial is None):
+                self._empty()
         finally:
             try:
                 with suppress(OSError):
                     self.close()
             finally:
-                super().discard(after)
+                try:
+                    super().discard(after)
+                finally:
+                    self.space.release()
 
-    def _release_space(self) -> None:
+    def _empty(self) -> None:
         """Empty a file that is about to go, so that other handles on it hold nothing. One with another name stays."""
         with suppress(OSError):
             if self.fd >= 0 and os.fstat(self.fd).st_nlink == 0 and not self.committed:
@@ -154,6 +178,8 @@ class StagedFile(Staged, OpenFile):
 
 
 class StagedFolder(Staged):
+    """A folder that is filled, then committed or discarded."""
+
     def create(self, folder: str, mode: int = 0o777, suffix: str = "") -> str:
         self.path = leftovers.new_path(folder, suffix, spare=leftovers.ROOM_INSIDE)
         with _creating(self.path):

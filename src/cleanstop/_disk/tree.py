@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from .._core.threads.stop import check_cancelled
 from . import system
 from .locks import retry_if_locked
-from .open_file import open_to_sync
 
 
 def is_real_folder(info: os.stat_result) -> bool:
@@ -40,6 +39,11 @@ def walk(top: str, entering: Callable[[str], object] | None = None) -> Iterator[
 
 def tree_size(top: str) -> int:
     return sum(info.st_size for _, info in walk(top) if stat.S_ISREG(info.st_mode))
+
+
+def open_to_sync(path: str) -> int:
+    writable = sys.platform == "win32" and os.access(path, os.W_OK)  # Windows syncs only what it may write
+    return retry_if_locked(os.open, path, (os.O_RDWR if writable else os.O_RDONLY) | system.O_BINARY)
 
 
 def sync_tree(top: str) -> None:

@@ -32,6 +32,7 @@ class NamedHandle(Handle):
         self._folder, self._ending, self._permissions = folder, ending, permissions
         self._path: Path | None = None
         self._key = ""
+        self._pid = os.getpid()
 
     def discard(self, error: BaseException | None = None) -> None:
         with self.lock:
@@ -50,7 +51,7 @@ class NamedHandle(Handle):
 
     def _create(self) -> RawFile:
         draft = self.draft
-        draft.create(self._folder, named=True, suffix=self._ending, mode=0o600)
+        draft.create_named(self._folder, self._ending)
         draft.initial = permissions.set_initial(draft.fd, None, self._permissions)
         raw = RawFile(draft, self._how.binary_mode, self._fail)
         raw.name = name = str(draft.path)
@@ -113,7 +114,7 @@ class NamedHandle(Handle):
     def _complete_if_moved(self, error: BaseException | None) -> None:
         """A file that the user has renamed or linked outlives the block, so it gets what is still buffered."""
         draft = self.draft
-        if draft.fd < 0 or draft.committed or draft.forks.in_child or "file" not in vars(self):
+        if draft.fd < 0 or draft.committed or os.getpid() != self._pid or "file" not in vars(self):
             return
         info, at_its_path = os.fstat(draft.fd), False
         with suppress(OSError):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.errors import SpaceError
-from .._core.threads.stop import check_cancelled
 from .._disk.counted_file import CountedFile
 from .._disk.open_file import CHUNK
 
@@ -31,14 +30,13 @@ class RawFile(io.FileIO):
 
     def write(self, data: Any) -> int:
         try:
-            check_cancelled()
-            offset = self.tell()
-            written = self._draft.write_some(offset, memoryview(data).cast("B")[:CHUNK])
-            self.seek(offset + written)
+            offset, chunk = self.tell(), memoryview(data).cast("B")[:CHUNK]
+            self._draft.write_at(offset, chunk)
+            self.seek(offset + len(chunk))
         except BaseException as error:
             self._failed(error)
             raise
-        return written
+        return len(chunk)
 
     def truncate(self, size: int | None = None) -> int:
         size = self.tell() if size is None else size

@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import os
 
-_count = 0
 
+class Epoch:
+    """The time between two forks. A file records the ``current`` one before it is opened."""
 
-class ForkWatch:
-    """Make one before a file is opened."""
-
-    __slots__ = ("_count", "_pid")
-
-    def __init__(self) -> None:
-        self._count, self._pid = _count, os.getpid()
-
-    @property
-    def in_child(self) -> bool:
-        """Did this process inherit the file?"""
-        return os.getpid() != self._pid
+    forked_by: int | None = None
 
     @property
     def shared_with_child(self) -> bool:
-        """Did this process open the file, and fork since?"""
-        return _count != self._count and not self.in_child
+        """Has this process forked since? False in the child."""
+        return self.forked_by == os.getpid()
 
 
-def _note_fork() -> None:
-    global _count
-    _count += 1
+current = Epoch()
+
+
+def _begin_epoch() -> None:
+    global current
+    current = Epoch()
+
+
+def _end_epoch() -> None:
+    global current
+    ended, current = current, Epoch()
+    ended.forked_by = os.getpid()
 
 
 if hasattr(os, "register_at_fork"):  # on both sides, since another thread may open a file in between
-    os.register_at_fork(before=_note_fork, after_in_parent=_note_fork)
+    os.register_at_fork(before=_end_epoch, after_in_parent=_end_epoch, after_in_child=_begin_epoch)

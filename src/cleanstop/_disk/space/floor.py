@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..._core import units
 from ..._core.contexts import contextmanager
@@ -24,40 +24,59 @@ BLOCK = 4096
 _DISK_FULL = (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC))
 
 
-def parse_floor(min_free: MinFree) -> tuple[int, bool]:
-    """The ``floor`` and ``auto`` of ``check_floor``."""
-    auto = min_free == "auto"
-    return 0 if auto or min_free is None else units.size(min_free, "min_free"), auto
+class Floor(NamedTuple):
+    """What ``min_free`` keeps free: ``size`` bytes, with ``auto`` a share of the disk too, and some inodes."""
+
+    size: int
+    auto: bool
+
+    def _bytes_kept(self, total: int, *, small: bool) -> int:
+        if not self.auto:
+            return self.size
+        return max(self.size, min(16 << 20, total // 160) if small else min(1 << 30, total // 20))
+
+    def is_far(self, folder: str, size: int, entries: int) -> bool:
+        """Is there room above the floor for ``size`` bytes and ``entries`` inodes, even for large work?"""
+        free, total = disk_space(folder)
+        if total and free - self._bytes_kept(total, small=False) <= size:
+            return False
+        free, total = disk_inodes(folder)
+        return not (total and free) or free - _inodes_kept(total, few=False) > entries
+
+    def check_bytes(self, folder: str, amount: int, what: str, *, small: bool) -> None:
+        """Raise ``SpaceError`` unless ``amount`` fits above the floor."""
+        free, total = disk_space(folder)
+        kept = self._bytes_kept(total, small=small)
+        missing = kept + amount + BLOCK - free
+        if total and missing > 0:
+            raise SpaceError(
+                f"{what} needs at least {format_size(amount)} more, but {folder} has {format_size(free)} free and "
+                f"min_free keeps {format_size(kept)} of that. Free {format_size(missing)} or more, choose another "
+                "disk, or lower min_free."
+            )
+
+    def check_inodes(self, folder: str, count: int, what: str, *, few: bool) -> None:
+        """Raise ``SpaceError`` unless ``count`` more files or folders leave some inodes."""
+        free, total = disk_inodes(folder)
+        kept = _inodes_kept(total, few=few)
+        # Some network filesystems always report 0 free. If it is true, the system refuses.
+        if total and 0 < free < kept + count:
+            raise SpaceError(
+                f"{what} needs {plural(count, 'inode')} (one for each file or folder), but {folder} has {free:,} free "
+                f"and min_free keeps {kept:,}. Delete files there, choose another disk, or set min_free to 0."
+            )
 
 
-def check_floor(folder: str, amount: int, what: str, *, floor: int, auto: bool, small: bool) -> float:
-    """Raise ``SpaceError`` unless ``amount`` fits above the floor. Returns what would be left above it."""
-    free, total = disk_space(folder) if floor or auto else (0, 0)
-    if not total:
-        return float("inf")
-    if auto:
-        floor = max(floor, min(16 << 20, total // 160) if small else min(1 << 30, total // 20))
-    if (spare := free - floor - amount - BLOCK) < 0:
-        raise SpaceError(
-            f"{what} needs at least {format_size(amount)} more, but {folder} has {format_size(free)} free and "
-            f"min_free keeps {format_size(floor)} of that. Free {format_size(-spare)} or more, choose another "
-            "disk, or lower min_free."
-        )
-    return spare
+def parse_floor(min_free: MinFree) -> Floor | None:
+    """None if ``min_free`` keeps nothing."""
+    if min_free == "auto":
+        return Floor(0, auto=True)
+    size = 0 if min_free is None else units.size(min_free, "min_free")
+    return Floor(size, auto=False) if size else None
 
 
-def check_inodes(folder: str, count: int, what: str, *, few: bool) -> float:
-    """Raise ``SpaceError`` unless ``count`` more files or folders leave some inodes. Returns how many are spare."""
-    free, total = disk_inodes(folder)
-    if not total or not free:  # some network filesystems always say 0; if it is true, the system refuses
-        return float("inf")
-    floor = max(1, min(100, total // 160) if few else min(10_000, total // 20))
-    if (spare := free - floor - count) < 0:
-        raise SpaceError(
-            f"{what} needs {plural(count, 'inode')} (one for each file or folder), but {folder} has {free:,} free "
-            f"and min_free keeps {floor:,}. Delete files there, choose another disk, or set min_free to 0."
-        )
-    return spare
+def _inodes_kept(total: int, *, few: bool) -> int:
+    return max(1, min(100, total // 160) if few else min(10_000, total // 20))
 
 
 def whole_blocks(size: int) -> int:
@@ -65,21 +84,25 @@ def whole_blocks(size: int) -> int:
     return -(-size // BLOCK) * BLOCK
 
 
+def raise_if_disk_full(error: OSError, what: str) -> None:
+    """Raise a ``SpaceError`` from ``error``, if that is the system's report of a full disk."""
+    if error.errno not in _DISK_FULL or isinstance(error, SpaceError):
+        return
+    if _out_of_inodes(error.filename2 or error.filename):
+        raise SpaceError(
+            f"The disk has no inodes left (one for each file or folder), so {what} cannot be created. Delete "
+            "files there or choose another disk."
+        ) from error
+    raise SpaceError(f"The disk is full, so {what} cannot be written. Free space or choose another disk.") from error
+
+
 @contextmanager
 def full_disk_as_space_error(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _DISK_FULL or isinstance(error, SpaceError):
-            raise
-        if _out_of_inodes(error.filename2 or error.filename):
-            message = (
-                f"The disk has no inodes left (one for each file or folder), so {what} cannot be created. Delete "
-                "files there or choose another disk."
-            )
-        else:
-            message = f"The disk is full, so {what} cannot be written. Free space or choose another disk."
-        raise SpaceError(message) from error
+        raise_if_disk_full(error, what)
+        raise
 
 
 def _out_of_inodes(path: object) -> bool:

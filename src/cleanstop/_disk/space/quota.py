@@ -1,65 +1,125 @@
-"""Quotas and the free-space floor. Bytes are counted before they are written, from any thread."""
+"""Quotas and the free-space floor. Bytes are counted before they are written, from any thread.
+
+Near the floor, writers take turns and each asks the filesystem first. Far from it, one answer serves until it is
+``_READING_SECONDS`` old or this process has written ``_READING_BYTES`` more.
+"""
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..._core import units
 from ..._core.errors import SpaceError
 from ..._core.units import format_size
 from ..system import identity
 from ..tree import tree_size
-from .floor import BLOCK, FEW, SMALL, MinFree, check_floor, check_inodes, parse_floor
+from .floor import BLOCK, FEW, SMALL, Floor, MinFree, parse_floor
 from .signal_safe_lock import SignalSafeLock
 
 T = TypeVar("T")
 
 _FAR_FROM_FLOOR = 512 << 20  # more than all our threads can have in flight
 _FAR_FROM_INODE_FLOOR = 1024
+_READING_SECONDS = 0.05
+_READING_BYTES = 64 << 20
+_READING_ENTRIES = 512
+_ENTRY_WEIGHT = _READING_BYTES // _READING_ENTRIES
+_MAX_READINGS = 256
 
 _counting = SignalSafeLock()
 _near_floor = SignalSafeLock()
 _watched: dict[str, Space] = {}
+_written = 0  # by this process, on any disk, with each new file or folder as `_ENTRY_WEIGHT` bytes
+
+
+class _Reading(NamedTuple):
+    """Whether a folder's disk was far from the floor, and until when that may be believed."""
+
+    far: bool
+    until_written: int
+    until_time: float
+
+
+_NO_READING = _Reading(False, 0, -math.inf)
 
 
 class Space:
-    """The bytes of one file, folder, manager or run. They count against the spaces ``within`` which it lies."""
+    """The bytes of one file, folder, manager or run. They also count against the outer spaces that it lies in."""
 
     def __init__(
         self,
-        *within: Space | None,
+        outer: Space | None = None,
+        *others: Space | None,
         limit: units.Size | None = None,
         name: str = "quota",
         min_free: MinFree = None,
     ) -> None:
         self.name = name
         self.limit = None if limit is None else units.size(limit, name)
-        self.min_free, self.auto = parse_floor(min_free)
         self.used = 0
         self._finished = 0  # the part of `used` that is in whole files, which the user may delete
         self._entries = 0  # the files and folders ever created in it
         self._watched = False
-        self._outer: list[Space] = []
-        for space in within:
-            self.join(space)
+        self._outer: list[Space] = [outer, *outer._outer] if outer else []
+        self._floor: Floor | None = outer._floor if outer else None
+        self._readings: dict[str, _Reading] = outer._readings if outer else {}  # shared while the floor is the same
+        if min_free is not None:
+            self._raise_floor(parse_floor(min_free))
+        for other in others:
+            self.join(other)
 
     def join(self, outer: Space | None) -> None:
-        """Lie within ``outer`` too. Only for a space that is still empty."""
+        """Lie within ``outer`` too. Only for a space that is still empty, and has none within it."""
         if outer is not None:
             self._outer += [space for space in (outer, *outer._outer) if space not in self._outer]
+            self._raise_floor(outer._floor)
+
+    def _raise_floor(self, floor: Floor | None) -> None:
+        if floor is not None:
+            old = self._floor or floor
+            self._floor = Floor(max(old.size, floor.size), old.auto or floor.auto)
+            self._readings = {}
+
+    def floor_only(self) -> Space:
+        """An empty space with the same floor and no quota."""
+        other = Space()
+        other._raise_floor(self._floor)
+        return other
 
     @property
     def headroom(self) -> float:
         spaces = (self, *self._outer)
-        return min((space.limit - space.used for space in spaces if space.limit is not None), default=float("inf"))
+        return min((space.limit - space.used for space in spaces if space.limit is not None), default=math.inf)
 
+    @_counting.synchronized
+    def reserve(self, folder: str, what: str, total: int = 0, size: int = 0, entries: int = 0) -> bool:
+        """Count a write of ``size`` bytes, or ``entries`` new names, after which this space holds at least ``total``.
+
+        Raises ``SpaceError`` past a quota. Makes no system call: if it returns False, the floor may be near, and the
+        work must go through ``above_floor``.
+        """
+        global _written
+        spaces = (self, *self._outer)
+        growth = total - self.used if total > self.used else 0
+        for space in spaces:
+            if space.limit is not None and space.used + growth > space.limit:
+                self.check_quota(growth, what)
+        for space in spaces:
+            space.used += growth
+            space._entries += entries
+        _written += size + entries * _ENTRY_WEIGHT
+        far, until_written, until_time = self._readings.get(folder, _NO_READING)
+        return self._floor is None or (far and _written < until_written and time.monotonic() < until_time)
+
+    @_counting.synchronized
     def take(self, amount: int, what: str) -> None:
         """Count ``amount`` more bytes, or raise ``SpaceError``. A negative amount gives bytes back."""
-        with _counting.held():
-            self.check_quota(amount, what)
-            self._add(amount)
+        self.check_quota(amount, what)
+        self._add(amount)
 
     def check_quota(self, amount: int, what: str) -> None:
         for space in (self, *self._outer):
@@ -76,81 +136,87 @@ class Space:
         if keeper is not None and set(keeper._outer).isdisjoint(self._outer):
             keeper.check_quota(self.used, what)
 
-    def floor_only(self) -> Space:
-        """An empty space with the same floor and no quota."""
-        spaces = (self, *self._outer)
-        other = Space(min_free=max(space.min_free for space in spaces))
-        other.auto = any(space.auto for space in spaces)
-        return other
-
     def release(self) -> None:
-        """The bytes are gone from the disk."""
-        with _counting.held():
-            self._add(-self.used, -self._finished)
+        """Stop counting these bytes, which are gone from the disk."""
+        self.settle(None)
 
+    @_counting.synchronized
     def settle(self, keeper: Space | None, replaced: int = 0) -> None:
-        """The bytes are a whole file now, in place of ``replaced`` bytes, and count against ``keeper`` alone."""
-        with _counting.held():
-            amount = self.used
-            self.release()
-            if keeper is not None:
-                keeper._add(amount, amount)
-                if keeper._watched:
-                    gone = min(replaced, keeper._finished - amount)
-                    keeper._add(-gone, -gone)
+        """Move these bytes to ``keeper``, as a whole file that took the place of ``replaced`` bytes."""
+        amount, finished = self.used, self._finished
+        for space in (self, *self._outer):
+            space.used -= amount
+            space._finished -= finished
+        if keeper is not None:
+            if keeper._watched:
+                amount -= min(replaced, keeper._finished)
+            for space in (keeper, *keeper._outer):
+                space.used += amount
+                space._finished += amount
 
+    @_counting.synchronized
     def reclaim(self, keeper: Space) -> None:
         """Undo ``settle``, for a ``keeper`` that holds nothing else."""
-        with _counting.held():
-            self._add(keeper.used)
-            keeper.release()
+        self._add(keeper.used)
+        keeper.release()
 
     def _add(self, amount: int, finished: int = 0) -> None:
         for space in (self, *self._outer):
             space.used += amount
             space._finished += finished
 
+    @_counting.synchronized
     def _recount(self) -> None:
         """Stop counting files that have been deleted."""
-        with _counting.held():
-            for path, space in list(_watched.items()):
-                if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
-                    space._add(-gone, -gone)
+        for path, space in list(_watched.items()):
+            if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
+                space._add(-gone, -gone)
 
-    def check_disk(self, folder: str, amount: int, what: str) -> float:
-        """Raise ``SpaceError`` unless ``amount`` fits above the floor. Returns what would be left above it."""
-        spaces = (self, *self._outer)
-        floor = max(space.min_free for space in spaces)
-        auto = any(space.auto for space in spaces)
-        # Each file beyond the first may waste a block, however short it is.
-        taken = max(amount, *(space.used + (space._entries - 1) * BLOCK for space in spaces), self.used)
-        return check_floor(folder, amount, what, floor=floor, auto=auto, small=taken < SMALL)
+    def check_disk(self, folder: str, amount: int, what: str) -> None:
+        """Raise ``SpaceError`` unless ``amount`` fits above the floor."""
+        if self._floor is not None and not self._is_far(self._floor, folder, amount):
+            self._check_bytes(self._floor, folder, amount, what)
 
-    def create_entry(self, folder: str, what: str, create: Callable[[], T]) -> T:
-        """Call ``create``, which makes one file, folder or link in ``folder``, if that leaves some inodes free."""
-        spaces = (self, *self._outer)
-        for space in spaces:
-            space._entries += 1  # an estimate, which needs no lock
-        if not any(space.auto or space.min_free for space in spaces):
-            return create()
-        few = max(space._entries for space in spaces) <= FEW
-        if check_inodes(folder, 1, what, few=few) > _FAR_FROM_INODE_FLOOR:
-            return create()
-        with _near_floor.held():
-            check_inodes(folder, 1, what, few=few)
-            return create()
+    def create_entry(self, folder: str, what: str, create: Callable[[], T], size: int = 0) -> T:
+        """Call ``create``, which makes one file, folder or link in ``folder``, if that stays above the floor."""
+        self.reserve(folder, what, size=size, entries=1)
+        return self.above_floor(folder, what, create, size=size, entries=1)
 
     def create_folder(self, parent: str, what: str, create: Callable[[], T]) -> T:
         """``create_entry`` for a folder, which takes a block too."""
-        return self.create_entry(parent, what, lambda: self.above_floor(parent, BLOCK, what, create))
+        return self.create_entry(parent, what, create, BLOCK)
 
-    def above_floor(self, folder: str, amount: int, what: str, write: Callable[[], T]) -> T:
-        """Call ``write``, which takes ``amount`` bytes, if that leaves ``min_free``."""
-        if self.check_disk(folder, amount, what) > _FAR_FROM_FLOOR:
+    def above_floor(self, folder: str, what: str, write: Callable[[], T], *, size: int = 0, entries: int = 0) -> T:
+        """Call ``write``, whose ``size`` and ``entries`` were reserved, if that leaves ``min_free``."""
+        if self._floor is None or self._is_far(self._floor, folder, size):
             return write()
-        with _near_floor.held():  # or several writers would each find room for one
-            self.check_disk(folder, amount, what)
-            return write()
+        return self._write_near_floor(self._floor, folder, what, write, size, entries)
+
+    def _is_far(self, floor: Floor, folder: str, size: int) -> bool:
+        reading, now = self._readings.get(folder, _NO_READING), time.monotonic()
+        if _written >= reading.until_written or now >= reading.until_time:
+            if len(self._readings) >= _MAX_READINGS:
+                self._readings.clear()
+            until_written = _written + _READING_BYTES
+            far = floor.is_far(folder, _FAR_FROM_FLOOR + _READING_BYTES, _FAR_FROM_INODE_FLOOR + _READING_ENTRIES)
+            reading = self._readings[folder] = _Reading(far, until_written, now + _READING_SECONDS)
+        return reading.far and _written + size < reading.until_written
+
+    @_near_floor.synchronized  # or several writers would each find room for one
+    def _write_near_floor(
+        self, floor: Floor, folder: str, what: str, write: Callable[[], T], size: int, entries: int
+    ) -> T:
+        if entries:
+            few = max(space._entries for space in (self, *self._outer)) <= FEW
+            floor.check_inodes(folder, entries, what, few=few)
+        if size:
+            self._check_bytes(floor, folder, size, what)
+        return write()
+
+    def _check_bytes(self, floor: Floor, folder: str, amount: int, what: str) -> None:
+        # Each file beyond the first may waste a block, however short it is.
+        taken = max(space.used + max(0, space._entries - 1) * BLOCK for space in (self, *self._outer))
+        floor.check_bytes(folder, amount, what, small=max(amount, taken) < SMALL)
 
 
 def watch(path: str, space: Space) -> str:
@@ -160,10 +226,10 @@ def watch(path: str, space: Space) -> str:
     return key
 
 
+@_counting.synchronized
 def unwatch(key: str) -> None:
-    with _counting.held():
-        space = _watched.pop(key)
-        space._add(-space._finished, -space._finished)  # files that are still open give their own bytes back
+    space = _watched.pop(key)
+    space._add(-space._finished, -space._finished)  # files that are still open give their own bytes back
 
 
 def space_at(path: str) -> Space | None:
@@ -174,12 +240,3 @@ def space_at(path: str) -> Space | None:
     while (space := _watched.get(path)) is None and path != (parent := os.path.dirname(path)):
         path = parent
     return space
-
-
-def _forget_parent() -> None:
-    global _counting, _near_floor  # a thread that held one did not come along
-    _counting, _near_floor = SignalSafeLock(), SignalSafeLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

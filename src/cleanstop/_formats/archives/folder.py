@@ -73,8 +73,8 @@ class Folder:
             raise refusal(member.name, f"this disk cannot hold its name ({error.strerror})") from None
 
     def _counted(self, amount: int, on_disk: int, write: Callable[[], T]) -> T:
-        self._space.take(amount, self._what)
-        return self._space.above_floor(self._root, on_disk, self._what, write)
+        self._space.reserve(self._root, self._what, self._space.used + amount, on_disk)
+        return self._space.above_floor(self._root, self._what, write, size=on_disk)
 
     def _create(self, path: str, create: Callable[[str], object]) -> None:
         parent = os.path.dirname(path)
