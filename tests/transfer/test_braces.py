@@ -46,14 +46,14 @@ async def test_a_local_name_that_exists_is_taken_literally(tmp_path):
 
 
 async def test_the_longest_range_is_expanded_only_as_far_as_the_run_gets(tmp_path, monkeypatch):
-    made, nth = [], braces._nth
-    monkeypatch.setattr(braces, "_nth", lambda location, index: made.append(index) or nth(location, index))
+    made, expand = [], braces.expand
+    monkeypatch.setattr(braces, "expand", lambda source: (made.append(one) or one for one in expand(source)))
     async with (
         FlakyServer({"1": b"x"}) as server,
         ingesting(server.url() + "{1..10000000}", tmp_path, concurrency=1) as run,
     ):
         assert (await anext(run)).path.name == "1"
-    assert len(made) < 1000
+    assert 0 < len(made) < 1000
 
 
 @pytest.mark.parametrize("pattern", ["{0..10000000}", "{1..4000}/{1..4000}", "{0.." + "9" * 5000 + "}"])

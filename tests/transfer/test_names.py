@@ -39,6 +39,8 @@ def test_a_name_is_the_path_else_what_is_below_the_base_else_the_last_segment(gi
         "a\0b",
         "x" * 256,
         "a/",
+        pytest.param("a/" * 256 + "f", id="too deep"),
+        pytest.param(("x" * 240 + "/") * 17 + "f", id="too long"),
     ],
 )
 async def test_a_name_that_leads_elsewhere_is_refused_before_any_download(server, tmp_path, path):
@@ -48,6 +50,21 @@ async def test_a_name_that_leads_elsewhere_is_refused_before_any_download(server
     assert (names_under(tmp_path), server.requests) == ([], [])
 
 
+@pytest.mark.parametrize("name", ["a/" * 255 + "f", ("x" * 240 + "/") * 16 + "f" * 240], ids=["deepest", "longest"])
+def test_a_name_at_the_limit_is_taken(name):
+    assert names.name_of(Source("http://h/f", name), None) == name
+
+
+@pytest.mark.parametrize(
+    ("source", "base"),
+    [(Source("http://h/f", "a/" * 30_000 + "f"), None), (Source("http://h/" + "a/" * 300), "http://h")],
+)
+def test_a_name_beyond_the_limit_is_refused_in_a_short_message(source, base):
+    with pytest.raises(SourceError, match="too long") as caught:
+        names.name_of(source._replace(url=source.url + "f"), base)
+    assert len(str(caught.value)) < 1200
+
+
 @pytest.mark.parametrize("tail", ["..%2Fx", "%2Fetc%2Fx", "", "%2e%2e", ".cleanstop-1"])
 def test_a_url_cannot_smuggle_such_a_name(tail):
     with pytest.raises(SourceError, match="cannot be saved as"):
@@ -55,7 +72,7 @@ def test_a_url_cannot_smuggle_such_a_name(tail):
 
 
 @pytest.mark.parametrize("lazy", [list, iter])
-@pytest.mark.parametrize("paths", [("f", "f"), ("f", "f/g"), ("f/g", "f")])
+@pytest.mark.parametrize("paths", [("f", "f"), ("f", "f/g"), ("f/g", "f"), ("d/f", "d/f/g/h"), ("d/f/g/h", "d/f")])
 async def test_two_sources_with_one_name_are_both_named(server, tmp_path, lazy, paths):
     server.put("a", b"a")
     with pytest.raises(IngestError, match=r"/a and .*/b both need"):

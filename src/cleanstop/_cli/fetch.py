@@ -91,23 +91,25 @@ def fetch(
     """
     from .._transfer.options import Options
     from .._transfer.run import Run
-    from . import preview, recording
 
     flags.set_verbosity(quiet, verbose)
     keywords = flags.keywords(keywords)
     _check_together(keywords, ray=ray is not None, recorded=write_manifest is not None)
     if write_manifest is not None:
+        from . import recording
+
         recording.check_target(write_manifest, dest)
     with options.usage_errors():
         sources, marks = gather(arguments, manifest, checksum, keywords.get("base_url"))
     for mark, flag in (("decompressed", "decompress"), ("extracted", "extract")):
         if mark in marks and not (keywords[flag] or quiet):
             output.say(f"note: when the manifest was written, files were {mark}; give --{flag} to do that again.")
-    expected = count_files(sources)
     with options.usage_errors():
         settings = Options(**keywords)
     if dry_run:
-        return preview.preview(sources, dest, settings, as_json=as_json, quiet=quiet)
+        from .preview import preview
+
+        return preview(sources, dest, settings, as_json=as_json, quiet=quiet)
     results = Results(settings, as_json=as_json, verbose=verbose)
     bar = output.wants_bar(quiet)
     # These are loaded before the loop starts, while a signal can still end things at once.
@@ -133,7 +135,7 @@ def fetch(
         output.say(f"{stop}. {results.kept(dest)}{unwritten}")
         return stop.status
     except (cleanstop.IngestError, output.OutputError) as error:
-        results.explain_stop(error, dest, several=expected != 1, quiet=quiet, more=unwritten)
+        results.explain_stop(error, dest, several=count_files(sources) != 1, quiet=quiet, more=unwritten)
         return 1
     except OSError as error:
         if isinstance(error, FileExistsError) and settings.all_or_nothing:

@@ -13,7 +13,7 @@ from .._core.contexts import contextmanager
 from .._core.errors import ManifestError
 from .._disk.target import local_path
 
-_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([\t -~]*?)[ \t]*", re.ASCII)
+_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):([\t -~]*)", re.ASCII)
 
 
 def _checked(parse: Callable[[Any], object]) -> Callable[[click.Context, click.Parameter, Any], object]:
@@ -31,7 +31,7 @@ def _headers(lines: tuple[str, ...]) -> dict[str, str] | None:
     for line in lines:
         if not (match := _HEADER.fullmatch(line)):
             raise ValueError("it must be 'Name: value', in ASCII, on one line")  # not echoed: it may hold a token
-        name, value = match[1].lower(), match[2]
+        name, value = match[1].lower(), match[2].strip()
         found[name] = f"{found[name]}{'; ' if name == 'cookie' else ', '}{value}" if name in found else value
     return found or None
 

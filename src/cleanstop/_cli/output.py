@@ -58,10 +58,10 @@ class _LogLines(logging.Handler):
         say(record.getMessage())
 
 
-def emit(line: str) -> None:
-    """Print a line of results. Raises ``OutputError``, once, if stdout takes no more."""
+def emit(*lines: str) -> None:
+    """Print lines of results. Raises ``OutputError``, once, if stdout takes no more."""
     try:
-        _write(sys.stdout, line)
+        _write(sys.stdout, *lines)
     except OSError as error:
         _abandon(sys.stdout)
         raise OutputError(f"cannot write to standard output: {error.strerror}") from error
@@ -102,9 +102,9 @@ def abandon_if_blocked() -> None:
                 _abandon(stream)
 
 
-def _write(stream: TextIO, line: str) -> None:
+def _write(stream: TextIO, *lines: str) -> None:
     with _beside_the_bar():
-        stream.write(printable(line) + "\n")
+        stream.write("\n".join([*map(printable, lines), ""]))
         stream.flush()
 
 

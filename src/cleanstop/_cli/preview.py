@@ -16,26 +16,40 @@ from .._transfer.planning.plan import Item, Share, SourceExpander, is_prefix
 from .._transfer.source import Source
 from . import output
 
+_BATCH = 1000  # lines in one write
+
 
 def preview(sources: Iterable[Source], dest: str, options: Options, *, as_json: bool, quiet: bool) -> int:
     files = failed = unsized = size = unlisted = 0
-    for item in _planned(sources, dest, options):
-        error = item.error or _absence(item)
-        path = str(Path(dest, names.shape(item.name, options).name)) if item.name else None
-        status = "failed" if error else "planned" if path else "unlisted"
+    folder = str(Path(dest, "x")).removesuffix("x")
+    renames = options.decompress or options.extract
+    lines: list[str] = []
+    for source, name, error, known_size, _ in _planned(sources, dest, options):
+        shown = source.__str__()
+        if error is None and not hasattr(source, "_plain_name"):
+            error = _absence(source)
+        if name and renames:
+            name = names.shape(name, options).name
+        path = name and folder + name.replace("/", os.sep)
+        if error is not None or len(lines) == _BATCH:
+            output.emit(*lines)
+            lines.clear()
         if error is not None:
             failed += 1
-            output.complain(error, str(item.source))
+            output.complain(error, shown)
         elif path is None:
             unlisted += 1
+        elif known_size is None:
+            files, unsized = files + 1, unsized + 1
         else:
-            files, size, unsized = files + 1, size + (item.size or 0), unsized + (item.size is None)
+            files, size = files + 1, size + known_size
         if as_json:
-            record = {"source": str(item.source), "path": path, "status": status}
-            known = {"size": item.size, "checksum": item.source.checksum, "attempts": 0}
-            output.emit(json.dumps({**record, **known, "error": error and explain(error)}))
+            record = {"source": shown, "path": path, "status": "failed" if error else "planned" if path else "unlisted"}
+            known = {"size": known_size, "checksum": source.checksum, "attempts": 0}
+            lines.append(json.dumps({**record, **known, "error": error and explain(error)}))
         elif error is None:
-            output.emit(f"{path or Path(dest, item.source.path or '', '*')} <- {item.source}")
+            lines.append(f"{path or Path(dest, source.path or '', '*')} <- {shown}")
+    output.emit(*lines)
     if not quiet:
         amount = f" ({'at least ' if unsized else ''}{format_size(size)})" if size else ""
         trouble = f"; {failed:,} would fail" if failed else ""
@@ -47,14 +61,14 @@ def preview(sources: Iterable[Source], dest: str, options: Options, *, as_json: 
 def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator[Item]:
     """This rank's files. A prefix stands for itself, with no name."""
     expander, share = SourceExpander(options, lambda: dest), Share(options)
-    items, later = expander.up_front(sources)
-    yield from share.of(items)
+    later: list[Source] = []
+    items = expander.each(sources, later)
+    yield from items if options.world_size == 1 else share.of(list(items))
     for source in later:
         yield from [Item(source, None)] if is_prefix(source) else filter(share.takes, expander.items(source))
 
 
-def _absence(item: Item) -> SourceError | None:
-    url = item.source.url
-    if is_local(url) and not os.path.exists(local_path(url)):
-        return SourceError(f"{item.source} is not there. A URL needs its scheme, such as https://.")
+def _absence(source: Source) -> SourceError | None:
+    if is_local(source.url) and not os.path.exists(local_path(source.url)):
+        return SourceError(f"{source} is not there. A URL needs its scheme, such as https://.")
     return None

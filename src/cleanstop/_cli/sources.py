@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -39,26 +40,37 @@ def gather(
 ) -> tuple[list[Source], set[str]]:
     """The sources, and which of "decompressed" and "extracted" the manifest says of any."""
     from .._formats import checksums
-    from .._transfer.planning import braces
 
     if not arguments and manifest is None:
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
     sources, marks = [cleanstop.Source(url) for url in arguments], set()
-    for entry, source in listed(manifest, base_url) if manifest is not None else ():
-        relative = not (source._stream or scheme_of(source.url) or os.path.isabs(source.url))
-        if relative and not os.path.lexists(source.url) and not braces.is_range(source):
-            raise ManifestError(
-                f"{'stdin' if manifest == '-' else manifest}, line {entry.line}: {str(source)[:200]!r} is neither a "
-                "URL nor a file here. If it is on a server, give --base-url; if it is a remark, begin it with #"
-            )
-        sources.append(source)
-        if entry.became:
-            marks.add(entry.became[0])
+    count_files(sources)  # refuses a bad range
+    gc.disable()  # all that is made here lives to the end
+    try:
+        for entry, source in listed(manifest, base_url) if manifest is not None else ():
+            if not hasattr(source, "_plain_name") and _is_nowhere(source):
+                raise ManifestError(
+                    f"{'stdin' if manifest == '-' else manifest}, line {entry.line}: {str(source)[:200]!r} is neither "
+                    "a URL nor a file here. If it is on a server, give --base-url; if it is a remark, begin it with #"
+                )
+            sources.append(source)
+            if entry.became:
+                marks.add(entry.became[0])
+    finally:
+        gc.freeze()
+        gc.enable()
     if checksum is not None:
         if count_files(sources) != 1 or sources[0].checksum:
             raise click.UsageError("--checksum is for one file that has none yet, not several, a folder or a range")
         sources = [sources[0]._replace(checksum=checksums.parse(checksum))]
     return sources, marks
+
+
+def _is_nowhere(source: Source) -> bool:
+    from .._transfer.planning import braces
+
+    relative = not (source._stream or scheme_of(source.url) or os.path.isabs(source.url))
+    return relative and not os.path.lexists(source.url) and not braces.is_range(source)
 
 
 def count_files(sources: Sequence[Source]) -> int | None:

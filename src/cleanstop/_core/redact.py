@@ -45,7 +45,7 @@ def scrub(text: str) -> str:
 
 def printable(text: str) -> str:
     """With control characters escaped, so that it can neither forge a log line nor drive a terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text if text.isprintable() else _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _scrub_word(match: re.Match[str]) -> str:

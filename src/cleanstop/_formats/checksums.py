@@ -13,6 +13,7 @@ from .._disk.locks import retry_if_locked
 from .codecs import optional
 
 BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
+_NORMAL = re.compile("sha256:[0-9a-f]{64}|sha1:[0-9a-f]{40}|md5:[0-9a-f]{32}|sha512:[0-9a-f]{128}")
 _XXHASH = {"xxh32": 8, "xxh64": 16, "xxh128": 32, "xxh3_64": 16, "xxh3_128": 32}
 
 
@@ -20,6 +21,9 @@ def parse(text: str) -> str:
     """In its normal form. Bare hex is known by its length."""
     if not isinstance(text, str):
         raise TypeError(f"checksum must be text such as 'sha256:9f86...', not {type(text).__name__}")
+    normal = text if ":" in text else f"{BY_LENGTH.get(len(text))}:{text}"
+    if _NORMAL.fullmatch(normal):
+        return normal
     name, _, digits = (part.strip() for part in text.lower().replace("=", ":").rpartition(":"))
     algorithm = re.sub(r"^sha2?[-_](?=\d+$)", "sha", name).replace("-", "_") or BY_LENGTH.get(len(digits))
     if algorithm is None or not re.fullmatch("[0-9a-f]+", digits):

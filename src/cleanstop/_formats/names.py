@@ -12,8 +12,13 @@ from .._disk.cleanup.leftovers import PREFIX
 WINDOWS = sys.platform == "win32"
 FOLDS_CASE = sys.platform in ("win32", "darwin")
 
-# Most names are like this, and need no closer look: no part is empty, long, hidden or ends in a dot.
-PLAIN_NAME = re.compile(r"([\w-][\w.-]{0,254}(?<!\.)(/(?!\Z)|\Z))+", re.ASCII)
+MAX_LENGTH = 4096  # bytes in a whole name: no Linux system call takes a longer path
+MAX_DEPTH = 256  # parts of a name
+
+# Most names are like this, and need no closer look: no part is empty, long, hidden or a device, or ends in a dot.
+PLAIN_PART = r"(?!(?ai:con|prn|aux|nul|com\d|lpt\d)\b)[a-zA-Z0-9_-][a-zA-Z0-9_.-]{0,254}+(?<!\.)"
+PLAIN_NAME = re.compile(rf"{PLAIN_PART}(?:/{PLAIN_PART}){{0,15}}")
+CONTROL = re.compile(r"[\0-\x1f\x7f]")
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$) *([.:].*)?", re.IGNORECASE)
 
 
@@ -22,7 +27,7 @@ def safe_name(name: str) -> str:
 
     What would lead elsewhere on any system is refused on all, so that a list that works here is safe there.
     """
-    if PLAIN_NAME.fullmatch(name) and not any(map(_DEVICE.fullmatch, name.split("/"))):
+    if PLAIN_NAME.fullmatch(name):
         return name
     path = name.replace("\\", "/")
     parts = [part for part in path.split("/") if part not in ("", ".")]
@@ -30,6 +35,13 @@ def safe_name(name: str) -> str:
         raise ValueError("it is absolute or names a drive")
     if not parts or path.endswith("/"):
         raise ValueError("it names no file")
+    if len(parts) > MAX_DEPTH:
+        raise ValueError(f"it is too long: it has more than {MAX_DEPTH} parts")
+    path = "/".join(parts)
+    if _length(path) > MAX_LENGTH:
+        raise ValueError(f"it is too long: it has more than {MAX_LENGTH:,} bytes")
+    if CONTROL.search(path):
+        raise ValueError("it holds a control character")
     for part in parts:
         if part == "..":
             raise ValueError("it holds '..'")
@@ -37,17 +49,24 @@ def safe_name(name: str) -> str:
             raise ValueError(f"{part!r} is a device on Windows")
         if part.startswith(PREFIX):
             raise ValueError(f"names that begin with {PREFIX} are for temp files")
-        if re.search(r"[\0-\x1f\x7f]", part):
-            raise ValueError("it holds a control character")
         if WINDOWS and (re.search('[<>:"|?*]', part) or part.endswith((".", " "))):
             raise ValueError('Windows allows none of <>:"|?* in a name, and no dot or space at its end')
-        try:
-            length = len(part.encode("utf-16-le", "surrogatepass")) // 2 if WINDOWS else len(os.fsencode(part))
-        except UnicodeError:
-            raise ValueError("this system's locale cannot spell it; set PYTHONUTF8=1") from None
-        if length > 255:
+        if _length(part) > 255:
             raise ValueError("a part of it is longer than 255 bytes")
-    return "/".join(parts)
+    return path
+
+
+def _length(name: str) -> int:
+    """As this system's disks count it."""
+    try:
+        return len(name.encode("utf-16-le", "surrogatepass")) // 2 if WINDOWS else len(os.fsencode(name))
+    except UnicodeError:
+        raise ValueError("this system's locale cannot spell it; set PYTHONUTF8=1") from None
+
+
+def quoted(name: str) -> str:
+    """``name`` for an error message, without its middle if it is long."""
+    return repr(name if len(name) <= 300 else f"{name[:100]}...{name[-100:]}")
 
 
 class Shape(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterable, Callable, Iterable
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import PurePath
 from typing import Any
 
@@ -16,8 +17,14 @@ from .._formats import checksums
 from .._retry.callables import require_function
 
 
+class _Checked:
+    """A slot that is no field, so it is not compared, copied or pickled. Only ``plain_source`` fills it."""
+
+    __slots__ = ("_plain_name",)
+
+
 @dataclass(frozen=True, slots=True, init=False, repr=False)
-class Source:
+class Source(_Checked):
     """A URL, local file or folder, and what is known of it. ``str()`` shows it without its secrets.
 
     ``path`` is the name to save it under, inside the destination. ``checksum`` (``"sha256:..."``, or bare hex) and
@@ -56,9 +63,9 @@ class Source:
             path=path,
             checksum=None if checksum is None else checksums.parse(checksum),
             size=None if size is None else units.size(size, "size"),
-            mirrors=tuple(_location(url, "mirrors") for url in ([mirrors] if isinstance(mirrors, str) else mirrors)),
+            mirrors=tuple(map(_location, [mirrors] if isinstance(mirrors, str) else mirrors, repeat("mirrors"))),
             headers=headers,
-            _local=isinstance(url, os.PathLike),
+            _local=type(url) is not str and isinstance(url, os.PathLike),
             _literal=False,
             _base=None,
             _last=False,
@@ -100,14 +107,37 @@ class Source:
         return hash((self.url, self.path))
 
     def __str__(self) -> str:
-        return redact(self.url)
+        return self.url if hasattr(self, "_plain_name") and "?" not in self.url else redact(self.url)
 
     def __repr__(self) -> str:
         known = (f", {name}={value!r}" for name in ("path", "checksum", "size") if (value := getattr(self, name)))
         return f"Source({str(self)!r}{''.join(known)})"
 
 
+class _Unfrozen(_Checked):
+    """Has the layout of a ``Source``, whose frozen fields take five times as long to set."""
+
+    __slots__ = Source.__slots__
+
+
+def plain_source(url: str, name: str, path: str | None, checksum: str | None, size: int | None) -> Source:
+    """A source from values that are checked already. ``url`` and ``name`` are from ``PlainUrls.locate``."""
+    source: Any = _Unfrozen()
+    source.url = url
+    source.path = path
+    source.checksum = checksum
+    source.size = size
+    source.mirrors = ()
+    source.headers = source._base = source._stream = None
+    source._local = source._literal = source._last = False
+    source._plain_name = name
+    source.__class__ = Source
+    return source  # type: ignore[no-any-return]
+
+
 def _location(value: object, name: str) -> str:
+    if type(value) is str and value:
+        return value
     if type(value).__name__ == "URL":  # of httpx or yarl
         value = str(value)
     if not isinstance(value, str | os.PathLike):

@@ -11,9 +11,8 @@ from . import shards, stored
 from .entries import Entry, columns, field_of, from_fields, names_a_file
 from .text import MAX_LINE, Text, clean, is_comment
 
-START = re.compile(r"""\s*(?:\{\s*+(?:["'}]|$)|\[\s*+(?:[\[{"'\]]|$))""")
-
 _GAP = re.compile(r"[\s\ufeff\x1a]*")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
 
 
@@ -23,7 +22,7 @@ def _plain(line: int, value: Any) -> Iterator[Entry]:
     if not isinstance(value, dict):
         raise ValueError("an entry must be a URL, or an object with a url")
     values = list(value.values())
-    yield from_fields(line, {field: values[at] for field, at in columns(list(value)).items()})
+    yield from_fields(line, {field: values[at] for field, at in columns(tuple(value)).items()})
 
 
 def _shard(line: int, value: Any) -> Iterator[Entry]:
@@ -54,8 +53,8 @@ def entries(text: Text) -> Iterator[Entry]:
 
 
 def _is_entry(value: dict[str, Any]) -> bool:
-    holds_list = any(key.strip().lower() in LISTS and isinstance(inner, list) for key, inner in value.items())
-    return not holds_list and names_a_file({field: None for key in value if (field := field_of(key))})
+    holds_list = any(type(inner) is list and key.strip().lower() in LISTS for key, inner in value.items())
+    return not holds_list and names_a_file({field: None for field in map(field_of, value) if field})
 
 
 def _converted(text: Text, convert: Convert, line: int, value: Any) -> list[Entry]:
@@ -98,7 +97,13 @@ def _uncommented(text: Text) -> Iterator[str]:
     """No JSON string spans lines, so a line that begins as a comment is one."""
     begins = True
     for piece in text.pieces():
-        comment = begins and len(piece) <= MAX_LINE and is_comment(clean(piece)) and not piece.lstrip().startswith('"')
+        comment = (
+            begins
+            and piece[0] != "{"
+            and len(piece) <= MAX_LINE
+            and is_comment(clean(piece))
+            and not piece.lstrip().startswith('"')
+        )
         yield "\n" if comment else piece
         begins = piece.endswith("\n")
 
@@ -112,6 +117,7 @@ class _Scanner:
         self._pieces = _uncommented(text)
         self._buffer = ""
         self._at = 0
+        self._ahead: tuple[Any, int] | None = None  # what ``small_object`` read, and where it ends
 
     def _fill(self) -> None:
         if len(self._buffer) - self._at <= MAX_LINE:
@@ -140,7 +146,7 @@ class _Scanner:
         if (found := self.peek()) != mark:
             cause = f"expected {mark!r}" if found else "it ends too early"
             raise self.text.error(f"it is not valid JSON: {cause}", min(self.line, self.text.line))
-        self._at += 1
+        self._at, self._ahead = self._at + 1, None
 
     def members(self, brackets: str) -> Iterator[None]:
         """Stops before each member, for the caller to read it. A comma may follow the last."""
@@ -157,13 +163,16 @@ class _Scanner:
             value, end = _DECODER.raw_decode(self._buffer, self._at)
         except (ValueError, RecursionError):
             return None
-        return value if end - self._at <= MAX_LINE else None
+        self._ahead = (value, end) if end - self._at <= MAX_LINE else None
+        return value if self._ahead else None
 
     def value(self) -> Any:
-        self.peek()
+        ahead, self._ahead = self._ahead, None
+        if ahead is None:
+            self.peek()
         too_long = "an entry is longer than 64 KiB"
         try:
-            value, end = _DECODER.raw_decode(self._buffer, self._at)
+            value, end = ahead or _DECODER.raw_decode(self._buffer, self._at)
         except json.JSONDecodeError as error:
             open_end = error.msg.startswith("Unterminated") and len(self._buffer) - self._at > MAX_LINE
             if open_end or error.pos - self._at > MAX_LINE:
@@ -174,7 +183,7 @@ class _Scanner:
             raise self.text.error("it is nested too deeply, or holds too long a number", self.line) from None
         if end - self._at > MAX_LINE:
             raise self.text.error(too_long, self.line)
-        if re.search("[\udc80-\udcff]", self._buffer[self._at : end]):
+        if not self._buffer.isascii() and _NOT_UTF8.search(self._buffer, self._at, end):
             raise self.text.error("it is not UTF-8; save it as that", self.line)
         self._move(end)
         return value

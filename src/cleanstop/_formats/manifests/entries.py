@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from .. import checksums
 
@@ -20,10 +20,13 @@ _SPELLINGS = {
     **{name: (name, f"{name}sum", f"{name}hash", f"{name}checksum") for name in _ALGORITHMS},
 }
 _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
+CHECKSUMS = ("checksum", *_ALGORITHMS)
+_CHECKSUM = re.compile(r"([\w-]{1,20} ?[:=] ?)?[0-9a-fA-F]+")
 _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Entry:
     """Without a ``url``, ``path`` is also the file's literal name at the base URL. ``checksum`` is in normal form."""
 
     line: int
@@ -44,7 +47,8 @@ def field_of(label: str) -> str | None:
     return _FIELDS.get(re.sub("[^a-z0-9]", "", label.lower()))
 
 
-def columns(labels: list[str]) -> dict[str, int]:
+@lru_cache(16)
+def columns(labels: tuple[str, ...]) -> dict[str, int]:
     """Where each field that we know is."""
     found: dict[str, int] = {}
     for index, label in enumerate(labels):
@@ -54,7 +58,7 @@ def columns(labels: list[str]) -> dict[str, int]:
 
 
 def names_a_file(fields: Mapping[str, object]) -> bool:
-    described = any(field in fields for field in ("size", "checksum", *_ALGORITHMS))
+    described = "size" in fields or not fields.keys().isdisjoint(CHECKSUMS)
     return "url" in fields or (described and ("path" in fields or "name" in fields))
 
 
@@ -67,31 +71,31 @@ def from_fields(line: int, fields: Mapping[str, object]) -> Entry:
         raise ValueError("it has no url")
     sums = [
         checksum(given, None if field == "checksum" else field)
-        for field in ("checksum", *_ALGORITHMS)
-        if (given := _text(fields, field)) and given.lower() not in _NOTHING
+        for field in CHECKSUMS
+        if field in fields and (given := _text(fields, field)) and given.lower() not in _NOTHING
     ]
-    if len({given.partition(":")[0] for given in sums}) < len(set(sums)):
+    if len(sums) > 1 and len({given.partition(":")[0] for given in sums}) < len(set(sums)):
         raise ValueError("its checksums contradict each other")
     mirrors = fields.get("mirrors") or []
     mirrors = mirrors.split() if isinstance(mirrors, str) else mirrors
-    if not isinstance(mirrors, list) or not all(isinstance(mirror, str) for mirror in mirrors):
+    if not isinstance(mirrors, list) or (mirrors and not all(isinstance(mirror, str) for mirror in mirrors)):
         raise ValueError("mirrors must be a list of URLs")
     return Entry(line, url, path, sums[0] if sums else None, _size(fields.get("size")), tuple(mirrors))
 
 
 def checksum(text: str, algorithm: str | None = None) -> str:
-    if not re.fullmatch(r"(?:[\w-]{1,20} ?[:=] ?)?[0-9a-fA-F]+", text):
+    if not (match := _CHECKSUM.fullmatch(text)):
         raise ValueError(f"the {algorithm or 'checksum'} is not hex digits, or 'algorithm:hex'")
-    if algorithm and not re.search("[:=]", text):
+    if algorithm and not match[1]:
         text = f"{algorithm}:{text}"
-    if text.isalnum() and len(text) not in checksums.BY_LENGTH:
+    elif not match[1] and len(text) not in checksums.BY_LENGTH:
         raise ValueError(f"the checksum has {len(text)} hex digits; MD5 has 32, SHA-1 40 and SHA-256 64")
     return checksums.parse(text)
 
 
 def _text(fields: Mapping[str, object], field: str) -> str | None:
     value = fields.get(field)
-    if not isinstance(value, str | None):
+    if value is not None and not isinstance(value, str):
         raise ValueError(f"the {field} must be text, in quotes")
     return (value or "").strip() or None
 
@@ -99,6 +103,8 @@ def _text(fields: Mapping[str, object], field: str) -> str | None:
 def _size(value: object) -> int | None:
     """Exact bytes only: a rounded size would fail a good file."""
     text = "" if value is None else str(value).strip().lstrip("'")
+    if text.isdigit() and text.isascii() and len(text) <= 20:
+        return int(text)
     if text.lower() in _NOTHING:
         return None
     if match := re.fullmatch(r"\+?([0-9]{1,20})(?:[.,]0{1,2})?(?: ?(?:B|bytes))?", text):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 
 from ..._core.urls import scheme_of
+from ..names import MAX_LENGTH
 from .entries import Entry, checksum
-from .text import Text, is_comment
+from .text import WORD, Text, is_comment
 
 _GNU = re.compile(r"(\\?)([0-9a-fA-F]{20,}+)(\s++\*?)(.+)")
 _BSD = re.compile(r"(\\?)([A-Za-z][\w-]{1,15}) ?\((.+)\) ?= ?([0-9a-fA-F]+)")
@@ -16,6 +16,7 @@ _DIGEST = re.compile(r"(?i:md5|sha|blake|xxh)[\w-]*:\w+|[0-9a-fA-F]{20,}")
 _MORE_COLUMNS = re.compile(
     r"""\t|\s"?[a-z][a-z0-9]+://|[,;]"?https?://|[,;]\s*+"?(?:\w+:)?[0-9a-f]{32,}+"?(?:[,;]|$)"""
 )
+_ONE_WORD = re.compile(WORD)
 _ESCAPES = {"\\": "\\", "n": "\n", "r": "\r"}
 
 
@@ -27,8 +28,16 @@ def is_entry(line: str) -> bool:
 def entries(text: Text) -> Iterator[Entry]:
     # In a list of checksums, a line without one is damaged, and must not pass for a relative URL.
     summed = any(_with_checksum(line.strip()) for _, line in text.head if not is_comment(line))
-    for line in _unsigned(text):
-        if is_comment(line):
+    armour = ""  # of a PGP clear signature, which is not checked
+    for padded in text.lines():
+        if not (summed or armour) and _ONE_WORD.fullmatch(padded):
+            yield Entry(text.line, padded)
+            continue
+        line = padded.strip()
+        if line.startswith(("-----BEGIN PGP ", "-----END PGP ")):
+            armour = line.strip("-")
+            continue
+        if armour == "BEGIN PGP SIGNATURE" or (armour and line.startswith("Hash: ")) or is_comment(line):
             continue
         if parts := _with_checksum(line):
             name, digest, algorithm, url = parts
@@ -38,16 +47,6 @@ def entries(text: Text) -> Iterator[Entry]:
             raise ValueError("expected 'HEX  name', 'ALGO (name) = HEX' or 'name HEX', like the other lines")
         else:
             yield Entry(text.line, _url(line))
-
-
-def _unsigned(text: Text) -> Iterator[str]:
-    """Without the armour of a PGP clear signature, which is not checked."""
-    state = ""
-    for line in map(str.strip, text.lines()):
-        if line.startswith(("-----BEGIN PGP ", "-----END PGP ")):
-            state = line.strip("-")
-        elif state != "BEGIN PGP SIGNATURE" and not (state and line.startswith("Hash: ")):
-            yield line
 
 
 def _with_checksum(line: str) -> tuple[str, str, str | None, str | None] | None:
@@ -70,7 +69,9 @@ def _unescape(name: str) -> str:
 
 
 def _unquote(name: str) -> str:
-    if name[0] in "'\"" or "\\ " in name:
+    if (name[0] in "'\"" or "\\ " in name) and len(name) <= 2 * MAX_LENGTH + 2:  # shlex takes quadratic time
+        import shlex
+
         try:
             (name,) = shlex.split(name)
         except ValueError:

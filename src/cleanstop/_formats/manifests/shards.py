@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..names import safe_name
+from ..names import quoted, safe_name
 from .entries import Entry, checksum
 
 INDEX = "index.json"
@@ -58,7 +58,7 @@ def move(shard: dict[str, Any], folder: str) -> None:
         try:
             file["basename"] = safe_name(folder + safe_name(file["basename"]))
         except ValueError as error:
-            raise ValueError(f"a shard cannot be named {folder + file['basename']!r}: {error}") from None
+            raise ValueError(f"a shard cannot be named {quoted(folder + file['basename'])}: {error}") from None
 
 
 def _files(shard: dict[str, Any]) -> dict[str, dict[str, Any]]:

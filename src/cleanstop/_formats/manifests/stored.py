@@ -87,6 +87,6 @@ def _entry(line: int, fields: Any) -> Entry:
         line, {key: fields[key] for key in ("url", "path", "size", "sha256", "mirrors") if key in fields}
     )
     became = [(how, safe_name(str(fields[how]))) for how in ("extracted", "decompressed") if how in fields]
-    entry = entry._replace(became=became[0] if became else None, exact=True, last=fields.get("last") is True)
-    # Spaces at the ends of these are part of the name.
-    return entry._replace(url=fields.get("url"), path=fields["path"])
+    entry.became, entry.exact, entry.last = became[0] if became else None, True, fields.get("last") is True
+    entry.url, entry.path = fields.get("url"), fields["path"]  # spaces at their ends are part of the name
+    return entry

@@ -15,7 +15,10 @@ from ..._core.threads.stop import check_cancelled
 
 MAX_LINE = 64 << 10
 HEAD = 30  # the lines that tell the form, not counting blank ones
+WORD = "[a-zA-Z0-9][a-zA-Z0-9_.~%=+:/?&-]*+"  # a value with no remark, quote, space or delimiter in it
 
+_BLOCK = 16 << 10
+_SURELY_SHORT = MAX_LINE // 4  # characters, of up to 4 bytes each
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -27,7 +30,7 @@ _NOT_TEXT = {
     (b"\x1f\x8b", b"\xfd7zX", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
     (b"{\\rt",): "rich text; save it as plain text",
 }
-_INVISIBLE = "\ufeff\u200b\x1a"  # left by joining files, by copying from a page, and by DOS
+_PADDING = " \n\xa0\ufeff\u200b\x1a"  # the invisible ones are left by joining files, by copying from a page, and by DOS
 _FILLER = re.compile(r'(?:[\s,;|]|"")*+')
 
 
@@ -48,7 +51,8 @@ class Text:
                 raise self.error(f"it is {what}", 1)
         encoding = _encoding(start)
         errors = "surrogateescape" if encoding == "utf-8" else "replace"  # judged later, so a comment may hold them
-        pieces = self._read(io.TextIOWrapper(io.BufferedReader(_Rejoined(start, file)), encoding, errors))
+        decoded = io.TextIOWrapper(io.BufferedReader(_Rejoined(start, file)), encoding, errors)
+        pieces = chain.from_iterable(self._blocks(decoded))
         held: list[tuple[int, str]] = []
         self.head: list[tuple[int, str]] = []
         for number, piece in islice(pieces, 100 * HEAD):
@@ -59,14 +63,17 @@ class Text:
                 break
         self._pieces = chain(held, pieces)
 
-    def _read(self, file: IO[str]) -> Iterator[tuple[int, str]]:
+    def _blocks(self, file: IO[str]) -> Iterator[Iterator[tuple[int, str]]]:
+        """Numbered lines, many at a time."""
         number = 1
-        while piece := file.readline(MAX_LINE + 1):
+        while block := file.read(_BLOCK):
             check_cancelled()
-            if "\0" in piece:
+            block, nul, _ = (block + file.readline(MAX_LINE + 1)).partition("\0")
+            lines = io.StringIO(block[: block.rfind("\n") + 1] if nul else block).readlines()
+            yield enumerate(lines, number)
+            number += len(lines) if nul or block.endswith("\n") else len(lines) - 1
+            if nul:
                 raise self.error("it is not text: it holds a NUL byte", number)
-            yield number, piece
-            number += piece[-1] == "\n"
 
     def pieces(self) -> Iterator[str]:
         """The text as it is, a line at a time. One that is too long comes in several pieces."""
@@ -75,10 +82,11 @@ class Text:
 
     def lines(self) -> Iterator[str]:
         """Those that say something, without the space around them except for tabs."""
-        for piece in self.pieces():
-            if len(piece) > MAX_LINE // 4 and len(piece.rstrip("\n").encode(errors="replace")) > MAX_LINE:
+        for self.line, piece in self._pieces:  # noqa: B020
+            if len(piece) > _SURELY_SHORT and len(piece.rstrip("\n").encode(errors="replace")) > MAX_LINE:
                 raise self.error("the line is longer than 64 KiB")
-            if not is_blank(line := clean(piece)):
+            line = piece.strip(_PADDING)
+            if line and (line[0].isalnum() or not is_blank(line)):
                 yield line
 
     def error(self, cause: object, line: int | None = None) -> ManifestError:
@@ -88,7 +96,7 @@ class Text:
 
 
 def clean(piece: str) -> str:
-    return piece.strip(" \n\xa0" + _INVISIBLE)
+    return piece.strip(_PADDING)
 
 
 def is_blank(line: str) -> bool:

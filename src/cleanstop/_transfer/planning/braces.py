@@ -34,9 +34,9 @@ def count(source: Source) -> int:
 
 def expand(source: Source) -> Iterator[Source]:
     """In order, the last range counting fastest. Nothing is built ahead."""
-    for index in range(count(source)):
-        mirrors = tuple(_nth(mirror, index) for mirror in source.mirrors)
-        one = source._replace(url=_nth(source.url, index), mirrors=mirrors, _base=None)
+    total = count(source)
+    for url, *mirrors in zip(*(_locations(each, total) for each in (source.url, *source.mirrors)), strict=True):
+        one = source._replace(url=url, mirrors=tuple(mirrors), _base=None)
         yield one if source._base is None else one._replace(path=names.name_of(one, source._base))
 
 
@@ -51,12 +51,17 @@ def _count(location: str) -> int:
     return total
 
 
-def _nth(location: str, index: int) -> str:
-    for match in reversed(list(_RANGE.finditer(location))):
-        first, last = int(match[1]), int(match[2])
-        index, step = divmod(index, abs(last - first) + 1)
-        padded = any(len(end) > 1 and end[0] == "0" for end in match.groups())
-        number = str(first + step if first <= last else first - step)
-        width = max(map(len, match.groups())) if padded else 0
-        location = location[: match.start()] + number.zfill(width) + location[match.end() :]
-    return location
+def _locations(location: str, total: int) -> Iterator[str]:
+    pieces, ranges = _RANGE.split(location), []
+    for at in range(len(pieces) - 3, 0, -3):  # text, first, last, text and so on
+        ends = pieces[at : at + 2]
+        first, last = map(int, ends)
+        padded = any(len(end) > 1 and end[0] == "0" for end in ends)
+        ranges.append((at, first, last, max(map(len, ends)) if padded else 0))
+        pieces[at + 1] = ""
+    for index in range(total):
+        rest = index
+        for at, first, last, width in ranges:
+            rest, step = divmod(rest, abs(last - first) + 1)
+            pieces[at] = str(first + step if first <= last else first - step).zfill(width)
+        yield "".join(pieces)

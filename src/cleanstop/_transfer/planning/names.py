@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._core.errors import SourceError
 from ..._core.urls import local_path, scheme_of
-from ..._formats.names import FOLDS_CASE, PLAIN_NAME, WINDOWS, Shape, safe_name
+from ..._formats.names import FOLDS_CASE, PLAIN_NAME, WINDOWS, Shape, quoted, safe_name
 from ..options import Options
 from ..source import Source
 
@@ -62,7 +62,7 @@ def name_of(source: Source, base_url: str | None) -> str:
                 name = unquote(name, errors="replace" if WINDOWS else "surrogateescape")
         return safe_name(name)
     except ValueError as error:
-        problem = f"cannot be saved as {name!r}: {error}" if name is not None else "is not a valid URL"
+        problem = f"cannot be saved as {quoted(name)}: {error}" if name is not None else "is not a valid URL"
         raise SourceError(f"{source} {problem}. Give it a name with Source(url, path).") from None
 
 
@@ -117,18 +117,24 @@ class Names:
     def claim(self, name: str, source: Source) -> bool:
         """False if this very source has the name already."""
         key = _folded(name) if FOLDS_CASE else name
-        if self._files.get(key) == source:
+        files, folders = self._files, self._folders
+        if key in files and files[key] == source:
             return False
-        folders = [key[:index] for index, char in enumerate(key) if char == "/"] if "/" in key else []
-        rival = (
-            self._files.get(key) or self._folders.get(key) or next(filter(None, map(self._files.get, folders)), None)
-        )
-        if rival is not None:
-            raise SourceError(
-                f"{rival} and {source} both need the name {name!r}. Give one another with Source(url, path), "
-                "or keep their folders with base_url."
-            )
-        self._files[key] = source
-        for folder in folders:
-            self._folders.setdefault(folder, source)
+        if key in files or key in folders:
+            raise _clash(files.get(key) or folders[key], source, name)
+        if "/" in key and key.rpartition("/")[0] not in folders:
+            new, folder = [], key
+            while (folder := folder.rpartition("/")[0]) and folder not in folders:
+                if folder in files:
+                    raise _clash(files[folder], source, name)
+                new.append(folder)
+            folders.update(dict.fromkeys(new, source))
+        files[key] = source
         return True
+
+
+def _clash(first: Source, second: Source, name: str) -> SourceError:
+    return SourceError(
+        f"{first} and {second} both need the name {name!r}. Give one another with Source(url, path), "
+        "or keep their folders with base_url."
+    )

@@ -22,9 +22,10 @@ from ..context import Context
 from ..destination.folder import Destination
 from ..options import Options
 from ..retries import file_schedule, retried
-from ..source import Source
+from ..source import Source, plain_source
 from ..stall import StallTimer
 from . import braces, names
+from .plain import PlainUrls
 
 SourceLike: TypeAlias = Source | StrPath
 Sources: TypeAlias = SourceLike | Iterable[SourceLike] | AsyncIterable[SourceLike]
@@ -153,6 +154,31 @@ class SourceExpander:
         self._options = options
         self._dest = dest
         self._names = names.Names()
+        self._plain = PlainUrls(options.base_url)
+        self._renames = options.decompress or options.extract
+
+    def plain_item(self, given: Any) -> Item | None:
+        """The file of an ordinary HTTP source. None for any other, or if its name is taken: use ``items`` then."""
+        source, name = given, getattr(given, "_plain_name", None)
+        if type(given) is str:
+            if not (found := self._plain.locate(given, None)):
+                return None
+            url, name = found
+            source = plain_source(url, name, None, None, None)
+        elif type(given) is not Source:
+            return None
+        elif name is None or (source.path is None and (self._options.base_url is not None or "/" in name)):
+            # Without a path, a name that was found before holds only if neither run has a base URL.
+            special = source.mirrors or source._local or source._literal or source._stream
+            if special or not (found := self._plain.locate(source.url, source.path)):
+                return None
+            url, name = found
+            source = source if url == source.url else source._replace(url=url)
+        try:
+            is_new = self._names.claim(names.shape(name, self._options).name if self._renames else name, source)
+        except SourceError:
+            return None
+        return tuple.__new__(Item, (source, name, None, source.size, True)) if is_new else None
 
     def resolve(self, given: Any) -> Source:
         source, base_url = as_source(given), self._options.base_url
@@ -162,18 +188,22 @@ class SourceExpander:
 
     def up_front(self, sources: Iterable[Any]) -> tuple[list[Item], list[Source]]:
         """The files of a collection, but for long ranges and prefixes, which stay sources. Blocks."""
-        items: list[Item] = []
         later: list[Source] = []
-        for given in sources:
-            check_cancelled()
-            source = self.resolve(given)
-            if is_prefix(source) or _is_long_range(source):
+        return list(self.each(sources, later)), later
+
+    def each(self, sources: Iterable[Any], later: list[Source]) -> Iterator[Item]:
+        """As ``up_front``, a file at a time. Long ranges and prefixes are added to ``later``."""
+        for number, given in enumerate(sources):
+            if item := self.plain_item(given):
+                yield item
+            elif is_prefix(source := self.resolve(given)) or _is_long_range(source):
                 later.append(source)
             else:
-                items += self.items(source)
+                yield from self.items(source)
+            if item is None or number % _BATCH == 0:
+                check_cancelled()
         if self._options.world_size > 1:
             later.sort(key=lambda source: (is_prefix(source), source.url, source.path or ""))
-        return items, later
 
     def items(self, source: Source) -> Iterator[Item]:
         """The files that a resolved source stands for. Blocks if it is local; never uses the network."""

@@ -20,15 +20,18 @@ class Origin:
     def __init__(self, file: IO[bytes], location: str | None) -> None:
         self.is_remote = bool(location and scheme_of(location))
         self.folder = os.path.dirname(location) if location and not self.is_remote else None
+        self.may_be_index = True
         self._file = file
         self._location = location
         self._digest = Digest(None)
         self._held: list[bytes] = []
 
     def read(self, size: int) -> bytes:
-        self._digest.update(data := self._file.read(size))
-        if self._location is None:
-            self._held.append(data)
+        data = self._file.read(size)
+        if self.may_be_index:
+            self._digest.update(data)
+            if self._location is None:
+                self._held.append(data)
         return data
 
     def as_index(self) -> Source:

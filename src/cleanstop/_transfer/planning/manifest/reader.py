@@ -10,7 +10,6 @@ from typing import IO, Any
 from ...._backends.cloud import buckets as cloud
 from ...._backends.http.session import UserHeaders
 from ...._backends.http.url import HttpUrl
-from ...._core.contexts import contextmanager
 from ...._core.errors import ManifestError, SourceError
 from ...._core.redact import redact
 from ...._core.urls import is_local, local_path, scheme_of
@@ -20,13 +19,15 @@ from ...._formats.manifests import forms
 from ...._formats.manifests.entries import Entry
 from ...._formats.manifests.shards import INDEX
 from ...._formats.manifests.text import Text
-from ...._formats.names import safe_name
+from ...._formats.names import CONTROL, quoted, safe_name
 from ...._retry.policy import RetryPolicy
 from ...options import Options
-from ...source import Source
+from ...source import Source, plain_source
 from .. import braces, names
+from ..plain import PlainUrls
 from .origin import Origin
 
+_NOT_UTF8 = re.compile("[\ud800-\udfff\ufffd]")
 _PLAIN_ORIGIN = re.compile(r"https?://[a-zA-Z0-9.-]+")
 
 
@@ -45,8 +46,8 @@ def read_manifest(
     For a URL or an MDS index that defaults to the folder it is in. Otherwise they stay relative: to the ``base_url``
     of the run if it has one, else to the current directory. The other keywords serve only to read a URL.
 
-    Raises ``ManifestError`` with the file, the line and the cause. It blocks; under ``run_in_thread`` it stops at
-    the next line when cancelled.
+    Raises ``ManifestError`` with the file, the line and the cause. It blocks; under ``run_in_thread`` it stops
+    within 16 KiB when cancelled.
     """
     options = Options(retry=retry, headers=headers, store_options=store_options)
     return [source for _, source in read(os.fsdecode(path), base_url, options=options)]
@@ -77,42 +78,48 @@ def read(
 
 
 def _sources(origin: Origin, name: str, base: str | None) -> Iterator[tuple[Entry, Source]]:
-    text, taken, empty, is_index = Text(origin, name), names.Names(), True, False
-    for entry in forms.entries(text):
-        empty, is_index = False, is_index or entry.shard
-        home = base or origin.folder if entry.shard else base
-        with _blaming(text, entry.line):
-            given = _source(entry, home)
-            places = (given.url, *given.mirrors) if entry.url else given.mirrors
-            if origin.is_remote and any(map(is_local, places)):
-                raise ValueError("a manifest from a server may not name local files; if you trust it, download it")
-            source = _claimed(given, home, taken)
-        if source is not None:
-            yield entry, source
-    if is_index:
-        with _blaming(text, text.line):
+    text, taken, locate = Text(origin, name), names.Names(), PlainUrls(base).locate
+    origin.may_be_index = forms.is_json(text)
+    entry, is_index = None, False
+    try:
+        for entry in forms.entries(text):
+            try:
+                ordinary = not (entry.mirrors or entry.shard or entry.last)
+                if ordinary and (found := locate(entry.url or entry.path or "", entry.path)):
+                    url, saved = found
+                    source = plain_source(url, saved, entry.path if base is None else saved, entry.checksum, entry.size)
+                    if taken.claim(saved, source):
+                        yield entry, source
+                    continue
+                is_index |= entry.shard
+                home = base or origin.folder if entry.shard else base
+                if other := _claimed(_source(entry, home, origin.is_remote), home, taken):
+                    yield entry, other
+            except (ValueError, SourceError) as error:
+                raise _blamed(text, error, entry.line) from None
+        if is_index:
             taken.claim(INDEX, index := origin.as_index())
-        yield Entry(text.line, None, INDEX, index.checksum, index.size, last=True), index
-    if empty and not text.may_be_empty:
+            yield Entry(text.line, None, INDEX, index.checksum, index.size, last=True), index
+    except ManifestError:
+        raise
+    except (ValueError, SourceError) as error:
+        raise _blamed(text, error, text.line) from None
+    if entry is None and not text.may_be_empty:
         raise text.error("it lists no sources")
 
 
-@contextmanager
-def _blaming(text: Text, line: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise text.error(error, line) from None
-    except SourceError as error:  # its advice is for those who write code
-        cause = str(error).rpartition(". Give ")[0] or str(error)
-        raise text.error(f"{cause}. List each file once, with a path of its own", line) from None
+def _blamed(text: Text, error: Exception, line: int) -> ManifestError:
+    if isinstance(error, ValueError):
+        return text.error(error, line)
+    cause = str(error).rpartition(". Give ")[0] or str(error)  # that advice is for those who write code
+    return text.error(f"{cause}. List each file once, with a path of its own", line)
 
 
-def _source(entry: Entry, base: str | None) -> Source:
+def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
     for value in filter(None, (entry.url, entry.path, *entry.mirrors)):
-        if not entry.exact and re.search("[\ud800-\udfff\ufffd]", value):
+        if not entry.exact and _NOT_UTF8.search(value):
             raise ValueError("it is not UTF-8; save it as that (in a spreadsheet, as CSV UTF-8)")
-        if re.search(r"[\0-\x1f\x7f]", value):
+        if CONTROL.search(value):
             raise ValueError("a name or URL holds a control character")
     if entry.path is not None and scheme_of(entry.path):
         raise ValueError("its path is a URL, not a name to save it under. To send files to a store, use upload")
@@ -127,6 +134,8 @@ def _source(entry: Entry, base: str | None) -> Source:
             raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs or az")
         if scheme in ("http", "https"):
             _check_origin("/".join(location.split("/", 3)[:3]))
+    if is_remote and any(map(is_local, (source.url, *source.mirrors) if entry.url else source.mirrors)):
+        raise ValueError("a manifest from a server may not name local files; if you trust it, download it")
     return source
 
 
@@ -140,12 +149,10 @@ def _check_origin(origin: str) -> None:
 
 
 def _safe(path: str) -> str:
-    if scheme_of(path):
-        raise ValueError("the path is a URL; are the columns in the header's order?")
     try:
         return safe_name(path)
     except ValueError as error:
-        raise ValueError(f"a file cannot be saved as {path!r}: {error}") from None
+        raise ValueError(f"a file cannot be saved as {quoted(path)}: {error}") from None
 
 
 def _claimed(source: Source, base: str | None, taken: names.Names) -> Source | None:
