@@ -44,7 +44,7 @@ def large(bed: Bed) -> dict[str, float]:
     url, sha256 = bed.serve("large.bin", GIB), bed.sha256["large.bin"]
     curl = f"curl -sSfO --cacert {bed.ca} {url} && openssl dgst -sha256 large.bin | grep -q {sha256}"
     commands = {
-        FAST: _ours("aiohttp", url, "--checksum", sha256),
+        FAST: _ours("fast", url, "--checksum", sha256),
         CORE: _ours("httpx", url, "--checksum", sha256),
         "curl, then openssl": ["sh", "-c", curl],
         "aria2": _aria2(bed, f"--checksum=sha-256={sha256}", url),
@@ -57,7 +57,7 @@ def small(bed: Bed) -> dict[str, float]:
     urls, expected = _small_files(bed)
     listing = bed.listing(urls)
     commands = {
-        FAST: _ours("aiohttp", "-i", listing),
+        FAST: _ours("fast", "-i", listing),
         CORE: _ours("httpx", "-i", listing),
         "curl": [
             "curl",
@@ -82,7 +82,7 @@ def capped(bed: Bed) -> dict[str, float]:
     bed.serve("medium.bin", 256 * MIB)
     url, sha256 = bed.base + "capped/medium.bin", bed.sha256["medium.bin"]
     commands = {
-        FAST: _ours("aiohttp", url, "--checksum", sha256),
+        FAST: _ours("fast", url, "--checksum", sha256),
         CORE: _ours("httpx", url, "--checksum", sha256),
         "aria2 -x8": _aria2(bed, "-x8", "-s8", "-k8M", f"--checksum=sha-256={sha256}", url),
     }
@@ -106,7 +106,7 @@ def peak_memory(bed: Bed) -> list[int]:
     peaks = []
     for size in (1, 10):
         url = bed.serve(name := f"zeros-{size}.bin", size * GIB, sparse=True)
-        command = _ours("aiohttp", url, "--checksum", bed.sha256[name])
+        command = _ours("fast", url, "--checksum", bed.sha256[name])
         peaks.append(bed.run(command, bed.disk, {name: bed.sha256[name]}).peak_bytes)
     return peaks
 
@@ -117,7 +117,7 @@ def time_a_file(bed: Bed) -> list[float]:
 
     def measure(files: int) -> float:
         names = {f"{copy}/small/{name}": sha for copy in range(files // SMALL_FILES) for name, sha in one_set.items()}
-        command = _ours("aiohttp", "-i", bed.listing(list(names)), "--base-url", bed.base + "copies/")
+        command = _ours("fast", "-i", bed.listing(list(names)), "--base-url", bed.base + "copies/")
         return bed.run(command, bed.memory, names).seconds / files
 
     return [measure(10_000), measure(100_000)]

@@ -154,7 +154,7 @@ def small_disk(tmp_path_factory):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-@pytest.fixture(params=["httpx", "aiohttp"])
+@pytest.fixture(params=["httpx", "fast"])
 def engine(request):
     """Each value of `engine=` that HTTP tests run on."""
     return request.param

@@ -25,7 +25,7 @@ FLOORS = [
     {"__init__", "__main__"},
 ]
 FLOOR = {name: number for number, names in enumerate(FLOORS) for name in names}
-HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "obstore", "ray", "tqdm"}
+HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "obstore", "pycurl", "ray", "tqdm"}
 
 
 def imported_layers(source, package):

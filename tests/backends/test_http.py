@@ -35,18 +35,6 @@ def interim(*heads):
         raw("200 OK", LENGTH, "Content-Range: bytes 0-99/5000", body=DATA),
         raw("206 Partial Content", LENGTH, "Content-Range: bytes 0-4999/5000", body=DATA),
         Fault(raw=b"HTTP/1.0 200 OK\n\n" + DATA),
-    ],
-)
-async def test_an_unusual_reply_gives_the_file_in_one_request(get_any, server, reply):
-    server.always("f.bin", reply)
-    assert await get_any() == DATA
-    assert ranges(server) == [None]
-    assert server.requests[0].headers["accept-encoding"] == "identity"
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
         raw("200 OK", LENGTH, LENGTH, 'ETag: "a"', 'ETag: "b"', body=DATA),
         raw("200 OK", "Content-Length: 5000, 5000", 'ETag: "é"', "X-Folded: a", " b", body=DATA),
         raw(
@@ -57,10 +45,11 @@ async def test_an_unusual_reply_gives_the_file_in_one_request(get_any, server, r
         ),
     ],
 )
-async def test_a_reply_that_aiohttp_refuses_is_asked_for_again_through_httpx(get_any, server, reply):
+async def test_an_unusual_reply_gives_the_file_in_one_request(get_any, server, reply):
     server.always("f.bin", reply)
-    assert await get_any(retry=QUICK.replace(attempts=1)) == DATA
-    assert ranges(server) == [None] * (2 if get_any.options.get("engine") == "aiohttp" else 1)
+    assert await get_any() == DATA
+    assert ranges(server) == [None]
+    assert server.requests[0].headers["accept-encoding"] == "identity"
 
 
 @pytest.mark.parametrize(
@@ -199,21 +188,24 @@ async def test_a_host_name_is_tried_at_each_of_its_addresses(get, server, monkey
 
 
 @on_every_loop("trio")
-async def test_on_trio_asking_for_aiohttp_is_an_error(get):
+@pytest.mark.parametrize("name", ["fast", "aiohttp"])
+async def test_on_trio_asking_for_the_fast_engine_is_an_error(get, name):
     with pytest.raises(ValueError, match="needs asyncio"):
-        await get(engine="aiohttp")
+        await get(engine=name)
 
 
 @pytest.mark.parametrize(
     ("hidden", "engine_name", "printed"),
     [
-        ("", "auto", "aiohttp"),
-        ("aiohttp", "auto", "httpcore"),
+        ("", "auto", "pycurl"),
+        ("pycurl", "auto", "httpcore"),
         ("", "httpx", "httpcore"),
-        ("aiohttp", "aiohttp", "[fast]"),
+        ("pycurl", "fast", "[fast]"),
+        ("", "aiohttp", "pycurl"),
+        ("pycurl", "aiohttp", "httpcore"),
     ],
 )
-def test_auto_takes_aiohttp_if_it_is_there_and_only_one_library_is_loaded(
+def test_auto_takes_libcurl_if_it_is_there_and_only_one_library_is_loaded(
     server, tmp_path, hidden, engine_name, printed
 ):
     server.put("f", b"x")
@@ -222,7 +214,7 @@ def test_auto_takes_aiohttp_if_it_is_there_and_only_one_library_is_loaded(
         sys.modules[{hidden!r}] = None
         try:
             cleanstop.sync.download(sys.argv[1], sys.argv[2], engine={engine_name!r})
-            print(*[name for name in ("aiohttp", "httpcore", "httpx") if sys.modules.get(name)])
+            print(*[name for name in ("aiohttp", "pycurl", "httpcore", "httpx") if sys.modules.get(name)])
         except ImportError as error:
             print(str(error).partition("cleanstop")[2].strip("'"))
     """

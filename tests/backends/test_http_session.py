@@ -27,7 +27,7 @@ def seen(server, header):
     return [request.headers.get(header) for request in server.requests]
 
 
-async def test_each_attempt_starts_from_the_original_url(get_any, server, elsewhere):
+async def test_when_a_redirects_target_expires_the_origin_is_asked_again(get_any, server, elsewhere):
     numbers, used = itertools.count(), set()
 
     def once(request):
@@ -38,7 +38,8 @@ async def test_each_attempt_starts_from_the_original_url(get_any, server, elsewh
     server.always("f.bin", lambda _: Fault(redirect=f"{elsewhere.url('f.bin')}?sig={next(numbers)}"))
     elsewhere.always("f.bin", once)
     assert await get_any() == DATA
-    assert seen(elsewhere, "range") == [None, "bytes=2000-", "bytes=4000-"]
+    assert seen(elsewhere, "range") == [None, "bytes=2000-", "bytes=2000-", "bytes=4000-", "bytes=4000-"]
+    assert seen(server, "range") == [None, "bytes=2000-", "bytes=4000-"]
 
 
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from cleanstop import SourceError
 from cleanstop._backends.base import RestartDownload, TransientError
 from cleanstop._backends.http import rules
-from cleanstop._backends.http.engines.base import Reply
+from cleanstop._backends.http.engines.base import Response
 from cleanstop._backends.http.url import HttpUrl
 from cleanstop._backends.registry import BackendRegistry
 from cleanstop._core import units
@@ -30,13 +30,14 @@ VALUES = text_of("bytes ", "0-9/10", "*/", "-", "/", ",", '"', "W/", "gzip", "We
 @many
 @given(st.sampled_from([200, 206, 416, 503, 999]), st.lists(st.tuples(st.sampled_from(NAMES), VALUES)), st.booleans())
 def test_any_headers(status, fields, ranged):
-    headers = Reply(status, [(name.encode(), value.encode(errors="surrogateescape")) for name, value in fields]).headers
+    response = Response(None, status, fields)
+    headers = response.headers
     version = rules.version_of(headers, None)
     assert version.proof is None or (version.proof.isascii() and not version.proof.startswith("W/"))
     with suppress(SourceError):
         assert len(rules.codings("f", headers, ("f",))) <= 4
     with suppress(SourceError, TransientError, RestartDownload):
-        start, end, total = rules.place("f", status, headers, ranged=ranged)
+        start, end, total = rules.place("f", status, headers, response.length, ranged=ranged)
         bounds = [bound for bound in (0, start, end, total) if bound is not None]
         assert bounds == sorted(bounds)
 

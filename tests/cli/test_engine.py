@@ -11,4 +11,4 @@ def test_the_chosen_engine_also_reads_the_manifest_and_hashes_for_a_new_one(cli)
     assert done.returncode == 0
     assert "to hash" in done.stderr
     assert "engines.httpcore" in done.stderr
-    assert "engines.aiohttp" not in done.stderr
+    assert "engines.curl" not in done.stderr

@@ -60,9 +60,9 @@ def _params(item):
 
 
 def _cannot_be(item):
-    """aiohttp does not run on trio, and no engine takes part when the client is the user's."""
+    """The fast engine does not run on trio, and no engine takes part when the client is the user's."""
     given = _params(item)
-    return given.get("engine") == "aiohttp" and (
+    return given.get("engine") == "fast" and (
         given.get("loop_name") == "trio" or given.get("get_any", "own") != "own"
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._core.errors import SourceError
@@ -15,7 +14,7 @@ from .cloud import buckets as cloud
 from .cloud.read import CloudBackend
 from .http.read import HttpBackend
 from .http.session import HttpSession, UserHeaders
-from .http.url import HttpUrl
+from .http.url import HttpUrl, Origin
 from .local import LocalBackend
 
 if TYPE_CHECKING:
@@ -37,10 +36,9 @@ class BackendRegistry:
             if scheme in cloud.SCHEMES:
                 return CloudBackend(self.buckets, location)
             if scheme in ("http", "https"):
-                url, origin = HttpUrl(location), None
-                with suppress(ValueError):
-                    origin = (url if location is home else HttpUrl(home)).origin
-                return HttpBackend(self.http, url, label, name, origin, secrets)
+                url = HttpUrl(location)
+                origin = url.origin if location == home else _origin_of(home)
+                return HttpBackend(self.http, url, label, url.host, name, origin, secrets)
         except ValueError as error:
             raise SourceError(f"{label} cannot be used: {error}.") from None
         raise _unknown_scheme(label)
@@ -62,6 +60,13 @@ class BackendRegistry:
     async def aclose(self) -> None:
         self.buckets.close()
         await self.http.aclose()
+
+
+def _origin_of(location: str) -> Origin | None:
+    try:
+        return HttpUrl(location).origin
+    except ValueError:
+        return None
 
 
 def _unknown_scheme(label: str) -> SourceError:

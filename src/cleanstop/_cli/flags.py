@@ -38,7 +38,7 @@ max_rate = click.option(
     "--max-rate", metavar="SIZE", callback=options.rate, help="Bytes a second for the whole run, such as 5MB."
 )
 engine = click.option(
-    "--engine", type=click.Choice(["auto", "httpx", "aiohttp"]), help="The HTTP library.  [default: auto]"
+    "--engine", type=click.Choice(["auto", "fast", "httpx", "aiohttp"]), help="The HTTP library.  [default: auto]"
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
 quiet = click.option("-q", "--quiet", is_flag=True, help="No progress bar and no summary.")

@@ -19,7 +19,7 @@ from .report import Event
 
 IfExists: TypeAlias = Literal["update", "skip", "overwrite", "error"]
 Errors: TypeAlias = Literal["raise", "continue"]
-EngineName: TypeAlias = Literal["auto", "httpx", "aiohttp"]
+EngineName: TypeAlias = Literal["auto", "fast", "httpx", "aiohttp"]
 Segments: TypeAlias = int | Literal["auto"]
 OnEvent: TypeAlias = Callable[[Event], object]
 Transform: TypeAlias = Callable[[AsyncIterator[bytes]], AsyncIterable[bytes]]
@@ -61,7 +61,7 @@ class Options:
         units.count(self.concurrency, "concurrency")
         if self.segments != "auto":
             units.count(self.segments, "segments")
-        units.choice(self.engine, "engine", "auto", "httpx", "aiohttp")
+        units.choice(self.engine, "engine", "auto", "fast", "httpx", "aiohttp")
         units.choice(self.if_exists, "if_exists", "update", "skip", "overwrite", "error")
         units.choice(self.errors, "errors", "raise", "continue")
         self.space()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..._core.errors import SourceError
 from ..._core.signals import logger
@@ -15,18 +15,39 @@ if TYPE_CHECKING:
     import ssl
 
 
-def tls_context() -> ssl.SSLContext:
-    import ssl
+class Authorities(NamedTuple):
+    """Where the certificates to trust are."""
 
-    file, folder = os.environ.get("SSL_CERT_FILE") or None, os.environ.get("SSL_CERT_DIR") or None
+    file: bytes | None
+    folder: bytes | None
+
+    def check_readable(self) -> None:
+        try:
+            if self.file is not None:
+                open(self.file, "rb").close()
+        except OSError as error:
+            raise self.unusable(error.strerror) from error
+
+    def tls_context(self) -> ssl.SSLContext:
+        import ssl
+
+        try:
+            return ssl.create_default_context(cafile=self.file, capath=self.folder)
+        except OSError as error:
+            raise self.unusable(error) from error
+
+    def unusable(self, reason: object) -> SourceError:
+        place = os.fsdecode(self.file or self.folder or b"")
+        return SourceError(f"no certificates can be loaded from {place} ({reason}). Check SSL_CERT_FILE.")
+
+
+def authorities() -> Authorities:
+    file, folder = os.environ.get("SSL_CERT_FILE", ""), os.environ.get("SSL_CERT_DIR", "")
     if not (file or folder):
         import certifi
 
         file = certifi.where()
-    try:
-        return ssl.create_default_context(cafile=file, capath=folder)
-    except OSError as error:
-        raise SourceError(f"no certificates can be loaded from {file} ({error}). Check SSL_CERT_FILE.") from error
+    return Authorities(os.fsencode(file) or None, os.fsencode(folder) or None)
 
 
 def proxy_for(origin: Origin) -> str | None:

@@ -1,86 +1,116 @@
-"""A file at an HTTP URL. Every request starts from that URL, since redirects expire, and none is a HEAD."""
+"""A file at an HTTP URL. No request is a HEAD."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ..._core.errors import SourceError
 from ..._formats.codecs import DecodeError, decoding
+from ..._retry.classify import RETRYABLE_STATUSES
 from ..base import Body, RestartDownload, TransientError, Version
 from . import rules
-from .engines.base import Reply
+from .engines.base import Response
 from .session import HttpSession, UserHeaders, dismiss
 from .url import HttpUrl, Origin
 
 _ENOUGH_TO_TELL = 512
+_BLANK = b"\xef\xbb\xbf \t\r\n"
+_PAGE_STARTS = (b"", b"<")  # after any blanks
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class HttpBackend:
-    """``name`` is what the file is saved as. ``secrets`` are the user's headers, for the origin ``home``."""
+    """A file at a URL. If that redirects, ranges are asked of the target for as long as it serves them."""
 
-    def __init__(
-        self,
-        session: HttpSession,
-        url: HttpUrl,
-        label: str,
-        name: str,
-        home: Origin | None,
-        secrets: Sequence[UserHeaders],
-    ) -> None:
-        self.label = label
-        self.host: str | None = f"{url.origin[1]}:{url.origin[2]}"
-        self._session = session
-        self._url = url
-        self._name = name
-        self._home = home
-        self._secrets = secrets
+    session: HttpSession
+    url: HttpUrl
+    label: str
+    host: str | None
+    name: str  # what the file is saved as
+    home: Origin | None
+    secrets: Sequence[UserHeaders]  # the user's headers, for ``home`` only
+    _target: HttpUrl | None = field(default=None, init=False)
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
-        headers = {"accept-encoding": "identity", **rules.range_headers(start, end, held)}
-        reply = await self._session.request(
-            "GET", self._url, headers, label=self.label, home=self._home, secrets=self._secrets
-        )
+        headers, response = {"accept-encoding": "identity"}, None
+        if held is not None:
+            headers |= rules.range_headers(start, end, held)
+            response = await self._ask_target(headers)
+        if response is None:
+            response = await self.session.request(
+                "GET", self.url, headers, label=self.label, home=self.home, secrets=self.secrets
+            )
+            redirected = response.request.url is not self.url
+            self._target = response.request.url if redirected and response.status < 300 else None
         try:
-            if reply.status == 416 and held is not None and held.size is None:
-                await dismiss(reply)
-                return _past_the_end(reply, start, held)
-            body = _HttpBody(self.label, reply, (self._name, self._url.path), ranged=held is not None)
-            if body.start == 0 and rules.could_be_wrong_page(self._name, reply.headers):
+            if response.status == 416 and held is not None and held.size is None:
+                await dismiss(response)
+                return _past_the_end(response, start, held)
+            body = _HttpBody(self.label, response, (self.name, self.url.path), ranged=held is not None)
+            if body.start == 0 and body.may_be_page and rules.could_be_wrong_page(self.name, response.headers):
                 await body.look_ahead()
         except Exception:
-            await dismiss(reply)
+            await dismiss(response)
             raise
         except BaseException:
-            await reply.aclose()
+            await response.aclose()
             raise
         return body
 
+    async def _ask_target(self, headers: dict[str, str]) -> Response | None:
+        """None if there is no target, or it refuses. One that fails in any way is forgotten."""
+        if (target := self._target) is None:
+            return None
+        healthy = False
+        try:
+            response = await self.session.request(
+                "GET", self.url, headers, label=self.label, home=self.home, secrets=self.secrets, target=target
+            )
+            # An expired link may also lead to a login page.
+            answered = response.request.url is target and response.status in (200, 203, 412, 416)
+            healthy = answered or response.status == 206
+        except SourceError:
+            return None
+        finally:
+            if not healthy and self._target is target:
+                self._target = None
+        if healthy or response.status in RETRYABLE_STATUSES:  # a busy server is owed its wait
+            return response
+        await dismiss(response)
+        return None
 
-def _past_the_end(reply: Reply, start: int, held: Version) -> Body:
+
+def _past_the_end(response: Response, start: int, held: Version) -> Body:
     """A 416 for a file of unknown size. It need name neither the size nor the version (RFC 9110, 15.5.17)."""
-    body, total = Body(), rules.unsatisfied_size(reply.headers)
+    body, total = Body(), rules.unsatisfied_size(response.headers)
     body.version, body.final = replace(held, size=total), False
     body.start = body.end = start if total is None else total
     return body
 
 
 class _HttpBody(Body):
-    def __init__(self, label: str, reply: Reply, names: tuple[str, ...], *, ranged: bool) -> None:
-        headers = reply.headers
+    arrived = False
+
+    def __init__(self, label: str, response: Response, names: tuple[str, ...], *, ranged: bool) -> None:
+        headers = response.headers
+        self.arrived = response.content is not None
+        self.may_be_page = True
         self._label = label
-        self._reply = reply
-        self._head = b""
-        self._read: Callable[[], Awaitable[bytes]] = super().read if reply.status == 416 else reply.read
-        self.start, self.end, total = rules.place(label, reply.status, headers, ranged=ranged)
+        self._response = response
+        self._head = b""  # read from the response, and not yet from us
+        self._read: Callable[[], Awaitable[bytes]] | None = None if response.status == 416 else response.read
+        self.start, self.end, total = rules.place(label, response.status, headers, response.length, ranged=ranged)
         self.version = rules.version_of(headers, total)
         self.partial = "content-range" in headers and (ranged or self.end != total)
-        self.divisible = reply.status == 206 or "bytes" in headers.get("accept-ranges", "").lower()
+        self.divisible = response.status == 206 or "bytes" in headers.get("accept-ranges", "").lower()
         if total is None and self.end is not None:
             self.final = False  # a part of a file of unknown size
         elif total is None and "transfer-encoding" not in headers:
             self.final = not (self.divisible and self.version.proof)  # else we can ask whether it was cut
-        if reply.status != 416 and total != 0 and (codecs := rules.codings(label, headers, names)):
+        if self._read is None:
+            return
+        if "content-encoding" in headers and total != 0 and (codecs := rules.codings(label, headers, names)):
             if (self.start, self.end) != (0, total):
                 raise RestartDownload(f"{label}: the server compressed a part of the file")
             for codec in codecs:
@@ -88,23 +118,22 @@ class _HttpBody(Body):
             # Offsets count the encoded bytes, which we do not keep.
             self.version = replace(self.version, size=None, proof=None, resumable=False)
             self.end, self.final, self.divisible = None, True, False
-
-    @property
-    def arrived(self) -> bool:
-        return self._reply.arrived
+        elif response.content is not None:
+            self._head, self._read = response.content, None
+            self.may_be_page = self._head[:_ENOUGH_TO_TELL].lstrip(_BLANK)[:1] in _PAGE_STARTS
 
     async def look_ahead(self) -> None:
         head = b""
         while chunk := await self.read():
             head += chunk
-            if len(head) >= _ENOUGH_TO_TELL or head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] not in (b"", b"<"):
+            if len(head) >= _ENOUGH_TO_TELL or head.lstrip(_BLANK)[:1] not in _PAGE_STARTS:
                 break
         self._head = head
-        self.web_page = rules.is_page(head, self._reply.headers)
+        self.web_page = rules.is_page(head, self._response.headers)
 
     async def read(self) -> bytes:
-        if head := self._head:
-            self._head = b""
+        if self._head or self._read is None:
+            head, self._head = self._head, b""
             return head
         try:
             return await self._read()
@@ -114,7 +143,8 @@ class _HttpBody(Body):
             raise SourceError(f"{self._label} comes compressed. {error}") from error
 
     async def aclose(self) -> None:
-        await self._reply.aclose()
+        if not self.arrived:
+            await self._response.aclose()
 
     async def dismiss(self) -> None:
-        await dismiss(self._reply)
+        await dismiss(self._response)

@@ -6,18 +6,18 @@ strong validator proves a version.
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import NamedTuple
 
 from ..._core.errors import SourceError
 from ..._retry.backoff import parse_http_date, parse_retry_after
 from ..._retry.classify import RETRYABLE_STATUSES
 from ..base import RestartDownload, TransientError, Version
 
-Headers = Mapping[str, str]  # with lower-case names
+Headers = Mapping[str, str]  # with lower-case names and stripped values
 
 REDIRECTS = frozenset({301, 302, 303, 307, 308})
 MAX_REDIRECTS = 20
@@ -38,10 +38,7 @@ _ADVICE = {
 }
 
 
-class Placement(NamedTuple):
-    start: int
-    end: int | None
-    total: int | None
+_parse_date = functools.lru_cache(maxsize=64)(parse_http_date)  # a dataset's files share few dates
 
 
 def refusal(label: str, status: int, headers: Headers) -> Exception:
@@ -52,41 +49,35 @@ def refusal(label: str, status: int, headers: Headers) -> Exception:
     return SourceError(f"{label}: HTTP {status}{phrase}. {_ADVICE.get(status, '')}".strip(), status)
 
 
-def place(label: str, status: int, headers: Headers, *, ranged: bool) -> Placement:
-    """Which bytes of the file a reply holds."""
+def place(
+    label: str, status: int, headers: Headers, length: int | None, *, ranged: bool
+) -> tuple[int, int | None, int | None]:
+    """Where in the file a reply of that ``length`` starts and ends, and the file's size."""
     if status not in (200, 203, 206) and not (ranged and status in (412, 416)):
         raise refusal(label, status, headers)
-    length = content_length(headers)
     if status in (200, 203) and "content-range" not in headers:
-        return Placement(0, length, length)
-    match = _RANGE.fullmatch(headers.get("content-range", "").strip())
+        return 0, length, length
+    match = _RANGE.fullmatch(headers.get("content-range", ""))
     first, last, total = (None if text is None else int(text) for text in (match.groups() if match else [None] * 3))
     if status == 416 and (size := unsatisfied_size(headers)) is not None:
-        return Placement(size, size, size)
+        return size, size, size
     if status < 300 and first is not None and last is not None:
         inside = first <= last and (total is None or last < total)
         if inside and length in (None, last + 1 - first):
-            return Placement(first, last + 1, total)
+            return first, last + 1, total
     if status == 200 and not ranged and length is not None and (total == length or not match):
-        return Placement(0, length, length)  # there the header has no meaning (14.4)
+        return 0, length, length  # there the header has no meaning (14.4)
     raise RestartDownload(f"{label}: HTTP {status} came with no Content-Range that fits its body")
 
 
 def unsatisfied_size(headers: Headers) -> int | None:
     """The size in a 416's ``Content-Range: bytes */size``."""
-    match = _RANGE.fullmatch(headers.get("content-range", "").strip())
+    match = _RANGE.fullmatch(headers.get("content-range", ""))
     return int(match[3]) if match and match[3] and not match[1] else None
 
 
-def content_length(headers: Headers) -> int | None:
-    values = {value.strip() for value in headers.get("content-length", "").split(",")}
-    if "transfer-encoding" in headers or len(values) != 1 or not re.fullmatch("[0-9]{1,19}", value := values.pop()):
-        return None
-    return int(value)
-
-
 def version_of(headers: Headers, total: int | None) -> Version:
-    tag, modified = headers.get("etag", "").strip() or None, parse_http_date(headers.get("last-modified"))
+    tag, modified = headers.get("etag", "") or None, _parse_date(headers.get("last-modified"))
     if tag == '""':
         tag = None  # sent for every version alike
     if modified is not None and not 0 < modified < 1 << 33:
@@ -94,24 +85,24 @@ def version_of(headers: Headers, total: int | None) -> Version:
     proof = None
     if tag is not None:
         proof = None if tag.upper().startswith("W/") or not tag.isascii() else tag
-    elif modified is not None and (parse_http_date(headers.get("date")) or 0) > modified:
+    elif modified is not None and (_parse_date(headers.get("date")) or 0) > modified:
         proof = headers["last-modified"]  # strong only once its second is over (8.8.2.2), and with no tag (13.1.5)
-    return Version(total, modified and modified * 10**9, tag, proof if proof and proof.isascii() else None)
+    return Version(
+        total, modified and modified * 10**9, tag, proof if proof and proof.isascii() and proof.isprintable() else None
+    )
 
 
-def range_headers(start: int, end: int | None, held: Version | None) -> dict[str, str]:
-    if held is None:
-        return {}
+def range_headers(start: int, end: int | None, held: Version) -> dict[str, str]:
     headers = {"range": f"bytes={start}-{'' if end is None else end - 1}"}
     return headers | {"if-range": held.proof} if held.proof else headers
 
 
 def codings(label: str, headers: Headers, names: tuple[str, ...]) -> list[str]:
     """The codecs to undo, in that order. On a file named as gzip, the gzip is the file."""
-    if "content-encoding" not in headers:
-        return []
     listed = [
-        word for part in headers["content-encoding"].split(",") if (word := part.strip().lower()) not in _NOT_CODINGS
+        word
+        for part in headers.get("content-encoding", "").split(",")
+        if (word := part.strip().lower()) not in _NOT_CODINGS
     ]
     if len(listed) > 4 or not _CODINGS.keys() >= set(listed):
         raise SourceError(
@@ -136,4 +127,4 @@ def is_page(head: bytes, headers: Headers) -> bool:
 
 
 def _says_html(headers: Headers) -> bool:
-    return headers.get("content-type", "").lstrip().lower().startswith(("text/html", "application/xhtml"))
+    return headers.get("content-type", "").lower().startswith(("text/html", "application/xhtml"))

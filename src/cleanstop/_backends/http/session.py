@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import base64
-import io
 import re
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import urljoin
 
 import anyio
@@ -18,13 +17,10 @@ from ..._core.tasks import call_hook
 from ..._core.threads.calls import run_in_thread
 from ..base import TransientError
 from . import environment
-from .engines.base import Engine, Reply, Request
-from .rules import MAX_REDIRECTS, REDIRECTS, content_length
+from .cookies import CookieJar
+from .engines.base import Engine, Request, Response
+from .rules import MAX_REDIRECTS, REDIRECTS
 from .url import HttpUrl, Origin
-
-if TYPE_CHECKING:
-    import ssl
-    from http.cookiejar import CookieJar
 
 UserHeaders: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
@@ -49,8 +45,7 @@ class HttpSession:
         self._engine_name = _choose(engine)
         self._engine: Engine | None = None
         self._loading = anyio.Lock()
-        self._routes: dict[Origin, str | None] = {}  # the proxy for each origin
-        self._tls: ssl.SSLContext | None = None
+        self._proxies: dict[Origin, str | None] = {}  # for each origin that the engine is prepared for
         self._logins: dict[str, tuple[str, str]] = {}
         self._cookies: CookieJar | None = None
 
@@ -64,63 +59,67 @@ class HttpSession:
         home: Origin | None,
         secrets: Sequence[UserHeaders],
         body: Callable[[], AsyncIterable[bytes]] | None = None,
-    ) -> Reply:
-        """The reply at the end of any redirects. ``secrets`` go to ``home`` only, and are asked again after a 401."""
-        first, refused = url, None
-        for _ in range(MAX_REDIRECTS + 1):
-            trusted = home is not None and url.may_see_secrets_of(home)
-            private = await _ask(secrets) if trusted else {}
-            while True:
-                request = Request(method, url, headers, label, trusted, body and body())
-                reply = await self._send(request, private, first)
-                if reply.status != 401 or refused is not None or not (trusted and any(map(callable, secrets))):
-                    break
-                await dismiss(reply)
-                refused, private = private, await _ask(secrets)
-                if private == refused:
-                    return reply
-            # Only these two repeat a body; the others would turn an upload into a GET that seems to succeed.
-            if reply.status not in (REDIRECTS if method == "GET" else (307, 308)) or "location" not in reply.headers:
-                return reply
-            await dismiss(reply)
-            try:
-                url = HttpUrl(urljoin(url.text, reply.headers["location"]))
-            except ValueError:
-                raise SourceError(
-                    f"{label} redirects to something that is no http or https URL.", reply.status
-                ) from None
-        raise SourceError(f"{label} redirects more than {MAX_REDIRECTS} times. It may need a login.", reply.status)
+        target: HttpUrl | None = None,
+    ) -> Response:
+        """The response at the end of any redirects, which start at ``target`` if ``url`` is known to lead there.
 
-    async def _send(self, request: Request, private: dict[str, str], first: HttpUrl) -> Reply:
-        url = request.url
-        if url.origin not in self._routes:
-            async with self._loading:
-                if url.origin not in self._routes:
-                    await run_in_thread(self._load, url.origin)
-        assert self._engine is not None
-        request.proxy, request.tls = self._routes[url.origin], self._tls
-        ours = {} if self._client and request.trusted else {"user-agent": "cleanstop", "accept": "*/*"}
+        ``secrets`` go to ``home`` only, and are asked again after a 401.
+        """
+        first, url = url, target or url
+        redirects, may_renew = 0, True
+        renewed: dict[str, str] | None = None
+        while True:
+            if url.origin not in self._proxies:
+                await self._prepare(url.origin)
+            assert self._engine is not None
+            trusted = url.origin == home or (home is not None and url.may_see_secrets_of(home))
+            private = renewed
+            if private is None:
+                private = await _ask(secrets) if trusted and any(secrets) else {}
+            sent = {} if self._client and trusted else {"user-agent": "cleanstop", "accept": "*/*"}
+            if url.credentials or first.credentials or self._logins:
+                sent |= self._login(url, first, trusted)
+            sent |= private | headers
+            if self._cookies and (cookies := self._cookies.cookies_for(url)):
+                sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
+            request = Request(method, url, sent, label, trusted, body and body(), self._proxies[url.origin])
+            response = await self._engine.send(request)
+
+            for line in () if self._client else response.cookies:
+                self._cookies = self._cookies or CookieJar()
+                self._cookies.store(url, line)
+            if response.status == 401 and may_renew and trusted and any(map(callable, secrets)):
+                await dismiss(response)
+                renewed, may_renew = await _ask(secrets), False
+                if renewed == private:
+                    return response
+            # Only 307 and 308 repeat a body; the others would turn an upload into a GET that seems to succeed.
+            elif response.status in (REDIRECTS if method == "GET" else (307, 308)) and "location" in response.headers:
+                await dismiss(response)
+                redirects += 1
+                url, renewed = _redirected(response, redirects), None
+            else:
+                return response
+
+    def _login(self, url: HttpUrl, first: HttpUrl, trusted: bool) -> dict[str, str]:
         login = url.credentials or (first.credentials if url.may_see_secrets_of(first.origin) else None)
-        login = login or self._logins.get(url.origin[1]) or (self._logins.get("default") if request.trusted else None)
-        if login:
-            ours["authorization"] = (
-                "Basic " + base64.b64encode(":".join(login).encode(errors="surrogateescape")).decode()
-            )
-        request.headers = ours | private | request.headers
-        if self._cookies and (cookie := _cookie_header(self._cookies, url)):
-            request.headers["cookie"] = "; ".join(filter(None, [private.get("cookie"), cookie]))
-        reply = await self._engine.send(request)
-        if reply.cookies and not self._client:
-            self._cookies = _remember(self._cookies, url, reply.cookies)
-        return reply
+        login = login or self._logins.get(url.origin[1]) or (self._logins.get("default") if trusted else None)
+        if not login:
+            return {}
+        return {"authorization": "Basic " + base64.b64encode(":".join(login).encode(errors="surrogateescape")).decode()}
+
+    async def _prepare(self, origin: Origin) -> None:
+        async with self._loading:
+            if origin not in self._proxies:
+                await run_in_thread(self._load, origin)
 
     def _load(self, origin: Origin) -> None:
         if self._engine is None:
             self._logins = {} if self._client else environment.netrc_logins()
             self._engine = _make_engine(self._engine_name, self._client)
-        if self._tls is None and origin[0] == "https" and not self._client:
-            self._tls = environment.tls_context()
-        self._routes[origin] = environment.proxy_for(origin)
+        proxy = environment.proxy_for(origin)
+        self._engine.prepare(tls=origin[0] == "https" or (proxy or "").lower().startswith("https:"))
+        self._proxies[origin] = proxy
 
     async def aclose(self) -> None:
         if self._engine is not None:
@@ -130,30 +129,38 @@ class HttpSession:
 def _choose(engine: str) -> str:
     if native_task() is not None:
         return engine
-    if engine == "aiohttp":
-        raise ValueError('engine="aiohttp" needs asyncio; on trio, use "httpx" or "auto"')
+    if engine in ("fast", "aiohttp"):
+        raise ValueError(f'engine="{engine}" needs asyncio; on trio, use "httpx" or "auto"')
     return "httpx"
 
 
 def _make_engine(name: str, client: object) -> Engine:
     """Blocks while it imports. Neither library is loaded unless it is used."""
-    if client is None and name != "httpx":
-        try:
-            with requiring("fast"):
-                from .engines.aiohttp import AiohttpEngine, is_usable
-        except ImportError:
-            if name == "aiohttp":
-                raise
-        else:
-            if name == "aiohttp" or is_usable():
-                return AiohttpEngine()
     if client is not None:
         from .engines.client import ClientEngine
 
         return ClientEngine(client)
+    if name != "httpx":
+        try:
+            with requiring("fast"):
+                from .engines.curl.engine import CurlEngine
+            return CurlEngine()
+        except ImportError:
+            if name == "fast":  # not by its older name, "aiohttp": whoever gives that may have only aiohttp
+                raise
     from .engines.httpcore import HttpxEngine
 
     return HttpxEngine()
+
+
+def _redirected(response: Response, count: int) -> HttpUrl:
+    label, status = response.request.label, response.status
+    if count > MAX_REDIRECTS:
+        raise SourceError(f"{label} redirects more than {MAX_REDIRECTS} times. It may need a login.", status)
+    try:
+        return HttpUrl(urljoin(response.request.url.text, response.headers["location"]))
+    except ValueError:
+        raise SourceError(f"{label} redirects to something that is no http or https URL.", status) from None
 
 
 async def _ask(secrets: Sequence[UserHeaders]) -> dict[str, str]:
@@ -163,35 +170,12 @@ async def _ask(secrets: Sequence[UserHeaders]) -> dict[str, str]:
     return headers
 
 
-async def dismiss(reply: Reply) -> None:
-    """Close a reply whose body we do not want, keeping its connection if that is cheap."""
+async def dismiss(response: Response) -> None:
+    """Close a response whose body we do not want, keeping its connection if that is cheap."""
     try:
-        if (length := content_length(reply.headers)) is not None and length <= _WORTH_READING:
+        if response.content is None and response.length is not None and response.length <= _WORTH_READING:
             with anyio.move_on_after(0.25), suppress(TransientError):
-                while await reply.read():
+                while await response.read():
                     pass
     finally:
-        await reply.aclose()
-
-
-def _cookie_header(jar: CookieJar, url: HttpUrl) -> str | None:
-    from urllib.request import Request
-
-    jar.add_cookie_header(request := Request(url.text))
-    return request.get_header("Cookie")
-
-
-def _remember(jar: CookieJar | None, url: HttpUrl, cookies: list[str]) -> CookieJar:
-    from http.client import HTTPMessage
-    from http.cookiejar import CookieJar, DefaultCookiePolicy
-    from urllib.request import Request
-    from urllib.response import addinfourl
-
-    if jar is None:  # as in a browser, a cookie that names no domain is not for subdomains
-        jar = CookieJar(DefaultCookiePolicy(strict_ns_domain=DefaultCookiePolicy.DomainStrictNonDomain))
-    fields = HTTPMessage()
-    for cookie in cookies:
-        fields["Set-Cookie"] = cookie
-    with addinfourl(io.BytesIO(), fields, url.text) as response:
-        jar.extract_cookies(response, Request(url.text))  # type: ignore[arg-type]
-    return jar
+        await response.aclose()

@@ -40,7 +40,7 @@ _plain_site = functools.lru_cache(maxsize=64)(_site)  # a dataset has many files
 class HttpUrl:
     """A URL as it goes on the wire, with its credentials apart. Raises ``ValueError`` without quoting it."""
 
-    __slots__ = ("credentials", "origin", "path", "text")
+    __slots__ = ("credentials", "host", "origin", "path", "text")
 
     def __init__(self, url: str) -> None:
         plain = _PLAIN_URL.fullmatch(url)
@@ -55,6 +55,7 @@ class HttpUrl:
             self.path = quote(parts.path or "/", _AS_IS, errors="surrogateescape")
             query = "?" + quote(parts.query, _AS_IS + "?{}", errors="surrogateescape") if parts.query else ""
         self.origin, self.credentials, start = (_plain_site if plain else _site)(site)
+        self.host = f"{self.origin[1]}:{self.origin[2]}"
         self.text = start + self.path + query
 
     def may_see_secrets_of(self, home: Origin) -> bool:

@@ -22,8 +22,8 @@ class HttpUploadBackend:
     watchable = True
 
     def __init__(self, session: HttpSession, url: HttpUrl, label: str, secrets: Sequence[UserHeaders]) -> None:
-        self._store = HttpBackend(session, url, label, "", url.origin, secrets)
-        self.label, self.host, self.stored = label, str(self._store.host), False
+        self.label, self.host, self.stored = label, url.host, False
+        self._store = HttpBackend(session, url, label, url.host, "", url.origin, secrets)
         self._session = session
         self._url = url
         self._secrets = secrets
@@ -76,12 +76,12 @@ class HttpUploadBackend:
                 raise
 
     async def _request(self, method: str, headers: dict[str, str], body: Callable[[], _Sending] | None) -> None:
-        reply = await self._session.request(
+        response = await self._session.request(
             method, self._url, headers, label=self.label, home=self._url.origin, secrets=self._secrets, body=body
         )
-        await dismiss(reply)
-        if not 200 <= reply.status < 300:
-            raise refusal(self.label, reply.status, reply.headers)
+        await dismiss(response)
+        if not 200 <= response.status < 300:
+            raise refusal(self.label, response.status, response.headers)
 
 
 class _Sending:

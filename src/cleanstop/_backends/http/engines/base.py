@@ -1,11 +1,13 @@
-"""What the HTTP rules need from a client library: one request, one raw reply, and nothing clever."""
+"""What the HTTP rules need from a client library: one request, one raw response, and nothing clever."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import AsyncIterable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from ...._core.cancel import causes
 from ...._core.errors import SourceError, describe
@@ -13,9 +15,7 @@ from ...._core.redact import redact
 from ...base import TransientError
 from ..url import HttpUrl
 
-if TYPE_CHECKING:
-    import ssl
-
+_PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 # What a library quotes from the wire may hold a token.
 _QUOTED_BYTES = re.compile(r""":? *(bytearray\()?\bb['"].*""", re.DOTALL)
 
@@ -29,35 +29,40 @@ class Request:
     trusted: bool  # it goes to the source's own origin
     body: AsyncIterable[bytes] | None = None
     proxy: str | None = None
-    tls: ssl.SSLContext | None = None
 
 
-class Reply:
-    def __init__(self, status: int, fields: Iterable[tuple[bytes, bytes]]) -> None:
+class Response:
+    """A status and headers. Subclasses stream the body; this class holds all of it, as ``content``."""
+
+    def __init__(
+        self, request: Request, status: int, fields: Iterable[tuple[str, str]], content: bytes | None = None
+    ) -> None:
+        self.request = request
         self.status = status
-        self.headers: dict[str, str] = {}
+        self.content = content  # what is still unread; None if it is streamed
         self.cookies: list[str] = []
+        self.headers: dict[str, str] = {}  # with lower-case names and stripped values
+        headers = self.headers
         for raw_name, raw_value in fields:
-            name, value = raw_name.decode("latin-1").lower(), raw_value.decode("utf-8", "surrogateescape")
+            name, value = raw_name.lower(), raw_value.strip(" \t\r")
             if name == "set-cookie":
                 self.cookies.append(value)
-            elif name in self.headers and (name == "content-encoding" or self.headers[name] != value):
-                self.headers[name] += f", {value}"
+            elif name in headers and (name == "content-encoding" or headers[name] != value):
+                headers[name] += f", {value}"
             else:
-                self.headers[name] = value
-
-    @property
-    def arrived(self) -> bool:
-        """The whole body is in memory."""
-        return False
+                headers[name] = value
+        length = "" if "transfer-encoding" in headers else headers.get("content-length", "")
+        if "," in length and len(values := {value.strip() for value in length.split(",")}) == 1:
+            length = values.pop()
+        self.length = int(length) if length.isascii() and length.isdigit() and len(length) < 20 else None
 
     async def read(self) -> bytes:
         """The next bytes as they were sent, or ``b""`` at the end."""
-        raise NotImplementedError
+        content, self.content = self.content, b""
+        return content or b""
 
     async def aclose(self) -> None:
         """Give the connection back, or close it if the body was not read, even when cancelled."""
-        raise NotImplementedError
 
 
 class Engine(Protocol):
@@ -66,15 +71,47 @@ class Engine(Protocol):
     It may be cancelled by cancel scopes only: ``task.cancel()`` makes client libraries lose connections.
     """
 
-    async def send(self, request: Request) -> Reply: ...
+    def prepare(self, *, tls: bool) -> None:
+        """Load what a new origin needs. It runs in a thread."""
+
+    async def send(self, request: Request) -> Response: ...
 
     async def aclose(self) -> None: ...
+
+
+class Proxy(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    login: tuple[bytes, bytes] | None
+
+
+def proxy_of(request: Request) -> Proxy:
+    with suppress(ValueError):
+        parts = urlsplit(request.proxy or "")
+        if parts.scheme in _PROXY_PORTS and parts.hostname and parts.hostname.isascii():
+            user, password = parts.username, parts.password or ""
+            login = None if user is None else (unquote_to_bytes(user), unquote_to_bytes(password))
+            return Proxy(parts.scheme, parts.hostname, parts.port or _PROXY_PORTS[parts.scheme], login)
+    raise unusable_proxy(request)
 
 
 def unusable_proxy(request: Request) -> SourceError:
     return SourceError(
         f"{request.label}: the proxy {redact(request.proxy or '')} cannot be used. Check HTTPS_PROXY, HTTP_PROXY and "
-        "ALL_PROXY; a SOCKS proxy needs `pip install httpx[socks]`."
+        "ALL_PROXY; a SOCKS proxy needs the fast engine, or `pip install httpx[socks]`."
+    )
+
+
+def where(request: Request) -> str:
+    """How an error about ``request`` begins."""
+    return f"{request.label}: " + ("" if request.trusted else f"at {request.url.origin[1]}, ")
+
+
+def untrusted(request: Request, reason: object) -> SourceError:
+    return SourceError(
+        f"{where(request)}the server's certificate is not trusted ({reason}). "
+        "If your organisation has its own authority, point SSL_CERT_FILE at its certificate."
     )
 
 
@@ -84,14 +121,12 @@ def network_error(request: Request, error: Exception, doing: str) -> Exception:
     import ssl
 
     links = [leaf for link in causes(error) for leaf in getattr(link, "exceptions", [link])]
-    where = f"{request.label}: " + ("" if request.trusted else f"at {request.url.origin[1]}, ")
     for link in links:
         if isinstance(link, ssl.SSLCertVerificationError):
-            return SourceError(
-                f"{where}the server's certificate is not trusted ({getattr(link, 'verify_message', link)}). "
-                "If your organisation has its own authority, point SSL_CERT_FILE at its certificate."
-            )
+            return untrusted(request, getattr(link, "verify_message", link))
         if isinstance(link, socket.gaierror) and link.errno == socket.EAI_NONAME:
-            return SourceError(f"{where}the host name is not known. Check the URL, and HTTPS_PROXY if you need one.")
+            return SourceError(
+                f"{where(request)}the host name is not known. Check the URL, and HTTPS_PROXY if you need one."
+            )
     root = next((link for link in reversed(links) if isinstance(link, OSError) and link.errno), error)
-    return TransientError(f"{where}{doing} ({_QUOTED_BYTES.sub('', describe(root))})")
+    return TransientError(f"{where(request)}{doing} ({_QUOTED_BYTES.sub('', describe(root))})")

@@ -6,8 +6,8 @@ import importlib
 from typing import Any
 
 from ...._core.errors import SourceError
-from .base import Reply, Request
-from .httpcore import CoreReply, encoded, send_through
+from .base import Request, Response
+from .httpcore import CoreResponse, decoded, encoded, send_through
 
 
 class ClientEngine:
@@ -20,13 +20,16 @@ class ClientEngine:
         self._library = importlib.import_module(packages[-1])
         self._client = client
 
-    async def send(self, request: Request) -> Reply:
+    def prepare(self, *, tls: bool) -> None:
+        """The client has its own certificates."""
+
+    async def send(self, request: Request) -> Response:
         try:
             return await self._send(request)
         except self._library.InvalidURL:
             raise SourceError(f"{request.label} is not a valid URL, or redirects to one that is not.") from None
 
-    async def _send(self, request: Request) -> Reply:
+    async def _send(self, request: Request) -> Response:
         client, url = self._client, self._library.URL(request.url.text)
         given = {"headers": encoded(request)}
         options: dict[str, Any] = {"stream": True, "follow_redirects": False}
@@ -45,28 +48,19 @@ class ClientEngine:
         errors = (self._library.TransportError,)
         response = await send_through(request, message, lambda message: client.send(message, **options), errors)
         if response.is_stream_consumed:
-            return _ReadReply(request, response)
-        return CoreReply(request, response, response.status_code, response.headers.raw, errors, lambda: None)
+            return _already_read(request, response)
+        return CoreResponse(request, response, response.status_code, response.headers.raw, errors, lambda: None)
 
     async def aclose(self) -> None:
         """The client stays open."""
 
 
-class _ReadReply(Reply):
-    """A reply whose body a hook or an auth flow of the user's client has read already."""
-
-    def __init__(self, request: Request, response: Any) -> None:
-        super().__init__(response.status_code, response.headers.raw)
-        if self.status < 300 and self.headers.get("content-encoding", "identity").lower() != "identity":
-            raise SourceError(
-                f"{request.label} comes compressed, and your client has decoded it, which hides a cut. "
-                "Use a client whose hooks do not read the body."
-            )
-        self._content: bytes = response.content
-
-    async def read(self) -> bytes:
-        content, self._content = self._content, b""
-        return content
-
-    async def aclose(self) -> None:
-        self._content = b""
+def _already_read(request: Request, theirs: Any) -> Response:
+    """A response whose body a hook or an auth flow of the user's client has read."""
+    response = Response(request, theirs.status_code, decoded(theirs.headers.raw), theirs.content)
+    if response.status < 300 and response.headers.get("content-encoding", "identity").lower() != "identity":
+        raise SourceError(
+            f"{request.label} comes compressed, and your client has decoded it, which hides a cut. "
+            "Use a client whose hooks do not read the body."
+        )
+    return response

@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
-from urllib.parse import unquote, urlsplit
 
 import anyio
 import httpcore
 
 from ...._core.cancel import native_task, stop_if_cancelled
+from .. import environment
 from ..rules import refusal
-from .base import Reply, Request, network_error, unusable_proxy
+from .base import Request, Response, network_error, proxy_of, unusable_proxy
 from .sockets import Sockets
 
 Errors: TypeAlias = tuple[type[Exception], ...]
@@ -31,8 +31,13 @@ class HttpxEngine:
         self._idle: list[tuple[object, httpcore.AsyncConnectionPool]] = []
         self._all: set[httpcore.AsyncConnectionPool] = set()
         self._no_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # trusts nobody, and costs nothing to load
+        self._tls: ssl.SSLContext | None = None
 
-    async def send(self, request: Request) -> Reply:
+    def prepare(self, *, tls: bool) -> None:
+        if tls and self._tls is None:
+            self._tls = environment.authorities().tls_context()
+
+    async def send(self, request: Request) -> Response:
         await stop_if_cancelled()
         scheme, host, port = key = request.url.origin
         _, _, site, target = request.url.text.split("/", 3)
@@ -45,7 +50,7 @@ class HttpxEngine:
         except BaseException:
             await self._close(pool)  # it may hold a connection that never got as far as a request
             raise
-        return CoreReply(
+        return CoreResponse(
             request, response, response.status, response.headers, _ERRORS, lambda: self._idle.append((key, pool))
         )
 
@@ -56,8 +61,8 @@ class HttpxEngine:
         if len(self._idle) > _MAX_IDLE:
             await self._close(self._idle.pop(0)[1])
         pool = httpcore.AsyncConnectionPool(
-            ssl_context=request.tls or self._no_tls,
-            proxy=_proxy(request),
+            ssl_context=self._tls or self._no_tls,
+            proxy=_proxy(request, self._tls),
             keepalive_expiry=5,
             network_backend=None if native_task() is None else Sockets(),
         )
@@ -75,23 +80,22 @@ class HttpxEngine:
             await self._close(pool)
 
 
-def _proxy(request: Request) -> httpcore.Proxy | None:
+def _proxy(request: Request, tls: ssl.SSLContext | None) -> httpcore.Proxy | None:
     if request.proxy is None:
         return None
-    with suppress(ValueError, TypeError):  # whose text may quote the proxy's credentials
-        parts = urlsplit(request.proxy)
-        socks = parts.scheme in ("socks5", "socks5h") and "socksio" in sys.modules  # httpcore loads it if it can
-        if parts.hostname and (socks or parts.scheme in ("http", "https")):
-            url = httpcore.URL(scheme=parts.scheme, host=parts.hostname, port=parts.port, target="/")
-            login = (
-                (unquote(parts.username).encode(), unquote(parts.password or "").encode()) if parts.username else None
-            )
-            return httpcore.Proxy(url, auth=login, ssl_context=request.tls if parts.scheme == "https" else None)
-    raise unusable_proxy(request)
+    scheme, host, port, login = proxy_of(request)
+    if scheme.startswith("socks") and "socksio" not in sys.modules:  # httpcore loads it if it can
+        raise unusable_proxy(request)
+    url = httpcore.URL(scheme=scheme, host=host, port=port, target="/")
+    return httpcore.Proxy(url, auth=login, ssl_context=tls if scheme == "https" else None)
 
 
 def encoded(request: Request) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode(errors="surrogateescape")) for name, value in request.headers.items()]
+
+
+def decoded(fields: list[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1"), value.decode(errors="surrogateescape")) for name, value in fields]
 
 
 async def send_through(request: Request, message: Any, send: Callable[[Any], Any], errors: Errors) -> Any:
@@ -120,14 +124,13 @@ async def send_through(request: Request, message: Any, send: Callable[[Any], Any
         raise
 
 
-class CoreReply(Reply):
+class CoreResponse(Response):
     """A response of httpcore, or of httpx above it."""
 
     def __init__(
         self, request: Request, response: Any, status: int, fields: Any, errors: Errors, release: Callable[[], None]
     ) -> None:
-        super().__init__(status, fields)
-        self._request = request
+        super().__init__(request, status, decoded(fields))
         self._response = response
         self._errors: Errors = (*errors, ssl.SSLError)
         self._release: Callable[[], None] | None = release
@@ -141,7 +144,7 @@ class CoreReply(Reply):
                 if chunk:
                     return chunk  # type: ignore[no-any-return]
         except self._errors as error:
-            raise network_error(self._request, error, "the connection broke") from None
+            raise network_error(self.request, error, "the connection broke") from None
         self._ended = True
         return b""
 

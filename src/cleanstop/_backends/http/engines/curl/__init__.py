@@ -1,0 +1,1 @@
+"""The fast engine: libcurl, through pycurl, driven on the event loop's thread."""

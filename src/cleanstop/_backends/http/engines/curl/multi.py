@@ -1,0 +1,176 @@
+"""libcurl's multi interface on an asyncio loop.
+
+Headers and bodies go straight into lists, so no Python runs for each piece. The loop watches one selector that holds
+all of libcurl's sockets, and each of its turns serves every socket that is ready.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import selectors
+import sys
+from typing import Any
+
+import pycurl
+
+from .watcher import ThreadWatcher
+
+DONE = (pycurl.E_OK, "")
+
+_END_OF_HEAD = (b"\r\n", b"\n")
+_MAX_CHUNKS = 48  # of at most 16 KiB. With more than these unread, a transfer is paused.
+_ROUNDS = 8  # over the ready sockets, before the loop gets its turn
+_SPARE_CONNECTIONS = 64
+_EVENTS = {
+    pycurl.POLL_IN: selectors.EVENT_READ,
+    pycurl.POLL_OUT: selectors.EVENT_WRITE,
+    pycurl.POLL_INOUT: selectors.EVENT_READ | selectors.EVENT_WRITE,
+}
+
+
+class Transfer:
+    """An easy handle, and what has come of its current request."""
+
+    def __init__(self) -> None:
+        self.lines: list[bytes] = []  # of the head
+        self.chunks: list[bytes] = []
+        self.outcome: tuple[int, str] | None = None  # libcurl's code and message, once it has ended
+        self.waiter: asyncio.Future[None] | None = None
+        self.paused = False
+        self.sent = False
+        self.route: object = None  # what the handle is set up for
+        self.headers: dict[str, str] | None = None
+        self.easy = pycurl.Curl()
+        self.easy.setopt(pycurl.HEADERFUNCTION, self.lines.append)
+        self.easy.setopt(pycurl.WRITEFUNCTION, self.chunks.append)
+        self.easy.setopt(pycurl.PREREQFUNCTION, self._before_request)
+
+    def _before_request(self, *addresses: object) -> Any:
+        self.lines.clear()  # a proxy's answer to CONNECT
+        # When a reused connection closes with no reply, libcurl would repeat the request behind the policy's back.
+        repeated, self.sent = self.sent, True
+        return pycurl.PREREQFUNC_ABORT if repeated else pycurl.PREREQFUNC_OK
+
+
+class Multi:
+    """Runs transfers over shared connections, and wakes each one's ``waiter`` when it has news."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._running: dict[pycurl.Curl, Transfer] = {}
+        self._peak = 0
+        self._soon: asyncio.Handle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._due = 0.0
+        self._watched: set[int] = set()
+        self._selector = selectors.DefaultSelector()
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
+        if sys.platform == "win32":  # select() takes 512 sockets, and a new connection may try two at once
+            self._multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, 250)
+        self._thread: ThreadWatcher | None = None
+        try:
+            self.loop.add_reader(self._selector, self._drive)  # type: ignore[arg-type, unused-ignore]
+        except (NotImplementedError, ValueError, OSError):  # on Windows, neither the loop nor the selector can
+            self._thread = ThreadWatcher(self._selector, self._drive)
+
+    def run(self, transfer: Transfer) -> None:
+        """Start a transfer, or resume a paused one."""
+        if transfer.easy in self._running:
+            transfer.paused = False
+            transfer.easy.pause(pycurl.PAUSE_CONT)
+        else:
+            self._running[transfer.easy] = transfer
+            self._multi.add_handle(transfer.easy)
+            if len(self._running) > self._peak:
+                self._peak = len(self._running)
+                self._multi.setopt(pycurl.M_MAXCONNECTS, self._peak + _SPARE_CONNECTIONS)
+        if self._soon is None:
+            self._soon = self.loop.call_soon(self._drive)
+
+    def discard(self, transfer: Transfer) -> None:
+        """Close a transfer's handle, and its connection if it has not ended."""
+        if self._running.pop(transfer.easy, None) is not None:
+            transfer.outcome = (pycurl.E_RECV_ERROR, "it was closed")
+            self._multi.remove_handle(transfer.easy)
+            if transfer.waiter is not None and not transfer.waiter.done():
+                transfer.waiter.set_result(None)
+            if self._soon is None:  # another may have been waiting for a connection
+                self._soon = self.loop.call_soon(self._drive)
+        transfer.chunks.clear()
+        transfer.easy.close()
+
+    def _watch(self, what: int, socket: int, *unused: object) -> None:
+        if socket in self._watched:
+            self._watched.remove(socket)
+            self._selector.unregister(socket)
+        if what in _EVENTS:
+            self._selector.register(socket, _EVENTS[what])
+            self._watched.add(socket)
+        if self._thread is not None:
+            self._thread.refresh()
+
+    def _drive(self) -> None:
+        multi, running = self._multi, self._running
+        if self._soon is not None:
+            self._soon.cancel()
+            self._soon = None
+        for _ in range(_ROUNDS):
+            if is_due := multi.timeout() == 0:
+                multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
+            ready = self._selector.select(0) if self._watched else []
+            if not ready and not is_due:
+                break
+            for key, _ in ready:
+                multi.socket_action(key.fd, 0)
+            for transfer in running.values():
+                if len(transfer.chunks) >= _MAX_CHUNKS and not transfer.paused:
+                    self._pause(transfer)
+
+        _, succeeded, failed = multi.info_read(len(running) + 1)
+        for easy in succeeded:
+            running[easy].outcome = DONE
+        for easy, code, message in failed:
+            running[easy].outcome = (code, message)
+        for transfer in list(running.values()):
+            if transfer.outcome is not None:
+                del running[transfer.easy]
+                multi.remove_handle(transfer.easy)
+            elif not (transfer.chunks or (transfer.lines and transfer.lines[-1] in _END_OF_HEAD)):
+                continue
+            if transfer.waiter is not None and not transfer.waiter.done():
+                transfer.waiter.set_result(None)
+
+        if (milliseconds := multi.timeout()) >= 0:
+            due = self.loop.time() + milliseconds / 1000
+            if self._timer is None or due < self._due:
+                if self._timer is not None:
+                    self._timer.cancel()
+                self._timer, self._due = self.loop.call_at(due, self._on_timer), due
+
+    def _pause(self, transfer: Transfer) -> None:
+        try:
+            transfer.easy.pause(pycurl.PAUSE_RECV)
+        except pycurl.error:  # it has just ended
+            return
+        transfer.paused = True
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._drive()
+
+    async def aclose(self) -> None:
+        """Close every connection."""
+        try:
+            for transfer in list(self._running.values()):
+                self.discard(transfer)
+        finally:
+            for handle in (self._soon, self._timer):
+                if handle is not None:
+                    handle.cancel()
+            self._multi.close()
+            if self._thread is None:
+                self.loop.remove_reader(self._selector)  # type: ignore[arg-type, unused-ignore]
+            self._selector.close()
+            if self._thread is not None:
+                await self._thread.aclose()

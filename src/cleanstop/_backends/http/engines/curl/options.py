@@ -1,0 +1,107 @@
+"""Set up libcurl's handles, with all that it would do by itself turned off."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import math
+import socket
+import time
+from dataclasses import dataclass
+from urllib.parse import quote_from_bytes
+
+import pycurl
+
+from ...environment import Authorities
+from ..base import Request, network_error, proxy_of
+
+_ADDRESS_LIFETIME = 60
+
+
+@dataclass(slots=True)
+class Route:
+    """The options that lead to one origin, good until the addresses in them expire."""
+
+    options: dict[int, object]
+    expires: float
+
+
+def check_usable(authorities: Authorities) -> None:
+    """Raise ``ImportError`` for a pycurl that something else installed, and that cannot do the work."""
+    version = tuple(int(part) for part in pycurl.version.split()[0].partition("/")[2].split(".")[:2])
+    if version < (7, 49) or not hasattr(pycurl, "PREREQFUNCTION") or not pycurl.version_info()[4] & pycurl.VERSION_SSL:
+        raise ImportError(
+            "the fast engine needs pycurl 7.49 or later, with TLS. Install it with: pip install -U 'cleanstop[fast]'"
+        )
+    if authorities.folder is not None:
+        try:
+            with pycurl.Curl() as easy:
+                easy.setopt(pycurl.CAPATH, b".")
+        except pycurl.error:
+            raise ImportError('this build of libcurl cannot use SSL_CERT_DIR. Use engine="httpx".') from None
+
+
+async def find_route(request: Request, authorities: Authorities, expired: Route | None) -> Route:
+    _, host, port = request.url.origin
+    options: dict[int, object] = {
+        pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
+        pycurl.NOSIGNAL: 1,
+        pycurl.PATH_AS_IS: 1,
+        pycurl.BUFFERSIZE: 256 << 10,
+        pycurl.PROXY: "",  # else libcurl would read the environment, by rules of its own
+        pycurl.NOPROXY: "",
+        pycurl.SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,  # Windows would ask the authority, as no other engine does
+        pycurl.CAINFO: authorities.file,
+        pycurl.CAPATH: authorities.folder,
+    }
+    if request.proxy is not None:
+        scheme, host, port, login = proxy_of(request)
+        scheme = "socks5h" if scheme == "socks5" else scheme  # the proxy looks names up
+        userinfo = "" if login is None else ":".join(quote_from_bytes(part, "") for part in login) + "@"
+        options[pycurl.PROXY] = f"{scheme}://{userinfo}{_bracketed(host)}:{port}"
+        if scheme == "https":
+            options |= {pycurl.PROXY_CAINFO: authorities.file, pycurl.PROXY_CAPATH: authorities.folder}
+    if _is_address(host):
+        return Route(options, math.inf)
+    try:
+        # The look-up holds nothing of ours, so a cancellation need not wait for it. libcurl would wait for its own.
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise network_error(request, socket.gaierror(socket.EAI_NONAME, "not a name"), "no reply") from None
+    except OSError as error:
+        if expired is None:
+            raise network_error(request, error, "no reply") from None
+        options = expired.options  # its connections may well be alive
+    else:
+        addresses = ",".join(_bracketed(str(address[0])) for *_, address in found)
+        options[pycurl.RESOLVE] = [f"{host}:{port}:{addresses}"]
+    return Route(options, time.monotonic() + _ADDRESS_LIFETIME)
+
+
+def set_route(easy: pycurl.Curl, route: Route) -> None:
+    for option, value in route.options.items():
+        try:
+            easy.setopt(option, value)
+        except pycurl.error:
+            if value is not None:  # else this build lacks the option that we wanted off
+                raise
+
+
+def header_lines(headers: dict[str, str]) -> list[bytes]:
+    # To libcurl, "name:" removes a header of its own, and "name;" is one with no value.
+    lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
+    if "expect" not in headers:
+        lines.append("expect:")
+    return [line.encode(errors="surrogateescape") for line in lines]
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
