@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from .._core.errors import SourceError
 from .._core.tasks import IteratorScope
 from .._formats.chunks import Chunks
 from .base import Body, Version
@@ -17,12 +18,17 @@ class StreamBackend:
     def __init__(self, label: str, factory: Callable[[int], Any], *, resumable: bool) -> None:
         self.label = label
         self._factory = factory
+        self._last: object = None
         # The user's word is the only proof there is.
         self._version = Version(tag="stream", proof="stream") if resumable else Version(resumable=False)
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         made = self._factory(start)
-        body = IteratorBody(await made if inspect.isawaitable(made) else made, f"the factory of {self.label}")
+        made = await made if inspect.isawaitable(made) else made
+        if made is self._last and inspect.isasyncgen(made):  # it has been closed, and would pass for an empty file
+            raise SourceError(f"{self.label} broke off and cannot be read again: its factory gave the same generator.")
+        self._last = made
+        body = IteratorBody(made, f"the factory of {self.label}")
         body.version, body.start = self._version, start
         return body
 

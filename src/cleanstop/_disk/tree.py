@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import stat
 import sys
@@ -56,3 +57,27 @@ def sync_tree(top: str) -> None:
                 system.sync(fd)
             finally:
                 os.close(fd)
+
+
+def same_content(first: str, second: str) -> bool:
+    """Do two folders hold the same names, with the same bytes or link targets?"""
+    entries = {os.path.relpath(path, first): info for path, info in walk(first)}
+    for path, info in walk(second):
+        name = os.path.relpath(path, second)
+        twin, twin_path = entries.pop(name, None), os.path.join(first, name)
+        if twin is None or stat.S_IFMT(twin.st_mode) != stat.S_IFMT(info.st_mode):
+            return False
+        if stat.S_ISLNK(info.st_mode) and os.readlink(path) != os.readlink(twin_path):
+            return False
+        if stat.S_ISREG(info.st_mode) and not _same_bytes(path, twin_path):
+            return False
+    return not entries
+
+
+def _same_bytes(first: str, second: str) -> bool:
+    with retry_if_locked(io.FileIO, first) as one, retry_if_locked(io.FileIO, second) as other:
+        while (chunk := one.read(1 << 20)) == other.read(1 << 20):
+            check_cancelled()
+            if not chunk:
+                return True
+    return False

@@ -7,9 +7,10 @@ import math
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from inspect import isawaitable
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import anyio
 
@@ -22,7 +23,14 @@ from .callables import name_of
 from .schedule import RetryEvent, Schedule
 from .settings import Settings
 
+S = TypeVar("S", bound=Schedule)
+T = TypeVar("T")
 
+
+@overload
+def begin(settings: Settings, subject: object) -> Schedule: ...
+@overload
+def begin(settings: Settings, subject: object, kind: type[S]) -> S: ...
 def begin(settings: Settings, subject: object, kind: type[Schedule] = Schedule) -> Schedule:
     """The schedule of an async call that starts now."""
     if settings.budget is not None:
@@ -49,15 +57,22 @@ def runner(settings: Settings) -> Callable[[Schedule, Callable[..., Any], Any, A
     return _attempts if settings.timeout == math.inf else _in_time
 
 
-async def _in_time(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    limit = TimeLimit(schedule.deadline)
+def _in_time(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Awaitable[Any]:
+    return within(schedule.deadline, partial(_attempts, schedule, fn, args, kwargs), schedule.timed_out)
+
+
+async def within(
+    deadline: float, work: Callable[[], Awaitable[T]], timed_out: Callable[[BaseException], Exception]
+) -> T:
+    """Await ``work()``. At ``deadline``, cancel it and raise what ``timed_out`` makes of the cancellation."""
+    limit = TimeLimit(deadline)
     try:
-        result = await _attempts(schedule, fn, args, kwargs)
+        result = await work()
     except BaseException as error:
         if not limit.close(error):
             raise
         await limit.wait_for_children()
-        raise schedule.timed_out() from error
+        raise timed_out(error) from error
     limit.close(None)
     return result
 

@@ -149,9 +149,10 @@ class Schedule:
         self.started -= wait
         return 0.0
 
-    def timed_out(self) -> TimeoutError:
+    def timed_out(self, cancellation: BaseException | None = None) -> TimeoutError:
         last = f" (last error: {self.last})" if self.last else ""
         error = self.timeout_error(f"{self.name} did not finish within timeout={self.settings.timeout:g} s{last}")
+        error.__cause__ = cancellation
         self.give_up(error, "out of time")
         return error
 

@@ -10,11 +10,13 @@ import anyio
 from .._backends.base import Backend, TransientError
 from .._backends.registry import BackendRegistry
 from .._backends.stream import StreamBackend
-from .._core.cancel import now
+from .._core.cancel import native_task, now
 from .._core.tasks import call_hook
+from .._disk.workers import DiskWorkers
 from .._guards.limiter import RateLimiter
 from .._retry.backoff import RETRY_AFTER_LIMIT
 from .._retry.schedule import skipped_waits
+from .._retry.settings import Settings
 from .hook_errors import failing_on_stray_cancellation
 from .options import Options
 from .progress import ProgressTotals
@@ -23,11 +25,15 @@ from .source import Source
 
 
 class Context:
-    """``abort`` ends the run with an error that is no file's fault."""
+    """One run's connections, limits and listeners. ``abort`` ends the run with an error that is no file's fault."""
 
-    def __init__(self, options: Options, abort: Callable[[Exception], None]) -> None:
-        self.options = options
-        self.settings = options.retry_settings()
+    def __init__(self, options: Options, abort: Callable[[Exception], None], settings: Settings | None = None) -> None:
+        self.settings = settings or options.retry_settings()
+        self.segments, self.min_rate = options.segments, int(options.min_rate or 0)
+        self.transform, self.keep_partial = options.transform, options.keep_partial
+        task = native_task()
+        self.now: Callable[[], float] = anyio.current_time if task is None else task.get_loop().time
+        self.disk_workers = None if task is None else DiskWorkers()
         self.backends = BackendRegistry(options.client, options.engine, options.store_options)
         self.spare_connections = max(12, options.concurrency)  # what files under way leave, segments="auto" may take
         rate = int(options.max_rate or 0)
@@ -35,18 +41,19 @@ class Context:
         self.tally = ProgressTotals() if options.progress else None
         self.listening = options.progress or options.on_event is not None
         self.abort = abort
-        self._not_before: dict[str | None, float] = {}  # by host
+        self.busy_hosts: dict[str | None, float] = {}  # until when each has told us to wait
+        self._headers, self._on_event = options.headers, options.on_event
 
-    def store(self, source: Source, location: str, name: str) -> Backend:
+    def backend(self, source: Source, location: str, name: str) -> Backend:
         if source._stream is not None:
             return StreamBackend(source.url, source._stream[0], resumable=source._stream[1])
-        secrets = [headers for headers in (self.options.headers, source.headers) if headers]
+        secrets = list(filter(None, (self._headers, source.headers)))
         return self.backends.store(location, name, source.url, secrets)
 
     async def wait_for_host(self, host: str | None) -> None:
         """Wait while ``host`` has told any of our transfers to."""
         waited_for = None
-        while (until := self._not_before.get(host)) != waited_for and until is not None and until > now():
+        while (until := self.busy_hosts.get(host)) != waited_for and until is not None and until > now():
             await anyio.sleep_until(waited_for := until)
 
     def record_retry_after(self, host: str | None, error: TransientError) -> None:
@@ -54,7 +61,7 @@ class Context:
         if host is None or skipped_waits.get() is not None:
             return
         if error.status == 429 and 0 < error.retry_after <= RETRY_AFTER_LIMIT:
-            self._not_before[host] = max(self._not_before.get(host, -math.inf), now() + error.retry_after)
+            self.busy_hosts[host] = max(self.busy_hosts.get(host, -math.inf), now() + error.retry_after)
 
     def expect(self, files: int) -> None:
         if self.tally is not None:
@@ -63,10 +70,10 @@ class Context:
     async def emit(self, event: Event) -> None:
         if self.tally is not None:
             self.tally.add(event)
-        if self.options.on_event is not None:
+        if self._on_event is not None:
             try:
                 with failing_on_stray_cancellation(whole_task=False):
-                    await call_hook(self.options.on_event, event)
+                    await call_hook(self._on_event, event)
             except Exception as error:
                 self.abort(error)
                 await anyio.lowlevel.checkpoint()

@@ -36,12 +36,21 @@ def failing_on_stray_cancellation(*, whole_task: bool = True) -> Iterator[None]:
     try:
         yield
     except asyncio.CancelledError as error:
-        if anyio.current_effective_deadline() == -math.inf or (not whole_task and cancel_requests()):
+        if not whole_task and cancel_requests():
             raise
-        raise StrayCancellation(
-            f"{_origin(error)} raised {describe(error)}, though the run was not cancelled. Something else cancelled "
-            "a task or future that it awaited; if that one is shared, await it through asyncio.shield."
-        ) from error
+        raise as_failure(error) from error
+
+
+def as_failure(error: asyncio.CancelledError) -> StrayCancellation:
+    """The failure that a stray ``error`` stands for. One that a scope asked for is raised again."""
+    if anyio.current_effective_deadline() == -math.inf:
+        reraise(error)
+    failure = StrayCancellation(
+        f"{_origin(error)} raised {describe(error)}, though the run was not cancelled. Something else cancelled "
+        "a task or future that it awaited; if that one is shared, await it through asyncio.shield."
+    )
+    failure.__cause__ = error
+    return failure
 
 
 def _origin(error: BaseException) -> str:

@@ -79,11 +79,6 @@ class Report:
             "failed": [result.to_dict() for result in self.failed],
         }
 
-    def _add(self, result: Result) -> None:
-        getattr(self, result.status).append(result)
-        if result.status == "done":
-            self.bytes += result.size or 0
-
     def __repr__(self) -> str:
         counts = f"{len(self.done)} done ({format_size(self.bytes)}), {len(self.skipped)} skipped"
         return f"<Report: {counts}, {len(self.failed)} failed{', stopped early' if self._cut_short else ''}>"

@@ -6,27 +6,32 @@ publishing of ``all_or_nothing`` comes after that has been checked, and after th
 
 from __future__ import annotations
 
+import asyncio
 import gc
-import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
+from types import TracebackType
 from typing import Protocol, Self
 
 import anyio
 
-from .._core.cancel import causes
+from .._core.cancel import causes, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, describe
 from .._core.signals import logger, notify, observers
-from .._core.tasks import in_background, reraise, task_group
+from .._core.tasks import in_background, reraise
 from .._core.units import plural
+from .._guards.slots import Slots
 from .context import Context
-from .hook_errors import StrayCancellation, failing_on_stray_cancellation, raise_from_iterator
+from .hook_errors import StrayCancellation, as_failure, failing_on_stray_cancellation, raise_from_iterator
 from .options import Options
 from .planning.plan import Item
 from .progress import showing
 from .report import Event, IngestError, Report, Result
+from .workers import Workers
+
+_YIELD_EVERY = 32  # results that a consumer may take without a turn of the loop
 
 
 class Task(Protocol):
@@ -41,7 +46,7 @@ class Work(Protocol):
 
     async def begin(self, context: Context) -> None: ...
 
-    def items(self) -> AsyncGenerator[Item]: ...
+    def batches(self) -> AsyncGenerator[list[Item]]: ...
 
     def task(self, context: Context, item: Item) -> Task: ...
 
@@ -70,16 +75,18 @@ class Run:
         self._options = options
         self._context = Context(options, self._abort)
         self._paced = paced
-        self._slots = anyio.Semaphore(options.concurrency, fast_acquire=True)
+        self._slots = Slots(options.concurrency)
+        self._workers = Workers(self._slots, options.concurrency, self._transfer)
+        self._last: list[Item] = []  # an index or a marker, which vouches for the other files
         self._scope = anyio.CancelScope()
         self._results: deque[Result] = deque()
         self._unpublished: list[Result] = []
-        self._news = anyio.Event()
+        self._news: anyio.Event | None = None
+        self._taken = 0
         self._ended = False
-        self._planned = 0
         self._settled = 0  # those of the planned sources that have a result
-        self._all_listed = False
         self._error: list[Exception] = []
+        self._cleared: dict[int, TracebackType | None] = {}
 
     def __aiter__(self) -> Self:
         return self
@@ -100,8 +107,10 @@ class Run:
         return self.report
 
     async def _next(self) -> Result | None:
-        await anyio.lowlevel.checkpoint()
+        self._taken += 1
+        await (stop_if_cancelled() if self._taken % _YIELD_EVERY else anyio.lowlevel.checkpoint())
         while not self._results and not self._ended:
+            self._news = self._news or anyio.Event()
             await self._news.wait()
         if not self._results:
             return None
@@ -113,8 +122,9 @@ class Run:
             reraise(self._error.pop())
 
     def _wake(self) -> None:
-        self._news.set()
-        self._news = anyio.Event()
+        if self._news is not None:
+            self._news.set()
+            self._news = None
 
     def _abort(self, error: Exception) -> None:
         if not self._scope.cancel_called:
@@ -133,14 +143,15 @@ class Run:
         try:
             with self._scope, failing_on_stray_cancellation():
                 await self._work.begin(self._context)
-                for item in await self._spawn_all():  # an index or a marker vouches for the other files
+                await self._workers.run(self._batches())
+                await self._check_settled(self._workers.listed)
+                for count, item in enumerate(self._last, 1):
                     await self._slots.acquire()
                     if self.report.failed:
                         break
                     await self._check_present()
-                    self._planned += 1
-                    await self._one(item)
-                    await self._check_settled()
+                    await self._transfer(item)
+                    await self._check_settled(self._workers.listed + count)
                 if self._options.all_or_nothing and not self.report.failed:
                     await self._publish()
                 complete = True
@@ -160,30 +171,17 @@ class Run:
                     self._ended = True
                     self._wake()
 
-    async def _spawn_all(self) -> list[Item]:
-        """Transfer every item but those that must come last, which are returned."""
-        last: list[Item] = []
-        async with task_group() as group:
-            with failing_on_stray_cancellation():  # inside the group, which could take it for its own
-                async with aclosing(self._work.items()) as items:
-                    await self._slots.acquire()
-                    async for item in items:
-                        if item.source._last:
-                            last.append(item)
-                            continue
-                        self._planned += 1
-                        group.start_soon(self._one, item)
-                        await self._slots.acquire()
-                    self._slots.release()
-            self._all_listed = True
-        await self._check_settled()
-        return last
+    async def _batches(self) -> AsyncGenerator[list[Item]]:
+        async with aclosing(self._work.batches()) as batches:
+            async for batch in batches:
+                self._last += [item for item in batch if item.source._last]
+                yield [item for item in batch if not item.source._last]
 
-    async def _check_settled(self) -> None:
+    async def _check_settled(self, planned: int) -> None:
         await anyio.lowlevel.checkpoint()  # a real cancellation is no failure
-        if self._settled != self._planned or not self._all_listed:
+        if self._settled != planned or not self._workers.all_listed:
             raise IngestError(
-                f"The run ended early, with results for {self._settled:,} of {plural(self._planned, 'source')} begun: "
+                f"The run ended early, with results for {self._settled:,} of {plural(planned, 'source')} listed: "
                 "something else cancelled one of its tasks. Run it again.",
                 self.report,
             )
@@ -201,49 +199,50 @@ class Run:
         for result in self._unpublished:
             await self._tell(result)
 
-    async def _one(self, item: Item) -> None:
-        if item.error is not None:
-            return await self._record(item, Result(item.source, None, "failed", error=item.error))
-        task = self._work.task(self._context, item)
+    async def _transfer(self, item: Item) -> None:
+        """Holds a slot, which is released here or when the consumer takes the result."""
+        if self._scope.cancel_called:  # no await may have come since the last item
+            await anyio.lowlevel.checkpoint()
+        task = None if item.error is not None else self._work.task(self._context, item)
+        error = item.error
         try:
-            with failing_on_stray_cancellation():
+            if task is not None:
                 await task.run()
-        except StrayCancellation as error:
-            task.result = task.result or Result(item.source, None, "failed", error=error)
-        finally:
-            if task.result is not None:  # also when the cancellation came just after the commit
-                with failing_on_stray_cancellation():
-                    await self._record(item, task.result)
-            else:
+        except asyncio.CancelledError as cancellation:
+            error = as_failure(cancellation)
+        finally:  # also when the cancellation came just after the commit
+            result = None if task is None else task.result
+            if result is None and error is not None:
+                result = Result(item.source, None, "failed", error=error)
+            self._settled += result is not None
+            if result is None or not (item.reported or result.status == "failed"):
                 self._slots.release()
-
-    async def _record(self, item: Item, result: Result) -> None:
-        self._settled += 1
-        if not item.reported and result.status != "failed":
-            return self._slots.release()
-        if self._options.all_or_nothing and result.status == "done":
-            self._unpublished.append(result)
-            return self._slots.release()
-        self._count(result)
-        await self._tell(result)
+            elif self._options.all_or_nothing and result.status == "done":
+                self._unpublished.append(result)
+                self._slots.release()
+            else:
+                self._count(result)
+                await self._tell(result)
+        if result is not None and result.error is not None:  # it may have failed without a turn of the loop
+            await anyio.lowlevel.checkpoint()
 
     def _count(self, result: Result) -> None:
-        self.report._add(result)
+        getattr(self.report, result.status).append(result)
+        if result.status == "done":
+            self.report.bytes += result.size or 0
         if observers:
             notify("file", name=str(result.source), status=result.status, size=result.size)
         logger.debug("%s: %s", result.source, result.status)
 
     async def _tell(self, result: Result) -> None:
-        error = result.error
-        stops = error is not None and self._options.errors == "raise"
-        _free_buffers(error)
+        if (error := result.error) is not None:
+            _free_buffers(error, self._cleared)
         try:
             if self._context.listening:
                 await self._context.emit(Event(result.status, result.source, result.size or 0, result.size, result))
         finally:
-            if error is not None and stops:
-                text = _failure_text(result, error)
-                failure = IngestError(text, self.report)
+            if error is not None and self._options.errors == "raise":
+                failure = IngestError(_failure_text(result, error), self.report)
                 failure.__cause__ = error
                 self._abort(failure)
             elif self._paced:
@@ -259,15 +258,21 @@ def _failure_text(result: Result, error: Exception) -> str:
     return str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"
 
 
-def _free_buffers(error: Exception | None) -> None:
-    """The report keeps the error, but should not keep the locals of the frames that it has passed through."""
+def _free_buffers(error: Exception, cleared: dict[int, TracebackType | None]) -> None:
+    """The report keeps the error, but should not keep the locals of the frames that it has passed through.
+
+    An error that is raised for file after file grows its traceback each time; ``cleared`` has where each then began.
+    """
     for link in causes(error):
-        for frame, _ in traceback.walk_tb(link.__traceback__):
+        step, done = link.__traceback__, cleared.get(id(link))
+        cleared[id(link)] = step
+        while step is not None and step is not done:
             # Before Python 3.13, clearing a suspended frame closes its coroutine, which may be any task's.
             # The collector tracks a frame only once it has finished.
-            if gc.is_tracked(frame):
+            if gc.is_tracked(step.tb_frame):
                 with suppress(RuntimeError):
-                    frame.clear()
+                    step.tb_frame.clear()
+            step = step.tb_next
 
 
 @asynccontextmanager

@@ -16,48 +16,64 @@ from .._core.units import format_size
 
 
 class StallTimer:
-    """A block that raises ``TransientError`` unless each window brings ``min_rate`` bytes a second. 0 is no limit."""
+    """A block that raises ``TransientError`` unless each window brings ``min_rate`` bytes a second. 0 is no limit.
+
+    Each entry starts a new window. ``dripping`` looks across entries, at a server that sends a little each time.
+    """
+
+    __slots__ = ("_bytes", "_label", "_scope", "_since", "_slow_seconds", "min_rate", "paused_seconds")
 
     def __init__(self, label: str, min_rate: int) -> None:
+        self.min_rate = min_rate
+        self.paused_seconds = 0.0
         self._label = label
-        self._min_rate = min_rate
         self._bytes = 0
-        # With no limit, no scope at all: a user's generator may hold its own across this block's end.
-        self._scope = anyio.CancelScope(deadline=now() + sizes.STALL_WINDOW) if min_rate else None
-        self.watching = bool(min_rate)
+        self._slow_seconds = 0.0  # on the clock, since a window's worth of bytes last came together
+        self._scope: anyio.CancelScope | None = None
 
     def __enter__(self) -> Self:
-        if self._scope is not None:
-            self._scope.__enter__()
+        if self.min_rate:  # else no scope at all: a user's generator may hold its own across this block's end
+            self._since = now()
+            self._scope = anyio.CancelScope(deadline=self._since + sizes.STALL_WINDOW).__enter__()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._scope is None:
-            return
-        self._scope.__exit__(kind, error, traceback)
-        if self._scope.cancelled_caught:
-            got = f"only {format_size(self._bytes)}" if self._bytes else "nothing"
-            raise TransientError(
-                f"{self._label}: {got} moved in {sizes.STALL_WINDOW:g} s, less than min_rate"
-            ) from None
+        scope, self._scope = self._scope, None
+        if scope is not None:
+            self._slow_seconds += now() - self._since
+            scope.__exit__(kind, error, traceback)
+            if scope.cancelled_caught:
+                self._slow_seconds = math.inf
+                raise self.error() from None
+
+    @property
+    def dripping(self) -> bool:
+        return self._slow_seconds >= sizes.STALL_WINDOW
+
+    def error(self) -> TransientError:
+        got = f"only {format_size(self._bytes)}" if self._bytes else "nothing"
+        return TransientError(f"{self._label}: {got} moved in {sizes.STALL_WINDOW:g} s, less than min_rate")
 
     def count(self, size: int, moment: float) -> None:
         self._bytes += size
-        # Moving a deadline costs as much as a chunk does, so only when it has come noticeably closer.
-        if self._scope is not None and self._bytes >= self._min_rate * sizes.STALL_WINDOW:
-            self._bytes = 0
-            if self._scope.deadline < moment + sizes.STALL_WINDOW * 0.98:
+        if self._bytes >= self.min_rate * sizes.STALL_WINDOW:
+            self._bytes, self._slow_seconds, self._since = 0, 0.0, moment
+            # Moving a deadline costs as much as a chunk does, so only when it has come noticeably closer.
+            if self._scope is not None and self._scope.deadline < moment + sizes.STALL_WINDOW * 0.98:
                 self._scope.deadline = moment + sizes.STALL_WINDOW
 
     async def paused(self, wait: Awaitable[object]) -> None:
         """Await something of our own making, off the clock."""
-        if self._scope is None:
-            await wait
-            return
-        left, self._scope.deadline = self._scope.deadline - now(), math.inf
+        scope, start = self._scope, now()
+        if scope is not None:
+            deadline, scope.deadline = scope.deadline, math.inf
         try:
             await wait
         finally:
-            self._scope.deadline = now() + left
+            seconds = now() - start
+            self.paused_seconds += seconds
+            if scope is not None:
+                self._since += seconds
+                scope.deadline = deadline + seconds

@@ -6,6 +6,7 @@ import asyncio
 import os
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
@@ -15,17 +16,19 @@ from .._core.errors import CleanstopError, describe
 from .._core.threads.calls import run_in_thread, run_to_completion
 from .._temp.sweep import sweep
 from .._transfer.context import Context
+from .._transfer.destination.folder import Destination
+from .._transfer.download.file import FileDownload
 from .._transfer.hook_errors import failing_on_stray_cancellation
 from .._transfer.planning import names
 from .._transfer.report import Event, Result
 from .._transfer.source import Source
-from ._ray_quota import BookedTransfer, SharedFolder
+from ._ray_quota import booking
 
 _NEWS = 0.2  # seconds between a file's batches of events
 _LOOKS = 20  # a network filesystem may be slow to show a new name
 
 
-class Reply(NamedTuple):
+class Update(NamedTuple):
     """Without the source, which the driver has. A file that was stopped has ``ended`` with no ``result``."""
 
     events: list[tuple[Any, int, int | None]]
@@ -34,7 +37,7 @@ class Reply(NamedTuple):
 
 
 class _Job:
-    def __init__(self, transfer: BookedTransfer) -> None:
+    def __init__(self, transfer: FileDownload) -> None:
         self.transfer = transfer
         self.events: list[tuple[Any, int, int | None]] = []
         self.scope = anyio.CancelScope()
@@ -77,30 +80,30 @@ class Actor:
         else:
             return False
         options, settings = cloudpickle.loads(packed)
-        self._context = Context(replace(options, on_event=_note if listening else None), lambda error: None)
-        self._context.settings = settings
-        self._folder = SharedFolder(os.path.dirname(probe), options, ledger)
+        self._context = Context(replace(options, on_event=_note if listening else None), lambda error: None, settings)
+        self._options, hook = options, None if ledger is None else partial(booking, ledger)
+        self._folder = Destination(os.path.dirname(probe), options, around_commit=hook)
         await run_in_thread(self._folder.open)
         return True
 
-    async def start(self, ticket: int, source: Source, name: str) -> Reply:
+    async def start(self, ticket: int, source: Source, name: str) -> Update:
         if self._halted:  # calls may overtake each other
-            return Reply([], True)
-        shape = names.shape(name, self._context.options)
-        self._jobs[ticket] = _Job(BookedTransfer(self._context, self._folder, source, name, shape))
+            return Update([], True)
+        shape = names.shape(name, self._options)
+        self._jobs[ticket] = _Job(FileDownload(self._context, self._folder, source, name, shape))
         return await self.follow(ticket)
 
-    async def follow(self, ticket: int) -> Reply:
+    async def follow(self, ticket: int) -> Update:
         """Wait until the file has ended or there are events to tell."""
         job = self._jobs[ticket]
         while not (await asyncio.wait([job.task], timeout=_NEWS))[0] and not job.events:
             pass
         events, job.events = job.events, []
         if not job.task.done():
-            return Reply(events, False)
+            return Update(events, False)
         del self._jobs[ticket]
         job.task.result()
-        return Reply(events, True, None if (result := job.transfer.result) is None else _portable(result))
+        return Update(events, True, None if (result := job.transfer.result) is None else _portable(result))
 
     async def halt(self) -> None:
         """Stop every file, and wait until each has cleaned up."""
@@ -117,7 +120,7 @@ class Actor:
             await self._context.backends.aclose()
         finally:
             await run_to_completion(self._folder.close, complete=True)
-        return self._folder._made
+        return self._folder.folders.made
 
 
 def _portable(result: Result) -> dict[str, Any]:

@@ -32,7 +32,7 @@ with requiring("ray"):
     from ray import cloudpickle
     from ray.exceptions import RayError
 
-    from ._ray_actor import Reply
+    from ._ray_actor import Update
     from ._ray_cluster import nodes_at
     from ._ray_crew import WorkerPool
 
@@ -74,7 +74,7 @@ class _Spread(Ingestion):
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
-        path = self._destination.shown / names.shape(item.name, context.options).name
+        path = self._destination.shown / names.shape(item.name, self._options).name
         call = next(self._tickets), self._anchored(item.source), item.name
         return _Remote(context, self._crew, item.source, path, call)
 
@@ -87,7 +87,7 @@ class _Spread(Ingestion):
 
     async def end(self, *, complete: bool) -> None:
         try:
-            self._destination._made |= await self._crew.close(self._destination.root)
+            self._destination.folders.made |= await self._crew.close(self._destination.root)
         finally:
             await super().end(complete=complete)
 
@@ -136,7 +136,7 @@ class _Remote:
                         self._take(await actor.follow.remote(ticket))
             raise
 
-    def _take(self, reply: Reply) -> bool:
+    def _take(self, reply: Update) -> bool:
         if reply.result is not None:
             self.result = Result(self._source, self._path, **reply.result)
         return reply.ended

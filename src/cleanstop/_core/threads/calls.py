@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 import anyio
 
@@ -65,19 +65,29 @@ class Call(Generic[T]):
         return self._value
 
 
+class Workers(Protocol):
+    def submit(self, call: ThreadCall[Any]) -> None:
+        """Run ``call`` in a thread, then call its ``wake`` on the loop."""
+
+
 class ThreadCall(Call[T]):
     """``fn()``, started at once in a worker thread. Its owner must await ``result`` or ``stop``.
 
-    An ``urgent`` call never queues behind others, so it runs even if it is cancelled at once.
+    An ``urgent`` call never queues behind others, so it runs even if it is cancelled at once. So does one for
+    ``workers``, which run short calls in batches.
     """
 
     __slots__ = ("_ended", "_soon", "done")
 
-    def __init__(self, fn: Callable[[], T], *, urgent: bool = False) -> None:
+    def __init__(self, fn: Callable[[], T], *, urgent: bool = False, workers: Workers | None = None) -> None:
         super().__init__(fn)
         self._soon: Callable[[Callable[[], None]], object]
         self._ended: Any
         self.done = False
+        if workers is not None:
+            self._ended = asyncio.Event()
+            workers.submit(self)
+            return
         if (task := native_task()) is not None:
             self._ended, self._soon = asyncio.Event(), task.get_loop().call_soon_threadsafe
         else:
@@ -120,6 +130,11 @@ class ThreadCall(Call[T]):
                 raise interruption
             finally:
                 interruption = None
+
+    def wake(self) -> None:
+        """On the loop: ``fn`` has ended."""
+        self.done = True
+        self._ended.set()
 
     def announce(self) -> None:
         self.done = True

@@ -5,48 +5,65 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias, TypeVar
 
 from ..._core.errors import CleanstopError
-from ..._core.threads.stop import check_cancelled, cleaning_up
-from ..._disk import system
+from ..._core.threads.stop import check_cancelled
 from ..._disk.cleanup.partial_names import PARTIAL_NAME
-from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
+from ..._disk.counted_file import CountedFile
+from ..._disk.locks import retry_if_locked
 from ..._disk.space.floor import full_disk_as_space_error
 from ..._disk.space.quota import space_at
-from ..._disk.staging import StagedFolder
+from ..._disk.staging import Staged, StagedFile, StagedFolder
 from ..._disk.target import StrPath, Target, absolute, folder_target, local_path
+from ..._disk.tree import tree_size
 from ..options import Options
 from ..report import Result
 from . import links
+from .subfolders import Subfolders, remove_leftovers
+
+T = TypeVar("T")
+
+
+CommitHook: TypeAlias = Callable[[str, int, Staged], AbstractContextManager[object]]
+"""Entered around each commit, with the final path, the size in bytes, and what is being committed."""
+
+_TRIES_FOR_A_FOLDER = 5  # other runs may remove it while it is empty
 
 
 class Destination:
-    def __init__(self, path: StrPath, options: Options) -> None:
+    """With ``follows_links``, for a path that the caller named, also links that lead out of it are followed."""
+
+    def __init__(
+        self, path: StrPath, options: Options, *, follows_links: bool = False, around_commit: CommitHook | None = None
+    ) -> None:
         self.shown = Path(local_path(path, "dest"))
-        self.follows_links = False  # also those that lead out of it
         self.root = ""
         self.writers = 0  # at work now
         self.space = options.space()
-        self._options = options
+        self.if_exists, self.durable = options.if_exists, options.durable
+        self.folders = Subfolders(self.space, self._check_folder)
+        self._all_or_nothing = options.all_or_nothing
+        self._follows_links = follows_links
+        self._around_commit = around_commit
         self._staged = StagedFolder()  # for all_or_nothing
         self._final: Target | None = None
         self._partials: dict[str, dict[str, list[str]]] = {}
-        self._made: set[str] = set()
-        self._ready: set[str] = set()
         self._was_empty = False
+        self._writes_at_offsets: dict[str, bool] = {}
 
     def open(self) -> None:
         self.root = absolute(self.shown)
         self.space.join(space_at(self.root))
         if os.path.lexists(self.root) and not os.path.isdir(self.root):
             raise NotADirectoryError(errno.ENOTDIR, "The destination must be a folder, but is a file", str(self.shown))
-        if self._options.all_or_nothing:
-            self._final = replaceable_folder(self.root, self._options.if_exists)
+        if self._all_or_nothing:
+            remove_leftovers(os.path.dirname(os.path.realpath(self.root)))  # one may hold the old folder
+            self._final = _replaceable_folder(self.root, self.if_exists)
             self.root = self.stage(self._staged, self._final)
         self.make(self.root)
         with suppress(OSError), os.scandir(self.root) as entries:
@@ -56,40 +73,55 @@ class Destination:
         """Does not block."""
         return os.path.join(self.root, name.replace("/", os.sep))
 
-    def may_hold(self, name: str) -> bool:
+    def may_hold(self, path: str) -> bool:
         """False if a look at the disk can be spared. Does not block."""
-        return not self._was_empty and os.path.dirname(self.path(name)) not in self._made
+        return not self._was_empty and os.path.dirname(path) not in self.folders.made
 
-    def make(self, folder: str, *, again: bool = False) -> None:
-        """Create ``folder`` and its parents. ``again`` is for one that another run has removed as empty."""
-        if folder in self._ready and not again:
-            return
-        self.refuse_linked_folders(folder)
-        if not os.path.isdir(folder):
-            if folder == self._staged.path:  # a new one would be published without the files that were in it
-                raise self._removed("The temp folder")
-            if (parent := os.path.dirname(folder)) != folder:
-                self.make(parent, again=again)
+    def make(self, folder: str) -> None:
+        self.folders.make(folder, self.root)
+
+    def in_folder(self, folder: str, action: Callable[[], T]) -> T:
+        """Call ``action``, which creates something in ``folder``, once that exists."""
+        tries_left = _TRIES_FOR_A_FOLDER
+        while True:
             try:
-                with full_disk_as_space_error(folder):
-                    mkdir = partial(retry_if_locked, os.mkdir, folder)
-                    if len(folder) > len(self.root):
-                        self.space.create_folder(parent, folder, mkdir)
-                    else:  # the run must start, to report what does not fit
-                        mkdir()
-                self._made.add(folder)
-            except FileExistsError:
-                if not os.path.isdir(folder):
-                    raise NotADirectoryError(errno.ENOTDIR, "A file is where a folder should go", folder) from None
-        self._ready.add(folder)
+                if folder not in self.folders.ready:
+                    self.folders.make(folder, self.root)
+                return action()
+            except FileNotFoundError:
+                tries_left -= 1
+                if not tries_left:
+                    raise
+                self.folders.ready.discard(folder)
+
+    def writes_at_offsets(self, folder: str) -> bool:
+        """False on a filesystem that takes only sequential writes, as many bucket mounts do."""
+        if folder not in self._writes_at_offsets:
+            with StagedFile(durable=False) as probe:
+                self.in_folder(folder, partial(probe.create, folder))
+                try:
+                    probe.write_at(0, b"a")
+                    works = probe.read_at(0, 1) == b"a"  # such mounts fail this at once, and the next only after a wait
+                    if works:
+                        probe.write_at(2, b"c")
+                        probe.write_at(1, b"b")
+                except OSError:
+                    works = False
+            self._writes_at_offsets[folder] = works
+        return self._writes_at_offsets[folder]
+
+    def _check_folder(self, folder: str) -> None:
+        self.refuse_linked_folders(folder)
+        if folder == self._staged.path and not os.path.isdir(folder):
+            raise self._removed("The temp folder")  # a new one would be published without the files that were in it
 
     def refuse_linked_folders(self, folder: str) -> None:
-        if not self.follows_links:
+        if not self._follows_links:
             links.refuse_linked_folders(folder, self.root)
 
     def replaces_link(self, path: str) -> bool:
         """Is ``path`` a link that a commit must replace, and not write through?"""
-        return not self.follows_links and links.leads_outside(path, self.root)
+        return not self._follows_links and links.leads_outside(path, self.root)
 
     def check_present(self, results: Sequence[Result]) -> None:
         if self._final is not None and not os.path.isdir(self.root):
@@ -104,19 +136,29 @@ class Destination:
 
     def stage(self, staged: StagedFolder, target: Target) -> str:
         """Create the folder that will become ``target``."""
-        self.make(target.folder)
         with full_disk_as_space_error(target.path):
-            return staged.create(target.folder)
+            return self.in_folder(target.folder, partial(staged.create, target.folder))
+
+    def commit_file(self, file: CountedFile, target: Target, mtime_ns: int | None) -> None:
+        # The run syncs each folder once, unless a link led out of it.
+        elsewhere = target.old is not None and not target.path.startswith(self.root + os.sep)
+        overwrite = self.if_exists in ("update", "overwrite")
+        commit = partial(file.commit, target, overwrite=overwrite, mtime_ns=mtime_ns, sync_folder=elsewhere)
+        with self._around_commit(target.path, file.space.used, file) if self._around_commit else nullcontext():
+            self.in_folder(file.folder, commit)
 
     def commit_folder(self, staged: StagedFolder, target: Target, mtime_ns: int | None = None) -> None:
-        options = self._options
-        with full_disk_as_space_error(target.path):
-            overwrite: Literal[True, "empty"] = True if options.if_exists == "overwrite" else "empty"
+        assert staged.path is not None
+        hook = (
+            self._around_commit(target.path, tree_size(staged.path), staged) if self._around_commit else nullcontext()
+        )
+        with hook, full_disk_as_space_error(target.path):
+            overwrite: Literal[True, "empty"] = True if self.if_exists == "overwrite" else "empty"
             if links.is_link(target.path):  # one that is to be followed was resolved before
                 overwrite = True
                 if not os.path.isdir(target.path):
                     retry_if_locked(os.unlink, target.path)  # a folder cannot be renamed over it
-            staged.commit(target, overwrite=overwrite, durable=options.durable, mtime_ns=mtime_ns)
+            staged.commit(target, overwrite=overwrite, durable=self.durable, mtime_ns=mtime_ns)
 
     def publish(self) -> None:
         assert self._final is not None
@@ -138,19 +180,10 @@ class Destination:
         return self._partials[folder]
 
     def close(self, *, complete: bool) -> None:
-        """Remove the folders that the run made and left empty, and sync the rest, each once for all its files."""
         self._staged.discard(None if complete else asyncio.CancelledError())
         if self._final is not None and not self.published:
             self.space.release()
-        with cleaning_up(asyncio.CancelledError(), CLEANUP_GRACE):  # an empty folder is not worth a long wait
-            for folder in sorted(self._made, key=len, reverse=True):
-                if not (complete and folder == self.root):
-                    with suppress(OSError, asyncio.CancelledError):
-                        retry_if_locked(os.rmdir, folder)
-        if self._options.durable:
-            for folder in self._ready:
-                with suppress(FileNotFoundError):
-                    system.sync_folder(folder)
+        self.folders.close(keep=self.root if complete else None, durable=self.durable)
 
 
 def _is_there(path: str) -> bool:
@@ -160,7 +193,7 @@ def _is_there(path: str) -> bool:
     return os.path.lexists(path) or (os.path.isdir(folder) and name in retry_if_locked(os.listdir, folder))
 
 
-def replaceable_folder(path: str, if_exists: str) -> Target:
+def _replaceable_folder(path: str, if_exists: str) -> Target:
     """The target for a whole folder. One that holds anything is replaced only on the user's word."""
     target = folder_target(path)
     if target.old is not None and if_exists != "overwrite" and retry_if_locked(os.listdir, target.path):

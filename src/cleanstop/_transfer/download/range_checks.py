@@ -14,12 +14,11 @@ from ..source import Source
 class ServerCapabilities:
     """What one location has shown of itself. It outlasts fresh starts."""
 
-    def __init__(self) -> None:
-        self.may_split = True
-        self.ranges_work = True
-        self._proof: str | None = None
-        self._least = 0  # the size that the version with that proof has at least
-        self._closed_at: int | None = None
+    may_split = True
+    ranges_work = True
+    _proof: str | None = None
+    _least = 0  # the size that the version with that proof has at least
+    _closed_at: int | None = None
 
     def distrust_ranges(self) -> None:
         self.may_split = self.ranges_work = False
@@ -45,7 +44,7 @@ def can_prove(version: Version, source: Source) -> bool:
 def check_first(label: str, body: Body, source: Source) -> None:
     """Raise unless ``body`` can begin the file."""
     version = body.version
-    if body.start != 0 or not (can_prove(version, source) or body.end == version.size):
+    if body.start != 0 or not (body.end == version.size or can_prove(version, source)):
         raise RestartDownload(f"{label}: the server sent only a part of the file, and no way to get the rest")
     if body.web_page and not source.checksum:
         raise web_page_error(label)

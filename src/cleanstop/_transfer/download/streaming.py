@@ -1,4 +1,4 @@
-"""``stream``: a pipeline whose last channel the user reads."""
+"""``stream``: a download whose last stage is a channel that the user reads."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from ..options import Options
 from ..planning import names
 from ..progress import showing
 from ..report import Event, Result
-from ..retries import Rewind
 from ..source import Source
-from .fetch import Fetch
+from .job import Job
 from .sinks.channel import Channel
 from .sinks.pipeline import pipeline
+from .state import CannotRestart, DownloadState
 
 
 @asynccontextmanager
 async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
-    out, scope = Channel(), anyio.CancelScope()
+    out, scope, name = Channel(), anyio.CancelScope(), names.own_name(source)
 
     def abort(error: Exception) -> None:
         out.end(error)
@@ -35,7 +35,7 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
         try:
             with scope:
                 async with showing(context.tally):
-                    await out.fill(lambda: _deliver(context, source, out))
+                    await out.fill(lambda: _deliver(context, source, name, names.shape(name, options).codec, out))
         finally:
             out.end(SourceError(f"the stream of {source} was interrupted"))
             with anyio.CancelScope(shield=True):
@@ -49,28 +49,24 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
             abort(RuntimeError(f"the stream of {source} is closed: read it inside its `async with` block"))
 
 
-async def _deliver(context: Context, source: Source, out: Channel) -> None:
-    options, name = context.options, names.own_name(source)
-    fetch, delivered = Fetch(context, source, name), False
+async def _deliver(context: Context, source: Source, name: str, codec: str | None, out: Channel) -> None:
+    state = DownloadState(source, refetch=False)
+    job = Job(context, state, name)
     await context.emit(Event("started", source, 0, source.size))
     try:
         try:
-            async with pipeline(fetch) as stages:
-                read = stages.verified(stages.stage(stages.fetching).read)
-                await out.copy(stages.output(read, names.shape(name, options).codec, options.transform).read)
-                delivered = True
-        except Rewind:
+            async with pipeline(out, source, state.verify, codec, context.transform) as stages:
+                await job.run(stages)
+        except CannotRestart:
             raise SourceChanged(
                 f"{source} broke off and cannot be resumed: it has changed, or cannot be shown to be the same. Start "
                 "the stream again, or use download, which does so by itself."
             ) from None
-        if not delivered:
+        if not out.finished:
             raise SourceError(f"{source} ended early: something else cancelled one of its tasks. Start it again.")
     except Exception as error:
-        result = Result(source, None, "failed", attempts=fetch.schedule.attempt, error=error)
+        result = Result(source, None, "failed", attempts=job.schedule.attempt, error=error)
         await context.emit(Event("failed", source, 0, None, result))
         raise
-    size, checksum = fetch.resumer.received, stages.digest.checksum if stages.digest else None
-    await context.emit(
-        Event("done", source, size, size, Result(source, None, "done", size, checksum, fetch.schedule.attempt))
-    )
+    result = Result(source, None, "done", state.received, state.checksum, job.schedule.attempt)
+    await context.emit(Event("done", source, state.received, state.received, result))

@@ -14,24 +14,25 @@ from ..planning import names
 from ..planning.plan import Item, Plan, Sources
 from ..report import Result
 from ..run import Task
-from .transfer import Transfer
+from .file import FileDownload
 
 
 class Ingestion:
-    def __init__(self, sources: Sources, dest: StrPath, options: Options) -> None:
-        self._destination = Destination(dest, options)
+    def __init__(self, sources: Sources, dest: StrPath, options: Options, *, follows_links: bool = False) -> None:
+        self._options = options
+        self._destination = Destination(dest, options, follows_links=follows_links)
         self._plan = Plan(sources, options, self._destination)
 
     async def begin(self, context: Context) -> None:
         self._context = context
         await run_in_thread(self._destination.open)
 
-    def items(self) -> AsyncGenerator[Item]:
-        return self._plan.items(self._context)
+    def batches(self) -> AsyncGenerator[list[Item]]:
+        return self._plan.batches(self._context)
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
-        return Transfer(context, self._destination, item.source, item.name, names.shape(item.name, context.options))
+        return FileDownload(context, self._destination, item.source, item.name, names.shape(item.name, self._options))
 
     async def check_present(self, results: Sequence[Result]) -> None:
         await run_in_thread(self._destination.check_present, results)
@@ -51,19 +52,18 @@ class Download(Ingestion):
     """One source under a name that the caller chose, so it is neither expanded nor checked."""
 
     def __init__(self, item: Item, folder: StrPath, options: Options) -> None:
-        super().__init__((), folder, options)
+        super().__init__((), folder, options, follows_links=True)
         self._item = item
-        self._destination.follows_links = True  # the caller named this very path
 
-    async def items(self) -> AsyncGenerator[Item]:
+    async def batches(self) -> AsyncGenerator[list[Item]]:
         self._context.expect(1)
-        yield self._item
+        yield [self._item]
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
-        options = context.options
+        options = self._options
         if not (options.decompress or options.extract):
-            return Transfer(context, self._destination, item.source, item.name, Shape(item.name))
+            return FileDownload(context, self._destination, item.source, item.name, Shape(item.name))
         own = names.own_name(item.source)  # its suffix tells the codec, which the final name no longer does
         shape = names.shape(own, options)._replace(name=item.name, archive="any" if options.extract else None)
-        return Transfer(context, self._destination, item.source, own, shape)
+        return FileDownload(context, self._destination, item.source, own, shape)

@@ -21,7 +21,7 @@ from ..._disk.target import StrPath
 from ..context import Context
 from ..destination.folder import Destination
 from ..options import Options
-from ..retries import file_schedule, retried
+from ..retries import begin, retried
 from ..source import Source, plain_source
 from ..stall import StallTimer
 from . import braces, names
@@ -62,37 +62,30 @@ class Plan:
         self._expander = SourceExpander(options, lambda: os.fspath(destination.shown))
         self._share = Share(options)
 
-    async def items(self, context: Context) -> AsyncGenerator[Item]:
+    async def batches(self, context: Context) -> AsyncGenerator[list[Item]]:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
-        whole = isinstance(self._sources, Collection)
-        async with aclosing(
-            _one_by_one(await run_in_thread(self._whole, context) if whole else self._sources)
-        ) as sources:
-            async for given in sources:
-                if whole and isinstance(given, Item):
-                    yield given
-                    continue
-                source = given if whole else self._expander.resolve(given)
+        sources, resolved = self._sources, isinstance(self._sources, Collection)
+        if resolved:
+            first, sources = await run_in_thread(self._whole, context)
+            yield first
+        async with aclosing(_one_by_one(sources)) as remaining:
+            async for given in remaining:
+                source = given if resolved else self._expander.resolve(given)
                 if is_prefix(source):
-                    for item in await run_in_thread(
-                        self._checked, context, await self._expander.listed(source, context)
-                    ):
-                        yield item
+                    yield await run_in_thread(self._checked, context, await self._expander.listed(source, context))
                     continue
                 items = filter(self._share.takes, self._expander.items(source))
                 if _is_local(source) or braces.is_range(source):
                     while batch := await run_in_thread(list, islice(items, _BATCH)):
-                        for item in batch:
-                            yield item
+                        yield batch
                 else:
-                    for item in items:
-                        yield item
+                    yield list(items)
 
-    def _whole(self, context: Context) -> list[Item | Source]:
+    def _whole(self, context: Context) -> tuple[list[Item], list[Source]]:
         items, later = self._expander.up_front(self._sources)
         ours = self._checked(context, items)
         context.expect(self._share.among_next(sum(braces.count(each) for each in later if not is_prefix(each))))
-        return [*ours, *later]
+        return ours, later
 
     def _checked(self, context: Context, items: list[Item]) -> list[Item]:
         """This rank's share; or, if the run is bound to stop, only the item that will stop it."""
@@ -107,7 +100,7 @@ class Plan:
         destination = self._destination
 
         def exists(name: str) -> bool:
-            return destination.may_hold(name) and os.path.lexists(destination.path(name))
+            return destination.may_hold(path := destination.path(name)) and os.path.lexists(path)
 
         new = [
             item for item in items if item.size and item.name and not exists(names.shape(item.name, self._options).name)
@@ -236,7 +229,7 @@ class SourceExpander:
             ]
 
         try:
-            await retried(file_schedule(context.settings, listing.label), attempt)
+            await retried(begin(context.settings, listing.label), attempt)
         except (SourceError, ImportError) as error:
             return [Item(prefix, None, error)]
         nothing = SourceError(f"{prefix} holds no objects. Check the prefix.", 404)

@@ -16,12 +16,14 @@ from ..._core.urls import local_path
 from ..._formats import checksums
 from ..context import Context
 from ..destination import existing
-from ..report import PROGRESS_EVERY, Event, Result
-from ..retries import file_schedule, retried
+from ..meter import Meter
+from ..options import IfExists
+from ..report import Event, Result
+from ..retries import begin, retried
 from ..source import Source
 from ..stall import StallTimer
 
-_PIECE = 64 << 10  # for a watched outlet: small enough for min_rate to see a slow link move
+_PIECE = 64 << 10  # for a watched backend: small enough for min_rate to see a slow link move
 
 
 class Content:
@@ -65,20 +67,22 @@ class UploadJob:
         context: Context,
         source: Source,
         path: Path,
-        outlet: UploadBackend,
+        backend: UploadBackend,
         before_change: Callable[[], Awaitable[None]],
         *,
+        if_exists: IfExists,
         look: bool,
     ) -> None:
         self.result: Result | None = None
         self._context = context
         self._source = source
         self._path = path
-        self._outlet = outlet
+        self._backend = backend
         self._before_change = before_change
-        self._look = look and context.options.if_exists != "overwrite"
+        self._if_exists = if_exists
+        self._look = look and if_exists != "overwrite"
         self._content = Content(source)
-        self._schedule = file_schedule(context.settings, outlet.label)
+        self._schedule = begin(context.settings, backend.label)
         self._tried = False
 
     async def run(self) -> None:
@@ -89,14 +93,14 @@ class UploadJob:
         except Exception as error:
             self.result = Result(self._source, self._path, "failed", attempts=self._schedule.attempt, error=error)
         finally:
-            if self._outlet.stored:
+            if self._backend.stored:
                 self._end("done")
 
     async def _attempt(self) -> None:
-        context, content, outlet = self._context, self._content, self._outlet
+        context, content, backend = self._context, self._content, self._backend
         await content.measure()
         await context.emit(Event("started" if self._schedule.attempt == 1 else "retry", self._source, 0, content.size))
-        await context.wait_for_host(outlet.host)
+        await context.wait_for_host(backend.host)
         try:
             if self._look and await self._is_settled():
                 return
@@ -106,78 +110,71 @@ class UploadJob:
             content.forget()
             raise
         except TransientError as error:
-            context.record_retry_after(outlet.host, error)
+            context.record_retry_after(backend.host, error)
             raise
 
     async def _put(self) -> None:
-        how, tried_before = self._context.options.if_exists, self._tried
+        how, tried_before = self._if_exists, self._tried
         self._tried = True
         try:
-            with self._pace() as pace:
-                payload = _Metered(self._context, self._source, self._content, pace)
-                return await self._outlet.put(payload, overwrite=how in ("update", "overwrite"))
+            with self._stall_timer() as timer:
+                payload = _MeteredPayload(self._content, Meter(self._context, self._source), timer)
+                return await self._backend.put(payload, overwrite=how in ("update", "overwrite"))
         except AlreadyExists:
             pass
         if tried_before and await self._is_settled():  # it may be our own, from a put whose reply was lost
             return None
         if how == "skip":
             return self._end("skipped")
-        error = existing.in_the_way(self._outlet.label)
+        error = existing.in_the_way(self._backend.label)
         if tried_before:
             add_note(error, "it may be this file, from an attempt whose reply was lost; it cannot be read to tell")
         raise error
 
     async def _is_settled(self) -> bool:
-        with self._pace() as pace:
-            there, checksum = await self._outlet.look(self._content.size, lambda size: pace.count(size, now()))
-        how, same = self._context.options.if_exists, checksum == self._content.checksum
+        with self._stall_timer() as timer:
+            there, checksum = await self._backend.look(self._content.size, lambda size: timer.count(size, now()))
+        how, same = self._if_exists, checksum == self._content.checksum
         if same and self._tried:
             self._end("done")  # only the reply was lost
         elif there and how == "error":
-            raise existing.in_the_way(self._outlet.label)
+            raise existing.in_the_way(self._backend.label)
         elif same or (there and how == "skip"):
             self._end("skipped")
         return self.result is not None
 
-    def _pace(self) -> StallTimer:
-        return StallTimer(self._outlet.label, int(self._context.options.min_rate or 0) if self._outlet.watchable else 0)
+    def _stall_timer(self) -> StallTimer:
+        return StallTimer(self._backend.label, self._context.min_rate if self._backend.watchable else 0)
 
     def _end(self, status: Literal["done", "skipped"]) -> None:
         attempts = self._schedule.attempt if status == "done" else 0
         self.result = Result(self._source, self._path, status, self._content.size, self._content.checksum, attempts)
 
 
-class _Metered:
-    """The ``Payload``: its bytes count towards ``max_rate``, ``min_rate`` and progress."""
+class _MeteredPayload:
+    """The file to send. Its bytes count towards ``max_rate``, ``min_rate`` and progress."""
 
-    def __init__(self, context: Context, source: Source, content: Content, pace: StallTimer) -> None:
+    def __init__(self, content: Content, meter: Meter, timer: StallTimer) -> None:
         self.size, self.checksum = content.size, content.checksum
-        self.context, self.source, self.content, self.pace = context, source, content, pace
+        self._content, self._meter, self._timer = content, meter, timer
 
     async def open(self) -> Body:
-        return _MeteredBody(self, await self.content.open())
+        return _MeteredBody(await self._content.open(), self._meter, self._timer)
 
 
 class _MeteredBody(Body):
-    def __init__(self, payload: _Metered, body: Body) -> None:
-        self._payload = payload
-        self._body = body
+    def __init__(self, body: Body, meter: Meter, timer: StallTimer) -> None:
+        self._body, self._meter, self._timer = body, meter, timer
         self._left = memoryview(b"")
         self._sent = 0
-        self._reported = now()
 
     async def read(self) -> bytes:
-        context, pace = self._payload.context, self._payload.pace
         self._left = self._left or memoryview(await self._body.read())
-        most = _PIECE if pace.watching else len(self._left)
+        most = _PIECE if self._timer.min_rate else len(self._left)
         chunk, self._left = bytes(self._left[:most]), self._left[most:]
         self._sent += len(chunk)
-        pace.count(len(chunk), moment := now())
-        if context.limiter is not None:
-            await pace.paused(context.limiter.acquire(len(chunk)))
-        if moment - self._reported >= PROGRESS_EVERY:
-            self._reported = moment
-            await pace.paused(context.emit(Event("progress", self._payload.source, self._sent, self._payload.size)))
+        self._timer.count(len(chunk), now())
+        await self._meter.moved(len(chunk), self._sent, self._body.version.size, self._timer)
         return chunk
 
     async def aclose(self) -> None:

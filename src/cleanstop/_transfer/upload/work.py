@@ -23,7 +23,7 @@ from ...fs import sync as fs
 from ..context import Context
 from ..destination import existing
 from ..destination.folder import Destination
-from ..download.transfer import Transfer
+from ..download.file import FileDownload
 from ..options import Options
 from ..planning.plan import Item, SourceExpander
 from ..report import Result
@@ -71,8 +71,8 @@ class Upload:
         if self._options.errors == "raise" and (doomed := next((item for item in self._items if item.error), None)):
             self._items = [doomed]
         if self._target.local:
-            self._destination = Destination(self._target.folder, self._options)
-            self._destination.follows_links = self._target.name is not None  # the caller named this very path
+            named = self._target.name is not None
+            self._destination = Destination(self._target.folder, self._options, follows_links=named)
             self._destination.open()
 
     def _files(self) -> list[Item]:
@@ -88,11 +88,10 @@ class Upload:
             raise ValueError(f"marker must not have the name of the file, {self._marker!r}")
         return files
 
-    async def items(self) -> AsyncGenerator[Item]:
-        for item in self._items:
-            yield item
+    async def batches(self) -> AsyncGenerator[list[Item]]:
+        yield self._items
         if self._marker is not None:
-            yield Item(Source(self._marker)._replace(_last=True), self._marker, reported=False)
+            yield [Item(Source(self._marker)._replace(_last=True), self._marker, reported=False)]
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
@@ -107,12 +106,18 @@ class Upload:
         if self._destination is None:
             # Over HTTP a look is a download, and a lone file's URL is mostly signed for PUT only.
             look = self._is_folder or not self._target.http or self._options.if_exists != "update"
-            return UploadJob(context, source, Path(name), self._outlet(name), self._unmark, look=look)
+            return UploadJob(
+                context,
+                source,
+                Path(name),
+                self._outlet(name),
+                self._unmark,
+                if_exists=self._options.if_exists,
+                look=look,
+            )
         await (content := Content(source)).measure()
         known = source._replace(checksum=content.checksum, size=content.size)
-        transfer = Transfer(context, self._destination, known, name, Shape(name))
-        transfer.before_change = self._unmark
-        return transfer
+        return FileDownload(context, self._destination, known, name, Shape(name), self._unmark)
 
     async def _unmark(self) -> None:
         """An earlier marker must not vouch for a mix of two uploads. With ``if_exists="error"``, it stops this one."""

@@ -7,10 +7,9 @@ from typing import Self, TypeAlias
 
 import anyio
 
-from ...._backends.base import Version
 from ...._core.tasks import reraise
 from ...hook_errors import failing_on_stray_cancellation, raise_from_iterator
-from ...retries import Rewind
+from .base import Sink
 
 Read: TypeAlias = Callable[[], Awaitable[bytes]]
 """Gives the next bytes, or ``b""`` at the end."""
@@ -18,23 +17,18 @@ Read: TypeAlias = Callable[[], Awaitable[bytes]]
 _CAPACITY = 1 << 20
 
 
-class Channel:
-    """A ``Sink`` for one task, and an async iterator for another. A cancelled read loses nothing."""
+class Channel(Sink):
+    """A sink for one task, and an async iterator for another. A cancelled read loses nothing."""
 
-    in_order = True
+    can_restart = False
+    finished = False  # all of the source has been added, and was right
 
     def __init__(self) -> None:
         self.ended = False
         self.error: Exception | None = None  # raised after the bytes that came before it
         self._chunks: list[bytes] = []
         self._size = 0
-        self._was_read = False
         self._changed: anyio.Event | None = None
-
-    async def restart(self, version: Version) -> None:
-        if self._was_read:
-            raise Rewind
-        self._chunks, self._size = [], 0
 
     def add(self, offset: int, chunk: bytes) -> bool:
         self._chunks.append(chunk)
@@ -56,10 +50,8 @@ class Channel:
         else:
             self.end()
 
-    async def copy(self, read: Read) -> None:
-        while chunk := await read():
-            if self.add(0, chunk):
-                await self.make_room()
+    async def finish(self) -> None:
+        self.finished = True
 
     def end(self, error: Exception | None = None) -> None:
         if not self.ended:
@@ -67,7 +59,7 @@ class Channel:
             self._wake()
 
     async def ready(self) -> None:
-        """Wait until a read need not."""
+        """Wait for data or the end of the stream."""
         while not self._chunks and not self.ended:
             await self._wait()
 
@@ -77,7 +69,6 @@ class Channel:
         if not self._chunks and self.error is not None:
             reraise(self.error)
         data, self._chunks, self._size = b"".join(self._chunks), [], 0
-        self._was_read = True
         self._wake()
         return data
 

@@ -1,15 +1,18 @@
-"""Verify -> decode -> transform. Each stage is a task with a bounded channel behind it.
+"""Hash -> decode -> transform, in front of a last stage: a file, or the channel that ``stream`` hands out.
 
-Invariant: the last channel ends without an error only if the source's bytes, as far as anything is known
-about them, were right.
+Invariant: the last stage is finished only if the source's bytes, as far as anything is known about them, were right.
 """
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import anyio
+
+from ...._backends.base import Version
 from ...._backends.stream import IteratorBody
 from ...._core.contexts import asynccontextmanager
 from ...._core.errors import SourceError
@@ -18,8 +21,11 @@ from ...._core.threads.calls import run_in_thread
 from ...._core.threads.cores import on_spare_core
 from ...._formats.checksums import Digest
 from ...._formats.codecs import DecodeError, decoding
+from ...hook_errors import failing_on_stray_cancellation
 from ...options import Transform
-from ..fetch import Fetch
+from ...source import Source
+from ..state import CannotRestart
+from .base import Sink, Verify
 from .channel import Channel, Read
 
 if TYPE_CHECKING:
@@ -28,53 +34,132 @@ if TYPE_CHECKING:
 _HASH_ON_LOOP = 32 << 10  # quicker than a thread call
 
 
-class Pipeline:
-    def __init__(self, group: TaskGroup, fetch: Fetch) -> None:
-        self.digest: Digest | None = None  # set once all of the source has passed
+@asynccontextmanager
+async def pipeline(
+    last: Sink, source: Source, verify: Verify | None, codec: str | None, transform: Transform | None
+) -> AsyncIterator[Sink]:
+    """A sink that feeds ``last``, and closes it. The block is cut short if a stage fails or needs no more."""
+    try:
+        async with task_group() as group:
+            stages = _Pipeline(group, last, source, verify, codec, transform)
+            try:
+                with stages.feeding:
+                    yield stages
+                if stages.feeding.cancel_called:
+                    await stages.finish()
+            except Exception as error:
+                await stages.drain(error)
+                raise
+            finally:
+                group.cancel_scope.cancel()
+    finally:
+        await last.aclose(sys.exception())
+
+
+class _Pipeline(Sink):
+    """The stages run in a task, which a restart replaces."""
+
+    def __init__(
+        self,
+        group: TaskGroup,
+        last: Sink,
+        source: Source,
+        verify: Verify | None,
+        codec: str | None,
+        transform: Transform | None,
+    ) -> None:
+        self.feeding = anyio.CancelScope()
         self._group = group
-        self._fetch = fetch
-        self._provable = (fetch.source.checksum, fetch.source.size) != (None, None)
+        self._last = last
+        self._source = source
+        self._verify = verify
+        self._codec = codec
+        self._transform = transform
+        self._input = Channel()
+        self._running: tuple[anyio.CancelScope, anyio.Event] | None = None
+        self._has_bytes = False
+        self._error: Exception | None = None
 
-    def stage(self, work: Callable[[Channel], Awaitable[None]]) -> Channel:
-        channel = Channel()
-        self._group.start_soon(channel.fill, partial(work, channel))
-        return channel
+    async def restart(self, version: Version) -> None:
+        if self._has_bytes and not self._last.can_restart:
+            raise CannotRestart
+        if self._running is not None:
+            scope, ended = self._running
+            scope.cancel()
+            await ended.wait()
+        await self._last.restart(replace(version, size=None))
+        self._input, self._error = Channel(), None
+        self._running = anyio.CancelScope(), anyio.Event()
+        self._group.start_soon(self._run, *self._running)
 
-    async def fetching(self, channel: Channel) -> None:
-        self._fetch.into(channel)
-        await self._fetch.run()
+    def add(self, offset: int, chunk: bytes) -> bool:
+        self._has_bytes = True
+        return self._input.add(offset, chunk)
 
-    def verified(self, read: Read) -> Read:
-        digest = Digest(self._fetch.source.checksum)
+    async def make_room(self) -> None:
+        await self._input.make_room()
 
-        async def read_verified() -> bytes:
-            data = await read()
+    async def finish(self) -> None:
+        await self.drain(None)
+        if self._error is not None:
+            reraise(self._error)
+        await self._last.finish()
+
+    async def drain(self, error: Exception | None) -> None:
+        """End the input, and wait until the bytes that came before have passed."""
+        self._input.end(error)
+        if self._running is not None:
+            await self._running[1].wait()
+
+    async def _run(self, scope: anyio.CancelScope, ended: anyio.Event) -> None:
+        with scope:
+            try:
+                with failing_on_stray_cancellation():
+                    await self._input.ready()
+                    await self._pass_on(self._input.read if self._verify is None else self._hashing(self._verify))
+            except Exception as error:
+                self._error = error
+            if not (self._input.ended or scope.cancel_called):
+                self.feeding.cancel()
+        ended.set()
+
+    def _hashing(self, verify: Verify) -> Read:
+        digest = Digest(self._source.checksum)
+
+        async def read() -> bytes:
+            data = await self._input.read()
             if len(data) > _HASH_ON_LOOP:
                 await run_in_thread(on_spare_core, digest.update, data)
             elif data:
                 digest.update(data)
             else:
-                self._fetch.verify(digest)
-                self.digest = digest
+                verify(digest)
             return data
 
-        return read_verified
+        return read
 
-    def output(self, read: Read, codec: str | None, transform: Transform | None) -> Channel:
-        decoded = self.stage(partial(self._decode, read, codec))
-        return decoded if transform is None else self.stage(partial(self._transform, decoded, transform))
+    async def _pass_on(self, read: Read) -> None:
+        if self._transform is None:
+            return await self._decode(read, self._last)
+        decoded = Channel()  # with a task behind it, so that a transform may give up on a read and lose nothing
+        async with task_group() as group:
+            group.start_soon(decoded.fill, lambda: self._decode(read, decoded))
+            with failing_on_stray_cancellation():  # inside the group, which could take it for its own
+                await self._apply(self._transform, decoded)
+            group.cancel_scope.cancel()
+        return None
 
-    async def _decode(self, read: Read, codec: str | None, out: Channel) -> None:
+    async def _decode(self, read: Read, out: Sink) -> None:
         try:
-            await out.copy(read if codec is None else decoding(read, codec))
+            await _copy(read if self._codec is None else decoding(read, self._codec), out)
         except DecodeError as error:
-            await self._prove(read)  # damage on the way deserves another try; a bad file does not
-            raise SourceError(f"{self._fetch.source} cannot be decompressed: {error}.") from error
+            await self._read_to_verify(read)  # damage on the way deserves another try; a bad file does not
+            raise SourceError(f"{self._source} cannot be decompressed: {error}.") from error
 
-    async def _transform(self, given: Channel, transform: Transform, out: Channel) -> None:
+    async def _apply(self, transform: Transform, given: Channel) -> None:
         body = IteratorBody(transform(given), "transform")
         try:
-            await out.copy(body.read)
+            await _copy(body.read, self._last)
         except Exception:
             if given.error is None:  # else that is the cause, whatever the transform made of it
                 raise
@@ -82,17 +167,17 @@ class Pipeline:
             await body.aclose()
         if given.error is not None:
             reraise(given.error)
-        await self._prove(given.read)  # in case the transform stopped early
+        await self._read_to_verify(given.read)  # in case the transform stopped early
 
-    async def _prove(self, read: Read) -> None:
-        while self._provable and await read():
+    async def _read_to_verify(self, read: Read) -> None:
+        checkable = self._verify is not None and (self._source.checksum, self._source.size) != (None, None)
+        while checkable and await read():
             pass
 
 
-@asynccontextmanager
-async def pipeline(fetch: Fetch) -> AsyncIterator[Pipeline]:
-    async with task_group() as group:
-        try:
-            yield Pipeline(group, fetch)
-        finally:
-            group.cancel_scope.cancel()
+async def _copy(read: Read, sink: Sink) -> None:
+    offset = 0
+    while chunk := await read():
+        if sink.add(offset, chunk):
+            await sink.make_room()
+        offset += len(chunk)

@@ -1,0 +1,96 @@
+"""One source as a file or folder in the destination: look at what is there, choose the sink, run the job."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from ..._core.threads.calls import ThreadCall
+from ..._disk.target import Target
+from ..._formats.names import Shape
+from ..context import Context
+from ..destination import existing
+from ..destination.folder import Destination
+from ..report import Event, Result
+from ..source import Source
+from .job import Job
+from .sinks.commit import Commit
+from .sinks.file import FileSink
+from .sinks.partials import PartialSink
+from .sinks.pipeline import pipeline
+from .state import DownloadState
+
+
+class FileDownload:
+    """``before_change`` is awaited before the file is fetched, unless it is found to be there."""
+
+    result: Result | None = None
+
+    def __init__(
+        self,
+        context: Context,
+        destination: Destination,
+        source: Source,
+        name: str,
+        shape: Shape,
+        before_change: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self.source = source
+        self.path = destination.shown / shape.name
+        self._context = context
+        self._destination = destination
+        self._name = name
+        self._shape = shape
+        self._before_change = before_change
+
+    async def run(self) -> None:
+        """Sets ``result``, also if a cancellation comes just after the commit. Raises nothing but a cancellation."""
+        context, destination, source, shape = self._context, self._destination, self.source, self._shape
+        job = commit = None
+        try:
+            target, wanted = Target(destination.path(shape.name), None), None
+            if destination.may_hold(target.path):
+                look = partial(existing.look, destination, source, shape, context.transform is not None)
+                target, wanted, self.result = await ThreadCall(look, workers=context.disk_workers).result()
+                if self.result is not None:
+                    return
+            if context.listening:
+                await context.emit(Event("started", source, 0, source.size))
+            if self._before_change is not None:
+                await self._before_change()
+            one_try = source._stream is not None and context.settings.attempts == 1
+            state = DownloadState(source, wanted, refetch=not one_try)
+            job = Job(context, state, self._name)
+            commit = Commit(destination, target, str(self.path), shape.archive is not None, source)
+            await self._fill(job, state, commit)
+            if state.skipped:
+                self.result = Result(source, self.path, "skipped", state.size)
+        except Exception as error:
+            self.result = Result(source, self.path, "failed", attempts=job.schedule.attempt if job else 1, error=error)
+        finally:
+            if job is not None and commit is not None and commit.status is not None and self.result is None:
+                self.result = Result(source, self.path, "skipped")
+                if commit.status == "done":
+                    size = state.received if state.checksum else state.size
+                    self.result = Result(source, self.path, "done", size, state.checksum, job.schedule.attempt)
+
+    async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
+        context, codec = self._context, self._shape.codec
+        piped = codec is not None or context.transform is not None
+        if piped and not context.keep_partial:
+            async with pipeline(FileSink(commit, None), self.source, state.verify, codec, context.transform) as stages:
+                return await job.run(stages)
+            return None
+        # Only the source's own bytes can be resumed, so with keep_partial the stages run once they are all in.
+        kind = PartialSink if context.keep_partial else FileSink
+        sink = kind(commit, state.verify, commits=not piped, workers=context.disk_workers)
+        try:
+            if isinstance(sink, PartialSink) and (held := await sink.adopt()):
+                state.adopt(sink.version, held)
+            await job.run(sink)
+            if piped and not state.skipped:
+                async with pipeline(FileSink(commit, None), self.source, None, codec, context.transform) as stages:
+                    await sink.copy_to(stages)
+        finally:
+            await sink.aclose(sys.exception())

@@ -1,0 +1,138 @@
+"""Download one file into a sink, resuming with Range requests. The state decides each step; this carries it out."""
+
+from __future__ import annotations
+
+import math
+from contextlib import nullcontext
+from functools import partial
+
+import anyio
+
+from ..._backends.base import Backend, Body, TransientError
+from ..._core import sizes
+from ..._core.cancel import stop_if_cancelled
+from ..._core.tasks import reraise
+from ..._retry import loop
+from ..context import Context
+from ..meter import Meter
+from ..report import Event
+from ..retries import TransferSchedule
+from ..stall import StallTimer
+from .segments import Segments
+from .sinks.base import Sink
+from .spans import Span
+from .state import DownloadState, Step
+
+_YIELD_EVERY = 0.002  # a source whose bytes are always ready would hold the loop
+
+
+class Job:
+    """``name`` is what the source calls itself, for the sake of its suffix."""
+
+    _backend: Backend | None = None  # at the state's location
+    _timer: StallTimer
+
+    def __init__(self, context: Context, state: DownloadState, name: str) -> None:
+        self.schedule = loop.begin(context.settings, state.source, TransferSchedule)
+        self._context = context
+        self._state = state
+        self._name = name
+        self._meter = Meter(context, state.source) if context.listening or context.limiter else None
+
+    async def run(self, sink: Sink) -> None:
+        """Return once ``sink`` has finished, or the state has found the file not to be needed."""
+        state, step = self._state, Step.REQUEST
+        while step is not Step.SKIP:
+            if step is Step.FAIL:
+                assert state.error is not None
+                reraise(state.error)
+            try:
+                if step is Step.REQUEST:
+                    step = await self._request(sink)
+                elif step is Step.VERIFY:
+                    return await sink.finish()
+                else:
+                    await self._prepare_next_attempt(step)
+                    step = Step.REQUEST
+            except Exception as error:
+                step = state.on_failure(step, error)
+                if step is Step.REQUEST:  # with no wait, in which a cancellation would be noticed
+                    await stop_if_cancelled()
+
+    async def _prepare_next_attempt(self, step: Step) -> None:
+        state, schedule = self._state, self.schedule
+        if step is Step.START_AFRESH:
+            self._backend = None
+            schedule.start_afresh()
+            await stop_if_cancelled()
+        else:
+            assert state.error is not None
+            dripping = self._backend is not None and self._timer.dripping
+            if state.got_further(by=self._timer.min_rate * sizes.STALL_WINDOW if dripping else 1):
+                schedule.spent = 0
+            await schedule.wait_to_retry(state.error)
+        await self._context.emit(Event("retry", state.source, state.received, state.size))
+
+    async def _request(self, sink: Sink) -> Step:
+        context, state, settings = self._context, self._state, self.schedule.settings
+        if (backend := self._backend) is None:
+            self._backend = backend = context.backend(state.source, state.location, self._name)
+            self._timer = StallTimer(backend.label, context.min_rate if backend.host else 0)
+        if context.busy_hosts:
+            await context.wait_for_host(backend.host)
+        context.spare_connections -= 1
+        try:
+            if settings.timeout == settings.attempt_timeout == math.inf:
+                return await self._fetch(backend, sink)
+            return await self.schedule.in_time(partial(self._fetch, backend, sink))
+        finally:
+            context.spare_connections += 1
+
+    async def _fetch(self, backend: Backend, sink: Sink) -> Step:
+        """One request and its reply; for a large file, with the segments that join it."""
+        state, timer, body = self._state, self._timer, None
+        span, start, end = state.next_request(backend.label, backend.host is not None)
+        try:
+            with timer:
+                body = await backend.open(start, end, state.version)
+            step = state.on_reply(span, body)
+            if step is Step.SKIP:
+                await body.dismiss()
+                return step
+            if step is Step.RESTART:
+                await sink.restart(body.version)
+            if (body.version.size or 0) < 2 * sizes.LEAST_SEGMENT:
+                await self._receive(sink, span, body, timer)
+            else:
+                segments = Segments(self._context, state, backend, sink, partial(self._receive, sink))
+                await segments.run(span, body, timer)
+        except TransientError as error:
+            self._context.record_retry_after(backend.host, error)
+            raise
+        finally:
+            state.spans.release(span)
+            if body is not None:
+                await body.aclose()
+        if state.spans.gaps and timer.dripping:
+            raise timer.error()
+        return Step.REQUEST if state.spans.gaps else Step.VERIFY
+
+    async def _receive(self, sink: Sink, span: Span, body: Body, timer: StallTimer) -> None:
+        """Read a reply into the sink, until it ends or reaches the bytes of another."""
+        state, now = self._state, self._context.now
+        yielded = now()
+        with nullcontext() if body.arrived else timer:
+            while chunk := await body.read():
+                moment = now()
+                timer.count(len(chunk), moment)
+                new = state.on_chunk(span, body, chunk)
+                if new and sink.add(span.start - len(new), new):
+                    await timer.paused(sink.make_room())
+                if self._meter is not None:
+                    await self._meter.moved(len(new), state.received, state.size, timer)
+                if span.start == span.end != body.end:
+                    return
+                if moment - yielded > _YIELD_EVERY:
+                    await anyio.lowlevel.checkpoint()
+                    yielded = now()
+        state.on_end(span, body)

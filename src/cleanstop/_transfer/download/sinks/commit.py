@@ -1,0 +1,61 @@
+"""The last step of a download: give the temp file its name, or unpack it into a folder that gets the name. Blocks."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import Literal
+
+from ...._disk.counted_file import CountedFile
+from ...._disk.space.quota import Space
+from ...._disk.staging import StagedFolder
+from ...._disk.target import Target, folder_target
+from ...._disk.tree import same_content
+from ...destination import existing
+from ...destination.folder import Destination
+from ...source import Source
+
+
+@dataclass(slots=True)
+class Commit:
+    destination: Destination
+    target: Target
+    what: str  # the final name, as the user would write it
+    is_archive: bool
+    source: Source
+    status: Literal["done", "skipped"] | None = None  # set in the thread, since a cancellation may follow at once
+
+    def __call__(self, file: CountedFile, mtime_ns: int | None) -> None:
+        try:
+            if self.is_archive:
+                self._extract(file, mtime_ns)
+            else:
+                self.destination.commit_file(file, self.target, mtime_ns)
+        except FileExistsError:
+            if self.destination.if_exists != "skip":
+                raise
+            self.status = "skipped"  # another process was quicker
+        finally:
+            if file.committed:
+                self.status = "done"
+
+    def _extract(self, file: CountedFile, mtime_ns: int | None) -> None:
+        from ...._formats.archives.extract import unpack
+
+        destination, staged, space = self.destination, StagedFolder(), Space(self.destination.space)
+        target = self.target if destination.replaces_link(self.target.path) else folder_target(self.target.path)
+        try:
+            with staged, io.BufferedReader(io.FileIO(file.fd, closefd=False)) as archive:
+                archive.seek(0)
+                unpacked = destination.stage(staged, target)
+                unpack(archive, unpacked, space, str(self.source))
+                try:
+                    destination.commit_folder(staged, target, mtime_ns)
+                except FileExistsError:
+                    if destination.if_exists == "error" or not same_content(unpacked, target.path):
+                        raise existing.in_the_way(self.what) from None
+                    self.status = "skipped"  # another run has extracted it meanwhile
+        finally:
+            space.settle(destination.space if staged.committed else None)
+            if staged.committed:
+                self.status = "done"

@@ -1,0 +1,59 @@
+"""Work through batches of items in a few long-lived tasks, which is far cheaper than a task for each."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Generic, TypeVar
+
+import anyio
+
+from .._core.tasks import task_group
+from .._guards.slots import Slots
+from .hook_errors import failing_on_stray_cancellation
+
+T = TypeVar("T")
+
+
+class Workers(Generic[T]):
+    """Awaits ``handle(item)`` with one of ``slots`` taken, which it is then for ``handle`` to have released."""
+
+    def __init__(self, slots: Slots, most: int, handle: Callable[[T], Awaitable[None]]) -> None:
+        self.listed = 0
+        self.all_listed = False
+        self._slots = slots
+        self._handle = handle
+        self._spare = most  # workers that may still start
+        self._queue: deque[T] = deque()
+        self._drained = anyio.Event()
+
+    async def run(self, batches: AsyncGenerator[list[T]]) -> None:
+        """The next batch is asked for only when all before it have begun and a slot is free."""
+        async with task_group() as group:
+            with failing_on_stray_cancellation():  # inside the group, which could take it for its own
+                async with aclosing(batches):
+                    async for batch in batches:
+                        self.listed += len(batch)
+                        self._queue += batch
+                        self._drained = anyio.Event()
+                        for _ in range(min(len(batch), self._spare)):
+                            self._spare -= 1
+                            group.start_soon(self._work)
+                        await (self._drained.wait() if batch else anyio.lowlevel.checkpoint())
+                        await self._slots.acquire()
+                        self._slots.release()
+            self.all_listed = True
+
+    async def _work(self) -> None:
+        with failing_on_stray_cancellation():
+            while self._queue:
+                await self._slots.acquire()
+                if not self._queue:
+                    self._slots.release()
+                    break
+                item = self._queue.popleft()
+                if not self._queue:
+                    self._drained.set()
+                await self._handle(item)
+        self._spare += 1
