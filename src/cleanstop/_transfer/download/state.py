@@ -86,7 +86,7 @@ class DownloadState:
         if held is not None and not (self.received and can_prove(held, self.source)):
             self._forget()
         if held is None or self.version is None:
-            self.spans.claimed.append(span := Span(0, OPEN_END))
+            self.spans = Spans([], [span := Span(0, OPEN_END)])
             return span, 0, None
         # With nothing missing, the last byte is asked for again, to see that the source is still the same.
         span = self.spans.split(1) or Span(self.received, self.received)
@@ -103,7 +103,7 @@ class DownloadState:
             if held is not None:
                 self.server.distrust_ranges()
                 self._forget()
-                self.spans.claimed.append(span)
+                self.spans.claimed = [span]
             self._web_page = body.web_page
             check_first(self.label, body, self.source)
             self.version, step = body.version, Step.RESTART
