@@ -46,3 +46,24 @@ async def test_max_rate_holds_back_http_without_tripping_min_rate(get, server, s
     assert await get(max_rate=70_000, min_rate="1GiB") == DATA
     assert anyio.current_time() - began > 1.2
     assert get.result.attempts == 1
+
+
+@pytest.mark.parametrize(
+    "drip",
+    [Fault(rate=50), Fault(delay=0.03, cut_after=1), Fault(delay=0.03, range_limit=1)],
+    ids=["slow", "cut", "short"],
+)
+async def test_a_drip_below_min_rate_ends_though_each_attempt_gets_further(get, server, sizes, drip):
+    sizes(stall_window=0.2)
+    server.put("f.bin", DATA)
+    server.script("f.bin", Fault(cut_after=1))
+    server.always("f.bin", drip)
+    with pytest.raises(SourceError, match="no attempts left"):
+        await get(min_rate="10KiB", retry=QUICK.replace(attempts=3))
+
+
+async def test_stalls_after_good_progress_cost_no_attempts(get, server, sizes):
+    sizes(stall_window=0.3)
+    server.put("f.bin", DATA)
+    server.always("f.bin", Fault(stall_after=30_000))
+    assert await get(min_rate="10KiB", retry=QUICK.replace(attempts=2)) == DATA

@@ -1,3 +1,7 @@
+import errno
+import math
+import os
+import sys
 import threading
 
 import pytest
@@ -109,3 +113,35 @@ async def test_cancelled_at_random_instants_segments_leave_nothing(server, tmp_p
         await download(server.url("f"), tmp_path / "f", segments=3, retry=QUICK, durable=False, engine=engine)
 
     assert await cancel_at_random(fn, leaves_only_whole_files(tmp_path, server, {"f": content}), trials=80) > 10
+
+
+@pytest.mark.parametrize("segments", ["auto", 8])
+@pytest.mark.parametrize("accepted", [1, 2, 3])
+async def test_a_url_that_expires_midway_does_not_fail_a_healthy_download(get, server, sizes, segments, accepted):
+    def expired(request):
+        server.release()
+        return Fault(status=403)
+
+    sizes(least_segment=10_000)
+    server.put("f.bin", OLD)
+    server.script("f.bin", Fault(stall_after=1000), *[None] * (accepted - 1))
+    server.always("f.bin", expired)
+    assert sha256(await get(segments=segments, retry=QUICK.replace(attempts=1))) == sha256(OLD)
+
+
+async def test_a_segment_that_is_never_answered_does_not_hold_up_the_file(get, server):
+    server.put("f.bin", OLD)
+    server.script("f.bin", Fault(rate=20e6), Fault(delay=math.inf))
+    assert sha256(await get(segments=2, min_rate=None)) == sha256(OLD)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it writes without pwrite")
+async def test_a_filesystem_that_takes_only_sequential_writes_gets_one_connection(get, server, disk_faults):
+    def seeks(call):
+        fd, _, offset = call.args
+        return offset != os.fstat(fd).st_size
+
+    disk_faults.fail("write", lambda call: OSError(errno.ESPIPE, "Illegal seek"), when=seeks)
+    server.put("f.bin", OLD)
+    assert sha256(await get(segments=4)) == sha256(OLD)
+    assert ranges(server) == [None]

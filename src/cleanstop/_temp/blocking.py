@@ -15,12 +15,11 @@ from pathlib import Path
 from .._core import units
 from .._core.contexts import contextmanager
 from .._core.units import Size
-from .._disk.counted_file import CountedFile
 from .._disk.locks import retry_if_locked
 from .._disk.permissions import changed_mode, check_permissions, default_mode, set_initial
 from .._disk.space.floor import MinFree, full_disk_as_space_error
 from .._disk.space.quota import Space, space_at
-from .._disk.staging import StagedFolder
+from .._disk.staging import StagedFile, StagedFolder
 from .._disk.target import StrPath, absolute, file_target, folder_target
 from .handle import Handle
 from .modes import OpenMode, name_ending
@@ -49,7 +48,7 @@ def atomic_write(
     target = file_target(path, overwrite=overwrite)
     keeper = space_at(target.path)
     space = Space(keeper, limit=max_bytes, name="max_bytes", min_free=min_free)
-    draft = CountedFile(space, target.path, durable=durable, keeper=keeper)
+    draft = StagedFile(space, target.path, durable=durable, keeper=keeper)
     with Handle(draft, how) as handle:
         draft.create_for(target, private=permissions is not None)
         draft.initial = set_initial(draft.fd, target.old, permissions)
@@ -76,7 +75,7 @@ def temp_file(
     check_permissions(permissions)
     ending, folder = name_ending(prefix, suffix), temp_root(dir)
     space = Space(within, space_at(folder), limit=max_bytes, name="max_bytes", min_free=min_free)
-    draft = CountedFile(space, f"a temp file in {folder}", durable=False)
+    draft = StagedFile(space, f"a temp file in {folder}", durable=False)
     with NamedHandle(draft, how, folder, ending, permissions) as handle:
         handle.open(None if spool is None else units.size(spool, "spool"))
         yield handle
@@ -126,7 +125,7 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
             with full_disk_as_space_error(target.path):
                 mode = changed_mode(default_mode(str(folder)), info.st_mode)
         keeper = space_at(target.path)
-        with CountedFile(Space(keeper), target.path, durable=durable, keeper=keeper) as draft:
+        with StagedFile(Space(keeper), target.path, durable=durable, keeper=keeper) as draft:
             draft.grow(info.st_size)
             draft.adopt(str(temp))
             draft.commit(target, overwrite=overwrite, mode=mode)

@@ -1,4 +1,4 @@
-"""Ordinary blocking file objects on a ``CountedFile``.
+"""Ordinary blocking file objects on a ``StagedFile``.
 
 Invariant: after a write has failed or been interrupted, the file is never committed.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from .._core.errors import SpaceError, describe
-from .._disk.counted_file import CountedFile
+from .._disk.staging import StagedFile
 from .._disk.target import StrPath
 from .modes import OpenMode
 from .raw import RawFile, SpooledFile
@@ -35,7 +35,7 @@ class Handle:
 
     file: BinaryFile | TextFile
 
-    def __init__(self, draft: CountedFile, how: OpenMode) -> None:
+    def __init__(self, draft: StagedFile, how: OpenMode) -> None:
         self.draft = draft
         self.lock = threading.RLock()  # for calls that several tasks make at once
         self.held: HeldWrites | None = None

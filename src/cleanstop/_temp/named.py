@@ -13,10 +13,10 @@ from .._core.errors import describe
 from .._core.threads.stop import cleaning_up
 from .._disk import buffered, permissions, system
 from .._disk.cleanup.leftovers import warn
-from .._disk.counted_file import CountedFile
 from .._disk.locks import CLEANUP_GRACE, retry_if_locked
 from .._disk.space.floor import full_disk_as_space_error
 from .._disk.space.quota import Space, space_at
+from .._disk.staging import StagedFile
 from .._disk.target import StrPath, Target, file_target, local_path
 from .handle import Handle
 from .modes import OpenMode
@@ -26,7 +26,7 @@ _HOLD_BYTES = 8192  # as much as an ordinary file's buffer, since other code may
 
 
 class NamedHandle(Handle):
-    def __init__(self, draft: CountedFile, how: OpenMode, folder: str, ending: str, permissions: int | None) -> None:
+    def __init__(self, draft: StagedFile, how: OpenMode, folder: str, ending: str, permissions: int | None) -> None:
         super().__init__(draft, how)
         self.kept: Space | None = None  # where its bytes count while a manager keeps it
         self._folder, self._ending, self._permissions = folder, ending, permissions
@@ -196,7 +196,7 @@ class NamedHandle(Handle):
 
     def _copy_to(self, target: Target, overwrite: bool, mode: int | None) -> None:
         draft = self.draft
-        copy = CountedFile(draft.space.floor_only(), target.path, durable=draft.durable, keeper=draft.keeper)
+        copy = StagedFile(draft.space.floor_only(), target.path, durable=draft.durable, keeper=draft.keeper)
         try:
             with copy, retry_if_locked(open, self.path, "rb", buffering=0) as source:
                 copy.create_for(target, private=mode is not None)

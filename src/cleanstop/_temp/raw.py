@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.errors import SpaceError
-from .._disk.counted_file import CountedFile
 from .._disk.open_file import CHUNK
+from .._disk.staging import StagedFile
 
 OnFailure = Callable[[BaseException], None]
 
@@ -17,7 +17,7 @@ OnFailure = Callable[[BaseException], None]
 class RawFile(io.FileIO):
     """The draft's descriptor, which stays open after ``close`` so that the file can still be committed."""
 
-    def __init__(self, draft: CountedFile, mode: str, failed: OnFailure) -> None:
+    def __init__(self, draft: StagedFile, mode: str, failed: OnFailure) -> None:
         super().__init__(draft.fd, "r+", closefd=False)
         self._draft, self._mode, self._failed = draft, mode, failed
 
@@ -54,7 +54,7 @@ class SpooledFile(io.RawIOBase):
     name: str | None = None
 
     def __init__(
-        self, draft: CountedFile, mode: str, failed: OnFailure, limit: int, create: Callable[[], RawFile]
+        self, draft: StagedFile, mode: str, failed: OnFailure, limit: int, create: Callable[[], RawFile]
     ) -> None:
         self.mode, self.limit = mode, limit
         self._draft, self._failed, self._create = draft, failed, create

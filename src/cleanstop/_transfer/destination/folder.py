@@ -14,7 +14,6 @@ from typing import Literal, TypeAlias, TypeVar
 from ..._core.errors import CleanstopError
 from ..._core.threads.stop import check_cancelled
 from ..._disk.cleanup.partial_names import PARTIAL_NAME
-from ..._disk.counted_file import CountedFile
 from ..._disk.locks import retry_if_locked
 from ..._disk.space.floor import full_disk_as_space_error
 from ..._disk.space.quota import space_at
@@ -98,7 +97,7 @@ class Destination:
         """False on a filesystem that takes only sequential writes, as many bucket mounts do."""
         if folder not in self._writes_at_offsets:
             with StagedFile(durable=False) as probe:
-                self.in_folder(folder, partial(probe.create, folder))
+                self.in_folder(folder, partial(probe.create_for, Target(os.path.join(folder, "probe"), None)))
                 try:
                     probe.write_at(0, b"a")
                     works = probe.read_at(0, 1) == b"a"  # such mounts fail this at once, and the next only after a wait
@@ -139,7 +138,7 @@ class Destination:
         with full_disk_as_space_error(target.path):
             return self.in_folder(target.folder, partial(staged.create, target.folder))
 
-    def commit_file(self, file: CountedFile, target: Target, mtime_ns: int | None) -> None:
+    def commit_file(self, file: StagedFile, target: Target, mtime_ns: int | None) -> None:
         # The run syncs each folder once, unless a link led out of it.
         elsewhere = target.old is not None and not target.path.startswith(self.root + os.sep)
         overwrite = self.if_exists in ("update", "overwrite")

@@ -6,9 +6,8 @@ import io
 from dataclasses import dataclass
 from typing import Literal
 
-from ...._disk.counted_file import CountedFile
 from ...._disk.space.quota import Space
-from ...._disk.staging import StagedFolder
+from ...._disk.staging import StagedFile, StagedFolder
 from ...._disk.target import Target, folder_target
 from ...._disk.tree import same_content
 from ...destination import existing
@@ -25,7 +24,7 @@ class Commit:
     source: Source
     status: Literal["done", "skipped"] | None = None  # set in the thread, since a cancellation may follow at once
 
-    def __call__(self, file: CountedFile, mtime_ns: int | None) -> None:
+    def __call__(self, file: StagedFile, mtime_ns: int | None) -> None:
         try:
             if self.is_archive:
                 self._extract(file, mtime_ns)
@@ -39,7 +38,7 @@ class Commit:
             if file.committed:
                 self.status = "done"
 
-    def _extract(self, file: CountedFile, mtime_ns: int | None) -> None:
+    def _extract(self, file: StagedFile, mtime_ns: int | None) -> None:
         from ...._formats.archives.extract import unpack
 
         destination, staged, space = self.destination, StagedFolder(), Space(self.destination.space)

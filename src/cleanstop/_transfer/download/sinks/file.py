@@ -17,8 +17,8 @@ from ...._core import sizes
 from ...._core.errors import ChecksumError
 from ...._core.threads.calls import ThreadCall, run_in_thread, run_to_completion
 from ...._core.threads.stop import check_cancelled
-from ...._disk.counted_file import CountedFile
 from ...._disk.space.quota import Space
+from ...._disk.staging import StagedFile
 from ...._disk.workers import DiskWorkers
 from ...._formats.checksums import Digest
 from .base import Sink, Verify
@@ -31,7 +31,7 @@ class FileSink(Sink):
     """With ``verify``, it hashes the file in order, whatever order the chunks come in."""
 
     version = Version()
-    _file: CountedFile | None = None
+    _file: StagedFile | None = None
     _digest: Digest | None = None
     _call: ThreadCall[None] | None = None
     _turn: anyio.Lock | None = None
@@ -145,17 +145,17 @@ class FileSink(Sink):
         space.check_quota(size, self._commit.what)
         space.check_disk(folder, size, self._commit.what)
 
-    def _new_file(self) -> CountedFile:
+    def _new_file(self) -> StagedFile:
         space, durable = self._destination.space, self._destination.durable and not self._commit.is_archive
-        self._file = CountedFile(Space(space), self._commit.what, durable=durable, keeper=space)
+        self._file = StagedFile(Space(space), self._commit.what, durable=durable, keeper=space)
         return self._file
 
-    def _create(self) -> CountedFile:
+    def _create(self) -> StagedFile:
         file, target = self._new_file(), self._commit.target
         self._destination.in_folder(target.folder, partial(file.create_for, target))
         return file
 
-    def _write(self, file: CountedFile, offset: int, data: bytes) -> None:
+    def _write(self, file: StagedFile, offset: int, data: bytes) -> None:
         file.write_at(offset, data)
 
     def _write_batch(self) -> None:
@@ -163,7 +163,7 @@ class FileSink(Sink):
         self._write_queue(catch_up=8 * sizes.BATCH)
         self.busy_seconds += time.perf_counter() - start
 
-    def _write_queue(self, catch_up: float) -> CountedFile:
+    def _write_queue(self, catch_up: float) -> StagedFile:
         """``catch_up`` is the most that is read back for the hash."""
         file = self._file if self._file is not None and self._file.fd >= 0 else self._create()
         if self._verify is not None and self._digest is None:

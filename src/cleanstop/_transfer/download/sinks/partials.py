@@ -21,9 +21,9 @@ from ...._core.threads.stop import cleaning_up
 from ...._disk import system
 from ...._disk.cleanup import leftovers, owners
 from ...._disk.cleanup.partial_names import PARTIAL_NAME, PARTIAL_PREFIX
-from ...._disk.counted_file import CountedFile
 from ...._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ...._disk.space.floor import full_disk_as_space_error
+from ...._disk.staging import StagedFile
 from . import record
 from .file import FileSink
 
@@ -53,7 +53,7 @@ class PartialSink(FileSink):
     def _key(self) -> str:
         return hashlib.sha256(os.fsencode(os.path.basename(self._commit.target.path))).hexdigest()[:16]
 
-    def _create(self) -> CountedFile:
+    def _create(self) -> StagedFile:
         if not self._worth_keeping():
             return super()._create()
         file, folder, what = self._new_file(), self._commit.target.folder, self._commit.what
@@ -64,7 +64,7 @@ class PartialSink(FileSink):
             self._note(record.header(self._commit.source, self.version))
         return file
 
-    def _hold(self, file: CountedFile, flags: int = 0) -> None:
+    def _hold(self, file: StagedFile, flags: int = 0) -> None:
         file.path, file.folder = f"{self._base}-{owners.stamp()}", self._commit.target.folder
         mode = 0o666 if self._commit.target.old is None else 0o600
         file.fd = retry_if_locked(os.open, file.path, os.O_RDWR | system.O_BINARY | flags, mode)
@@ -75,7 +75,7 @@ class PartialSink(FileSink):
             with full_disk_as_space_error(self._commit.what):
                 self._record.write(line)
 
-    def _write(self, file: CountedFile, offset: int, data: bytes) -> None:
+    def _write(self, file: StagedFile, offset: int, data: bytes) -> None:
         super()._write(file, offset, data)
         if self._record is not None:
             self._note(record.entry(offset, data))
@@ -103,7 +103,7 @@ class PartialSink(FileSink):
                 self._file = None
         return held
 
-    def _check(self, file: CountedFile) -> list[tuple[int, int]]:
+    def _check(self, file: StagedFile) -> list[tuple[int, int]]:
         """The ranges that are still what the record says."""
         with retry_if_locked(open, f"{self._base}.record", "rb") as lines:
             version = record.read_header(lines, self._commit.source)  # type: ignore[arg-type]
@@ -157,7 +157,7 @@ def _is_free(owner: str | None, info: os.stat_result) -> bool:
     return state == "dead" or (state == "unknown" and info.st_mtime < time.time() - _ABANDONED_AFTER)
 
 
-def _crc(file: CountedFile, start: int, end: int) -> int | None:
+def _crc(file: StagedFile, start: int, end: int) -> int | None:
     crc = 0
     while start < end and (data := file.read_at(start, min(end - start, sizes.BATCH))):
         crc, start = zlib.crc32(data, crc), start + len(data)

@@ -1,5 +1,0 @@
-"""The name under which transfers import ``StagedFile``."""
-
-from .staging import StagedFile
-
-CountedFile = StagedFile
