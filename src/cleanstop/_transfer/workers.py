@@ -29,7 +29,7 @@ class Workers(Generic[T]):
         self._drained = anyio.Event()
 
     async def run(self, batches: AsyncGenerator[list[T]]) -> None:
-        """The next batch is asked for only when all before it have begun and a slot is free."""
+        """The next batch is asked for only when a slot is free for it."""
         async with task_group() as group:
             with failing_on_stray_cancellation():  # inside the group, which could take it for its own
                 async with aclosing(batches):
@@ -40,10 +40,14 @@ class Workers(Generic[T]):
                         for _ in range(min(len(batch), self._spare)):
                             self._spare -= 1
                             group.start_soon(self._work)
-                        await (self._drained.wait() if batch else anyio.lowlevel.checkpoint())
-                        await self._slots.acquire()
-                        self._slots.release()
+                        await (self._wait_for_room() if batch else anyio.lowlevel.checkpoint())
             self.all_listed = True
+
+    async def _wait_for_room(self) -> None:
+        if len(self._queue) >= self._slots.limit - self._slots.taken:
+            await self._drained.wait()
+            await self._slots.acquire()
+            self._slots.release()
 
     async def _work(self) -> None:
         with failing_on_stray_cancellation():

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 Receive: TypeAlias = Callable[[Span, Body, StallTimer], Awaitable[None]]
 
 _AUTO_CONNECTIONS = 12
+_LAST_WAIT = 0.5
 _AUTO_FROM = 16  # times the least segment
 
 
@@ -76,8 +77,8 @@ class Segments:
                 await self._changed.wait()
             self._changed = anyio.Event()
             for span, scope in self._opening.items():
-                if span.start == span.end:  # the connection before it got there first
-                    scope.cancel()
+                if span.start == span.end:  # the connection before it got there first; its reply may yet show a change
+                    scope.deadline = min(scope.deadline, now() + _LAST_WAIT)
             if self._opening or len(self._timers) < self._ramp.connections:
                 self._ramp.measure_from(now(), self._state.received, self._busy_seconds())
             else:
@@ -123,8 +124,9 @@ class Segments:
                 with self._timers[span]:
                     body = await self._backend.open(span.start, None, state.version)
                 self._ramp.saw_latency(context.now() - began)
-            if body is not None and span.start < span.end:
+            if body is not None:
                 state.on_segment_reply(span, body)
+            if span.start < span.end:
                 usable, body = body, None
                 return usable
         except (TransientError, SourceError, RestartDownload) as error:
