@@ -8,8 +8,13 @@ import ast
 import dataclasses
 import importlib.util
 import inspect
+import pickle
 import pkgutil
+import re
+import subprocess
+import sys
 import textwrap
+import traceback
 import types
 import typing
 from pathlib import Path
@@ -19,28 +24,28 @@ import pytest
 
 import cleanstop
 from cleanstop._cli.group import cleanstop as cli
+from cleanstop.compat._resuming import Resuming
 from cleanstop.testing import _plugin
 
 PINNED = Path(__file__).with_name("public_api.txt")
 NEEDS = {"cleanstop.integrations.fsspec": "fsspec", "cleanstop.integrations.otel": "opentelemetry"}
 PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__"}
 
-# Users hold these objects but never name their classes, so the classes may move and be renamed.
+# Users are handed these and never make them, so their constructors are private.
 HANDED_OUT = {
-    "async_binary_file": "_temp.files:AsyncBinaryFile",
-    "async_text_file": "_temp.files:AsyncTextFile",
-    "attempt": "_retry.block:Attempt",
-    "breaker_statistics": "_guards.breaker:CircuitBreakerStatistics",
-    "budget_statistics": "_retry.budget:RetryBudgetStatistics",
-    "bulkhead_statistics": "_guards.bulkhead:BulkheadStatistics",
-    "iterate_with_retry": "compat._resuming:Resuming",
-    "limiter_statistics": "_guards.limiter:RateLimiterStatistics",
-    "opening": "fs._async:Opening",
-    "retry_block": "_retry.block:RetryBlock",
-    "run": "_transfer.run:Run",
-    "sync_binary_file": "_temp.handle:BinaryFile",
-    "sync_text_file": "_temp.handle:TextFile",
-    "timeout": "_guards.timeouts:Timeout",
+    "AsyncBinaryFile",
+    "AsyncTextFile",
+    "Attempt",
+    "BinaryFile",
+    "BulkheadStatistics",
+    "CircuitBreakerStatistics",
+    "Opening",
+    "RateLimiterStatistics",
+    "RetryBlock",
+    "RetryBudgetStatistics",
+    "Run",
+    "TextFile",
+    "Timeout",
 }
 
 
@@ -78,12 +83,23 @@ def function_lines(name, fn, *, method=False):
 
 
 def own_classes(cls):
-    return [each for each in cls.__mro__ if each.__module__.startswith("cleanstop.")]
+    return [each for each in cls.__mro__ if each.__module__.partition(".")[0] == "cleanstop"]
+
+
+def methods(cls):
+    found = {key: getattr(value, "fget", getattr(value, "__func__", value)) for key, value in vars(cls).items()}
+    return {key: value for key, value in found.items() if inspect.isfunction(value)}
+
+
+def is_written_out(fn):
+    """Not generated, as a dataclass's methods are."""
+    return Path(inspect.unwrap(fn).__code__.co_filename).is_relative_to(Path(cleanstop.__file__).parent)
 
 
 def attributes(cls):
     """Those that the class's methods set on ``self``."""
-    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls)))):
+    sources = [textwrap.dedent(inspect.getsource(each)) for each in methods(cls).values() if is_written_out(each)]
+    for node in ast.walk(ast.parse("\n".join(sources))):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
             yield node.attr
 
@@ -104,6 +120,8 @@ def member_lines(name, cls):
 
 def class_lines(name, cls):
     made = next((each.__init__ for each in own_classes(cls) if "__init__" in vars(each)), None)
+    if name in HANDED_OUT:
+        made = None
     yield f"class {name}{parameters(made, method=True) if made else ''}"
     if issubclass(cls, BaseException):
         bases = [each.__name__ for each in cls.__mro__[1:-2] if each.__module__ == "builtins" or is_exported(each)]
@@ -124,16 +142,15 @@ def module_lines(module):
             yield f"module {name}"
         elif inspect.isclass(value):
             yield from class_lines(name, value)
-        elif callable(value):
+        elif inspect.isfunction(value):
             yield from function_lines(name, value)
         else:
             yield name
 
 
 def handed_out_lines():
-    for role, place in HANDED_OUT.items():
-        module, name = place.split(":")
-        yield from member_lines(role, getattr(importlib.import_module(f"cleanstop.{module}"), name))
+    # The drop-in modules have only the names of their originals.
+    yield from member_lines("iterate_with_retry", Resuming)
 
 
 def command_lines():
@@ -191,6 +208,100 @@ def test_names_and_signatures_are_the_pinned_ones(section):
     if section in NEEDS:
         pytest.importorskip(NEEDS[section], reason=f"testbed: {NEEDS[section]} is not installed")
     assert actual(section) == pinned()[section], "if this only adds to the API, run: python tests/test_public_api.py"
+
+
+def exported(section):
+    if section in NEEDS:
+        pytest.importorskip(NEEDS[section], reason=f"testbed: {NEEDS[section]} is not installed")
+    module = importlib.import_module(section)
+    values = [getattr(module, name) for name in getattr(module, "__all__", ())]
+    return [value for value in values if inspect.isfunction(value) or inspect.isclass(value)]
+
+
+def signatures(value):
+    """The functions through which users call `value`."""
+    if inspect.isfunction(value):
+        return [value, *typing.get_overloads(value)]
+    called = PROTOCOLS | {"__anext__"} | (set() if value.__name__ in HANDED_OUT else {"__init__"})
+    found = [(key, fn) for cls in own_classes(value) for key, fn in methods(cls).items() if is_written_out(fn)]
+    return [form for key, fn in found if key in called or key[0] != "_" for form in signatures(fn)]
+
+
+def classes_in(hint):
+    if inspect.isclass(hint):
+        yield hint
+    for each in hint if isinstance(hint, list) else (typing.get_origin(hint), *typing.get_args(hint)):
+        if each is not None:
+            yield from classes_in(each)
+
+
+def unexported_types(fn):
+    """Our classes and aliases that `fn`'s annotations name, and that users cannot import."""
+    for hint in typing.get_type_hints(fn).values():
+        yield from (cls.__name__ for cls in classes_in(hint) if is_private(cls))
+    for text in inspect.unwrap(fn).__annotations__.values():
+        for node in ast.walk(ast.parse(text)) if isinstance(text, str) else ():
+            name = getattr(node, "id", None) or getattr(node, "attr", None)
+            if name in ALIASES and name not in cleanstop.__all__ + getattr(inspect.getmodule(fn), "__all__", []):
+                yield name
+
+
+def is_private(cls):
+    return cls.__module__.startswith("cleanstop.") and "._" in cls.__module__
+
+
+ALIASES = {
+    name
+    for path in Path(cleanstop.__file__).parent.rglob("*.py")
+    for name in re.findall(r"^(\w+): TypeAlias", path.read_text(encoding="utf-8"), re.MULTILINE)
+}
+IMPORTABLE = [name for name in public_modules() if name != "cleanstop.integrations.ray"]
+
+
+@pytest.mark.parametrize("section", [name for name in IMPORTABLE if not name.startswith("cleanstop.compat")])
+def test_every_type_in_a_public_signature_can_be_imported(section):
+    missing = set()
+    for value in exported(section):
+        missing.update(name for fn in signatures(value) for name in unexported_types(fn))
+        if inspect.isclass(value):
+            hints = [hint for name, hint in typing.get_type_hints(value).items() if not name.startswith("_")]
+            missing.update(cls.__name__ for cls in classes_in(hints) if is_private(cls))
+    assert missing == set()
+
+
+def test_a_private_class_or_alias_in_a_signature_is_seen():
+    leaky = types.FunctionType((lambda a, b: None).__code__, {"Leave": int, "__name__": "cleanstop"})
+    leaky.__annotations__ = {"a": list[Resuming], "b": "Leave"}
+    assert set(unexported_types(leaky)) == {"Resuming", "Leave"}
+
+
+@pytest.mark.parametrize("section", IMPORTABLE)
+def test_classes_and_functions_bear_their_public_module_and_can_be_inspected(section):
+    for value in exported(section):
+        assert value.__module__ == section, value
+        assert pickle.loads(pickle.dumps(value)) is value
+        typing.get_type_hints(value)
+        for fn in signatures(value):
+            assert "def " in inspect.getsource(fn)
+
+
+def test_errors_print_under_the_packages_name():
+    assert traceback.format_exception_only(cleanstop.SourceError("gone")) == ["cleanstop.SourceError: gone\n"]
+
+
+def test_overloads_and_dataclass_fields_survive_the_renaming():
+    assert len(typing.get_overloads(cleanstop.atomic_write)) > 1
+    assert dataclasses.fields(cleanstop.Result)[0].type is cleanstop.Source
+
+
+@pytest.mark.parametrize("start", ["cleanstop.ingest", "cleanstop.sync", "cleanstop.mds"])
+def test_a_class_that_nobody_has_imported_is_renamed_too(start):
+    code = f"""
+import cleanstop
+{start}
+print(*(cls.__module__ for cls in cleanstop.CleanstopError.__subclasses__() if cls.__name__ == "IngestError"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["cleanstop"]
 
 
 if __name__ == "__main__":

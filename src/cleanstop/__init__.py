@@ -17,6 +17,7 @@ from ._core.errors import (
     SpaceError,
     UnusedRetryWarning,
 )
+from ._core.exports import Exports as _Exports
 from ._core.threads.calls import run_in_thread
 from ._core.threads.stop import check_cancelled
 from ._retry.backoff import Backoff
@@ -25,68 +26,149 @@ from ._retry.policy import RetryPolicy, retrying
 from ._retry.schedule import RetryEvent
 
 if TYPE_CHECKING:
+    from ._backends.http.session import UserHeaders
+    from ._core.units import Duration, Size
+    from ._disk.space.floor import MinFree
+    from ._disk.target import StrPath
     from ._formats.lines import lines
-    from ._guards.breaker import CircuitBreaker
-    from ._guards.bulkhead import Bulkhead
+    from ._guards.breaker import CircuitBreaker, CircuitBreakerStatistics
+    from ._guards.bulkhead import Bulkhead, BulkheadStatistics
+    from ._guards.circuit import State
     from ._guards.fallbacks import fallback
     from ._guards.hedging import hedge
-    from ._guards.limiter import RateLimiter
-    from ._guards.timeouts import timeout
-    from ._retry.budget import RetryBudget
+    from ._guards.limiter import RateLimiter, RateLimiterStatistics
+    from ._guards.timeouts import Timeout, timeout
+    from ._retry.block import Attempt, RetryBlock
+    from ._retry.budget import RetryBudget, RetryBudgetStatistics
+    from ._retry.classify import Match, On
+    from ._retry.iteration import Factory
+    from ._retry.policy import Wait
     from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
+    from ._temp.files import AsyncBinaryFile, AsyncTextFile
+    from ._temp.handle import BinaryFile, TextFile
     from ._temp.manager import TempManager
+    from ._temp.modes import BinaryMode, TempBinaryMode, TempTextMode, TextMode
     from ._temp.sweep import SweepResult, sweep
     from ._transfer.api import download, ingest, ingesting, stream, upload
+    from ._transfer.options import EngineName, Errors, IfExists, OnEvent, Segments, Transform
     from ._transfer.planning.manifest.reader import read_manifest
+    from ._transfer.planning.plan import SourceLike, Sources
     from ._transfer.report import Event, IngestError, Report, Result
+    from ._transfer.run import Run
     from ._transfer.source import Source
 
-# Loaded on first use, so that a program that only retries pays only for that.
-_LAZY = {
-    "_transfer.api": ("download", "ingest", "ingesting", "stream", "upload"),
-    "_formats.lines": ("lines",),
-    "_transfer.planning.manifest.reader": ("read_manifest",),
-    "_transfer.report": ("Event", "IngestError", "Report", "Result"),
-    "_transfer.source": ("Source",),
-    "_guards.breaker": ("CircuitBreaker",),
-    "_retry.budget": ("RetryBudget",),
-    "_guards.bulkhead": ("Bulkhead",),
-    "_guards.fallbacks": ("fallback",),
-    "_guards.hedging": ("hedge",),
-    "_guards.limiter": ("RateLimiter",),
-    "_guards.timeouts": ("timeout",),
-    "_temp.api": ("atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"),
-    "_temp.manager": ("TempManager",),
-    "_temp.sweep": ("SweepResult", "sweep"),
+# What is not imported above is loaded on first use, so that a program that only retries pays only for that.
+_HOMES = {
+    "_backends.http.session": ["UserHeaders"],
+    "_core.errors": [
+        "BulkheadFull",
+        "ChecksumError",
+        "CircuitOpen",
+        "CleanstopError",
+        "ManifestError",
+        "ResultRejected",
+        "SourceChanged",
+        "SourceError",
+        "SpaceError",
+        "UnusedRetryWarning",
+    ],
+    "_core.threads.calls": ["run_in_thread"],
+    "_core.threads.stop": ["check_cancelled"],
+    "_core.units": ["Duration", "Size"],
+    "_disk.space.floor": ["MinFree"],
+    "_disk.target": ["StrPath"],
+    "_formats.lines": ["lines"],
+    "_guards.breaker": ["CircuitBreaker", "CircuitBreakerStatistics"],
+    "_guards.bulkhead": ["Bulkhead", "BulkheadStatistics"],
+    "_guards.circuit": ["State"],
+    "_guards.fallbacks": ["fallback"],
+    "_guards.hedging": ["hedge"],
+    "_guards.limiter": ["RateLimiter", "RateLimiterStatistics"],
+    "_guards.timeouts": ["Timeout", "timeout"],
+    "_retry.backoff": ["Backoff"],
+    "_retry.block": ["Attempt", "RetryBlock"],
+    "_retry.budget": ["RetryBudget", "RetryBudgetStatistics"],
+    "_retry.classify": ["Match", "On", "file_locked", "transient"],
+    "_retry.iteration": ["Factory"],
+    "_retry.policy": ["RetryPolicy", "Wait", "retrying"],
+    "_retry.schedule": ["RetryEvent"],
+    "_temp.api": ["atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"],
+    "_temp.files": ["AsyncBinaryFile", "AsyncTextFile"],
+    "_temp.handle": ["BinaryFile", "TextFile"],
+    "_temp.manager": ["TempManager"],
+    "_temp.modes": ["BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
+    "_temp.sweep": ["SweepResult", "sweep"],
+    "_transfer.api": ["download", "ingest", "ingesting", "stream", "upload"],
+    "_transfer.options": ["EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
+    "_transfer.planning.manifest.reader": ["read_manifest"],
+    "_transfer.planning.plan": ["SourceLike", "Sources"],
+    "_transfer.report": ["Event", "IngestError", "Report", "Result"],
+    "_transfer.run": ["Run"],
+    "_transfer.source": ["Source"],
 }
+_exports = _Exports(__name__, _HOMES)
 
 _MODULES = ("fs", "mds", "sync", "testing")
 
 __all__ = [
+    "AsyncBinaryFile",
+    "AsyncTextFile",
+    "Attempt",
     "Backoff",
+    "BinaryFile",
+    "BinaryMode",
     "Bulkhead",
     "BulkheadFull",
+    "BulkheadStatistics",
     "ChecksumError",
     "CircuitBreaker",
+    "CircuitBreakerStatistics",
     "CircuitOpen",
     "CleanstopError",
+    "Duration",
+    "EngineName",
+    "Errors",
     "Event",
+    "Factory",
+    "IfExists",
     "IngestError",
     "ManifestError",
+    "Match",
+    "MinFree",
+    "On",
+    "OnEvent",
     "RateLimiter",
+    "RateLimiterStatistics",
     "Report",
     "Result",
     "ResultRejected",
+    "RetryBlock",
     "RetryBudget",
+    "RetryBudgetStatistics",
     "RetryEvent",
     "RetryPolicy",
+    "Run",
+    "Segments",
+    "Size",
     "Source",
     "SourceChanged",
     "SourceError",
+    "SourceLike",
+    "Sources",
     "SpaceError",
+    "State",
+    "StrPath",
     "SweepResult",
+    "TempBinaryMode",
     "TempManager",
+    "TempTextMode",
+    "TextFile",
+    "TextMode",
+    "Timeout",
+    "Transform",
     "UnusedRetryWarning",
+    "UserHeaders",
+    "Wait",
     "atomic_dir",
     "atomic_path",
     "atomic_write",
@@ -115,11 +197,7 @@ if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
     def __getattr__(name):
         if name in _MODULES:
             return importlib.import_module(f".{name}", __name__)
-        for module, names in _LAZY.items():
-            if name in names:
-                globals()[name] = value = getattr(importlib.import_module(f".{module}", __name__), name)
-                return value
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _exports.load(name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

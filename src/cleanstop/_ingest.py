@@ -1,13 +1,13 @@
 """The module paths that pickles of version 0.1 name: sources, reports and their errors."""
 
-import importlib
 import sys
+
+import cleanstop
+
+from ._transfer import hook_errors
 
 __path__: list[str] = []
 
-for _old, _new in {
-    "hook_errors": "_transfer.hook_errors",
-    "report": "_transfer.report",
-    "source": "_transfer.source",
-}.items():
-    sys.modules[f"{__name__}.{_old}"] = importlib.import_module(f"cleanstop.{_new}")
+sys.modules[f"{__name__}.hook_errors"] = hook_errors
+for _old in ("report", "source"):
+    sys.modules[f"{__name__}.{_old}"] = cleanstop

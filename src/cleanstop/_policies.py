@@ -1,15 +1,17 @@
 """The module paths that pickles of version 0.1 name: policies, and what they hold."""
 
-import importlib
 import sys
+from typing import Any
+
+import cleanstop
 
 __path__: list[str] = []
 
-for _old, _new in {
-    "backoff": "_retry.backoff",
-    "budget": "_retry.budget",
-    "classify": "_retry.classify",
-    "retry": "_retry.policy",
-    "schedule": "_retry.schedule",
-}.items():
-    sys.modules[f"{__name__}.{_old}"] = importlib.import_module(f"cleanstop.{_new}")
+
+def _restore(given: dict[str, Any]) -> cleanstop.RetryPolicy:
+    return cleanstop.RetryPolicy(**given)
+
+
+sys.modules[f"{__name__}.retry"] = sys.modules[__name__]
+for _old in ("backoff", "budget", "classify", "schedule"):
+    sys.modules[f"{__name__}.{_old}"] = cleanstop

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import anyio
 
+from . import Source, upload
 from ._backends.cloud import buckets as cloud
 from ._backends.http.session import UserHeaders
 from ._backends.local import list_folder
@@ -29,19 +30,17 @@ from ._formats.manifests import shards
 from ._formats.manifests.shards import INDEX
 from ._retry.policy import RetryPolicy
 from ._temp.api import temp_dir
-from ._transfer.api import upload
 from ._transfer.context import Context
 from ._transfer.hook_errors import failing_on_stray_cancellation
 from ._transfer.options import Options
 from ._transfer.planning import names
 from ._transfer.planning.manifest import remote
 from ._transfer.planning.plan import SourceExpander
-from ._transfer.source import Source
 from .fs import sync as fs
 
-__all__ = ["merge_index"]
+__all__ = ["Location", "merge_index"]
 
-_Location: TypeAlias = StrPath | tuple[StrPath, StrPath | None]
+Location: TypeAlias = StrPath | tuple[StrPath, StrPath | None]
 
 
 class _Place(NamedTuple):
@@ -56,8 +55,8 @@ class _Partition(NamedTuple):
 
 @overload
 async def merge_index(
-    index_file_urls: Iterable[_Location],
-    out: _Location,
+    index_file_urls: Iterable[Location],
+    out: Location,
     keep_local: bool = True,
     download_timeout: float | None = 60,
     *,
@@ -68,7 +67,7 @@ async def merge_index(
 ) -> dict[str, Any]: ...
 @overload
 async def merge_index(
-    out: _Location,
+    out: Location,
     keep_local: bool = True,
     download_timeout: float | None = 60,
     *,
@@ -94,8 +93,8 @@ async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
 
 
 async def _merge(
-    index_file_urls: Iterable[_Location] | None,
-    out: _Location,
+    index_file_urls: Iterable[Location] | None,
+    out: Location,
     keep_local: bool = True,
     download_timeout: float | None = 60,
     *,
@@ -193,7 +192,7 @@ def _natural(partition: _Partition) -> tuple[list[list[Any]], str]:
     return [[int(run) if at % 2 else run for at, run in enumerate(part)] for part in parts], partition.folder
 
 
-def _given(locations: Iterable[_Location], root: _Place) -> list[_Partition]:
+def _given(locations: Iterable[Location], root: _Place) -> list[_Partition]:
     """Blocks."""
     places = [_place(location, "index_file_urls") for location in locations]
     if not places:

@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+import cleanstop
+
 from ._core.contexts import contextmanager
 from ._core.threads.bridge import run_blocking
 from ._core.units import Size
@@ -19,7 +21,6 @@ from ._disk.space.floor import MinFree
 from ._disk.target import StrPath
 from ._temp import blocking
 from ._temp.modes import OpenMode
-from ._transfer import api
 
 __all__ = ["atomic_dir", "atomic_path", "atomic_write", "download", "ingest", "temp_dir", "temp_file", "upload"]
 
@@ -156,13 +157,13 @@ def temp_dir(
 
 
 def _blocking(fn: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
-    @functools.wraps(fn, assigned=("__name__", "__qualname__", "__doc__"))
+    @functools.wraps(fn, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         return run_blocking(functools.partial(fn, *args, **kwargs))
 
     return call
 
 
-download = _blocking(api.download)
-ingest = _blocking(api.ingest)
-upload = _blocking(api.upload)
+download = _blocking(cleanstop.download)
+ingest = _blocking(cleanstop.ingest)
+upload = _blocking(cleanstop.upload)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from types import TracebackType
 from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
@@ -13,11 +14,12 @@ from .._core.units import Duration
 from . import loop
 from .backoff import Backoff
 from .block import RetryBlock, is_attempting, open_block
+from .budget import RetryBudget
 from .callables import decorate, may_return_awaitable, require_function, require_repeatable, returns_awaitable
 from .classify import Match, On
 from .iteration import Factory, Iteration
 from .schedule import RetryEvent
-from .settings import Budget, Settings, check
+from .settings import Settings, check
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,15 +105,11 @@ class RetryPolicy:
         raise AttributeError(f"a retry policy is immutable; use policy.replace({name}=...)")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._given,)
+        return partial(RetryPolicy, **self._given), ()
 
     def __repr__(self) -> str:
         changed = (f"{name}={value!r}" for name, value in self._given.items() if value != _DEFAULTS[name])
         return f"retrying({', '.join(changed)})"
-
-
-def _restore(given: dict[str, Any]) -> RetryPolicy:
-    return RetryPolicy(**given)
 
 
 def _defer_to_block(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +143,7 @@ def retrying(
     wait: Wait = _BACKOFF,
     timeout: Duration | None = None,
     attempt_timeout: Duration | None = None,
-    budget: Budget | None = None,
+    budget: RetryBudget | None = None,
     cleanup: Callable[[], object] | None = None,
     on_retry: Callable[[RetryEvent], object] | None = None,
     name: str | None = None,
@@ -163,7 +161,7 @@ def retrying(
     wait: Wait = _BACKOFF,
     timeout: Duration | None = None,
     attempt_timeout: Duration | None = None,
-    budget: Budget | None = None,
+    budget: RetryBudget | None = None,
     cleanup: Callable[[], object] | None = None,
     on_retry: Callable[[RetryEvent], object] | None = None,
     name: str | None = None,

@@ -9,11 +9,28 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from .._core.exports import Exports as _Exports
+
 if TYPE_CHECKING:
     from . import sync
-    from ._async import copy, listdir, makedirs, move, open, remove, rename, replace, rmdir, rmtree, stat, wait_for_file
+    from ._async import (
+        Opening,
+        copy,
+        listdir,
+        makedirs,
+        move,
+        open,
+        remove,
+        rename,
+        replace,
+        rmdir,
+        rmtree,
+        stat,
+        wait_for_file,
+    )
 
 __all__ = [
+    "Opening",
     "copy",
     "listdir",
     "makedirs",
@@ -29,14 +46,12 @@ __all__ = [
     "wait_for_file",
 ]
 
+_exports = _Exports(__name__, {"_async": [name for name in __all__ if name != "sync"]})
+
 if not TYPE_CHECKING:  # on first use, since every temp file and download loads this package
 
     def __getattr__(name):
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = importlib.import_module(".sync" if name == "sync" else "._async", __name__)
-        globals()[name] = value = value if name == "sync" else getattr(value, name)
-        return value
+        return importlib.import_module(".sync", __name__) if name == "sync" else _exports.load(name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def _in_thread(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    @functools.wraps(operation, assigned=("__name__", "__qualname__", "__doc__"))
+    @functools.wraps(operation, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return await run_in_thread(operation, *args, **kwargs)
 
@@ -90,6 +90,7 @@ def _opening(operation: Callable[P, Any]) -> Callable[P, Opening]:
         """The built-in ``open``, giving a file with aiofiles' interface. Await it, or use ``async with``."""
         return Opening(functools.partial(operation, *args, **kwargs))
 
+    call.__annotations__ = operation.__annotations__ | {"return": Opening}
     return call
 
 

@@ -5,14 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .._backends.http.session import UserHeaders
-from .._core.units import Size
-from .._disk.space.floor import MinFree
-from .._disk.target import StrPath
-from .._retry.policy import RetryPolicy
-from .._transfer.options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
-from .._transfer.planning.plan import Sources
-from .._transfer.report import Report
+from .. import (
+    EngineName,
+    Errors,
+    IfExists,
+    MinFree,
+    OnEvent,
+    Report,
+    RetryPolicy,
+    Segments,
+    Size,
+    Sources,
+    StrPath,
+    Transform,
+    UserHeaders,
+)
+from .._transfer.options import Options
 from ._ray_work import spreading
 
 __all__ = ["ingest"]

@@ -1,0 +1,120 @@
+"""What commit f7ce2d8 wrote is still read. `samples.py` made `f7ce2d8.json`, which is never edited."""
+
+import base64
+import io
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from stored import samples
+from support import names_under
+from support.ingestion import contents
+from support.leaks import TEMP_NAME
+
+from cleanstop import IngestError, RetryPolicy, ingest, read_manifest, run_in_thread, sweep, temp_dir
+
+STORED = json.loads(Path(__file__).with_name("f7ce2d8.json").read_bytes())
+PICKLES = {name: base64.b64decode(text) for name, text in STORED["pickles"].items()}
+
+
+def restore(files, folder):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+
+
+def state(value):
+    """What can be compared, of objects that do not compare by value."""
+    if isinstance(value, Exception):
+        return type(value), value.args, {name: state(each) for name, each in vars(value).items()}
+    if isinstance(value, RetryPolicy):
+        return repr(value)
+    return (value.to_dict(), value.done) if hasattr(value, "failed") else value
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_an_old_pickle_gives_the_same_object(name):
+    assert state(pickle.loads(PICKLES[name])) == state(samples.objects()[name])
+
+
+@pytest.mark.parametrize("name", ["policy", "IngestError"])
+def test_an_old_pickle_loads_in_a_process_that_has_imported_nothing(name):
+    command = [sys.executable, "-c", "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)))"]
+    expected = type(samples.objects()[name]).__name__
+    assert f"'cleanstop.{expected}'" in subprocess.check_output(command, input=PICKLES[name]).decode()
+
+
+def test_an_old_policy_still_retries():
+    replies = iter([ConnectionResetError(), None])
+
+    @pickle.loads(PICKLES["policy"]).replace(wait=0)
+    def flaky():
+        if error := next(replies):
+            raise error
+        return "done"
+
+    assert flaky() == "done"
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_new_pickle_names_only_public_paths(name):
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            paths.append(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    paths, value = [], samples.objects()[name]
+    assert state(Recording(io.BytesIO(pickle.dumps(value))).load()) == state(value)
+    ours = [path for path in paths if path.startswith("cleanstop")]
+    assert ours and [path for path in ours if "._" in path] == []
+
+
+@pytest.mark.parametrize(("name", "checksum"), [("partial", None), ("partial with a checksum", samples.CHECKSUM)])
+async def test_an_old_partial_is_resumed(server, tmp_path, name, checksum):
+    restore(STORED[name], tmp_path)
+    server.put("f.bin", samples.CONTENT)
+    await samples.fetch(server, tmp_path, checksum=checksum)
+    assert contents(tmp_path) == {"f.bin": samples.CONTENT}
+    assert sum(request.sent for request in server.requests) < len(samples.CONTENT)
+
+
+async def test_old_temp_names_from_another_host_are_swept_by_age(tmp_path):
+    restore(STORED["leftovers"], tmp_path)
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    assert len(await sweep(tmp_path, older_than=3600)) == 2
+    assert names_under(tmp_path) == []
+
+
+async def test_old_temp_names_of_a_dead_process_on_this_host_are_swept(tmp_path):
+    async with temp_dir() as ours:
+        machine_and_boot = TEMP_NAME.match(ours.name)["owner"][:17]
+    moved = {re.sub(r"[0-9a-f]{8}_[0-9a-f]{8}", machine_and_boot, name): "" for name in STORED["leftovers"]}
+    restore(moved, tmp_path)
+    assert len(await sweep(tmp_path)) == 2
+    assert names_under(tmp_path) == []
+
+
+async def test_an_old_manifest_repeats_its_fetch_and_refuses_other_bytes(server, tmp_path):
+    restore({"lock": re.sub(r"http://127.0.0.1:\d+/", server.url(), STORED["manifest"]["lock"])}, tmp_path)
+    for name, data in samples.FILES.items():
+        server.put(name, data)
+    sources = await run_in_thread(read_manifest, tmp_path / "lock")
+    await ingest(sources, tmp_path / "data")
+    assert contents(tmp_path / "data") == samples.FILES
+    server.put("a.txt", b"ALPHA")
+    with pytest.raises(IngestError, match="sha256"):
+        await ingest(sources, tmp_path / "other")
+
+
+async def test_an_old_marker_lists_its_upload(server, tmp_path):
+    for name, text in STORED["upload"].items():
+        server.put(f"run/{name}", text.encode())
+    report = await ingest(await run_in_thread(read_manifest, server.url("run/DONE")), tmp_path)
+    assert contents(tmp_path) == samples.FILES
+    assert [result.source.checksum[:7] for result in report.done] == ["sha256:"] * 2
