@@ -11,17 +11,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import trustme
 
 MIB = 1 << 20
 GIB = 1 << 30
-SMALL_FILES, SMALL_SIZE = 2000, 16 << 10
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
+
+Command = Sequence[object]
 
 _CONFIG = """
 daemon off; master_process off; pid {root}/nginx.pid; error_log {root}/nginx.log;
@@ -41,7 +43,7 @@ http {{
 """
 
 
-@dataclass
+@dataclass(order=True)
 class Run:
     seconds: float
     peak_bytes: int
@@ -50,11 +52,17 @@ class Run:
 class Bed:
     """``/capped/NAME`` is NAME at 20 MB/s a connection, and ``/copies/ANY/NAME`` is NAME again."""
 
-    def __init__(self, root: Path, memory: Path, port: int) -> None:
+    def __init__(self, root: Path, memory: Path, port: int, rounds: int, shrink: int) -> None:
+        self.rounds, self._shrink = rounds, shrink
+        self.output = memory / "stdout"
         self.root, self.memory, self.disk = root, memory / "out", root / "out"
         self.base = f"https://127.0.0.1:{port}/"
         self.ca = str(root / "ca.pem")
         self.sha256: dict[str, str] = {}
+
+    def scaled(self, amount: int) -> int:
+        """``amount``, or less of it in a trial."""
+        return max(2, amount // self._shrink)
 
     def serve(self, name: str, size: int, *, sparse: bool = False) -> str:
         """Make the file, once, and give its URL."""
@@ -68,11 +76,11 @@ class Bed:
             self.sha256[name] = digest(path)
         return self.base + name
 
-    def listing(self, lines: Sequence[str]) -> str:
-        (path := self.root / "list.txt").write_text("".join(f"{line}\n" for line in lines))
+    def listing(self, lines: Sequence[str], name: str = "list.txt") -> str:
+        (path := self.root / name).write_text("".join(f"{line}\n" for line in lines))
         return str(path)
 
-    def run(self, command: Sequence[object], out: Path, expected: Mapping[str, str]) -> Run:
+    def run(self, command: Command, out: Path, expected: Mapping[str, str]) -> Run:
         """Time a whole process, then check that ``out`` holds the ``expected`` SHA-256s and nothing else."""
         out.mkdir()
         os.sync()
@@ -80,13 +88,34 @@ class Bed:
         environment |= {"SSL_CERT_FILE": self.ca, "SSL_CERT_DIR": ""}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # installed packages come compiled
         timed = [sys.executable, "-S", Path(__file__).with_name("stopwatch.py"), *command]
-        done = subprocess.run(list(map(str, timed)), cwd=out, env=environment, stdout=subprocess.PIPE, check=True)
+        with self.output.open("wb") as output:  # not a pipe, whose reader would compete for the processor
+            subprocess.run(list(map(str, timed)), cwd=out, env=environment, stdout=output, check=True)
         found = {path.relative_to(out).as_posix(): digest(path) for path in out.rglob("*") if path.is_file()}
         shutil.rmtree(out)
         if found != expected:
             raise AssertionError(f"wrong output from {command}")
-        seconds, peak = done.stdout.split()[-2:]
+        seconds, peak = self.output.read_bytes()[-200:].split()[-2:]
         return Run(float(seconds), int(peak))
+
+    def race(
+        self, commands: Mapping[str, Command], out: Path, expected: Mapping[str, str], once: Collection[str] = ()
+    ) -> dict[str, float]:
+        """Each command's best seconds. Those in ``once`` are long enough to be steady, and run one time."""
+
+        def seconds(command: Command) -> float:
+            return self.run(command, out, expected).seconds
+
+        return best_of({name: partial(seconds, command) for name, command in commands.items()}, self.rounds, once)
+
+
+def fetch(*arguments: object) -> Command:
+    return [sys.executable, "-m", "cleanstop", "fetch", "-q", *arguments]
+
+
+def require(*programs: str) -> None:
+    if missing := [name for name in programs if not shutil.which(name)]:
+        packages = "nginx-light curl aria2 openssl rclone strace unzip"
+        raise SystemExit(f"{', '.join(missing)} not found. On Debian: apt-get install {packages}")
 
 
 def digest(path: Path) -> str:
@@ -94,19 +123,19 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def best_of(contenders: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
+def best_of(contenders: Mapping[str, Callable[[], float]], rounds: int, once: Collection[str] = ()) -> dict[str, float]:
     """Each one's lowest figure. They take turns, so that a slow spell of the machine hits them all."""
     figures: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, measure in contenders.items():
-            figures[name].append(measure())
+            if turn == 0 or name not in once:
+                figures[name].append(measure())
     return {name: min(values) for name, values in figures.items()}
 
 
 @contextmanager
-def running() -> Iterator[Bed]:
-    if missing := [name for name in ("nginx", "curl", "aria2c", "openssl") if not shutil.which(name)]:
-        raise SystemExit(f"{', '.join(missing)} not found. On Debian: apt-get install nginx-light curl aria2 openssl")
+def running(rounds: int = ROUNDS, shrink: int = 1) -> Iterator[Bed]:
+    require("nginx")
     # /tmp may be in memory, and the files to serve and the "real disk" should not be.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as disk, tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         root, authority = Path(disk), trustme.CA()
@@ -121,6 +150,6 @@ def running() -> Iterator[Bed]:
                     if nginx.poll() is not None:
                         raise SystemExit((root / "nginx.log").read_text())
                     time.sleep(0.01)
-                yield Bed(root, Path(memory), port)
+                yield Bed(root, Path(memory), port, rounds, shrink)
             finally:
                 nginx.terminate()

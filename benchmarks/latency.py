@@ -35,7 +35,7 @@ def _open_in(folder: Path) -> list[str]:
 
 def cancellation(bed: Bed) -> list[float]:
     """Seconds from ``cancel()`` to the ended task, with 16 files of 64 MiB under way, at random instants."""
-    bed.serve("shard.bin", 64 * MIB)
+    bed.serve("shard.bin", bed.scaled(64 * MIB))
     sources, out, rng = _copies(bed, "shard.bin"), bed.memory, random.Random(0)
 
     async def measure() -> list[float]:
@@ -45,7 +45,7 @@ def cancellation(bed: Bed) -> list[float]:
             await cleanstop.ingest(sources, out)
             durations.append(time.perf_counter() - start)
             shutil.rmtree(out)
-        while len(samples) < _TRIALS:
+        while len(samples) < bed.scaled(_TRIALS):
             task = asyncio.create_task(cleanstop.ingest(sources, out))
             await asyncio.sleep(rng.uniform(0, min(durations)))
             start = time.perf_counter()
@@ -62,7 +62,7 @@ def cancellation(bed: Bed) -> list[float]:
 
 def loop_holds(bed: Bed) -> list[float]:
     """How late a 1 ms timer fires while 16 gzipped files of 64 MiB are fetched and decompressed."""
-    text = random.Random(0).randbytes(32 * MIB).hex().encode()
+    text = random.Random(0).randbytes(bed.scaled(32 * MIB)).hex().encode()
     (bed.root / "www").mkdir(exist_ok=True)
     (bed.root / "www" / "rows.gz").write_bytes(gzip.compress(text, 1))
 

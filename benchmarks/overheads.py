@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import os
-import subprocess
-import sys
 import time
 import tracemalloc
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-import aiofiles
 import backoff
 import opnieuw
 import stamina
@@ -22,7 +16,7 @@ import tenacity
 
 import cleanstop
 
-from .bed import best_of
+from .bed import Bed, best_of
 
 _WAIT = 3600
 DECORATORS: dict[str, Callable[[Any], Any]] = {
@@ -38,10 +32,11 @@ DECORATORS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def call() -> dict[str, float]:
+def call(bed: Bed) -> dict[str, float]:
     """Seconds for a decorated call that succeeds."""
+    calls = bed.scaled(20_000)
 
-    async def measure(decorator: Callable[[Any], Any], calls: int = 20_000) -> float:
+    async def measure(decorator: Callable[[Any], Any]) -> float:
         @decorator
         async def one() -> int:
             return 1
@@ -55,8 +50,9 @@ def call() -> dict[str, float]:
     return best_of({name: lambda each=each: asyncio.run(measure(each)) for name, each in DECORATORS.items()}, 7)
 
 
-def timed_call() -> dict[str, float]:
+def timed_call(bed: Bed) -> dict[str, float]:
     """Seconds for a call that succeeds within a time-out."""
+    calls = bed.scaled(20_000)
 
     async def one() -> int:
         return 1
@@ -65,7 +61,7 @@ def timed_call() -> dict[str, float]:
         async with asyncio.timeout(60):
             return await one()
 
-    async def measure(fn: Any, calls: int = 20_000) -> float:
+    async def measure(fn: Any) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             await fn()
@@ -75,10 +71,11 @@ def timed_call() -> dict[str, float]:
     return best_of({name: lambda each=each: asyncio.run(measure(each)) for name, each in contenders.items()}, 7)
 
 
-def waiting() -> dict[str, float]:
+def waiting(bed: Bed) -> dict[str, float]:
     """Bytes for each task that has failed once and waits to retry, the task itself included."""
+    tasks = bed.scaled(10_000)
 
-    async def measure(decorator: Callable[[Any], Any], tasks: int = 10_000) -> float:
+    async def measure(decorator: Callable[[Any], Any]) -> float:
         failures = 0
 
         @decorator
@@ -98,32 +95,3 @@ def waiting() -> dict[str, float]:
         return used / tasks
 
     return {name: asyncio.run(measure(DECORATORS[name])) for name in ("cleanstop", "tenacity")}
-
-
-def writes(folder: Path) -> dict[str, float]:
-    """Seconds for a million writes of 100 bytes."""
-    line, path = b"x" * 99 + b"\n", folder / "lines"
-
-    async def measure(opener: Any) -> float:
-        start = time.perf_counter()
-        async with opener(path, "wb") as file:
-            for _ in range(1_000_000):
-                await file.write(line)
-        seconds = time.perf_counter() - start
-        assert path.read_bytes() == line * 1_000_000
-        path.unlink()
-        return seconds
-
-    ours = best_of({"cleanstop": lambda: asyncio.run(measure(cleanstop.atomic_write))})
-    return ours | {"aiofiles": asyncio.run(measure(aiofiles.open))}  # a minute is steady enough to run once
-
-
-def importing() -> dict[str, float]:
-    """Seconds for an import, after ``import asyncio``."""
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-
-    def measure(module: str) -> float:
-        code = f"import asyncio, time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
-        return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
-
-    return best_of({name: partial(measure, name) for name in ("cleanstop", "tenacity")}, 15)
