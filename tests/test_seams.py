@@ -21,6 +21,7 @@ MAY_USE_INTERNALS = {
     "core/test_tasks.py",
     "core/test_threads.py",
     "core/test_units.py",
+    "disk/test_floor_readings.py",
     "disk/test_locks.py",
     "disk/test_owners.py",
     "disk/test_paths.py",
@@ -39,8 +40,10 @@ MAY_USE_INTERNALS = {
     "transfer/test_extract.py",
     "transfer/test_manifest.py",
     "transfer/test_names.py",
+    "transfer/test_plain.py",
     "transfer/test_progress_totals.py",
     "transfer/test_stall_timer.py",
+    "transfer/test_state.py",
 }
 PRIVATE = re.compile(r"cleanstop(\.\w+)*\._[a-z]")
 IMPORT_IN_A_SCRIPT = re.compile(r"\b(?:from|import) (cleanstop[\w.]*)(?: import (\w+))?")
