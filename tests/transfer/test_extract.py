@@ -131,6 +131,40 @@ def test_the_access_time_in_an_incremental_gnu_header_is_not_part_of_the_name(un
     assert contents(unpacked(data)) == {"a": b"x"}
 
 
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_each_tar_format_keeps_long_names_and_members_of_any_size(unpacked, format):
+    files = {f"{'d' * 60}/{'é' * 30}{size}": noise(size) for size in (0, 511, 512, 65_536, 65_537, MIB + 1, 3)}
+    assert contents(unpacked(tar(files=files, format=format))) == files
+
+
+def test_old_and_extended_tar_headers_are_read(unpacked):
+    data = bytearray(tar(entry("é", mtime=1 << 33), entry("d/", tarfile.AREGTYPE), format=tarfile.GNU_FORMAT))
+    data[148:156] = b" " * 8
+    data[148:155] = b"%06o\0" % sum(byte - 256 if byte > 127 else byte for byte in data[:512])  # signed
+    folder = unpacked(data)
+    assert (folder / "d").is_dir()
+    assert (folder / "é").stat().st_mtime > WHEN  # in base 256
+
+
+def test_a_zip_directory_longer_than_one_read_is_whole(unpacked):
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        for number in range(60):
+            info = zipfile.ZipInfo(str(number))
+            info.extra, info.comment = b"\x99\x99\x30\x75" + bytes(30_000), bytes(20_000)
+            archive.writestr(info, b"x")
+    assert contents(unpacked(out.getvalue())) == {str(number): b"x" for number in range(60)}
+
+
+def test_a_member_that_is_replaced_fits_in_a_full_quota(unpacked):
+    assert contents(unpacked(tar(files={"a": b"old"}) + tar(files={"a": b"new"}), Space(limit=4096))) == {"a": b"new"}
+
+
+def test_folders_keep_their_times_in_any_order_of_members(unpacked):
+    a, b = entry("a", tarfile.DIRTYPE), entry("b", tarfile.DIRTYPE)
+    folder = unpacked(tar(a, entry("a/1"), entry("b/1"), b, entry("a/sub/1"), entry("b/2"), entry("a/2")))
+    assert (folder / "a").stat().st_mtime == (folder / "b").stat().st_mtime == WHEN
+
+
 def test_joined_tars_are_all_read_and_the_later_member_wins(unpacked):
     folder = unpacked(tar(files={"a": b"old", "b": b"b"}) + tar(files={"a": b"new"}), space := Space())
     assert contents(folder) == {"a": b"new", "b": b"b"}

@@ -20,7 +20,7 @@ from .locks import CLEANUP_GRACE, retry_if_locked
 from .space.floor import BLOCK, FEW, SMALL, MinFree, full_disk_as_space_error, parse_floor, whole_blocks
 from .staging import StagedFile, StagedFolder
 from .target import Target, absolute, check_replaceable, file_target
-from .tree import is_real_folder, sync_tree, walk
+from .tree import is_real_folder, walk
 
 
 class Copier:
@@ -95,7 +95,7 @@ class Copier:
             entries += 1
         self._check_room(target, size, entries)
         with StagedFolder() as staged, full_disk_as_space_error(target.path):
-            top = os.path.join(folder := staged.create(target.folder, 0o700), "copy")
+            top = os.path.join(staged.create(target.folder, 0o700, will_sync=durable), "copy")
 
             def twin(path: str) -> str:
                 return os.path.normpath(os.path.join(top, os.path.relpath(path, source)))
@@ -111,7 +111,7 @@ class Copier:
                     self._file(path, Target(twin(path), None), times=True, durable=False)
                     shutil.copystat(path, twin(path))
             if durable:
-                sync_tree(folder)
+                staged.sync()
             retry_if_locked(os.replace, top, target.path, lock_timeout=self._lock_timeout)
             if durable:
                 system.sync_folder(target.folder)

@@ -181,11 +181,31 @@ class StagedFile(Staged, OpenFile):
 class StagedFolder(Staged):
     """A folder that is filled, then committed or discarded."""
 
-    def create(self, folder: str, mode: int = 0o777, suffix: str = "") -> str:
+    _filesystem: int | None = None
+
+    def create(self, folder: str, mode: int = 0o777, suffix: str = "", *, will_sync: bool = True) -> str:
         self.path = leftovers.new_path(folder, suffix, spare=leftovers.ROOM_INSIDE)
         with _creating(self.path):
             retry_if_locked(os.mkdir, self.path, mode, lock_timeout=self.lock_timeout)
+        if will_sync:
+            self._filesystem = system.open_filesystem(self.path)
         return self.path
+
+    def sync(self) -> None:
+        """Force everything in the folder to the medium."""
+        assert self.path is not None
+        sync_tree(self.path, self._filesystem)
+
+    def _close(self) -> None:
+        fd, self._filesystem = self._filesystem, None
+        if fd is not None:
+            os.close(fd)
+
+    def discard(self, after: BaseException | None = None) -> None:
+        try:
+            self._close()
+        finally:
+            super().discard(after)
 
     def commit(
         self,
@@ -202,7 +222,8 @@ class StagedFolder(Staged):
         if mtime_ns is not None:
             retry_if_locked(os.utime, self.path, ns=(mtime_ns, mtime_ns))
         if durable:
-            sync_tree(self.path)
+            self.sync()
+        self._close()
         check_cancelled()
         if overwrite == "empty":
             with suppress(OSError):  # if it holds anything, the rename says so

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import re
 import sys
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,9 @@ O_TMPFILE: int = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") e
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM})
 
 _MAX_PATH = 260
+_TMPFS = 0x01021994
+_SYNCFS_IS_COMPLETE = {0xEF53, 0x58465342, 0x9123683E, _TMPFS}  # ext4, XFS, Btrfs; not FUSE, NFS or overlays
+_MOST_DIRTY = 64 << 20
 
 
 def with_room(path: str, spare: int = 0) -> str:
@@ -121,6 +125,52 @@ def write_back(fd: int) -> bool:
 
     whole = ctypes.c_int64(0)
     return _succeeded(call(fd, whole, whole, 3))  # WAIT_BEFORE | WRITE
+
+
+def start_write_back(fd: int) -> None:
+    """Start writing a file to the medium, without waiting. Any failure is left for the sync to report."""
+    if call := _libc("sync_file_range"):
+        import ctypes
+
+        call(fd, ctypes.c_int64(0), ctypes.c_int64(0), 2)  # WRITE
+
+
+def _filesystem_type(fd: int) -> int:
+    import ctypes
+
+    info = (ctypes.c_ulong * 32)()  # more than a struct statfs, whose first field is the type
+    call = _libc("fstatfs")
+    return int(info[0]) if call and call(fd, info) == 0 else 0
+
+
+def open_filesystem(folder: str) -> int | None:
+    """A descriptor for ``sync_filesystem``, or None where that is no match for syncing each file.
+
+    Open it before writing: failed writes are reported from then on, and only since Linux 5.8.
+    """
+    if sys.platform == "linux" and _libc("syncfs"):
+        version = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]]
+        with suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            if version >= [5, 8] and _filesystem_type(fd) in _SYNCFS_IS_COMPLETE:
+                return fd
+            os.close(fd)
+    return None
+
+
+def little_to_sync(fd: int) -> bool:
+    """Would ``sync_filesystem`` be short? It cannot be interrupted, and waits for other programs' data too."""
+    if _filesystem_type(fd) == _TMPFS:
+        return True
+    with suppress(OSError), open("/proc/meminfo", "rb") as file:
+        kibibytes = re.findall(rb"^(?:Dirty|Writeback): +(\d+)", file.read(), re.MULTILINE)
+        return len(kibibytes) == 2 and sum(map(int, kibibytes)) * 1024 <= _MOST_DIRTY
+    return False
+
+
+def sync_filesystem(fd: int) -> bool:
+    """Force a whole filesystem to the medium. False if a write to any file on it has failed."""
+    return bool(_libc("syncfs")(fd) == 0)
 
 
 def disk_space(folder: str) -> tuple[int, int]:

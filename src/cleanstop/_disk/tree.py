@@ -12,6 +12,8 @@ from .._core.threads.stop import check_cancelled
 from . import system
 from .locks import retry_if_locked
 
+_MANY_FILES = 64
+
 
 def is_real_folder(info: os.stat_result) -> bool:
     """A folder, and not a link or Windows junction to one."""
@@ -47,16 +49,36 @@ def open_to_sync(path: str) -> int:
     return retry_if_locked(os.open, path, (os.O_RDWR if writable else os.O_RDONLY) | system.O_BINARY)
 
 
-def sync_tree(top: str) -> None:
+def sync_tree(top: str, filesystem: int | None = None) -> None:
+    """Force a tree to the medium. With ``system.open_filesystem``'s descriptor, many files may take one call."""
+    if filesystem is not None and _sync_at_once(top, filesystem):
+        return system.sync_folder(top)
     for path, info in walk(top):
         if stat.S_ISDIR(info.st_mode):
             system.sync_folder(path)
-        elif stat.S_ISREG(info.st_mode) and os.access(path, os.W_OK if sys.platform == "win32" else os.R_OK):
-            fd = open_to_sync(path)
-            try:
-                system.sync(fd)
-            finally:
-                os.close(fd)
+        else:
+            _with_open_file(system.sync, path, info)
+
+
+def _sync_at_once(top: str, filesystem: int) -> bool:
+    """Start each file's write-back, until so little is unwritten that the filesystem can be synced.
+
+    False if that never happens, or the sync fails. Syncing each file is then quicker, and shows whose failure it was.
+    """
+    for count, (path, info) in enumerate(walk(top), 1):
+        if count % _MANY_FILES == 0 and system.little_to_sync(filesystem):
+            return system.sync_filesystem(filesystem)
+        _with_open_file(system.start_write_back, path, info)
+    return False
+
+
+def _with_open_file(call: Callable[[int], None], path: str, info: os.stat_result) -> None:
+    if stat.S_ISREG(info.st_mode) and os.access(path, os.W_OK if sys.platform == "win32" else os.R_OK):
+        fd = open_to_sync(path)
+        try:
+            call(fd)
+        finally:
+            os.close(fd)
 
 
 def same_content(first: str, second: str) -> bool:

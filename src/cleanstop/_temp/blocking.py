@@ -10,6 +10,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from .._core import units
@@ -96,7 +97,9 @@ def temp_dir(
     what = f"a temp folder in {root}"
     with StagedFolder() as staged:
         with full_disk_as_space_error(what):
-            folder = Space(within).create_folder(root, what, lambda: staged.create(root, 0o700, ending))
+            folder = Space(within).create_folder(
+                root, what, partial(staged.create, root, 0o700, ending, will_sync=False)
+            )
         if permissions is not None:
             set_initial(folder, None, permissions)
         yield Path(folder)
@@ -138,7 +141,7 @@ def atomic_dir(path: StrPath, *, overwrite: bool, durable: bool, permissions: in
     private = sys.platform != "win32" and (target.old is not None or permissions is not None)
     with StagedFolder() as staged:
         with full_disk_as_space_error(target.path):
-            folder = staged.create(target.folder, 0o700 if private else 0o777)
+            folder = staged.create(target.folder, 0o700 if private else 0o777, will_sync=durable)
         staged.initial = set_initial(folder, target.old, permissions, extra=0o700)
         yield Path(folder)
         with full_disk_as_space_error(target.path):

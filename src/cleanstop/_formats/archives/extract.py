@@ -11,8 +11,7 @@ from ..._core.threads.stop import check_cancelled
 from ..._disk.space.floor import full_disk_as_space_error
 from ..._disk.space.quota import Space
 from ..codecs import DecodeError, codec_of
-from . import tar as archives_tar
-from . import zip as archives_zip
+from . import tar, zip
 from .folder import Folder
 from .member import CHUNK, BadArchive, Member, check_count, decoded
 
@@ -30,18 +29,18 @@ def unpack(file: IO[bytes], folder: str, space: Space, what: str) -> None:
                 check_cancelled()
                 check_count(count)
                 tree.add(member)
-            tree.check_whole()
+            tree.finish()
     except (BadArchive, DecodeError) as error:
         raise SourceError(f"{what} cannot be extracted: {error}. To keep it as it is, leave out extract.") from error
 
 
 def _members(file: IO[bytes]) -> Iterator[Member]:
-    head = file.read(archives_tar.BLOCK)
+    head = file.read(tar.BLOCK)
     file.seek(0)
     chunks = iter(partial(file.read, CHUNK), b"")
-    if not archives_tar.is_header(head):  # asked first: a tar begins with a name, which may look like a magic number
+    if not tar.is_header(head):  # asked first: a tar begins with a name, which may look like a magic number
         if head.startswith(b"PK"):
-            return archives_zip.members(file)
+            return zip.members(file)
         if codec := codec_of(head):
-            return archives_tar.members(decoded(chunks, codec))
-    return archives_tar.members(chunks)
+            return tar.members(decoded(chunks, codec))
+    return tar.members(chunks)

@@ -10,24 +10,24 @@ import errno
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
-from ..._core.errors import CleanstopError
+from ..._core.errors import CleanstopError, SpaceError
 from ..._core.threads.stop import check_cancelled
 from ..._disk.locks import retry_if_locked
 from ..._disk.space.quota import Space
 from ..._disk.system import O_BINARY
-from ..._disk.tree import is_real_folder, walk
+from ..._disk.tree import is_real_folder
 from .. import names
-from .member import MAX_NAME, Member, refusal
-
-T = TypeVar("T")
+from .member import MAX_NAME, SMALL_MEMBER, Member, refusal
 
 ENTRY_SIZE = 4096
 """The least that a file, folder or link counts for."""
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY
+_BAD_TIME = (OverflowError, ValueError, OSError)  # one that this disk cannot hold
 _MAX_HOPS = 40
 _OUTSIDE = "it is a link that leads outside the archive"
 
@@ -41,30 +41,45 @@ def _lstat(path: str) -> os.stat_result | None:
         return None
 
 
-def _parts(name: str) -> list[str]:
+def _split(name: str) -> tuple[str, str]:
+    """The folder and the last part of a member's name. An unsafe name raises ``ValueError``."""
     if len(name) > MAX_NAME:
         raise ValueError(f"it is longer than {MAX_NAME} characters")
-    return names.safe_name(name).split("/")
+    parent, _, last = names.safe_name(name).rpartition("/")
+    return parent, last
 
 
 def _set_time(path: str, mtime: float) -> None:
-    with suppress(OverflowError, ValueError, OSError):  # a time that this disk cannot hold
+    with suppress(*_BAD_TIME):
         retry_if_locked(os.utime, path, (mtime, mtime))
 
 
 class Folder:
+    """The folder that an archive is extracted into. Call ``add`` for each member, then ``finish``."""
+
     def __init__(self, root: str, space: Space, what: str) -> None:
         self._root, self._space, self._what = root, space, what
-        self._checked: list[str] = []  # the last path found to be all real folders
         self._entries = 0
+        self._checked: list[str] = []  # the last path found to be all real folders
+        # The folder that is being filled. Its time is put back on leaving it, which spares a list of all folders.
+        self._current: str | None = None
+        self._current_path = ""
+        self._current_mtime = 0.0
 
     def add(self, member: Member) -> None:
         """A later file or link takes the place of an earlier one of its name, as in an archive that was added to."""
         try:
-            if member.kind != "folder":
-                self._add_leaf(member, _parts(member.name))
-            elif member.name.strip("./") or ".." in member.name:  # else it is the folder itself
-                _set_time(self._folder(_parts(member.name.rstrip("/\\"))), member.mtime)
+            if member.kind == "folder":
+                self._add_folder(member)
+                return
+            parent, name = _split(member.name)
+            if parent != self._current:
+                self._enter(parent)
+            path = self._current_path + os.sep + name
+            if member.kind == "file":
+                self._add_file(path, member)
+            else:
+                self._add_link(path, member, depth=parent.count("/") + 1 if parent else 0)
         except ValueError as error:
             raise refusal(member.name, error) from None
         except OSError as error:
@@ -72,57 +87,52 @@ class Folder:
                 raise
             raise refusal(member.name, f"this disk cannot hold its name ({error.strerror})") from None
 
-    def _counted(self, amount: int, on_disk: int, write: Callable[[], T]) -> T:
-        self._space.reserve(self._root, self._what, self._space.used + amount, on_disk)
-        return self._space.above_floor(self._root, self._what, write, size=on_disk)
+    def _enter(self, folder: str) -> None:
+        self._leave()
+        path = self._real_folder(folder)
+        self._current, self._current_path, self._current_mtime = folder, path, retry_if_locked(os.stat, path).st_mtime
 
-    def _create(self, path: str, create: Callable[[str], object]) -> None:
-        parent = os.path.dirname(path)
-        before = retry_if_locked(os.stat, parent).st_mtime
-        counted = partial(self._counted, ENTRY_SIZE, ENTRY_SIZE, partial(retry_if_locked, create, path))
-        self._space.create_entry(self._root, self._what, counted)
-        self._entries += 1
-        if parent != self._root:
-            _set_time(parent, before)  # spares a list of all folders' times
+    def _leave(self) -> None:
+        if self._current:  # the root is given its time by the commit
+            _set_time(self._current_path, self._current_mtime)
+        self._current = None
 
-    def _folder(self, parts: list[str], create: bool = True) -> str:
+    def _add_folder(self, member: Member) -> None:
+        if member.name.strip("./") or ".." in member.name:  # else it is the root
+            self._leave()
+            _set_time(self._real_folder("/".join(_split(member.name.rstrip("/\\"))).lstrip("/")), member.mtime)
+
+    def _real_folder(self, folder: str, create: bool = True) -> str:
+        """The path of ``folder``, after checking that no step of it is a link or a file."""
+        parts = folder.split("/") if folder else []
         path, known = self._root, True
         for depth, part in enumerate(parts):
-            path = os.path.join(path, part)
-            if known := known and self._checked[depth : depth + 1] == [part]:
+            parent, path = path, os.path.join(path, part)
+            known = known and self._checked[depth : depth + 1] == [part]
+            if known:
                 continue
-            if (info := _lstat(path)) is None and create:
-                self._create(path, os.mkdir)
+            info = _lstat(path)
+            if info is None and create:
+                mtime = retry_if_locked(os.stat, parent).st_mtime
+                self._create(os.mkdir, path)
+                if depth:
+                    _set_time(parent, mtime)
             elif info is None or not is_real_folder(info):
                 raise ValueError(f"it needs {'/'.join(parts[: depth + 1])!r} to be a folder, and not a link or a file")
         self._checked = parts
         return path
 
-    def _add_leaf(self, member: Member, parts: list[str]) -> None:
-        path = os.path.join(self._folder(parts[:-1]), parts[-1])
-        if member.kind == "hardlink" and member.target == member.name and _lstat(path):
-            return  # the file was given to tar twice
-        self._make_way(path)
-        if member.kind == "file":
-            self._write(path, member)
-        elif member.kind == "symlink":
-            self._symlink(path, member.target, len(parts) - 1)
-        else:
-            try:
-                *folders, name = _parts(member.target)
-            except ValueError:
-                raise ValueError(_OUTSIDE) from None
-            original = os.path.join(self._folder(folders, create=False), name)
-            if (info := _lstat(original)) is None or stat.S_ISDIR(info.st_mode):
-                raise ValueError("it is a hard link to no earlier file")
-            if stat.S_ISLNK(info.st_mode):  # os.link might follow it
-                self._symlink(path, os.readlink(original), len(parts) - 1)
-            else:
-                self._create(path, partial(os.link, original))
+    def _create(self, call: Callable[..., None], *args: str) -> None:
+        """Make a folder or a link."""
+        self._space.take(ENTRY_SIZE, self._what)
+        self._space.create_entry(self._root, self._what, partial(retry_if_locked, call, *args), ENTRY_SIZE)
+        self._entries += 1
 
-    def _make_way(self, path: str) -> None:
-        if (info := _lstat(path)) is None:
-            return
+    def _remove_earlier(self, path: str) -> bool:
+        """Remove the earlier member at ``path``. False if there is none."""
+        info = _lstat(path)
+        if info is None:
+            return False
         parent, name = os.path.split(path)
         if stat.S_ISDIR(info.st_mode):
             raise ValueError("a folder has the same name")
@@ -132,29 +142,69 @@ class Folder:
         self._entries -= 1
         if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
             self._space.take(-max(info.st_size, ENTRY_SIZE), self._what)
+        return True
 
-    def _write(self, path: str, member: Member) -> None:
-        self._space.check_quota(member.size, self._what)
-        self._space.check_disk(self._root, member.size, self._what)
-        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY, 0o666 | member.mode & 0o111
-        opened: list[int] = []
+    def _add_file(self, path: str, member: Member) -> None:
+        if sys.platform == "win32":  # there a folder in the way looks like a lock
+            self._remove_earlier(path)
+        used = self._space.used
         try:
-            self._create(path, lambda path: opened.append(os.open(path, flags, mode)))
-            size = 0
+            fd, has_room = self._open(path, member)
+        except (FileExistsError, SpaceError):  # rare, so looking first would not pay
+            self._space.take(used - self._space.used, self._what)
+            if not self._remove_earlier(path):
+                raise
+            fd, has_room = self._open(path, member)
+        try:
+            self._entries += 1
             for chunk in member.chunks:
-                check_cancelled()
-                more = max(size + len(chunk), ENTRY_SIZE) - max(size, ENTRY_SIZE)
-                self._counted(more, len(chunk), partial(_write_all, opened[0], memoryview(chunk)))
-                size += len(chunk)
+                if not has_room:
+                    check_cancelled()
+                    self._space.reserve(self._root, self._what, size=len(chunk))
+                    self._space.above_floor(self._root, self._what, partial(_write_all, fd, chunk), size=len(chunk))
+                else:
+                    _write_all(fd, chunk)
+            if sys.platform != "win32":
+                try:  # noqa: SIM105 - suppress() costs as much as the call
+                    os.utime(fd, (member.mtime, member.mtime))
+                except _BAD_TIME:
+                    pass
         except BaseException:
-            for fd in opened:
-                with suppress(OSError):
-                    os.ftruncate(fd, 0)  # or a child that was forked meanwhile would hold its space
+            with suppress(OSError):
+                os.ftruncate(fd, 0)  # or a child that was forked meanwhile would hold its space
             raise
         finally:
-            for fd in opened:
-                os.close(fd)
-        _set_time(path, member.mtime)
+            os.close(fd)
+        if sys.platform == "win32":  # closing would set the time again
+            _set_time(path, member.mtime)
+
+    def _open(self, path: str, member: Member) -> tuple[int, bool]:
+        """Count a file and create it. Returns its descriptor, and whether all of it fits far above the floor."""
+        space, mode, small = self._space, 0o666 | member.mode & 0o111, member.size <= SMALL_MEMBER
+        total = space.used + max(member.size, ENTRY_SIZE)
+        if space.reserve(self._root, self._what, total, member.size if small else 0, 1) and small:
+            return retry_if_locked(os.open, path, _CREATE, mode), True
+        space.check_disk(self._root, member.size, self._what)
+        create = partial(retry_if_locked, os.open, path, _CREATE, mode)
+        return space.above_floor(self._root, self._what, create, size=ENTRY_SIZE, entries=1), False
+
+    def _add_link(self, path: str, member: Member, depth: int) -> None:
+        if member.kind == "hardlink" and member.target == member.name and _lstat(path):
+            return  # the file was given to tar twice
+        self._remove_earlier(path)
+        if member.kind == "symlink":
+            return self._symlink(path, member.target, depth)
+        try:
+            parent, name = _split(member.target)
+        except ValueError:
+            raise ValueError(_OUTSIDE) from None
+        original = os.path.join(self._real_folder(parent, create=False), name)
+        info = _lstat(original)
+        if info is None or stat.S_ISDIR(info.st_mode):
+            raise ValueError("it is a hard link to no earlier file")
+        if stat.S_ISLNK(info.st_mode):  # os.link might follow it
+            return self._symlink(path, os.readlink(original), depth)
+        return self._create(os.link, original, path)
 
     def _symlink(self, path: str, target: str, depth: int) -> None:
         if re.match(r"[/\\]|[a-zA-Z]:", target) or os.path.normpath(target).split(os.sep).count("..") > depth:
@@ -163,16 +213,22 @@ class Folder:
             raise ValueError("it is a link with no valid target")
         if names.WINDOWS:
             raise ValueError("it is a symbolic link, and those are not extracted on Windows")
-        self._create(path, partial(os.symlink, target))
+        self._create(os.symlink, target, path)
 
-    def check_whole(self) -> None:
-        """Every entry is still there, and no link leads outside."""
-        found = 0
-        for path, info in walk(self._root):
-            found += 1
-            if stat.S_ISLNK(info.st_mode):
-                self._follow(os.path.relpath(path, self._root))
-        if found < self._entries + 1:  # the root counts too
+    def finish(self) -> None:
+        """Check that every entry is still there, and that no link leads outside."""
+        self._leave()
+        found, folders = 0, [self._root]
+        while folders:
+            with suppress(FileNotFoundError), retry_if_locked(os.scandir, folders.pop()) as entries:
+                for entry in entries:
+                    check_cancelled()
+                    found += 1
+                    if entry.is_symlink():
+                        self._follow(os.path.relpath(entry.path, self._root))
+                    elif entry.is_dir():
+                        folders.append(entry.path)
+        if found < self._entries or not os.path.isdir(self._root):
             raise CleanstopError(f"Files of {self._what} vanished while it was extracted. Run it again.")
 
     def _follow(self, link: str) -> None:
@@ -198,6 +254,6 @@ class Folder:
                     ahead += reversed(os.readlink(path).split("/"))
 
 
-def _write_all(fd: int, data: memoryview) -> None:
+def _write_all(fd: int, data: bytes) -> None:
     while data:
         data = data[retry_if_locked(os.write, fd, data) :]

@@ -10,6 +10,8 @@ from typing import Literal, TypeAlias
 from ..codecs import Decoder
 
 CHUNK = 1 << 20
+SMALL_MEMBER = 64 << 10
+"""A member up to this size is read and counted in one piece."""
 MAX_MEMBERS = 10_000_000
 MAX_NAME = 4096
 
@@ -22,13 +24,15 @@ class BadArchive(Exception):
 
 @dataclass(slots=True)
 class Member:
+    """One file, folder or link of an archive."""
+
     name: str
     kind: Kind
     mode: int
     mtime: float
     size: int = 0
-    chunks: Iterable[bytes | memoryview] = ()
-    """A file's bytes, to be read to their end before the next member."""
+    chunks: Iterable[bytes] = ()
+    """A file's bytes, never more than ``size``. Read them to their end before the next member."""
     target: str = ""
 
 

@@ -12,11 +12,12 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import IO, NamedTuple
 
 from ..._core.threads.stop import check_cancelled
-from .member import CHUNK, MAX_NAME, BadArchive, Member, check_count, decoded, refusal
+from .member import CHUNK, MAX_NAME, SMALL_MEMBER, BadArchive, Member, check_count, decoded, refusal
 
 _END = struct.Struct("<4sH4xHIIH")  # mark, disk, entries, the directory's size and offset, the comment's size
 _LOCATOR = struct.Struct("<4s4xQ4x")
@@ -24,8 +25,11 @@ _END64 = struct.Struct("<4s12xI12xQQQ")
 _ENTRY = struct.Struct("<4sxB2xHHHHIIIHHH4xII")
 _LOCAL = struct.Struct("<4s22xHH")
 
-_STORED, _LZMA, _UNIX = 0, 14, 3
-_CODECS = {8: "raw deflate", 12: "bz2", _LZMA: "xz", 93: "zstd", 95: "xz"}
+_STORED, _DEFLATED, _LZMA = 0, 8, 14
+_UNIX = 3
+_ZIP64, _UNICODE_PATH, _TIMESTAMP = 0x1, 0x7075, 0x5455  # extra fields
+_LONGEST_ENTRY = _ENTRY.size + 2 * 0xFFFF  # without its comment
+_CODECS = {_DEFLATED: "raw deflate", 12: "bz2", _LZMA: "xz", 93: "zstd", 95: "xz"}
 _ENCRYPTED, _HAS_END_MARK = 0x1, 0x2
 _DAMAGED = "its zip directory is damaged or missing, as when the file is cut short or is one part of several"
 
@@ -48,7 +52,6 @@ class _Entry(NamedTuple):
 
 
 def _read(file: IO[bytes], offset: int, size: int) -> bytes:
-    check_cancelled()
     file.seek(offset)
     if len(data := file.read(size)) != size:
         raise BadArchive(_DAMAGED)
@@ -77,27 +80,37 @@ def members(file: IO[bytes]) -> Iterator[Member]:
     start, end, claimed = _directory(file)
     check_count(claimed)
     position, count, packed = start, 0, 0
+    window, window_start, refill_at = b"", start, start  # a part of the directory
     while position < end:
-        entry = _Entry._make(_ENTRY.unpack(_read(file, position, _ENTRY.size)))
-        if entry.mark != b"PK\1\2":
+        if position >= refill_at:
+            window, window_start = _read(file, position, min(end - position, CHUNK + _LONGEST_ENTRY)), position
+            refill_at = position + CHUNK
+        name_at = position - window_start + _ENTRY.size
+        if name_at > len(window):
             raise BadArchive(_DAMAGED)
-        rest = _read(file, position + _ENTRY.size, entry.name_size + entry.extra_size)
-        position += _ENTRY.size + len(rest) + entry.comment_size
-        name, extras = rest[: entry.name_size], dict(_extras(rest[entry.name_size :]))
-        entry = _widened(entry, extras.get(0x1, b""))
+        entry = _Entry._make(_ENTRY.unpack_from(window, position - window_start))
+        position += _ENTRY.size + entry.name_size + entry.extra_size + entry.comment_size
+        if entry.mark != b"PK\1\2" or position > end:
+            raise BadArchive(_DAMAGED)
+        extra_at = name_at + entry.name_size
+        name, extras = window[name_at:extra_at], _extras(window[extra_at : extra_at + entry.extra_size])
+        if _ZIP64 in extras:
+            entry = _widened(entry, extras[_ZIP64])
         count, packed = count + 1, packed + entry.packed
         if packed > start or entry.offset + entry.packed > start or entry.size >> 63:
             raise BadArchive("its members overlap, or its zip directory is damaged")
         yield _member(file, entry, name, extras)
-    if position != end or (count - claimed) % 0x10000:  # some writers let the count wrap
+    if (count - claimed) % 0x10000:  # some writers let the count wrap
         raise BadArchive(_DAMAGED)
 
 
-def _extras(data: bytes) -> Iterator[tuple[int, bytes]]:
-    start = 0
+def _extras(data: bytes) -> dict[int, bytes]:
+    fields, start = {}, 0
     while start + 4 <= len(data):
         key, size = struct.unpack_from("<HH", data, start)
-        yield key, data[start + 4 : (start := start + 4 + size)]
+        start += 4 + size
+        fields[key] = data[start - size : start]
+    return fields
 
 
 def _widened(entry: _Entry, zip64: bytes) -> _Entry:
@@ -109,7 +122,7 @@ def _widened(entry: _Entry, zip64: bytes) -> _Entry:
 
 
 def _name(raw: bytes, unicode_path: bytes) -> str:
-    if unicode_path[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
+    if unicode_path and unicode_path[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
         raw = unicode_path[5:] or raw
     try:
         return raw.decode()  # many writers use UTF-8 without setting its flag
@@ -117,30 +130,37 @@ def _name(raw: bytes, unicode_path: bytes) -> str:
         return raw.decode("cp437")
 
 
-def _mtime(entry: _Entry, stamp: bytes) -> float:
-    if len(stamp) >= 5 and stamp[0] & 1:
-        return int.from_bytes(stamp[1:5], "little")
-    day, clock = entry.date, entry.time
+@lru_cache(maxsize=64)  # mktime reads the time zone's file each time
+def _local_time(day: int, clock: int) -> float | None:
     with suppress(OverflowError, ValueError):
         return time.mktime(
             (1980 + (day >> 9), day >> 5 & 15, day & 31, clock >> 11, clock >> 5 & 63, clock % 32 * 2, 0, 0, -1)
         )
-    return time.time()
+    return None
+
+
+def _mtime(entry: _Entry, stamp: bytes) -> float:
+    if len(stamp) >= 5 and stamp[0] & 1:
+        return int.from_bytes(stamp[1:5], "little")
+    return _local_time(entry.date, entry.time) or time.time()
 
 
 def _member(file: IO[bytes], entry: _Entry, raw_name: bytes, extras: dict[int, bytes]) -> Member:
-    name = _name(raw_name, extras.get(0x7075, b""))
+    name = _name(raw_name, extras.get(_UNICODE_PATH, b""))
     if entry.flags & _ENCRYPTED:
         raise refusal(name, "it is encrypted")
     if entry.method != _STORED and entry.method not in _CODECS:
         raise refusal(name, f"its compression method, number {entry.method}, is not supported")
-    mark, name_size, extra_size = _LOCAL.unpack(_read(file, entry.offset, _LOCAL.size))
-    local_name = _read(file, entry.offset + _LOCAL.size, name_size)
-    if mark != b"PK\3\4" or local_name.replace(b"\\", b"/") != raw_name.replace(b"\\", b"/"):
+    header = _read(file, entry.offset, _LOCAL.size + len(raw_name))
+    mark, name_size, extra_size = _LOCAL.unpack_from(header)
+    local_name = header[_LOCAL.size :]
+    same_name = local_name == raw_name or local_name.replace(b"\\", b"/") == raw_name.replace(b"\\", b"/")
+    if mark != b"PK\3\4" or name_size != len(raw_name) or not same_name:
         raise refusal(name, "its header is damaged")
-    chunks = _content(file, entry, entry.offset + _LOCAL.size + name_size + extra_size, name)
+    start = entry.offset + len(header) + extra_size
+    chunks = _small_content(file, entry, start) or _content(file, entry, start, name)
     mode = entry.attributes >> 16 if entry.system == _UNIX else 0
-    member = Member(name, "file", mode, _mtime(entry, extras.get(0x5455, b"")), entry.size, chunks)
+    member = Member(name, "file", mode, _mtime(entry, extras.get(_TIMESTAMP, b"")), entry.size, chunks)
     if name.endswith(("/", "\\")) or (stat.S_ISDIR(mode) and not entry.size):
         member.kind = "folder"
     elif stat.S_ISLNK(mode):
@@ -150,6 +170,22 @@ def _member(file: IO[bytes], entry: _Entry, raw_name: bytes, extras: dict[int, b
     elif stat.S_ISCHR(mode) or stat.S_ISBLK(mode):  # not a pipe: that is how zip marks what it read from stdin
         raise refusal(name, "it is a device")
     return member
+
+
+def _small_content(file: IO[bytes], entry: _Entry, start: int) -> tuple[bytes] | None:
+    """A small, sound member in one step. None leaves it to ``_content``, which also explains any damage."""
+    if entry.size > SMALL_MEMBER or entry.packed > SMALL_MEMBER or entry.method not in (_STORED, _DEFLATED):
+        return None
+    data = _read(file, start, entry.packed)
+    if entry.method == _DEFLATED:
+        inflater = zlib.decompressobj(-15)
+        try:
+            data = inflater.decompress(data, entry.size + 1)
+        except zlib.error:
+            return None
+        if not inflater.eof or inflater.unused_data:
+            return None
+    return (data,) if len(data) == entry.size and zlib.crc32(data) == entry.crc else None
 
 
 def _content(file: IO[bytes], entry: _Entry, start: int, name: str) -> Iterator[bytes]:
@@ -162,6 +198,7 @@ def _content(file: IO[bytes], entry: _Entry, start: int, name: str) -> Iterator[
         chunks = decoded(chunks, _CODECS[entry.method])
     size = crc = 0
     for chunk in chunks:
+        check_cancelled()
         size, crc = size + len(chunk), zlib.crc32(chunk, crc)
         if size > entry.size:
             break
