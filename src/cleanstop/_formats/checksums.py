@@ -48,7 +48,7 @@ class Digest:
 
     def __init__(self, like: str | None) -> None:
         self._algorithm = like.partition(":")[0] if like else "sha256"
-        self._hasher = new_hasher(self._algorithm)
+        self._hasher = hashlib.sha256() if self._algorithm == "sha256" else new_hasher(self._algorithm)
         self.size = 0
 
     def update(self, data: bytes) -> None:

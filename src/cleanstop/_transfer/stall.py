@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
@@ -15,25 +16,25 @@ from .._core.cancel import now
 from .._core.units import format_size
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class StallTimer:
     """A block that raises ``TransientError`` unless each window brings ``min_rate`` bytes a second. 0 is no limit.
 
     Each entry starts a new window. ``dripping`` looks across entries, at a server that sends a little each time.
     """
 
-    __slots__ = ("_bytes", "_label", "_scope", "_since", "_slow_seconds", "min_rate", "paused_seconds")
-
-    def __init__(self, label: str, min_rate: int) -> None:
-        self.min_rate = min_rate
-        self.paused_seconds = 0.0
-        self._label = label
-        self._bytes = 0
-        self._slow_seconds = 0.0  # on the clock, since a window's worth of bytes last came together
-        self._scope: anyio.CancelScope | None = None
+    _label: str
+    min_rate: int
+    _now: Callable[[], float] = now
+    paused_seconds: float = 0.0
+    _bytes: int = 0
+    _since: float = 0.0
+    _slow_seconds: float = 0.0  # on the clock, since a window's worth of bytes last came together
+    _scope: anyio.CancelScope | None = None
 
     def __enter__(self) -> Self:
         if self.min_rate:  # else no scope at all: a user's generator may hold its own across this block's end
-            self._since = now()
+            self._since = self._now()
             self._scope = anyio.CancelScope(deadline=self._since + sizes.STALL_WINDOW).__enter__()
         return self
 
@@ -42,7 +43,7 @@ class StallTimer:
     ) -> None:
         scope, self._scope = self._scope, None
         if scope is not None:
-            self._slow_seconds += now() - self._since
+            self._slow_seconds += self._now() - self._since
             scope.__exit__(kind, error, traceback)
             if scope.cancelled_caught:
                 self._slow_seconds = math.inf
@@ -66,13 +67,13 @@ class StallTimer:
 
     async def paused(self, wait: Awaitable[object]) -> None:
         """Await something of our own making, off the clock."""
-        scope, start = self._scope, now()
+        scope, start = self._scope, self._now()
         if scope is not None:
             deadline, scope.deadline = scope.deadline, math.inf
         try:
             await wait
         finally:
-            seconds = now() - start
+            seconds = self._now() - start
             self.paused_seconds += seconds
             if scope is not None:
                 self._since += seconds

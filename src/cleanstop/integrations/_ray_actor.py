@@ -53,7 +53,7 @@ class _Job:
             raise
         except BaseException as error:  # only a result reaches the driver
             failure = error if isinstance(error, Exception) else CleanstopError(f"{transfer.source}: {describe(error)}")
-            transfer.result = transfer.result or Result(transfer.source, transfer.path, "failed", error=failure)
+            transfer.result = transfer.result or Result(transfer.source, None, "failed", error=failure)
 
 
 _job: ContextVar[_Job] = ContextVar("job")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import anyio
 
@@ -17,15 +18,13 @@ from ..time_limit import thread_timed_out
 _POLL_SECONDS = 0.01
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class StopFlag:
     """Raised by the task that waits for a thread, read by the thread."""
 
-    __slots__ = ("grace", "outer", "raised_at")
-
-    def __init__(self, outer: StopFlag | None = None, grace: float | None = None) -> None:
-        self.outer = outer
-        self.grace = grace
-        self.raised_at: float | None = None
+    outer: StopFlag | None = None
+    grace: float | None = None  # for clean-up: how long its waits may go on after the cancellation
+    raised_at: float | None = None
 
     def set(self) -> None:
         if self.raised_at is None:

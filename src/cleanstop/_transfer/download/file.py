@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 from ..._core.threads.calls import ThreadCall
@@ -22,32 +23,22 @@ from .sinks.pipeline import pipeline
 from .state import DownloadState
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class FileDownload:
-    """``before_change`` is awaited before the file is fetched, unless it is found to be there."""
+    """One source's way into the destination."""
 
+    _context: Context
+    _destination: Destination
+    source: Source
+    _name: str  # what the source calls itself
+    _shape: Shape
+    _before_change: Callable[[], Awaitable[None]] | None = None  # awaited unless the file is found to be there
     result: Result | None = None
-
-    def __init__(
-        self,
-        context: Context,
-        destination: Destination,
-        source: Source,
-        name: str,
-        shape: Shape,
-        before_change: Callable[[], Awaitable[None]] | None = None,
-    ) -> None:
-        self.source = source
-        self.path = destination.shown / shape.name
-        self._context = context
-        self._destination = destination
-        self._name = name
-        self._shape = shape
-        self._before_change = before_change
 
     async def run(self) -> None:
         """Sets ``result``, also if a cancellation comes just after the commit. Raises nothing but a cancellation."""
         context, destination, source, shape = self._context, self._destination, self.source, self._shape
-        job = commit = None
+        path, job, commit = destination.shown / shape.name, None, None
         try:
             target, wanted = Target(destination.path(shape.name), None), None
             if destination.may_hold(target.path):
@@ -62,18 +53,18 @@ class FileDownload:
             one_try = source._stream is not None and context.settings.attempts == 1
             state = DownloadState(source, wanted, refetch=not one_try)
             job = Job(context, state, self._name)
-            commit = Commit(destination, target, str(self.path), shape.archive is not None, source)
+            commit = Commit(destination, target, str(path), shape.archive is not None, source)
             await self._fill(job, state, commit)
             if state.skipped:
-                self.result = Result(source, self.path, "skipped", state.size)
+                self.result = Result(source, path, "skipped", state.size)
         except Exception as error:
-            self.result = Result(source, self.path, "failed", attempts=job.schedule.attempt if job else 1, error=error)
+            self.result = Result(source, path, "failed", attempts=job.schedule.attempt if job else 1, error=error)
         finally:
             if job is not None and commit is not None and commit.status is not None and self.result is None:
-                self.result = Result(source, self.path, "skipped")
+                self.result = Result(source, path, "skipped")
                 if commit.status == "done":
                     size = state.received if state.checksum else state.size
-                    self.result = Result(source, self.path, "done", size, state.checksum, job.schedule.attempt)
+                    self.result = Result(source, path, "done", size, state.checksum, job.schedule.attempt)
 
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
         context, codec = self._context, self._shape.codec

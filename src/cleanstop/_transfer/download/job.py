@@ -77,7 +77,7 @@ class Job:
         context, state, settings = self._context, self._state, self.schedule.settings
         if (backend := self._backend) is None:
             self._backend = backend = context.backend(state.source, state.location, self._name)
-            self._timer = StallTimer(backend.label, context.min_rate if backend.host else 0)
+            self._timer = StallTimer(backend.label, context.min_rate if backend.host else 0, context.now)
         if context.busy_hosts:
             await context.wait_for_host(backend.host)
         context.spare_connections -= 1
