@@ -79,3 +79,10 @@ def test_importing_the_package_loads_no_http_cloud_or_cli_library():
     loaded = set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
     assert "cleanstop" in loaded
     assert not loaded & HEAVY
+
+
+def test_importing_the_package_loads_only_what_retrying_needs():
+    command = [sys.executable, "-c", "import sys, cleanstop; print(*sys.modules)"]
+    loaded = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+    assert {name.split(".")[1] for name in loaded if name.startswith("cleanstop.")} == {"_core", "_retry"}
+    assert "cleanstop._retry.budget" not in loaded

@@ -7,19 +7,23 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from types import TracebackType
-from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
 from .._core.frames import OpenBlocks, holding_generator
 from .._core.units import Duration
 from . import loop
 from .backoff import Backoff
 from .block import RetryBlock, is_attempting, open_block
-from .budget import RetryBudget
 from .callables import decorate, may_return_awaitable, require_function, require_repeatable, returns_awaitable
 from .classify import Match, On
 from .iteration import Factory, Iteration
 from .schedule import RetryEvent
 from .settings import Settings, check
+
+if TYPE_CHECKING:
+    from . import budget as lazy
+else:
+    lazy = sys.modules["cleanstop"]  # loads RetryBudget only if `get_type_hints` asks for it
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -143,7 +147,7 @@ def retrying(
     wait: Wait = _BACKOFF,
     timeout: Duration | None = None,
     attempt_timeout: Duration | None = None,
-    budget: RetryBudget | None = None,
+    budget: lazy.RetryBudget | None = None,
     cleanup: Callable[[], object] | None = None,
     on_retry: Callable[[RetryEvent], object] | None = None,
     name: str | None = None,
@@ -161,7 +165,7 @@ def retrying(
     wait: Wait = _BACKOFF,
     timeout: Duration | None = None,
     attempt_timeout: Duration | None = None,
-    budget: RetryBudget | None = None,
+    budget: lazy.RetryBudget | None = None,
     cleanup: Callable[[], object] | None = None,
     on_retry: Callable[[RetryEvent], object] | None = None,
     name: str | None = None,
