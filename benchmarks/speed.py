@@ -129,7 +129,7 @@ def memory(bed: Bed, out: Results) -> None:
 def scaling(bed: Bed, out: Results) -> None:
     few, many = (seconds * 1e6 for seconds in transfers.time_a_file(bed))
     figure = f"{few:.0f} and {many:.0f} µs"
-    out.target("Time a file, 10,000 and 100,000 files", "20% more for the larger", figure, many <= 1.2 * few)
+    out.target("Time a file, 10,000 and 100,000 files", "20% apart", figure, max(few, many) <= 1.2 * min(few, many))
 
 
 def _on_disk(out: Results, work: str, took: dict[str, float], notes: dict[str, str] | None = None) -> None:

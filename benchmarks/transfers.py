@@ -120,7 +120,9 @@ def small_with_slow_syncs(bed: Bed) -> tuple[dict[str, float], dict[str, int]]:
     require("strace")
     _, expected = _small_files(bed)
     log = bed.root / "strace.log"
-    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", log, f"--trace={_SYNCS}", "--signal=none"]
+    # strace stops a new thread at every call until it makes a traced one, so trace two that threads make as they start.
+    traced = f"{_SYNCS},set_robust_list,sigaltstack"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", log, f"--trace={traced}", "--signal=none"]
     strace.append(f"--inject={_SYNCS}:delay_exit=5ms")
     seconds, syncs = {}, {}
     for name, command in _to_disk(bed, "small/", list(expected)).items():
