@@ -22,7 +22,6 @@ from cleanstop._core.threads.stop import pause
 from cleanstop._disk.space.quota import Space
 from cleanstop._formats import names
 from cleanstop._formats.archives import folder as archives_folder
-from cleanstop._formats.archives import member as archives_member
 from cleanstop._formats.archives.extract import unpack
 from cleanstop.testing import cancel_everywhere
 
@@ -288,8 +287,8 @@ def test_files_and_folders_keep_their_times(unpacked):
 
 
 @pytest.mark.parametrize("name", ["d.tar", "d.zip"])
-def test_too_many_members_are_refused(unpacked, monkeypatch, name):
-    monkeypatch.setattr(archives_member, "MAX_MEMBERS", 3)
+def test_too_many_members_are_refused(unpacked, sizes, name):
+    sizes(archive_members=3)
     with pytest.raises(SourceError, match="more members than the limit of 3"):
         unpacked(FORMS[name](FILES))
 
