@@ -109,7 +109,7 @@ def fetch(
     if dry_run:
         from .preview import preview
 
-        return preview(sources, dest, settings, as_json=as_json, quiet=quiet)
+        return preview(sources, dest, settings, distinct=not arguments, as_json=as_json, quiet=quiet)
     results = Results(settings, as_json=as_json, verbose=verbose)
     bar = output.wants_bar(quiet)
     # These are loaded before the loop starts, while a signal can still end things at once.

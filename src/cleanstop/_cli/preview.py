@@ -11,7 +11,7 @@ from .._core.errors import SourceError, explain
 from .._core.units import format_size, plural
 from .._core.urls import is_local, local_path
 from .._transfer.options import Options
-from .._transfer.planning import names
+from .._transfer.planning import braces, names
 from .._transfer.planning.plan import Item, Share, SourceExpander, is_prefix
 from .._transfer.source import Source
 from . import output
@@ -19,14 +19,16 @@ from . import output
 _BATCH = 1000  # lines in one write
 
 
-def preview(sources: Iterable[Source], dest: str, options: Options, *, as_json: bool, quiet: bool) -> int:
+def preview(sources: list[Source], dest: str, options: Options, *, distinct: bool, as_json: bool, quiet: bool) -> int:
+    """``distinct`` says that all the sources are from one manifest, whose reader has compared their names."""
     files = failed = unsized = size = unlisted = 0
     folder = str(Path(dest, "x")).removesuffix("x")
     renames = options.decompress or options.extract
     lines: list[str] = []
-    for source, name, error, known_size, _ in _planned(sources, dest, options):
-        shown = source.__str__()
-        if error is None and not hasattr(source, "_plain_name"):
+    named = distinct and not renames and options.world_size == 1 and all(map(_is_remote_file, sources))
+    for source, name, error, known_size, _ in _named(sources, options) if named else _planned(sources, dest, options):
+        shown = str(source)
+        if error is None and not named:
             error = _absence(source)
         if name and renames:
             name = names.shape(name, options).name
@@ -58,12 +60,22 @@ def preview(sources: Iterable[Source], dest: str, options: Options, *, as_json: 
     return 1 if failed else 0
 
 
+def _is_remote_file(source: Source) -> bool:
+    return hasattr(source, "_plain_name") or not (is_local(source.url) or is_prefix(source) or braces.is_range(source))
+
+
+def _named(sources: list[Source], options: Options) -> Iterator[tuple[Source, str, None, int | None, bool]]:
+    """The fields of each ``Item``, for files whose names are known not to clash."""
+    for source in sources:
+        name = getattr(source, "_plain_name", None) or names.name_of(source, options.base_url)
+        yield source, name, None, source.size, True
+
+
 def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator[Item]:
     """This rank's files. A prefix stands for itself, with no name."""
     expander, share = SourceExpander(options, lambda: dest), Share(options)
-    later: list[Source] = []
-    items = expander.each(sources, later)
-    yield from items if options.world_size == 1 else share.of(list(items))
+    items, later = expander.up_front(sources)
+    yield from share.of(items)
     for source in later:
         yield from [Item(source, None)] if is_prefix(source) else filter(share.takes, expander.items(source))
 

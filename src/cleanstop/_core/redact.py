@@ -34,7 +34,7 @@ def redact(location: str) -> str:
         location = _without_logins(location)
         if "://" in location or "=" in location.partition("?")[2]:
             location = _without_query_values(location)
-    return printable(location)
+    return location if location.isprintable() else printable(location)
 
 
 def scrub(text: str) -> str:

@@ -70,6 +70,9 @@ class Plan:
             yield first
         async with aclosing(_one_by_one(sources)) as remaining:
             async for given in remaining:
+                if not resolved and (item := self._expander.plain_item(given)):
+                    yield [item] if self._share.takes(item) else []
+                    continue
                 source = given if resolved else self._expander.resolve(given)
                 if is_prefix(source):
                     yield await run_in_thread(self._checked, context, await self._expander.listed(source, context))
@@ -181,22 +184,20 @@ class SourceExpander:
 
     def up_front(self, sources: Iterable[Any]) -> tuple[list[Item], list[Source]]:
         """The files of a collection, but for long ranges and prefixes, which stay sources. Blocks."""
+        items: list[Item] = []
         later: list[Source] = []
-        return list(self.each(sources, later)), later
-
-    def each(self, sources: Iterable[Any], later: list[Source]) -> Iterator[Item]:
-        """As ``up_front``, a file at a time. Long ranges and prefixes are added to ``later``."""
         for number, given in enumerate(sources):
             if item := self.plain_item(given):
-                yield item
+                items.append(item)
             elif is_prefix(source := self.resolve(given)) or _is_long_range(source):
                 later.append(source)
             else:
-                yield from self.items(source)
+                items += self.items(source)
             if item is None or number % _BATCH == 0:
                 check_cancelled()
         if self._options.world_size > 1:
             later.sort(key=lambda source: (is_prefix(source), source.url, source.path or ""))
+        return items, later
 
     def items(self, source: Source) -> Iterator[Item]:
         """The files that a resolved source stands for. Blocks if it is local; never uses the network."""
