@@ -44,6 +44,17 @@ def test_a_dry_run_lists_names_and_touches_nothing(cli, server, tmp_path):
     assert (done.returncode, len(server.requests), list(tmp_path.iterdir())) == (0, 0, [])
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--base-url", "http://127.0.0.1:1/"]])
+def test_a_dry_run_of_a_manifest_is_that_of_its_lines(cli, tmp_path, flags):
+    urls = [f"http://127.0.0.1:1/d/{name}" for name in ("a", "b%20c", "d?key=hunter2", "a", *range(1001))]
+    (tmp_path / "list").write_text("\n".join(urls))
+    (tmp_path / "rest").write_text("\n".join(urls[1:]))
+    listed = cli("fetch", "-i", "list", "--dry-run", "-o", "out", *flags)
+    given = cli("fetch", urls[0], "-i", "rest", "--dry-run", "-o", "out", *flags)
+    assert (listed.returncode, listed.stdout, listed.stderr) == (0, given.stdout, given.stderr)
+    assert len(listed.stdout.splitlines()) == 1004 and "hunter2" not in listed.stdout
+
+
 def test_a_dry_run_fails_on_what_a_run_would_refuse(cli, server):
     done = cli("fetch", server.url("x/a"), server.url("y/a"), "absent", "--dry-run", "--json")
     assert [json.loads(line)["status"] for line in done.stdout.splitlines()] == ["planned", "failed", "failed"]

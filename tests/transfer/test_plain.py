@@ -5,6 +5,7 @@ import dataclasses
 import io
 import pickle
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -137,3 +138,8 @@ def test_a_source_from_the_fast_path_is_a_frozen_dataclass_that_pickles():
     assert source == copy.copy(source) == pickle.loads(pickle.dumps(source)) == Source("http://h/a")
     with pytest.raises(dataclasses.FrozenInstanceError):
         source.url = "other"
+
+
+def test_a_source_pickled_with_each_private_field_apart_still_loads():
+    old = b"ccleanstop._transfer.source\nSource\n)\x81](Va\nVb\nNK\x03)N\x88\x89N\x89Neb."
+    assert pickle.loads(old) == Source(Path("a"), "b", size=3) != Source("a", "b", size=3)

@@ -11,7 +11,6 @@ from .._core.urls import local_path, scheme_of
 from .._guards.slots import Slots
 from .base import Backend
 from .cloud import buckets as cloud
-from .cloud.read import CloudBackend
 from .http.read import HttpBackend
 from .http.session import HttpSession, UserHeaders
 from .http.url import HttpUrl, Origin
@@ -34,6 +33,8 @@ class BackendRegistry:
             if scheme in ("", "file"):
                 return LocalBackend(local_path(location))
             if scheme in cloud.SCHEMES:
+                from .cloud.read import CloudBackend
+
                 return CloudBackend(self.buckets, location)
             if scheme in ("http", "https"):
                 url = HttpUrl(location)

@@ -12,7 +12,6 @@ def main() -> int:
     try:
         with signals.caught():
             gc.set_threshold(20_000)  # loading modules and naming files make much that lives and little garbage
-            bytes(16 << 20)  # once glibc has freed a block this large, it reuses buffers instead of mapping new ones
             output.prepare()
             from .group import dispatch  # after the handlers are in, so that an early Ctrl-C shows no traceback
 

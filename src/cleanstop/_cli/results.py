@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -59,6 +58,8 @@ class Results:
         elif self._verbose:
             output.say(f"{result.status}: {result.path} ({format_size(result.size or 0)})")
         if self._as_json:
+            import json
+
             path = None if result.path is None else str(result.path)  # unescaped, so that a script can open it
             output.emit(json.dumps(result.to_dict() | {"path": path}))
 

@@ -17,6 +17,7 @@ _HEARTBEAT = 0.2
 
 def run(work: Callable[[], Awaitable[T]]) -> T:
     """Await ``work()`` on a new loop. A signal cancels it, and raises ``Stopped`` once it has cleaned up."""
+    bytes(16 << 20)  # once glibc has freed a block this large, it reuses buffers instead of mapping new ones
     signals.on_stop()
     try:
         values = asyncio.run(_until_stopped(work))

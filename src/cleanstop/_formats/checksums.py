@@ -10,7 +10,6 @@ from typing import Any
 
 from .._core.threads.stop import check_cancelled
 from .._disk.locks import retry_if_locked
-from .codecs import optional
 
 BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
 _NORMAL = re.compile("sha256:[0-9a-f]{64}|sha1:[0-9a-f]{40}|md5:[0-9a-f]{32}|sha512:[0-9a-f]{128}")
@@ -39,6 +38,8 @@ def parse(text: str) -> str:
 
 def new_hasher(algorithm: str) -> Any:
     if algorithm in _XXHASH:
+        from .codecs import optional
+
         return getattr(optional("xxhash"), algorithm)()
     return hashlib.new(algorithm, usedforsecurity=False)
 

@@ -6,8 +6,9 @@ import os
 from collections.abc import AsyncIterable, Callable, Iterable
 from dataclasses import dataclass
 from itertools import repeat
+from operator import attrgetter
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._backends.http.session import UserHeaders, checked_headers
 from .._core import units
@@ -15,6 +16,19 @@ from .._core.redact import redact
 from .._disk.target import StrPath, local_path
 from .._formats import checksums
 from .._retry.callables import require_function
+
+
+class _Traits(NamedTuple):
+    """What few sources have. The others share one instance, which saves 30 MiB in a million."""
+
+    local: bool = False  # given as a path object, so never relative to a base URL
+    literal: bool = False  # a file name from a manifest, to be quoted once the base URL is known
+    base: str | None = None  # of a range from a manifest: its names are the paths below this URL
+    last: bool = False  # an index: fetched only once all the other files are in
+    stream: tuple[Callable[[int], Any], bool] | None = None
+
+
+_NO_TRAITS, _LOCAL = _Traits(), _Traits(local=True)
 
 
 class _Checked:
@@ -38,11 +52,9 @@ class Source(_Checked):
     size: int | None
     mirrors: tuple[str, ...]
     headers: UserHeaders | None
-    _local: bool  # given as a path object, so never relative to a base URL
-    _literal: bool  # a file name from a manifest, to be quoted once the base URL is known
-    _base: str | None  # of a range from a manifest: its names are the paths below this URL
-    _last: bool  # an index: fetched only once all the other files are in
-    _stream: tuple[Callable[[int], Any], bool] | None
+    _traits: _Traits
+
+    _local, _literal, _base, _last, _stream = (property(attrgetter(f"_traits.{name}")) for name in _Traits._fields)
 
     def __init__(
         self,
@@ -65,11 +77,7 @@ class Source(_Checked):
             size=None if size is None else units.size(size, "size"),
             mirrors=tuple(map(_location, [mirrors] if isinstance(mirrors, str) else mirrors, repeat("mirrors"))),
             headers=headers,
-            _local=type(url) is not str and isinstance(url, os.PathLike),
-            _literal=False,
-            _base=None,
-            _last=False,
-            _stream=None,
+            _traits=_LOCAL if type(url) is not str and isinstance(url, os.PathLike) else _NO_TRAITS,
         )
 
     @classmethod
@@ -92,9 +100,16 @@ class Source(_Checked):
         source._set(_stream=(factory, resumable))
         return source
 
-    def _set(self, **values: object) -> None:
+    def _set(self, **values: Any) -> None:
         for name, value in values.items():
-            object.__setattr__(self, name, value)
+            if name in Source.__slots__:
+                object.__setattr__(self, name, value)
+            elif value != getattr(self, name):
+                object.__setattr__(self, "_traits", self._traits._replace(**{name.removeprefix("_"): value}))
+
+    def __setstate__(self, state: list[Any]) -> None:
+        traits = state[6] if len(state) == 7 else _Traits(*state[6:])  # older pickles hold them one by one
+        self._set(**dict(zip(Source.__slots__, (*state[:6], traits), strict=True)))
 
     def _replace(self, **changes: object) -> Source:
         other = object.__new__(type(self))  # copy.copy takes several times as long, for each line of a manifest
@@ -128,8 +143,8 @@ def plain_source(url: str, name: str, path: str | None, checksum: str | None, si
     source.checksum = checksum
     source.size = size
     source.mirrors = ()
-    source.headers = source._base = source._stream = None
-    source._local = source._literal = source._last = False
+    source.headers = None
+    source._traits = _NO_TRAITS
     source._plain_name = name
     source.__class__ = Source
     return source  # type: ignore[no-any-return]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +40,8 @@ def entries(line: int, shard: dict[str, Any]) -> Iterator[Entry]:
 
 def parse(content: bytes) -> list[dict[str, Any]]:
     """The shards of a whole index."""
+    import json
+
     try:
         index = json.loads(content)
     except (ValueError, RecursionError):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from ..._backends.cloud import buckets as cloud
-from ..._backends.cloud.read import Listing
 from ..._backends.local import list_folder
 from ..._core.errors import SourceError, SpaceError
 from ..._core.tasks import IteratorScope
@@ -165,7 +164,7 @@ class SourceExpander:
             return None
         elif name is None or (source.path is None and (self._options.base_url is not None or "/" in name)):
             # Without a path, a name that was found before holds only if neither run has a base URL.
-            special = source.mirrors or source._local or source._literal or source._stream
+            special = source.mirrors or any(source._traits)
             if special or not (found := self._plain.locate(source.url, source.path)):
                 return None
             url, name = found
@@ -215,6 +214,8 @@ class SourceExpander:
 
     async def listed(self, prefix: Source, context: Context) -> list[Item]:
         """The files beneath a cloud prefix."""
+        from ..._backends.cloud.read import Listing
+
         listing = Listing(context.backends.buckets, prefix.url)
 
         async def attempt() -> None:
