@@ -46,7 +46,7 @@ def test_a_dry_run_lists_names_and_touches_nothing(cli, server, tmp_path):
 
 @pytest.mark.parametrize("flags", [[], ["--json"], ["--base-url", "http://127.0.0.1:1/"]])
 def test_a_dry_run_of_a_manifest_is_that_of_its_lines(cli, tmp_path, flags):
-    urls = [f"http://127.0.0.1:1/d/{name}" for name in ("a", "b%20c", "d?key=hunter2", "a", *range(1001))]
+    urls = [f"http://127.0.0.1:1/d/{name}" for name in ("a", "b%20c", "d?key=hunter2", 0, *range(1001))]
     (tmp_path / "list").write_text("\n".join(urls))
     (tmp_path / "rest").write_text("\n".join(urls[1:]))
     listed = cli("fetch", "-i", "list", "--dry-run", "-o", "out", *flags)
@@ -122,3 +122,12 @@ def test_all_or_nothing_explains_a_folder_in_the_way(cli, server):
 def test_keep_partial_does_not_claim_that_nothing_partial_stays(cli, server):
     done = cli("fetch", server.url("a.csv"), server.url("missing"), "-j", 1, "--keep-partial")
     assert done.stderr.endswith("Any partial files stay, for the same command to resume.\n")
+
+
+def test_an_ordinary_fetch_loads_nothing_that_it_does_not_use(cli, server, tmp_path):
+    (tmp_path / "list").write_text(server.url("a.csv"))
+    done = cli("fetch", "-q", "-i", "list", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
+    unused = ("tqdm", "obstore", ".archives", ".cloud.read", ".documents", ".stored", ".pipeline", ".upload", "._temp")
+    assert (done.returncode, "click" in loaded) == (0, True)
+    assert [name for name in loaded if any(part in name for part in unused)] == []

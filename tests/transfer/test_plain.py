@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import email.utils
 import io
 import pickle
 import re
+from datetime import UTC, datetime
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +19,7 @@ from cleanstop._core.redact import redact
 from cleanstop._formats import checksums
 from cleanstop._formats import names as safe_names
 from cleanstop._formats.manifests import lists, tables
+from cleanstop._retry.backoff import parse_http_date
 from cleanstop._transfer.options import Options
 from cleanstop._transfer.planning import names
 from cleanstop._transfer.planning.manifest import reader
@@ -93,6 +96,13 @@ def test_a_checksum_in_normal_form_is_parsed_as_any_other(text):
     fast = outcome(checksums.parse, text)
     with mock.patch.object(checksums, "_NORMAL", NEVER):
         assert outcome(checksums.parse, text) == fast
+
+
+@thorough
+@given(st.datetimes(datetime(1900, 1, 1), timezones=st.just(UTC)))
+def test_the_usual_form_of_date_is_read_as_any_other(moment):
+    text = email.utils.format_datetime(moment, usegmt=True)
+    assert parse_http_date(text) == parse_http_date(text.replace("GMT", "+0000"))
 
 
 @thorough

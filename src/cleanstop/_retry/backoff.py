@@ -8,12 +8,16 @@ import random
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from .._core import units
 
 RETRY_AFTER_LIMIT = 300.0
+_USUAL_DATE = r"(?a)(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun), (\d\d) (\w{3}) ([12]\d{3}) (\d\d):(\d\d):(\d\d) GMT"
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 # Not the shared generator: training code seeds that one, so every node would draw the same jitter, and
 # a retry would shift the numbers that the program draws next.
@@ -77,6 +81,10 @@ def parse_http_date(text: str | None) -> int | None:
     """Seconds since 1970 for any of HTTP's three date forms, or None."""
     if not text:
         return None
+    if usual := re.fullmatch(_USUAL_DATE, text):  # spares most programs the import of email
+        day, year, hour, minute, second = map(int, usual.group(1, 3, 4, 5, 6))
+        with suppress(ValueError):
+            return int(datetime(year, _MONTHS.index(usual[2]) + 1, day, hour, minute, second, tzinfo=UTC).timestamp())
     from email.utils import mktime_tz, parsedate_tz
 
     try:

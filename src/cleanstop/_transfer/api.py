@@ -14,7 +14,6 @@ from .._core.units import Size
 from .._disk.space.floor import MinFree
 from .._disk.target import StrPath, local_path
 from .._retry.policy import RetryPolicy
-from .download.streaming import streaming
 from .download.work import Download, Ingestion
 from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .planning import names
@@ -161,6 +160,8 @@ def stream(
     ``ChecksumError`` after the last chunk: trust what you made of them only when the loop has ended.
     """
     options = Options.from_kwargs(locals())
+    from .download.streaming import streaming
+
     return streaming(names.resolve(as_source(source), options.base_url), options)
 
 

@@ -13,7 +13,6 @@ from .._backends.stream import StreamBackend
 from .._core.cancel import native_task, now
 from .._core.tasks import call_hook
 from .._disk.workers import DiskWorkers
-from .._guards.limiter import RateLimiter
 from .._retry.backoff import RETRY_AFTER_LIMIT
 from .._retry.schedule import skipped_waits
 from .._retry.settings import Settings
@@ -37,7 +36,11 @@ class Context:
         self.backends = BackendRegistry(options.client, options.engine, options.store_options)
         self.spare_connections = max(12, options.concurrency)  # what files under way leave, segments="auto" may take
         rate = int(options.max_rate or 0)
-        self.limiter = RateLimiter(rate, burst=rate / 10) if rate else None
+        self.limiter = None
+        if rate:
+            from .._guards.limiter import RateLimiter
+
+            self.limiter = RateLimiter(rate, burst=rate / 10)
         self.tally = ProgressTotals() if options.progress else None
         self.listening = options.progress or options.on_event is not None
         self.abort = abort

@@ -19,7 +19,6 @@ from .job import Job
 from .sinks.commit import Commit
 from .sinks.file import FileSink
 from .sinks.partials import PartialSink
-from .sinks.pipeline import pipeline
 from .state import DownloadState
 
 
@@ -69,6 +68,8 @@ class FileDownload:
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
         context, codec = self._context, self._shape.codec
         piped = codec is not None or context.transform is not None
+        if piped:
+            from .sinks.pipeline import pipeline
         if piped and not context.keep_partial:
             async with pipeline(FileSink(commit, None), self.source, state.verify, codec, context.transform) as stages:
                 return await job.run(stages)
