@@ -28,6 +28,9 @@ from ._retry.schedule import RetryEvent
 if TYPE_CHECKING:
     from ._backends.http.session import UserHeaders
     from ._core.units import Duration, Size
+    from ._disk.cleanup.sweep import SweepResult
+    from ._disk.files.handle import BinaryFile, TextFile
+    from ._disk.files.modes import BinaryMode, TempBinaryMode, TempTextMode, TextMode
     from ._disk.space.floor import MinFree
     from ._disk.target import StrPath
     from ._formats.lines import lines
@@ -45,10 +48,8 @@ if TYPE_CHECKING:
     from ._retry.policy import Wait
     from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
     from ._temp.files import AsyncBinaryFile, AsyncTextFile
-    from ._temp.handle import BinaryFile, TextFile
     from ._temp.manager import TempManager
-    from ._temp.modes import BinaryMode, TempBinaryMode, TempTextMode, TextMode
-    from ._temp.sweep import SweepResult, sweep
+    from ._temp.sweep import sweep
     from ._transfer.api import download, ingest, ingesting, stream, upload
     from ._transfer.options import EngineName, Errors, IfExists, OnEvent, Segments, Transform
     from ._transfer.planning.manifest.reader import read_manifest
@@ -75,6 +76,9 @@ _HOMES = {
     "_core.threads.calls": ["run_in_thread"],
     "_core.threads.stop": ["check_cancelled"],
     "_core.units": ["Duration", "Size"],
+    "_disk.cleanup.sweep": ["SweepResult"],
+    "_disk.files.handle": ["BinaryFile", "TextFile"],
+    "_disk.files.modes": ["BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
     "_disk.space.floor": ["MinFree"],
     "_disk.target": ["StrPath"],
     "_formats.lines": ["lines"],
@@ -94,10 +98,8 @@ _HOMES = {
     "_retry.schedule": ["RetryEvent"],
     "_temp.api": ["atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"],
     "_temp.files": ["AsyncBinaryFile", "AsyncTextFile"],
-    "_temp.handle": ["BinaryFile", "TextFile"],
     "_temp.manager": ["TempManager"],
-    "_temp.modes": ["BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
-    "_temp.sweep": ["SweepResult", "sweep"],
+    "_temp.sweep": ["sweep"],
     "_transfer.api": ["download", "ingest", "ingesting", "stream", "upload"],
     "_transfer.options": ["EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
     "_transfer.planning.manifest.reader": ["read_manifest"],

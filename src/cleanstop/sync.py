@@ -17,10 +17,10 @@ import cleanstop
 from ._core.contexts import contextmanager
 from ._core.threads.bridge import run_blocking
 from ._core.units import Size
+from ._disk.files.modes import OpenMode
 from ._disk.space.floor import MinFree
 from ._disk.target import StrPath
 from ._temp import blocking
-from ._temp.modes import OpenMode
 
 __all__ = ["atomic_dir", "atomic_path", "atomic_write", "download", "ingest", "temp_dir", "temp_file", "upload"]
 

@@ -24,6 +24,8 @@ from .tree import is_real_folder, walk
 
 
 class Copier:
+    """The copies and moves of ``cleanstop.fs``, with their lock time-out and floor."""
+
     def __init__(self, lock_timeout: units.Duration, min_free: MinFree) -> None:
         self._lock_timeout = units.seconds(lock_timeout, "lock_timeout")
         self._floor = parse_floor(min_free)
@@ -97,19 +99,19 @@ class Copier:
         with StagedFolder() as staged, full_disk_as_space_error(target.path):
             top = os.path.join(staged.create(target.folder, 0o700, will_sync=durable), "copy")
 
-            def twin(path: str) -> str:
+            def copy_of(path: str) -> str:
                 return os.path.normpath(os.path.join(top, os.path.relpath(path, source)))
 
-            for path, info in walk(source, lambda path: os.mkdir(twin(path))):
+            for path, info in walk(source, lambda path: os.mkdir(copy_of(path))):
                 if is_real_folder(info):
-                    shutil.copystat(path, twin(path))
+                    shutil.copystat(path, copy_of(path))
                 elif os.path.islink(path):
-                    os.symlink(os.readlink(path), twin(path), os.path.isdir(path))
+                    os.symlink(os.readlink(path), copy_of(path), os.path.isdir(path))
                 elif copy_function is not None:
-                    retry_if_locked(copy_function, path, twin(path), lock_timeout=self._lock_timeout)
+                    retry_if_locked(copy_function, path, copy_of(path), lock_timeout=self._lock_timeout)
                 else:
-                    self._file(path, Target(twin(path), None), times=True, durable=False)
-                    shutil.copystat(path, twin(path))
+                    self._file(path, Target(copy_of(path), None), times=True, durable=False)
+                    shutil.copystat(path, copy_of(path))
             if durable:
                 staged.sync()
             retry_if_locked(os.replace, top, target.path, lock_timeout=self._lock_timeout)

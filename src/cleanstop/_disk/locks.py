@@ -29,14 +29,16 @@ _SETTINGS = Settings(file_locked, math.inf, Backoff(initial=0.002, cap=0.25), ti
 
 
 class _LockWait(Schedule):
+    """The retry schedule for one operation on a locked file."""
+
     def retryable(self, error: Exception) -> bool:
         if not isinstance(error, PermissionError) or getattr(error, "winerror", None) not in (5, None):
             return file_locked(error)
         if self.subject is os.rmdir and getattr(error, "winerror", None):
             return True  # here a folder is no mistake, but one that is in use
-        # Denied a name that nothing bears: a deleted file was still there, or we may not write in its folder.
-        unborn = error.filename is not None and error.filename2 is None and not os.path.lexists(error.filename)
-        return file_locked(error) and not (unborn and self.attempt > _TRIES_FOR_A_NEW_NAME)
+        # Access denied to a path that does not exist: a delete is pending, or we may not write in its folder.
+        missing = error.filename is not None and error.filename2 is None and not os.path.lexists(error.filename)
+        return file_locked(error) and not (missing and self.attempt > _TRIES_FOR_A_NEW_NAME)
 
     def announce(self, event: RetryEvent) -> float:
         if self.attempt == 1:

@@ -16,7 +16,7 @@ from .space.floor import full_disk_as_space_error, raise_if_disk_full
 from .space.quota import Space
 
 CHUNK = 2 << 20
-"""The most that is written between two looks for a cancellation."""
+"""The most that is written between two checks for cancellation."""
 _WRITE_BACK_EVERY = 16 << 20
 _SYNC_EVERY = 256 << 20  # where write-back cannot be started without waiting for it
 

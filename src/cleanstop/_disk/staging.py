@@ -43,7 +43,7 @@ class Staged:
         self.discard(error)
 
     def discard(self, after: BaseException | None = None) -> None:
-        """Remove whatever still bears the temp name. Twice is harmless."""
+        """Remove the temp name, if it still exists. Twice is harmless."""
         if self.path is not None:
             leftovers.discard(self.path, after)
 

@@ -19,6 +19,8 @@ _MAX_LINKS = 40
 
 
 class Target(NamedTuple):
+    """A final name, and the status of what is there now."""
+
     path: str  # absolute, and never a link: the link's target is what gets replaced
     old: os.stat_result | None
 
@@ -69,7 +71,7 @@ def refuse_descriptor(path: str) -> None:
 
 
 def file_target(path: StrPath, *, overwrite: bool = True) -> Target:
-    target = _look(absolute(path))
+    target = _resolve(absolute(path))
     if os.fsdecode(path).endswith(("/", os.sep)) or (target.old and stat.S_ISDIR(target.old.st_mode)):
         raise IsADirectoryError(errno.EISDIR, "This is a folder; give the name of a file in it", target.path)
     if target.old is not None:
@@ -90,7 +92,7 @@ def check_replaceable(path: str) -> None:
 
 
 def folder_target(path: StrPath, *, overwrite: bool = True) -> Target:
-    target = _look(os.path.realpath(absolute(path)))
+    target = _resolve(os.path.realpath(absolute(path)))
     if target.old is not None:
         if not stat.S_ISDIR(target.old.st_mode):
             raise NotADirectoryError(errno.ENOTDIR, "This is a file, where a folder should go", target.path)
@@ -103,7 +105,7 @@ def folder_target(path: StrPath, *, overwrite: bool = True) -> Target:
     return target
 
 
-def _look(path: str) -> Target:
+def _resolve(path: str) -> Target:
     try:
         old = retry_if_locked(os.lstat, path)
         if stat.S_ISLNK(old.st_mode):

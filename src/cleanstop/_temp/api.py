@@ -12,25 +12,25 @@ import anyio
 from .._core.contexts import asynccontextmanager
 from .._core.threads.calls import entered_in_thread
 from .._core.units import Size
+from .._disk.files.handle import Handle
+from .._disk.files.modes import BinaryMode, OpenMode, TempBinaryMode, TempTextMode, TextMode
 from .._disk.space.floor import MinFree
 from .._disk.target import StrPath
 from . import blocking
 from .files import AsyncBinaryFile, AsyncTextFile, wrap
-from .handle import Handle
-from .modes import BinaryMode, OpenMode, TempBinaryMode, TempTextMode, TextMode
 
 
 @asynccontextmanager
-async def opened(life: AbstractContextManager[Handle]) -> AsyncIterator[Any]:
+async def opened(context: AbstractContextManager[Handle]) -> AsyncIterator[Any]:
     file = None
     try:
-        async with entered_in_thread(life) as handle:
+        async with entered_in_thread(context) as handle:
             yield (file := wrap(handle))
-            if file._gatherer.has_unstarted_call:  # a task that was cancelled just now has yet to hear of it
+            if file._write_buffer.has_unstarted_call:  # a task that was cancelled just now has yet to hear of it
                 await anyio.lowlevel.checkpoint()
     finally:
         if file is not None:
-            file._gatherer.forget_calls()
+            file._write_buffer.forget_calls()
 
 
 @overload
@@ -88,11 +88,16 @@ def atomic_write(
         max_bytes: A write past this size raises ``SpaceError``.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
     """
-    how = OpenMode(mode, encoding, errors, newline)
-    life = blocking.atomic_write(
-        path, how, overwrite=overwrite, durable=durable, permissions=permissions, max_bytes=max_bytes, min_free=min_free
+    context = blocking.atomic_write(
+        path,
+        OpenMode(mode, encoding, errors, newline),
+        overwrite=overwrite,
+        durable=durable,
+        permissions=permissions,
+        max_bytes=max_bytes,
+        min_free=min_free,
     )
-    return opened(life)
+    return opened(context)
 
 
 @overload
@@ -152,9 +157,8 @@ def temp_file(
         max_bytes: A write past this size raises ``SpaceError``.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
     """
-    how = OpenMode(mode, encoding, errors, newline)
-    life = blocking.temp_file(
-        how,
+    context = blocking.temp_file(
+        OpenMode(mode, encoding, errors, newline),
         dir,
         prefix=prefix,
         suffix=suffix,
@@ -163,7 +167,7 @@ def temp_file(
         max_bytes=max_bytes,
         min_free=min_free,
     )
-    return opened(life)
+    return opened(context)
 
 
 def atomic_path(

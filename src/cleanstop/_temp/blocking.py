@@ -1,4 +1,4 @@
-"""The life of each kind of temp file, as blocking context managers. The async ones run these in a thread.
+"""Each kind of temp file as a blocking context manager. The async ones run these in a thread.
 
 A block that ends cleanly discards its temp name inside the ``with``. A Ctrl-C can arrive before that clean-up is able
 to hold it back, and ``__exit__`` then does it again.
@@ -16,15 +16,15 @@ from pathlib import Path
 from .._core import units
 from .._core.contexts import contextmanager
 from .._core.units import Size
+from .._disk.files.handle import Handle
+from .._disk.files.modes import OpenMode, name_ending
+from .._disk.files.named import NamedHandle
 from .._disk.locks import retry_if_locked
 from .._disk.permissions import changed_mode, check_permissions, default_mode, set_initial
 from .._disk.space.floor import MinFree, full_disk_as_space_error
 from .._disk.space.quota import Space, space_at
 from .._disk.staging import StagedFile, StagedFolder
 from .._disk.target import StrPath, absolute, file_target, folder_target
-from .handle import Handle
-from .modes import OpenMode, name_ending
-from .named import NamedHandle
 
 
 def temp_root(dir: StrPath | None) -> str:
@@ -36,7 +36,7 @@ def temp_root(dir: StrPath | None) -> str:
 @contextmanager
 def atomic_write(
     path: StrPath,
-    how: OpenMode,
+    open_mode: OpenMode,
     *,
     overwrite: bool,
     durable: bool,
@@ -44,24 +44,24 @@ def atomic_write(
     max_bytes: Size | None,
     min_free: MinFree,
 ) -> Iterator[Handle]:
-    how.check(replacing=True)
+    open_mode.check(replacing=True)
     check_permissions(permissions)
     target = file_target(path, overwrite=overwrite)
     keeper = space_at(target.path)
     space = Space(keeper, limit=max_bytes, name="max_bytes", min_free=min_free)
-    draft = StagedFile(space, target.path, durable=durable, keeper=keeper)
-    with Handle(draft, how) as handle:
-        draft.create_for(target, private=permissions is not None)
-        draft.initial = set_initial(draft.fd, target.old, permissions)
+    staged = StagedFile(space, target.path, durable=durable, keeper=keeper)
+    with Handle(staged, open_mode) as handle:
+        staged.create_for(target, private=permissions is not None)
+        staged.initial = set_initial(staged.fd, target.old, permissions)
         handle.open()
         yield handle
         handle.finish()
-        draft.commit(target, overwrite=overwrite, mode=permissions)
+        staged.commit(target, overwrite=overwrite, mode=permissions)
 
 
 @contextmanager
 def temp_file(
-    how: OpenMode,
+    open_mode: OpenMode,
     dir: StrPath | None,
     *,
     prefix: str,
@@ -72,12 +72,12 @@ def temp_file(
     min_free: MinFree,
     within: Space | None = None,
 ) -> Iterator[NamedHandle]:
-    how.check(replacing=False)
+    open_mode.check(replacing=False)
     check_permissions(permissions)
     ending, folder = name_ending(prefix, suffix), temp_root(dir)
     space = Space(within, space_at(folder), limit=max_bytes, name="max_bytes", min_free=min_free)
-    draft = StagedFile(space, f"a temp file in {folder}", durable=False)
-    with NamedHandle(draft, how, folder, ending, permissions) as handle:
+    staged = StagedFile(space, f"a temp file in {folder}", durable=False)
+    with NamedHandle(staged, open_mode, folder, ending, permissions) as handle:
         handle.open(None if spool is None else units.size(spool, "spool"))
         yield handle
         handle.discard()
@@ -128,10 +128,10 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
             with full_disk_as_space_error(target.path):
                 mode = changed_mode(default_mode(str(folder)), info.st_mode)
         keeper = space_at(target.path)
-        with StagedFile(Space(keeper), target.path, durable=durable, keeper=keeper) as draft:
-            draft.grow(info.st_size)
-            draft.adopt(str(temp))
-            draft.commit(target, overwrite=overwrite, mode=mode)
+        with StagedFile(Space(keeper), target.path, durable=durable, keeper=keeper) as staged:
+            staged.grow(info.st_size)
+            staged.adopt(str(temp))
+            staged.commit(target, overwrite=overwrite, mode=mode)
 
 
 @contextmanager

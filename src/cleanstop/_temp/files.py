@@ -16,8 +16,8 @@ from aiofiles.threadpool.text import AsyncTextIOWrapper
 
 from .._core.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.threads.calls import run_in_thread
+from .._disk.files.handle import Handle, TextFile
 from .._disk.target import StrPath
-from .handle import Handle, TextFile
 
 T = TypeVar("T")
 
@@ -25,8 +25,8 @@ _GATHER_BYTES = 512 << 10
 _GATHER_WRITES = 2048  # so that a loop of tiny writes lets other tasks run every few milliseconds
 
 
-class _Gatherer:
-    """Holds small writes back. aiofiles takes it for a loop, so every other call comes after them."""
+class _WriteBuffer:
+    """A buffer for small writes. It stands in for aiofiles' event loop, so every other call flushes it first."""
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
@@ -34,11 +34,11 @@ class _Gatherer:
         self.kind = str if isinstance(self.file, TextFile) else bytes
         self.pending: deque[Any] = deque()
         self.size = 0
-        self.room = min(_GATHER_BYTES, handle.hold_limit)
+        self.room = min(_GATHER_BYTES, handle.buffer_limit)
         self.loop = asyncio._get_running_loop()
         self._last_call: Any = None
         self._earlier_calls: deque[Any] = deque()  # those that had not ended when the next was made
-        handle.held = self
+        handle.pending = self
 
     def track(self, call: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """Keep a write's coroutine until it has ended, to notice one that nobody awaits."""
@@ -96,7 +96,7 @@ class _Gatherer:
         with self.handle.lock:
             self._write_batch()
             result = fn()
-            self.room = min(_GATHER_BYTES, self.handle.hold_limit)
+            self.room = min(_GATHER_BYTES, self.handle.buffer_limit)
             return result
 
     def _write_batch(self) -> None:
@@ -105,7 +105,7 @@ class _Gatherer:
                 self.file.write(self.kind().join(batch))
                 self.file.flush()  # bytes in the file's own buffer would count nowhere
             except BaseException as error:  # these writes had already returned as successes
-                self.handle.spoil(error)
+                self.handle.mark_failed(error)
                 raise
 
     def write_pending(self) -> None:
@@ -115,50 +115,50 @@ class _Gatherer:
     def check_awaited(self) -> None:
         if self.has_unstarted_call:
             raise RuntimeError(
-                f"{self.handle.draft.what} is not kept, because a write() to it was never awaited. Code that is "
+                f"{self.handle.staged.what} is not kept, because a write() to it was never awaited. Code that is "
                 "not async, such as pickle.dump(x, f), needs a path: use `async with atomic_path(path) as tmp`."
             )
 
 
 class _TempFile:
-    _gatherer: _Gatherer
+    _write_buffer: _WriteBuffer
 
     @property
     def path(self) -> Path:
         """Where a ``temp_file`` is, until it is committed. Await ``flush()`` before others read it."""
-        return self._gatherer.handle.path
+        return self._write_buffer.handle.path
 
     @property
     def committed(self) -> bool:
         """Has the file taken its final name? A cancellation can arrive just after it has."""
-        return self._gatherer.handle.draft.committed
+        return self._write_buffer.handle.staged.committed
 
     async def commit(self, dest: StrPath, overwrite: bool = True, durable: bool = True) -> None:
         """Close a ``temp_file`` and move it to ``dest`` atomically, from another filesystem too.
 
         Without ``overwrite``, an existing ``dest`` raises ``FileExistsError``. ``durable`` syncs it and its folder.
         """
-        await run_in_thread(self._gatherer.handle.commit_to, dest, overwrite, durable)
+        await run_in_thread(self._write_buffer.handle.commit_to, dest, overwrite, durable)
 
     async def rollover(self) -> None:
         """Move a spooled file from memory to the disk, so that it has a ``path``. For any other this only flushes."""
-        await self._gatherer.run_in_executor(None, self._gatherer.handle.rollover)
+        await self._write_buffer.run_in_executor(None, self._write_buffer.handle.rollover)
 
     def fileno(self) -> int:
         """The file's descriptor. A spooled file has none until ``rollover``."""
-        if self._gatherer.handle.in_memory:
+        if self._write_buffer.handle.in_memory:
             raise io.UnsupportedOperation(
                 "a spooled file has no descriptor while it is in memory; first `await f.rollover()`"
             )
-        return int(self._gatherer.file.fileno())
+        return int(self._write_buffer.file.fileno())
 
     # These two are not `async def`, so that a call that nobody awaits is noticed.
     def write(self, data: Any, /) -> Coroutine[Any, Any, int]:
         """Write ``data``. A cancellation point."""
-        return self._gatherer.track(self._gatherer.write(data))
+        return self._write_buffer.track(self._write_buffer.write(data))
 
     def writelines(self, lines: Iterable[Any], /) -> Coroutine[Any, Any, None]:
-        return self._gatherer.track(self._gatherer.writelines(lines))
+        return self._write_buffer.track(self._write_buffer.writelines(lines))
 
 
 class AsyncBinaryFile(_TempFile, AsyncBufferedReader):
@@ -166,7 +166,7 @@ class AsyncBinaryFile(_TempFile, AsyncBufferedReader):
 
     async def readinto1(self, buffer: Any, /) -> int:
         """Read into ``buffer`` with at most one read of the file. Returns the number of bytes."""
-        return await self._gatherer.run_in_executor(None, lambda: int(self._gatherer.file.readinto1(buffer)))
+        return await self._write_buffer.run_in_executor(None, lambda: int(self._write_buffer.file.readinto1(buffer)))
 
 
 class AsyncTextFile(_TempFile, AsyncTextIOWrapper):
@@ -175,7 +175,9 @@ class AsyncTextFile(_TempFile, AsyncTextIOWrapper):
 
 def wrap(handle: Handle) -> Any:
     with anyio.CancelScope():  # each write asks anyio about this task, which is far quicker for one that it knows
-        gatherer: Any = _Gatherer(handle)
-    file = (AsyncTextFile if gatherer.kind is str else AsyncBinaryFile)(gatherer.file, loop=gatherer, executor=None)
-    file._gatherer = gatherer
+        write_buffer: Any = _WriteBuffer(handle)
+    file = (AsyncTextFile if write_buffer.kind is str else AsyncBinaryFile)(
+        write_buffer.file, loop=write_buffer, executor=None
+    )
+    file._write_buffer = write_buffer
     return file

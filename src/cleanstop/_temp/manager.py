@@ -14,6 +14,8 @@ from .._core.contexts import asynccontextmanager, contextmanager
 from .._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
 from .._core.threads.stop import cleaning_up
 from .._core.units import Size
+from .._disk.files.modes import OpenMode, TempBinaryMode, TempTextMode
+from .._disk.files.named import NamedHandle
 from .._disk.locks import CLEANUP_GRACE
 from .._disk.space.floor import MinFree
 from .._disk.space.quota import Space, space_at, unwatch, watch
@@ -21,8 +23,6 @@ from .._disk.target import StrPath
 from . import blocking
 from .api import opened
 from .files import AsyncBinaryFile, AsyncTextFile
-from .modes import OpenMode, TempBinaryMode, TempTextMode
-from .named import NamedHandle
 
 
 class TempManager:
@@ -45,7 +45,7 @@ class TempManager:
     @property
     def used(self) -> int:
         """The bytes in its files, and in what cleanstop wrote beneath its folders."""
-        gathered = (file._gatherer.size for file in self._files if not file.closed)
+        gathered = (file._write_buffer.size for file in self._files if not file.closed)
         return self._space.used + sum(gathered)
 
     async def __aenter__(self) -> Self:
@@ -109,7 +109,7 @@ class TempManager:
 
         With ``keep``, one whose block ends cleanly lives on the disk as long as the manager.
         """
-        life = blocking.temp_file(
+        context = blocking.temp_file(
             OpenMode(mode, encoding, errors, newline),
             self._root,
             prefix=prefix,
@@ -120,7 +120,7 @@ class TempManager:
             min_free=None,
             within=self._space,
         )
-        async with opened(self._file(life, keep)) as file:
+        async with opened(self._file(context, keep)) as file:
             self._files.add(file)
             yield file
 
@@ -131,21 +131,23 @@ class TempManager:
         return entered_in_thread(self._directory(prefix, suffix, permissions))
 
     @contextmanager
-    def _file(self, life: Any, keep: bool) -> Iterator[NamedHandle]:
-        with self._own(life) as (stack, handle):
+    def _file(self, context: Any, keep: bool) -> Iterator[NamedHandle]:
+        with self._own(context) as (stack, handle):
             yield handle
-            if keep and not handle.draft.committed:
+            if keep and not handle.staged.committed:
                 handle.finish()
                 with self._lock:
                     if stack in self._owned:  # else the manager has just ended, and taken the file along
                         handle.kept = self._watch(stack, handle.path)
-                        handle.draft.space.settle(handle.kept)
+                        handle.staged.space.settle(handle.kept)
                         self._owned[stack.pop_all()] = None
 
     @contextmanager
     def _directory(self, prefix: str, suffix: str, permissions: int | None) -> Iterator[Path]:
-        life = blocking.temp_dir(self._root, prefix=prefix, suffix=suffix, permissions=permissions, within=self._space)
-        with self._own(life) as (stack, folder):
+        context = blocking.temp_dir(
+            self._root, prefix=prefix, suffix=suffix, permissions=permissions, within=self._space
+        )
+        with self._own(context) as (stack, folder):
             self._watch(stack, folder)
             yield folder
 
@@ -155,15 +157,15 @@ class TempManager:
         return space
 
     @contextmanager
-    def _own(self, life: Any) -> Iterator[tuple[ExitStack[Any], Any]]:
-        """Enter ``life``, to end with this block or with the manager, whichever comes first."""
+    def _own(self, context: Any) -> Iterator[tuple[ExitStack[Any], Any]]:
+        """Enter ``context``, to end with this block or with the manager, whichever comes first."""
         stack: ExitStack[Any] = ExitStack()
         try:
             with self._lock:
                 if self._root is None:
                     raise RuntimeError("this TempManager is not open: write `async with TempManager() as temps:`")
                 self._owned[stack] = None
-                value = stack.enter_context(life)
+                value = stack.enter_context(context)
             yield stack, value
         finally:
             stack.__exit__(*sys.exc_info())

@@ -53,7 +53,7 @@ async def wait_for_file(path: StrPath, *, timeout: units.Duration | None = None)
 
 
 class _Calls:
-    """What aiofiles takes for a loop."""
+    """A stand-in for aiofiles' event loop, which sends its calls to our threads."""
 
     def __init__(self, file: Any) -> None:
         self._close = file.close
@@ -63,7 +63,7 @@ class _Calls:
 
 
 class Opening:
-    """Await it for the file, or enter it to have the file closed, even when cancelled."""
+    """The result of ``fs.open``. Await it for the file, or use ``async with`` to close it even when cancelled."""
 
     def __init__(self, opener: Callable[[], Any]) -> None:
         self._opener = opener

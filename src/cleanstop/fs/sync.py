@@ -1,7 +1,7 @@
 """Blocking file operations that wait out locks. ``cleanstop.fs`` has the same ones, async.
 
 Each takes the standard library's arguments, and waits up to ``lock_timeout`` while another process holds the
-file. An error that cannot pass is raised at once. Under ``run_in_thread`` they notice a cancellation.
+file. Any other error is raised at once. Under ``run_in_thread`` they notice a cancellation.
 A URL in place of a path raises ``ValueError``.
 """
 
@@ -14,7 +14,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import IO, Any, TypeVar
 
 from .._core import units
@@ -71,7 +71,7 @@ def remove(
 ) -> None:
     """``os.remove``."""
     local_path(path)
-    with suppress(*[FileNotFoundError] * missing_ok):
+    with suppress(FileNotFoundError) if missing_ok else nullcontext():
         retry_if_locked(os.remove, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
 
 
@@ -80,7 +80,7 @@ def rmdir(
 ) -> None:
     """``os.rmdir``."""
     local_path(path)
-    with suppress(*[FileNotFoundError] * missing_ok):
+    with suppress(FileNotFoundError) if missing_ok else nullcontext():
         retry_if_locked(os.rmdir, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
 
 

@@ -1,4 +1,4 @@
-"""Temp names, and getting rid of what bears them.
+"""Temp names, and removing the files and folders that have them.
 
 Format 1 is ``.cleanstop-1-KIND-STAMP-RANDOM`` and then any suffix. KIND is ``t`` for what may be deleted once
 its owner is dead, and ``a`` for a folder that holds another one, set aside under its own name.
@@ -33,7 +33,7 @@ _ours: set[str] = set()
 
 
 def new_path(folder: str, suffix: str = "", *, kind: str = "t", spare: int = 0) -> str:
-    """A fresh temp name, which goes at exit at the latest. It is on the list before anything bears it."""
+    """Return a new temp path, registered for removal at exit before anything is created there."""
     path = os.path.join(folder, f"{PREFIX}1-{kind}-{owners.stamp()}-{os.urandom(6).hex()}{suffix}")
     path = with_room(path, spare)  # our name may be too long where the final one is not
     _ours.add(path)
@@ -41,7 +41,7 @@ def new_path(folder: str, suffix: str = "", *, kind: str = "t", spare: int = 0) 
 
 
 def take_over(path: str) -> str:
-    """Make a name that we kept on purpose one for ``discard``."""
+    """Register an existing path, such as a kept partial, so that ``discard`` removes it."""
     _ours.add(path)
     return path
 

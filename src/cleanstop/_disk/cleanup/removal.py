@@ -32,7 +32,10 @@ class Entry(NamedTuple):
 
 
 class Removal:
-    """``force`` opens up folders whose modes forbid it. ``failed`` hears of each error, instead of the caller."""
+    """The removal of one file or tree.
+
+    ``force`` first makes our own read-only folders writable. With ``failed``, errors go to it and are not raised.
+    """
 
     def __init__(self, lock_timeout: Duration, *, force: bool = False, failed: OnFailure | None = None) -> None:
         self._lock_timeout = lock_timeout

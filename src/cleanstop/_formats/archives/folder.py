@@ -158,12 +158,12 @@ class Folder:
         try:
             self._entries += 1
             for chunk in member.chunks:
-                if not has_room:
+                if has_room:
+                    _write_all(fd, chunk)
+                else:
                     check_cancelled()
                     self._space.reserve(self._root, self._what, size=len(chunk))
                     self._space.above_floor(self._root, self._what, partial(_write_all, fd, chunk), size=len(chunk))
-                else:
-                    _write_all(fd, chunk)
             if sys.platform != "win32":
                 try:  # noqa: SIM105 - suppress() costs as much as the call
                     os.utime(fd, (member.mtime, member.mtime))

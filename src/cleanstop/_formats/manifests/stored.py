@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import IO, Any, cast
 
 from ..._core.threads.stop import check_cancelled
+from ..._disk.files.modes import OpenMode
 from ..._disk.target import StrPath
 from ..._temp.blocking import atomic_write
-from ..._temp.modes import OpenMode
 from ..names import Shape, safe_name
 from .entries import Entry, from_fields
 from .text import Text

@@ -9,25 +9,29 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from .._core.errors import describe
-from .._core.threads.stop import cleaning_up
-from .._disk import buffered, permissions, system
-from .._disk.cleanup.leftovers import warn
-from .._disk.locks import CLEANUP_GRACE, retry_if_locked
-from .._disk.space.floor import full_disk_as_space_error
-from .._disk.space.quota import Space, space_at
-from .._disk.staging import StagedFile
-from .._disk.target import StrPath, Target, file_target, local_path
+from ..._core.errors import describe
+from ..._core.threads.stop import cleaning_up
+from .. import buffered, permissions, system
+from ..cleanup.leftovers import warn
+from ..locks import CLEANUP_GRACE, retry_if_locked
+from ..space.floor import full_disk_as_space_error
+from ..space.quota import Space, space_at
+from ..staging import StagedFile
+from ..target import StrPath, Target, file_target, local_path
 from .handle import Handle
 from .modes import OpenMode
 from .raw import RawFile, SpooledFile
 
-_HOLD_BYTES = 8192  # as much as an ordinary file's buffer, since other code may read or copy the file by its path
+_BUFFER_BYTES = 8192  # as much as an ordinary file's buffer, since other code may read or copy the file by its path
 
 
 class NamedHandle(Handle):
-    def __init__(self, draft: StagedFile, how: OpenMode, folder: str, ending: str, permissions: int | None) -> None:
-        super().__init__(draft, how)
+    """A ``Handle`` whose file has a temp name, or is spooled in memory."""
+
+    def __init__(
+        self, staged: StagedFile, open_mode: OpenMode, folder: str, ending: str, permissions: int | None
+    ) -> None:
+        super().__init__(staged, open_mode)
         self.kept: Space | None = None  # where its bytes count while a manager keeps it
         self._folder, self._ending, self._permissions = folder, ending, permissions
         self._path: Path | None = None
@@ -47,24 +51,24 @@ class NamedHandle(Handle):
         if spool is None:
             self._wrap(self._create())
         else:
-            self._wrap(SpooledFile(self.draft, self._how.binary_mode, self._fail, spool, self._create))
+            self._wrap(SpooledFile(self.staged, self._open_mode.binary_mode, self._fail, spool, self._create))
 
     def _create(self) -> RawFile:
-        draft = self.draft
-        draft.create_named(self._folder, self._ending)
-        draft.initial = permissions.set_initial(draft.fd, None, self._permissions)
-        raw = RawFile(draft, self._how.binary_mode, self._fail)
-        raw.name = name = str(draft.path)
+        staged = self.staged
+        staged.create_named(self._folder, self._ending)
+        staged.initial = permissions.set_initial(staged.fd, None, self._permissions)
+        raw = RawFile(staged, self._open_mode.binary_mode, self._fail)
+        raw.name = name = str(staged.path)
         if self._raw is not None:
             self._raw.name = name
         self._path, self._key = Path(name), buffered.register(name, self._flush)
         return raw
 
     @property
-    def hold_limit(self) -> float:
+    def buffer_limit(self) -> float:
         if isinstance(self._raw, SpooledFile) and self.in_memory:
-            return min(super().hold_limit, self._raw.limit - self.draft.space.used)
-        return min(super().hold_limit, _HOLD_BYTES)
+            return min(super().buffer_limit, self._raw.limit - self.staged.space.used)
+        return min(super().buffer_limit, _BUFFER_BYTES)
 
     @property
     def in_memory(self) -> bool:
@@ -80,7 +84,7 @@ class NamedHandle(Handle):
         with self.lock:
             if self.in_memory:
                 if not isinstance(self._raw, SpooledFile) or self._failure is not None:
-                    raise ValueError(f"{self.draft.what} is gone")
+                    raise ValueError(f"{self.staged.what} is gone")
                 self._raw.rollover()
                 if self.file.closed:
                     self.closed()
@@ -90,10 +94,10 @@ class NamedHandle(Handle):
     def closed(self) -> None:
         # Windows cannot move an open file. Another program may also replace it, so a commit opens it anew.
         try:
-            with full_disk_as_space_error(self.draft.what):
-                self.draft.close()
+            with full_disk_as_space_error(self.staged.what):
+                self.staged.close()
         except OSError as error:
-            self.spoil(error)
+            self.mark_failed(error)
             raise
 
     def finish(self) -> None:
@@ -105,7 +109,7 @@ class NamedHandle(Handle):
     def _flush(self, moving: bool) -> None:
         with self.lock:
             if self._raw is not None:
-                self._write_held()
+                self._write_pending()
                 if moving and sys.platform == "win32":
                     self.file.close()
                 elif not self.file.closed:
@@ -113,18 +117,18 @@ class NamedHandle(Handle):
 
     def _complete_if_moved(self, error: BaseException | None) -> None:
         """A file that the user has renamed or linked outlives the block, so it gets what is still buffered."""
-        draft = self.draft
-        if draft.fd < 0 or draft.committed or os.getpid() != self._pid or "file" not in vars(self):
+        staged = self.staged
+        if staged.fd < 0 or staged.committed or os.getpid() != self._pid or "file" not in vars(self):
             return
-        info, at_its_path = os.fstat(draft.fd), False
+        info, at_its_path = os.fstat(staged.fd), False
         with suppress(OSError):
-            at_its_path = os.path.samestat(info, os.lstat(str(draft.path)))
+            at_its_path = os.path.samestat(info, os.lstat(str(staged.path)))
         if at_its_path and info.st_nlink <= 1:
             return
         if info.st_nlink == 0:
-            if error is None and not os.path.lexists(str(draft.path)) and self._has_unwritten():
+            if error is None and not os.path.lexists(str(staged.path)) and self._has_unwritten():
                 warn(
-                    f"found {draft.path} gone before its last writes were flushed. If it was moved to another "
+                    f"found {staged.path} gone before its last writes were flushed. If it was moved to another "
                     "filesystem, the copy lacks them: flush it first, or use commit() or cleanstop.fs.move."
                 )
             return
@@ -134,12 +138,12 @@ class NamedHandle(Handle):
         except (OSError, RuntimeError) as failure:
             if error is None:
                 raise
-            warn(f"could not complete the file that was moved from {draft.path}: {describe(failure)}")
+            warn(f"could not complete the file that was moved from {staged.path}: {describe(failure)}")
 
     def _has_unwritten(self) -> bool:
         if self._raw is None or self._raw.closed:
             return False
-        if self.held is not None and self.held.size:
+        if self.pending is not None and self.pending.size:
             return True
         before = self._raw.tell()
         with suppress(OSError):
@@ -149,14 +153,14 @@ class NamedHandle(Handle):
 
     def commit_to(self, dest: StrPath, overwrite: bool, durable: bool) -> None:
         """Commit the file, which may lie on another filesystem than ``dest``."""
-        draft = self.draft
+        staged = self.staged
         with self.lock:
             target = file_target(local_path(dest, "dest"), overwrite=overwrite)
             self.finish()
-            draft.durable, draft.keeper = durable, space_at(target.path)
+            staged.durable, staged.keeper = durable, space_at(target.path)
             if self.kept is not None:
-                draft.space.reclaim(self.kept)
-            draft.space.check_move(draft.keeper, target.path)
+                staged.space.reclaim(self.kept)
+            staged.space.check_move(staged.keeper, target.path)
             info = retry_if_locked(os.stat, self.path)
             mode = self._chosen_mode(info)
             if not self._rename_to(target, overwrite, info, mode):
@@ -164,7 +168,7 @@ class NamedHandle(Handle):
 
     def _chosen_mode(self, info: os.stat_result) -> int | None:
         """The mode that the user asked for, with ``chmod`` or ``permissions``."""
-        initial = self.draft.initial
+        initial = self.staged.initial
         assert initial is not None
         if not os.path.samestat(info, initial):  # another program put its own file there
             if self._permissions is not None:
@@ -179,11 +183,11 @@ class NamedHandle(Handle):
             return False  # the copy explains a missing folder
         if mode is None:
             mode = stat.S_IMODE(target.old.st_mode) if target.old else 0o666 & ~system.umask()
-        draft, initial = self.draft, self.draft.initial
+        staged, initial = self.staged, self.staged.initial
         if initial is not None and not os.path.samestat(info, initial):
-            draft.initial = info  # `mode` already allows for the other program's
+            staged.initial = info  # `mode` already allows for the other program's
         try:
-            draft.commit(target, overwrite=overwrite, mode=mode)
+            staged.commit(target, overwrite=overwrite, mode=mode)
         except BaseException as error:
             with suppress(OSError):
                 os.chmod(self.path, stat.S_IMODE(info.st_mode))  # it is a temp file again
@@ -191,17 +195,17 @@ class NamedHandle(Handle):
                 return False
             raise
         finally:
-            draft.initial = initial
+            staged.initial = initial
         return True
 
     def _copy_to(self, target: Target, overwrite: bool, mode: int | None) -> None:
-        draft = self.draft
-        copy = StagedFile(draft.space.floor_only(), target.path, durable=draft.durable, keeper=draft.keeper)
+        staged = self.staged
+        copy = StagedFile(staged.space.floor_only(), target.path, durable=staged.durable, keeper=staged.keeper)
         try:
             with copy, retry_if_locked(open, self.path, "rb", buffering=0) as source:
                 copy.create_for(target, private=mode is not None)
                 copy.fill_from(source.fileno())
                 copy.commit(target, overwrite=overwrite, mode=mode)
         finally:
-            draft.committed = copy.committed
-        draft.discard()
+            staged.committed = copy.committed
+        staged.discard()

@@ -11,16 +11,16 @@ import threading
 from pathlib import Path
 from typing import Protocol, Self
 
-from .._core.errors import SpaceError, describe
-from .._disk.staging import StagedFile
-from .._disk.target import StrPath
+from ..._core.errors import SpaceError, describe
+from ..staging import StagedFile
+from ..target import StrPath
 from .modes import OpenMode
 from .raw import RawFile, SpooledFile
 
 _NO_PATH = "only a temp_file has a path and commit(); for a path to write to, use atomic_path"
 
 
-class HeldWrites(Protocol):
+class PendingWrites(Protocol):
     """Writes that an async file has accepted and not yet passed on."""
 
     size: int
@@ -31,15 +31,15 @@ class HeldWrites(Protocol):
 
 
 class Handle:
-    """A draft and the file object through which it is written."""
+    """A staged file and the file object through which it is written."""
 
     file: BinaryFile | TextFile
 
-    def __init__(self, draft: StagedFile, how: OpenMode) -> None:
-        self.draft = draft
+    def __init__(self, staged: StagedFile, open_mode: OpenMode) -> None:
+        self.staged = staged
         self.lock = threading.RLock()  # for calls that several tasks make at once
-        self.held: HeldWrites | None = None
-        self._how = how
+        self.pending: PendingWrites | None = None
+        self._open_mode = open_mode
         self._raw: RawFile | SpooledFile | None = None
         self._failure: str | None = None
 
@@ -56,18 +56,18 @@ class Handle:
                 if self._raw is not None:
                     self._raw.discard()  # from below, so that nothing buffered is written
                 vars(self).pop("file", None)  # there is none if the encoding was refused
-                self._raw = self.held = None
+                self._raw = self.pending = None
             finally:
-                self.draft.discard(error)
+                self.staged.discard(error)
 
     def open(self) -> None:
-        """Make the file object, once the draft has been created."""
-        raw = RawFile(self.draft, self._how.binary_mode, self._fail)
-        raw.name = self.draft.what  # not the temp name, which gzip would store in the file
+        """Make the file object, once the staged file has been created."""
+        raw = RawFile(self.staged, self._open_mode.binary_mode, self._fail)
+        raw.name = self.staged.what  # not the temp name, which gzip would store in the file
         self._wrap(raw)
 
     def _wrap(self, raw: RawFile | SpooledFile) -> None:
-        mode, encoding, errors, newline = self._how
+        mode, encoding, errors, newline = self._open_mode
         self._raw = raw
         if "b" in mode:
             self.file = BinaryFile(raw)
@@ -77,9 +77,9 @@ class Handle:
         self.file._handle = self
 
     @property
-    def hold_limit(self) -> float:
-        """How many bytes of writes an async file may hold back."""
-        return self.draft.space.headroom
+    def buffer_limit(self) -> float:
+        """How many bytes of writes an async file may buffer."""
+        return self.staged.space.headroom
 
     @property
     def in_memory(self) -> bool:
@@ -98,30 +98,30 @@ class Handle:
     def closed(self) -> None:
         """The file object has been closed."""
 
-    def spoil(self, error: BaseException) -> None:
+    def mark_failed(self, error: BaseException) -> None:
         self._failure = self._failure or describe(error)
 
     def _fail(self, error: BaseException) -> None:
-        self.spoil(error)
+        self.mark_failed(error)
         if isinstance(error, SpaceError):  # give the space back before anyone hears of it
             if self._raw is not None:
                 self._raw.discard()
-            self.draft.discard(error)
+            self.staged.discard(error)
 
-    def _write_held(self) -> None:
-        if self._failure is None and self.held is not None:
-            self.held.write_pending()
+    def _write_pending(self) -> None:
+        if self._failure is None and self.pending is not None:
+            self.pending.write_pending()
         if self._failure is not None:
-            raise OSError(errno.EIO, f"{self.draft.what} is incomplete, so it is not kept: {self._failure}")
+            raise OSError(errno.EIO, f"{self.staged.what} is incomplete, so it is not kept: {self._failure}")
 
     def finish(self) -> None:
         """Write what is buffered and close the file object."""
         with self.lock:
-            if self._raw is None or self.draft.committed:
-                raise ValueError(f"{self.draft.what} is already committed or gone")
-            if self._failure is None and self.held is not None:
-                self.held.check_awaited()
-            self._write_held()
+            if self._raw is None or self.staged.committed:
+                raise ValueError(f"{self.staged.what} is already committed or gone")
+            if self._failure is None and self.pending is not None:
+                self.pending.check_awaited()
+            self._write_pending()
             self.file.close()
 
 
@@ -138,7 +138,7 @@ class _Committable:
     @property
     def committed(self) -> bool:
         """Has the file taken its final name?"""
-        return self._handle.draft.committed
+        return self._handle.staged.committed
 
     def commit(self, dest: StrPath, overwrite: bool = True, durable: bool = True) -> None:
         """Close a ``temp_file`` and move it to ``dest`` atomically.

@@ -7,19 +7,19 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .._core.errors import SpaceError
-from .._disk.open_file import CHUNK
-from .._disk.staging import StagedFile
+from ..._core.errors import SpaceError
+from ..open_file import CHUNK
+from ..staging import StagedFile
 
 OnFailure = Callable[[BaseException], None]
 
 
 class RawFile(io.FileIO):
-    """The draft's descriptor, which stays open after ``close`` so that the file can still be committed."""
+    """A raw file on a staged file's descriptor, which ``close`` leaves open for the commit."""
 
-    def __init__(self, draft: StagedFile, mode: str, failed: OnFailure) -> None:
-        super().__init__(draft.fd, "r+", closefd=False)
-        self._draft, self._mode, self._failed = draft, mode, failed
+    def __init__(self, staged: StagedFile, mode: str, failed: OnFailure) -> None:
+        super().__init__(staged.fd, "r+", closefd=False)
+        self._staged, self._mode, self._failed = staged, mode, failed
 
     @property
     def mode(self) -> str:  # type: ignore[override]
@@ -31,7 +31,7 @@ class RawFile(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             offset, chunk = self.tell(), memoryview(data).cast("B")[:CHUNK]
-            self._draft.write_at(offset, chunk)
+            self._staged.write_at(offset, chunk)
             self.seek(offset + len(chunk))
         except BaseException as error:
             self._failed(error)
@@ -41,7 +41,7 @@ class RawFile(io.FileIO):
     def truncate(self, size: int | None = None) -> int:
         size = self.tell() if size is None else size
         try:
-            self._draft.truncate(size)
+            self._staged.truncate(size)
         except SpaceError as error:
             self._failed(error)
             raise
@@ -49,15 +49,15 @@ class RawFile(io.FileIO):
 
 
 class SpooledFile(io.RawIOBase):
-    """Bytes in memory up to ``limit``, and from then on in the file that ``create`` gives."""
+    """A raw file that stays in memory up to ``limit`` bytes, then rolls over to the file that ``create`` opens."""
 
     name: str | None = None
 
     def __init__(
-        self, draft: StagedFile, mode: str, failed: OnFailure, limit: int, create: Callable[[], RawFile]
+        self, staged: StagedFile, mode: str, failed: OnFailure, limit: int, create: Callable[[], RawFile]
     ) -> None:
         self.mode, self.limit = mode, limit
-        self._draft, self._failed, self._create = draft, failed, create
+        self._staged, self._failed, self._create = staged, failed, create
         self._file: io.BytesIO | RawFile = io.BytesIO()
 
     @property
@@ -71,7 +71,7 @@ class SpooledFile(io.RawIOBase):
         position, data = memory.tell(), memory.getvalue()
         try:
             self._file = self._create()
-            self._draft.write_at(0, data)
+            self._staged.write_at(0, data)
             self._file.seek(position)
         except BaseException as error:
             self._failed(error)
@@ -85,7 +85,7 @@ class SpooledFile(io.RawIOBase):
             self.rollover()
         elif self.in_memory:
             try:
-                self._draft.grow(size)
+                self._staged.grow(size)
             except SpaceError as error:
                 self._failed(error)
                 raise
@@ -102,7 +102,7 @@ class SpooledFile(io.RawIOBase):
             position = memory.tell()
             memory.write(bytes(size - memory.seek(0, os.SEEK_END)))
             memory.seek(position)
-            self._draft.space.take(size - self._draft.space.used, self._draft.what)
+            self._staged.space.take(size - self._staged.space.used, self._staged.what)
         return size
 
     def readinto(self, buffer: Any) -> int | None:

@@ -1,0 +1,1 @@
+"""Blocking file objects on staged files."""
