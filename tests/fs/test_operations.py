@@ -37,7 +37,7 @@ def other_filesystem(monkeypatch, tmp_path):
 
 
 def test_the_async_and_blocking_operations_take_the_same_arguments():
-    assert set(fs.__all__) - {"sync"} == set(fs.sync.__all__)
+    assert set(fs.__all__) - {"sync", "Opening"} == set(fs.sync.__all__)
     for name in fs.sync.__all__:
         assert list(inspect.signature(getattr(fs, name)).parameters) == list(
             inspect.signature(getattr(fs.sync, name)).parameters
