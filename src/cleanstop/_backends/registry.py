@@ -28,7 +28,8 @@ class BackendRegistry:
 
     def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Backend:
         """The store at ``location``, which is the source ``home`` or a mirror of it."""
-        scheme, label = scheme_of(location), redact(location)
+        scheme = "http" if location.startswith(("https://", "http://")) else scheme_of(location)
+        label = redact(location)
         try:
             if scheme in ("", "file"):
                 return LocalBackend(local_path(location))
