@@ -52,8 +52,8 @@ if TYPE_CHECKING:
     from ._temp.sweep import sweep
     from ._transfer.api import download, ingest, ingesting, stream, upload
     from ._transfer.options import EngineName, Errors, IfExists, OnEvent, Segments, Transform
+    from ._transfer.planning.items import SourceLike, Sources
     from ._transfer.planning.manifest.reader import read_manifest
-    from ._transfer.planning.plan import SourceLike, Sources
     from ._transfer.report import Event, IngestError, Report, Result
     from ._transfer.run import Run
     from ._transfer.source import Source
@@ -103,7 +103,7 @@ _HOMES = {
     "_transfer.api": ["download", "ingest", "ingesting", "stream", "upload"],
     "_transfer.options": ["EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
     "_transfer.planning.manifest.reader": ["read_manifest"],
-    "_transfer.planning.plan": ["SourceLike", "Sources"],
+    "_transfer.planning.items": ["SourceLike", "Sources"],
     "_transfer.report": ["Event", "IngestError", "Report", "Result"],
     "_transfer.run": ["Run"],
     "_transfer.source": ["Source"],

@@ -34,8 +34,8 @@ from ._transfer.context import Context
 from ._transfer.hook_errors import failing_on_stray_cancellation
 from ._transfer.options import Options
 from ._transfer.planning import names
+from ._transfer.planning.items import SourceExpander
 from ._transfer.planning.manifest import remote
-from ._transfer.planning.plan import SourceExpander
 from .fs import sync as fs
 
 __all__ = ["Location", "merge_index"]

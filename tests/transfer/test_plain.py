@@ -22,9 +22,9 @@ from cleanstop._formats.manifests import lists, tables
 from cleanstop._retry.backoff import parse_http_date
 from cleanstop._transfer.options import Options
 from cleanstop._transfer.planning import names
+from cleanstop._transfer.planning.items import SourceExpander
 from cleanstop._transfer.planning.manifest import reader
 from cleanstop._transfer.planning.plain import PlainUrls
-from cleanstop._transfer.planning.plan import SourceExpander
 
 NEVER = re.compile("(?!)")
 thorough = settings(max_examples=300, deadline=None, derandomize=True, database=None)

@@ -12,7 +12,8 @@ from .._core.units import format_size, plural
 from .._core.urls import is_local, local_path
 from .._transfer.options import Options
 from .._transfer.planning import braces, names
-from .._transfer.planning.plan import Item, Share, SourceExpander, is_prefix
+from .._transfer.planning.items import Item, SourceExpander, is_prefix
+from .._transfer.planning.plan import Share
 from .._transfer.source import Source
 from . import output
 

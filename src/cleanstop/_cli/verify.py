@@ -35,7 +35,7 @@ def verify(
     """
     from .._transfer.options import Options
     from .._transfer.planning import names
-    from .._transfer.planning.plan import SourceExpander
+    from .._transfer.planning.items import SourceExpander
 
     if not os.path.isdir(folder):
         raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")

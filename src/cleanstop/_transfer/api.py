@@ -17,7 +17,7 @@ from .._retry.policy import RetryPolicy
 from .download.work import Download, Ingestion
 from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .planning import names
-from .planning.plan import Item, SourceLike, Sources, as_source
+from .planning.items import Item, SourceLike, Sources, as_source
 from .report import Report, Result
 from .run import Run, Work, running
 

@@ -26,7 +26,7 @@ from .._guards.slots import Slots
 from .context import Context
 from .hook_errors import StrayCancellation, as_failure, failing_on_stray_cancellation, raise_from_iterator
 from .options import Options
-from .planning.plan import Item
+from .planning.items import Item
 from .progress import showing
 from .report import Event, IngestError, Report, Result
 from .workers import Workers

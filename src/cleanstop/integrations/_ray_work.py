@@ -23,7 +23,7 @@ from .._transfer.context import Context
 from .._transfer.download.work import Ingestion
 from .._transfer.options import Options
 from .._transfer.planning import names
-from .._transfer.planning.plan import Item, Sources
+from .._transfer.planning.items import Item, Sources
 from .._transfer.report import Event, Result
 from .._transfer.run import Run, Task, running
 from .._transfer.source import Source

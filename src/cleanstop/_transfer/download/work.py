@@ -11,7 +11,8 @@ from ..context import Context
 from ..destination.folder import Destination
 from ..options import Options
 from ..planning import names
-from ..planning.plan import Item, Plan, Sources
+from ..planning.items import Item, Sources
+from ..planning.plan import Plan
 from ..report import Result
 from ..run import Task
 from .file import FileDownload

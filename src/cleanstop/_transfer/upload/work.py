@@ -25,7 +25,7 @@ from ..destination import existing
 from ..destination.folder import Destination
 from ..download.file import FileDownload
 from ..options import Options
-from ..planning.plan import Item, SourceExpander
+from ..planning.items import Item, SourceExpander
 from ..report import Result
 from ..run import Task
 from ..source import Source
