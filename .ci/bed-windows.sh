@@ -19,7 +19,7 @@ if [[ ! -e "$python/.complete" ]]; then
     micromamba create -y -q -p "$python" --platform win-64 --override-channels -c conda-forge "python=$version"
     touch "$python/.complete"
 fi
-# WMI is turned off below, and each process that imports aiohttp would wait 2 s for it. Python does without this module.
+# WMI is turned off below, and each process that asks for the platform would wait 2 s for it. Python does without this module.
 rm -f "$python/DLLs/_wmi.pyd"
 # pip judges markers by the system that it runs on; uv can be told another.
 if [[ ! -x "$home/uv/bin/uv" ]]; then

@@ -42,6 +42,32 @@ async def test_when_a_redirects_target_expires_the_origin_is_asked_again(get_any
     assert seen(server, "range") == [None, "bytes=2000-", "bytes=4000-"]
 
 
+async def test_a_redirects_target_is_reused_and_gets_no_secrets(get_any, server, elsewhere):
+    server.always("f.bin", Fault(redirect=elsewhere.url("f.bin")))
+    elsewhere.always("f.bin", Fault(cut_after=2000))
+    assert await get_any(server.url("f.bin").replace("://", "://me:pw@"), headers={"X-Key": "k"}) == DATA
+    assert len(server.requests) == 1
+    assert seen(elsewhere, "x-key") == seen(elsewhere, "authorization") == [None] * 3
+
+
+@pytest.mark.parametrize("refusal", [Fault(status=400), Fault(status=403), Fault(status=404), Fault(redirect="/login")])
+async def test_a_target_that_refuses_costs_no_attempt(get, server, elsewhere, refusal):
+    server.always("f.bin", Fault(redirect=elsewhere.url("f.bin")))
+    elsewhere.put("login", PAGE)
+    elsewhere.script("f.bin", Fault(cut_after=2000), refusal)
+    assert await get(retry=QUICK.replace(attempts=2)) == DATA
+    assert seen(server, "range") == [None, "bytes=2000-"]
+
+
+@pytest.mark.parametrize("failure", [Fault(status=503), Fault(drop=True)])
+async def test_a_target_that_fails_is_not_asked_again(get, server, elsewhere, failure):
+    server.put("f.bin", DATA)
+    server.script("f.bin", Fault(redirect=elsewhere.url("f.bin")))
+    elsewhere.script("f.bin", Fault(cut_after=2000), failure)
+    assert await get() == DATA
+    assert len(elsewhere.requests) == 2
+
+
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
 async def test_a_relative_redirect_keeps_the_credentials_and_its_query_as_written(get_any, server, status):
     server.put("é d/f.bin", DATA)

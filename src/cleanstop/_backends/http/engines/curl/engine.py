@@ -81,7 +81,10 @@ class CurlEngine:
         return response
 
     def _no_reply(self, request: Request, transfer: Transfer, code: int, message: str) -> Exception:
-        if (status := transfer.easy.getinfo(pycurl.HTTP_CONNECTCODE)) >= 400:
+        if (
+            not (transfer.sent or transfer.easy.closed)
+            and (status := transfer.easy.getinfo(pycurl.HTTP_CONNECTCODE)) >= 400
+        ):
             return refusal(f"{request.label}, at the proxy", status, {})
         if code == pycurl.E_PEER_FAILED_VERIFICATION:
             return untrusted(request, message)

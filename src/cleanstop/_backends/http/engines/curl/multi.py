@@ -18,7 +18,7 @@ from .watcher import ThreadWatcher
 DONE = (pycurl.E_OK, "")
 
 _END_OF_HEAD = (b"\r\n", b"\n")
-_MAX_CHUNKS = 48  # of at most 16 KiB. With more than these unread, a transfer is paused.
+_MAX_CHUNKS = 32  # of at most 16 KiB. With more than these unread, a transfer is paused.
 _ROUNDS = 8  # over the ready sockets, before the loop gets its turn
 _SPARE_CONNECTIONS = 64
 _EVENTS = {
@@ -88,10 +88,10 @@ class Multi:
         if self._soon is None:
             self._soon = self.loop.call_soon(self._drive)
 
-    def discard(self, transfer: Transfer) -> None:
+    def discard(self, transfer: Transfer, reason: str = "it was closed") -> None:
         """Close a transfer's handle, and its connection if it has not ended."""
         if self._running.pop(transfer.easy, None) is not None:
-            transfer.outcome = (pycurl.E_RECV_ERROR, "it was closed")
+            transfer.outcome = (pycurl.E_RECV_ERROR, reason)
             self._multi.remove_handle(transfer.easy)
             if transfer.waiter is not None and not transfer.waiter.done():
                 transfer.waiter.set_result(None)
@@ -105,8 +105,11 @@ class Multi:
             self._watched.remove(socket)
             self._selector.unregister(socket)
         if what in _EVENTS:
-            self._selector.register(socket, _EVENTS[what])
-            self._watched.add(socket)
+            try:
+                self._selector.register(socket, _EVENTS[what])
+                self._watched.add(socket)
+            except OSError as error:  # raised here, it would disable libcurl and leave every transfer waiting
+                self.loop.call_soon(self._fail_all, str(error))
         if self._thread is not None:
             self._thread.refresh()
 
@@ -148,6 +151,10 @@ class Multi:
                     self._timer.cancel()
                 self._timer, self._due = self.loop.call_at(due, self._on_timer), due
 
+    def _fail_all(self, reason: str) -> None:
+        for transfer in list(self._running.values()):
+            self.discard(transfer, reason)
+
     def _pause(self, transfer: Transfer) -> None:
         try:
             transfer.easy.pause(pycurl.PAUSE_RECV)
@@ -162,8 +169,7 @@ class Multi:
     async def aclose(self) -> None:
         """Close every connection."""
         try:
-            for transfer in list(self._running.values()):
-                self.discard(transfer)
+            self._fail_all("the run has ended")
         finally:
             for handle in (self._soon, self._timer):
                 if handle is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import ipaddress
 import math
+import re
 import socket
 import time
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Route:
 
 def check_usable(authorities: Authorities) -> None:
     """Raise ``ImportError`` for a pycurl that something else installed, and that cannot do the work."""
-    version = tuple(int(part) for part in pycurl.version.split()[0].partition("/")[2].split(".")[:2])
+    version = tuple(map(int, re.findall("[0-9]+", pycurl.version)[:2]))
     if version < (7, 49) or not hasattr(pycurl, "PREREQFUNCTION") or not pycurl.version_info()[4] & pycurl.VERSION_SSL:
         raise ImportError(
             "the fast engine needs pycurl 7.49 or later, with TLS. Install it with: pip install -U 'cleanstop[fast]'"
@@ -47,7 +48,7 @@ async def find_route(request: Request, authorities: Authorities, expired: Route 
         pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
         pycurl.NOSIGNAL: 1,
         pycurl.PATH_AS_IS: 1,
-        pycurl.BUFFERSIZE: 256 << 10,
+        pycurl.BUFFERSIZE: 64 << 10,  # one call reads up to about ten times this
         pycurl.PROXY: "",  # else libcurl would read the environment, by rules of its own
         pycurl.NOPROXY: "",
         pycurl.SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,  # Windows would ask the authority, as no other engine does

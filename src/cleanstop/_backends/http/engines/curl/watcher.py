@@ -25,6 +25,7 @@ class ThreadWatcher:
         self._on_ready = on_ready
         self._waiting = self._closed = False
         self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
         self._ear.setblocking(False)
         self._task = asyncio.get_running_loop().create_task(self._run(), context=contextvars.Context())
 
