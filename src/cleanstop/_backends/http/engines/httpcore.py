@@ -19,17 +19,18 @@ from .base import Request, Response, network_error, proxy_of, unusable_proxy
 from .sockets import Sockets
 
 Errors: TypeAlias = tuple[type[Exception], ...]
+Connection: TypeAlias = httpcore.AsyncHTTPConnection | httpcore.AsyncConnectionPool  # a pool of one, for a proxy
 
 _ERRORS: Errors = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.ProxyError, httpcore.TimeoutException)
 _MAX_IDLE = 64
 
 
 class HttpxEngine:
-    """A pool for each request under way, since one shared pool slows down quadratically."""
+    """Keeps its own connections, since a shared httpcore pool slows down quadratically."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[object, httpcore.AsyncConnectionPool]] = []
-        self._all: set[httpcore.AsyncConnectionPool] = set()
+        self._idle: list[tuple[object, Connection]] = []
+        self._all: set[Connection] = set()
         self._no_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # trusts nobody, and costs nothing to load
         self._tls: ssl.SSLContext | None = None
 
@@ -44,40 +45,54 @@ class HttpxEngine:
         url = httpcore.URL(scheme=scheme, host=host, port=port, target="/" + target)
         fields = encoded(request) if "host" in request.headers else [(b"host", site.encode()), *encoded(request)]
         message = httpcore.Request(request.method, url, headers=fields, content=request.body)
-        pool = await self._take(key, request)
+        connection = await self._take(key, request)
         try:
-            response = await send_through(request, message, pool.handle_async_request, _ERRORS)
+            response = await send_through(request, message, connection.handle_async_request, _ERRORS)
         except BaseException:
-            await self._close(pool)  # it may hold a connection that never got as far as a request
+            await self._close(connection)  # it may be open, though it never got as far as a request
             raise
         return CoreResponse(
-            request, response, response.status, response.headers, _ERRORS, lambda: self._idle.append((key, pool))
+            request, response, response.status, response.headers, _ERRORS, lambda: self._idle.append((key, connection))
         )
 
-    async def _take(self, key: object, request: Request) -> httpcore.AsyncConnectionPool:
-        for index in range(len(self._idle) - 1, -1, -1):
-            if self._idle[index][0] == key:
-                return self._idle.pop(index)[1]
+    async def _take(self, key: object, request: Request) -> Connection:
+        while (index := self._newest_idle(key)) is not None:
+            connection = self._idle.pop(index)[1]
+            if isinstance(connection, httpcore.AsyncConnectionPool):
+                return connection
+            if connection.is_idle() and not (connection.is_closed() or connection.has_expired()):
+                return connection
+            await self._close(connection)
         if len(self._idle) > _MAX_IDLE:
             await self._close(self._idle.pop(0)[1])
-        pool = httpcore.AsyncConnectionPool(
-            ssl_context=self._tls or self._no_tls,
-            proxy=_proxy(request, self._tls),
-            keepalive_expiry=5,
-            network_backend=None if native_task() is None else Sockets(),
-        )
-        self._all.add(pool)
-        return pool
+        options: dict[str, Any] = {
+            "ssl_context": self._tls or self._no_tls,
+            "keepalive_expiry": 5,
+            "network_backend": None if native_task() is None else Sockets(),
+        }
+        if request.proxy is None:
+            scheme, host, port = request.url.origin
+            connection = httpcore.AsyncHTTPConnection(httpcore.Origin(scheme.encode(), host.encode(), port), **options)
+        else:
+            connection = httpcore.AsyncConnectionPool(proxy=_proxy(request, self._tls), **options)
+        self._all.add(connection)
+        return connection
 
-    async def _close(self, pool: httpcore.AsyncConnectionPool) -> None:
-        self._all.discard(pool)
+    def _newest_idle(self, key: object) -> int | None:
+        for index in reversed(range(len(self._idle))):
+            if self._idle[index][0] == key:
+                return index
+        return None
+
+    async def _close(self, connection: Connection) -> None:
+        self._all.discard(connection)
         with anyio.CancelScope(shield=True):
-            await pool.aclose()
+            await connection.aclose()
             await anyio.lowlevel.checkpoint()  # in which asyncio closes the socket
 
     async def aclose(self) -> None:
-        for pool in list(self._all):
-            await self._close(pool)
+        for connection in list(self._all):
+            await self._close(connection)
 
 
 def _proxy(request: Request, tls: ssl.SSLContext | None) -> httpcore.Proxy | None:
