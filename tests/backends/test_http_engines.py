@@ -17,7 +17,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import anyio
-import pycurl
 import pytest
 from cryptography import x509
 from support import on_every_loop, open_sockets
@@ -25,6 +24,7 @@ from support.ingestion import QUICK, noise
 
 from cleanstop import SourceError, download, upload
 from cleanstop._backends.base import TransientError
+from cleanstop._backends.http.engines.curl import options
 from cleanstop._backends.http.engines.curl.multi import Multi
 from cleanstop._backends.registry import BackendRegistry
 from cleanstop.testing import Fault
@@ -189,7 +189,10 @@ async def test_each_framing_works_over_tls(get, tls_server, framing):
     assert await get(tls_server.url("f.bin"), retry=ONCE) == DATA
 
 
-async def test_ssl_cert_dir_is_trusted(get, tls_server, monkeypatch, tmp_path_factory):
+@pytest.mark.parametrize("as_on_windows", [False, True])
+async def test_ssl_cert_dir_is_trusted(get, tls_server, monkeypatch, tmp_path_factory, as_on_windows):
+    if as_on_windows:
+        monkeypatch.setattr(options, "_reads_folders", lambda: False)
     pem = Path(os.environ["SSL_CERT_FILE"]).read_bytes()
     # OpenSSL looks for a file named by a hash of the subject, in lower case and without its outer header.
     subject = x509.load_pem_x509_certificate(pem).subject
@@ -238,7 +241,7 @@ async def test_a_socks_proxy_is_left_to_look_the_name_up(monkeypatch):
 
 
 async def test_an_old_pycurl_is_passed_over_unless_it_is_asked_for(server, monkeypatch):
-    monkeypatch.setattr(pycurl, "version", "PycURL/7.45.2 libcurl/7.88.1")
+    monkeypatch.setattr("pycurl.version", "PycURL/7.45.2 libcurl/7.88.1")
     monkeypatch.setattr(Multi, "run", None)
     server.put("f", b"data")
     async with opener("auto") as open:

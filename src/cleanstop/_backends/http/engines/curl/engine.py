@@ -17,7 +17,7 @@ from ...rules import refusal
 from ...url import Origin
 from ..base import Request, Response, untrusted, where
 from .multi import DONE, Multi, Transfer
-from .options import Route, check_usable, find_route, header_lines, set_route
+from .options import Route, check_usable, find_route, header_lines, set_route, trust_options
 
 # Any interim responses, then the final one's status and fields.
 _HEAD = re.compile(rb"(?:HTTP/\S+\s+1\d\d.*\n(?:[^\r\n].*\n)*+\r?\n)*+HTTP/\S+\s+(\d{3}).*\n((?:[^\r\n].*\n)*+)\r?\n")
@@ -28,19 +28,20 @@ _CONNECTION_ERRORS = (pycurl.E_COULDNT_CONNECT, pycurl.E_SSL_CONNECT_ERROR, pycu
 class CurlEngine:
     def __init__(self) -> None:
         self._authorities = environment.authorities()
-        check_usable(self._authorities)
+        check_usable()
+        self._trust: dict[int, object] = {}
         self._multi: Multi | None = None
         self._idle: list[Transfer] = []
         self._routes: dict[Origin, Route] = {}
 
     def prepare(self, *, tls: bool) -> None:
-        if tls:
-            self._authorities.check_readable()
+        if tls and not self._trust:
+            self._trust = trust_options(self._authorities)
 
     async def send(self, request: Request) -> Response:
         route = self._routes.get(request.url.origin)
         if route is None or route.expires < time.monotonic():
-            route = self._routes[request.url.origin] = await find_route(request, self._authorities, route)
+            route = self._routes[request.url.origin] = await find_route(request, self._trust, route)
         await stop_if_cancelled()
         multi = self._multi = self._multi or Multi()
         is_plain = request.method == "GET"  # only those leave a handle fit for the next request

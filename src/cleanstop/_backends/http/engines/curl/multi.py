@@ -121,7 +121,13 @@ class Multi:
         for _ in range(_ROUNDS):
             if is_due := multi.timeout() == 0:
                 multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
-            ready = self._selector.select(0) if self._watched else []
+            try:
+                ready = self._selector.select(0) if self._watched else []
+            except OSError as error:  # on Windows, if Ctrl-C kept libcurl from telling us that it closed a socket
+                self._fail_all(str(error))
+                while self._watched:
+                    self._selector.unregister(self._watched.pop())
+                return
             if not ready and not is_due:
                 break
             for key, _ in ready:

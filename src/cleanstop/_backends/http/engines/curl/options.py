@@ -27,22 +27,39 @@ class Route:
     expires: float
 
 
-def check_usable(authorities: Authorities) -> None:
+def check_usable() -> None:
     """Raise ``ImportError`` for a pycurl that something else installed, and that cannot do the work."""
     version = tuple(map(int, re.findall("[0-9]+", pycurl.version)[:2]))
     if version < (7, 49) or not hasattr(pycurl, "PREREQFUNCTION") or not pycurl.version_info()[4] & pycurl.VERSION_SSL:
         raise ImportError(
             "the fast engine needs pycurl 7.49 or later, with TLS. Install it with: pip install -U 'cleanstop[fast]'"
         )
-    if authorities.folder is not None:
+
+
+def trust_options(authorities: Authorities) -> dict[int, object]:
+    """Where libcurl finds the certificates to trust, for servers and for proxies. Blocks."""
+    try:
+        if authorities.file is not None:
+            open(authorities.file, "rb").close()
+        if authorities.folder is not None and not _reads_folders():
+            return dict.fromkeys((pycurl.CAINFO_BLOB, pycurl.PROXY_CAINFO_BLOB), authorities.bundle())
+    except OSError as error:
+        raise authorities.unusable(error.strerror) from error
+    files = dict.fromkeys((pycurl.CAINFO, pycurl.PROXY_CAINFO), authorities.file)
+    return {**files, pycurl.CAPATH: authorities.folder, pycurl.PROXY_CAPATH: authorities.folder}
+
+
+def _reads_folders() -> bool:
+    """Not with Windows' own TLS."""
+    with pycurl.Curl() as easy:
         try:
-            with pycurl.Curl() as easy:
-                easy.setopt(pycurl.CAPATH, b".")
+            easy.setopt(pycurl.CAPATH, ".")
         except pycurl.error:
-            raise ImportError('this build of libcurl cannot use SSL_CERT_DIR. Use engine="httpx".') from None
+            return False
+    return True
 
 
-async def find_route(request: Request, authorities: Authorities, expired: Route | None) -> Route:
+async def find_route(request: Request, trust: dict[int, object], expired: Route | None) -> Route:
     _, host, port = request.url.origin
     options: dict[int, object] = {
         pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
@@ -52,16 +69,14 @@ async def find_route(request: Request, authorities: Authorities, expired: Route 
         pycurl.PROXY: "",  # else libcurl would read the environment, by rules of its own
         pycurl.NOPROXY: "",
         pycurl.SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,  # Windows would ask the authority, as no other engine does
-        pycurl.CAINFO: authorities.file,
-        pycurl.CAPATH: authorities.folder,
+        pycurl.PROXY_SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,
+        **trust,
     }
     if request.proxy is not None:
         scheme, host, port, login = proxy_of(request)
         scheme = "socks5h" if scheme == "socks5" else scheme  # the proxy looks names up
         userinfo = "" if login is None else ":".join(quote_from_bytes(part, "") for part in login) + "@"
         options[pycurl.PROXY] = f"{scheme}://{userinfo}{_bracketed(host)}:{port}"
-        if scheme == "https":
-            options |= {pycurl.PROXY_CAINFO: authorities.file, pycurl.PROXY_CAPATH: authorities.folder}
     if _is_address(host):
         return Route(options, math.inf)
     try:

@@ -24,16 +24,18 @@ class ThreadWatcher:
         self._selector = selector
         self._on_ready = on_ready
         self._waiting = self._closed = False
-        self._bell, self._ear = socket.socketpair()
+        self._bell = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)  # it talks to itself; a socketpair would block
         self._bell.setblocking(False)
-        self._ear.setblocking(False)
+        self._bell.bind(("127.0.0.1", 0))
+        self._bell.connect(self._bell.getsockname())
         self._task = asyncio.get_running_loop().create_task(self._run(), context=contextvars.Context())
 
     def refresh(self) -> None:
         """End the current wait, since the selector has changed."""
         if self._waiting:
             self._waiting = False
-            self._bell.send(b"\0")
+            with suppress(OSError):  # then the wait runs out
+                self._bell.send(b"\0")
 
     async def _run(self) -> None:
         while not self._closed:
@@ -50,11 +52,11 @@ class ThreadWatcher:
     def _wait(self, readers: list[int], writers: list[int]) -> None:
         with suppress(OSError):  # libcurl has closed one of them meanwhile, or the bell has not rung
             # Windows reports a failure to connect in the third list.
-            select.select([self._ear.fileno(), *readers], writers, writers, _LONGEST_WAIT)
-            self._ear.recv(64)
+            select.select([self._bell.fileno(), *readers], writers, writers, _LONGEST_WAIT)
+            self._bell.recv(64)
 
     async def aclose(self) -> None:
         self._closed = True
         self.refresh()
-        with self._bell, self._ear, anyio.CancelScope(shield=True):
+        with self._bell, anyio.CancelScope(shield=True):
             await asyncio.wait([self._task])
