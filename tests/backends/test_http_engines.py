@@ -24,7 +24,6 @@ from support.ingestion import QUICK, noise
 
 from cleanstop import SourceError, download, upload
 from cleanstop._backends.base import TransientError
-from cleanstop._backends.http.engines.curl import options
 from cleanstop._backends.http.engines.curl.multi import Multi
 from cleanstop._backends.registry import BackendRegistry
 from cleanstop.testing import Fault
@@ -66,15 +65,15 @@ async def test_a_large_file_goes_up_and_comes_down_over_tls(tls_server, tmp_path
     assert (tmp_path / "down").read_bytes() == DATA
 
 
-async def test_a_loop_that_cannot_watch_sockets_will_do(tls_server, monkeypatch):
+async def test_a_loop_that_cannot_watch_sockets_will_do(server, monkeypatch):
     def add_reader(*arguments):
         raise NotImplementedError
 
     monkeypatch.setattr(asyncio.get_running_loop(), "add_reader", add_reader)
-    tls_server.put("f", DATA)
+    server.put("f", DATA)
     tasks = asyncio.all_tasks()
     async with opener("fast") as open:
-        bodies = [await open(tls_server.url("f")) for _ in range(3)]
+        bodies = [await open(server.url("f")) for _ in range(3)]
         assert await asyncio.gather(*map(read_all, bodies)) == [DATA] * 3
     assert asyncio.all_tasks() == tasks
 
@@ -192,7 +191,7 @@ async def test_each_framing_works_over_tls(get, tls_server, framing):
 @pytest.mark.parametrize("as_on_windows", [False, True])
 async def test_ssl_cert_dir_is_trusted(get, tls_server, monkeypatch, tmp_path_factory, as_on_windows):
     if as_on_windows:
-        monkeypatch.setattr(options, "_reads_folders", lambda: False)
+        monkeypatch.setattr("cleanstop._backends.http.engines.curl.engine.can_set_authorities", lambda: False)
     pem = Path(os.environ["SSL_CERT_FILE"]).read_bytes()
     # OpenSSL looks for a file named by a hash of the subject, in lower case and without its outer header.
     subject = x509.load_pem_x509_certificate(pem).subject
@@ -211,6 +210,7 @@ async def test_a_certificate_file_that_holds_none_is_named(get, tls_server, monk
         await get(tls_server.url("f.bin"))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there it leaves TLS to httpcore")
 async def test_the_fast_engine_makes_no_ssl_context(tls_server, monkeypatch):
     monkeypatch.setattr(ssl, "create_default_context", None)
     tls_server.put("f", b"data")
@@ -309,9 +309,9 @@ def test_a_fork_in_the_midst_of_a_download_harms_neither_side(tls_server, tmp_pa
     assert (tmp_path / "parent").read_bytes() == (tmp_path / "child").read_bytes() == DATA
 
 
-def test_the_process_exits_cleanly_though_a_daemon_thread_is_downloading(tls_server):
-    tls_server.put("f", DATA)
-    tls_server.always("f", Fault(stall_after=100))
+def test_the_process_exits_cleanly_though_a_daemon_thread_is_downloading(server):
+    server.put("f", DATA)
+    server.always("f", Fault(stall_after=100))
     code = """
         import asyncio, sys, threading, cleanstop
 
@@ -324,5 +324,5 @@ def test_the_process_exits_cleanly_though_a_daemon_thread_is_downloading(tls_ser
         threading.Thread(target=asyncio.run, args=[main()], daemon=True).start()
         assert started.wait(60)
     """
-    done = python(code, tls_server.url("f"))
+    done = python(code, server.url("f"))
     assert (done.returncode, done.stderr) == (0, "")

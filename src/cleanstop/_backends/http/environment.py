@@ -5,7 +5,6 @@ from __future__ import annotations
 import ipaddress
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._core.errors import SourceError
@@ -21,15 +20,6 @@ class Authorities(NamedTuple):
 
     file: bytes | None
     folder: bytes | None
-
-    def bundle(self) -> bytes:
-        """All of them as one PEM text. As for OpenSSL, those in a folder count if they are named by their hash."""
-        texts = [] if self.file is None else [Path(os.fsdecode(self.file)).read_bytes()]
-        for folder in filter(None, os.fsdecode(self.folder or b"").split(os.pathsep)):
-            for path in Path(folder).glob("[0-9a-f]" * 8 + ".[0-9]*"):
-                with suppress(OSError):
-                    texts.append(path.read_bytes())
-        return b"\n".join(texts) + b"\n"
 
     def tls_context(self) -> ssl.SSLContext:
         import ssl

@@ -45,7 +45,7 @@ class HttpSession:
         self._engine_name = _choose(engine)
         self._engine: Engine | None = None
         self._loading = anyio.Lock()
-        self._proxies: dict[Origin, str | None] = {}  # for each origin that the engine is prepared for
+        self._routes: dict[Origin, tuple[Engine, str | None]] = {}  # the engine and the proxy
         self._logins: dict[str, tuple[str, str]] = {}
         self._cookies: CookieJar | None = None
 
@@ -69,9 +69,9 @@ class HttpSession:
         redirects, may_renew = 0, True
         renewed: dict[str, str] | None = None
         while True:
-            if url.origin not in self._proxies:
+            if url.origin not in self._routes:
                 await self._prepare(url.origin)
-            assert self._engine is not None
+            engine, proxy = self._routes[url.origin]
             trusted = url.origin == home or (home is not None and url.may_see_secrets_of(home))
             private = renewed
             if private is None:
@@ -82,8 +82,8 @@ class HttpSession:
             sent |= private | headers
             if self._cookies and (cookies := self._cookies.cookies_for(url)):
                 sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
-            request = Request(method, url, sent, label, trusted, body and body(), self._proxies[url.origin])
-            response = await self._engine.send(request)
+            request = Request(method, url, sent, label, trusted, body and body(), proxy)
+            response = await engine.send(request)
 
             for line in () if self._client else response.cookies:
                 self._cookies = self._cookies or CookieJar()
@@ -110,7 +110,7 @@ class HttpSession:
 
     async def _prepare(self, origin: Origin) -> None:
         async with self._loading:
-            if origin not in self._proxies:
+            if origin not in self._routes:
                 await run_in_thread(self._load, origin)
 
     def _load(self, origin: Origin) -> None:
@@ -118,8 +118,8 @@ class HttpSession:
             self._logins = {} if self._client else environment.netrc_logins()
             self._engine = _make_engine(self._engine_name, self._client)
         proxy = environment.proxy_for(origin)
-        self._engine.prepare(tls=origin[0] == "https" or (proxy or "").lower().startswith("https:"))
-        self._proxies[origin] = proxy
+        engine = self._engine.prepare(tls=origin[0] == "https" or (proxy or "").lower().startswith("https:"))
+        self._routes[origin] = engine, proxy
 
     async def aclose(self) -> None:
         if self._engine is not None:

@@ -71,8 +71,8 @@ class Engine(Protocol):
     It may be cancelled by cancel scopes only: ``task.cancel()`` makes client libraries lose connections.
     """
 
-    def prepare(self, *, tls: bool) -> None:
-        """Load what a new origin needs. It runs in a thread."""
+    def prepare(self, *, tls: bool) -> Engine:
+        """Load what a new origin needs, and return the engine that serves it. It runs in a thread."""
 
     async def send(self, request: Request) -> Response: ...
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import Any, Self
 
 from ...._core.errors import SourceError
 from .base import Request, Response
@@ -20,8 +20,8 @@ class ClientEngine:
         self._library = importlib.import_module(packages[-1])
         self._client = client
 
-    def prepare(self, *, tls: bool) -> None:
-        """The client has its own certificates."""
+    def prepare(self, *, tls: bool) -> Self:
+        return self  # the client has its own certificates
 
     async def send(self, request: Request) -> Response:
         try:

@@ -7,7 +7,7 @@ import ssl
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import anyio
 import httpcore
@@ -34,9 +34,10 @@ class HttpxEngine:
         self._no_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # trusts nobody, and costs nothing to load
         self._tls: ssl.SSLContext | None = None
 
-    def prepare(self, *, tls: bool) -> None:
+    def prepare(self, *, tls: bool) -> Self:
         if tls and self._tls is None:
             self._tls = environment.authorities().tls_context()
+        return self
 
     async def send(self, request: Request) -> Response:
         await stop_if_cancelled()

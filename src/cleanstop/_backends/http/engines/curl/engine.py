@@ -15,9 +15,9 @@ from ....base import TransientError
 from ... import environment
 from ...rules import refusal
 from ...url import Origin
-from ..base import Request, Response, untrusted, where
+from ..base import Engine, Request, Response, untrusted, where
 from .multi import DONE, Multi, Transfer
-from .options import Route, check_usable, find_route, header_lines, set_route, trust_options
+from .options import Route, can_set_authorities, check_usable, find_route, header_lines, set_route, trust_options
 
 # Any interim responses, then the final one's status and fields.
 _HEAD = re.compile(rb"(?:HTTP/\S+\s+1\d\d.*\n(?:[^\r\n].*\n)*+\r?\n)*+HTTP/\S+\s+(\d{3}).*\n((?:[^\r\n].*\n)*+)\r?\n")
@@ -30,13 +30,20 @@ class CurlEngine:
         self._authorities = environment.authorities()
         check_usable()
         self._trust: dict[int, object] = {}
+        self._for_tls: Engine | None = None  # in place of libcurl
         self._multi: Multi | None = None
         self._idle: list[Transfer] = []
         self._routes: dict[Origin, Route] = {}
 
-    def prepare(self, *, tls: bool) -> None:
+    def prepare(self, *, tls: bool) -> Engine:
+        if tls and not can_set_authorities():
+            from ..httpcore import HttpxEngine
+
+            self._for_tls = self._for_tls or HttpxEngine()
+            return self._for_tls.prepare(tls=True)
         if tls and not self._trust:
             self._trust = trust_options(self._authorities)
+        return self
 
     async def send(self, request: Request) -> Response:
         route = self._routes.get(request.url.origin)
@@ -103,6 +110,8 @@ class CurlEngine:
         multi, self._multi = self._multi, None
         if multi is not None:
             await multi.aclose()
+        if self._for_tls is not None:
+            await self._for_tls.aclose()
 
 
 def _broken(request: Request, doing: str, code: int, message: str) -> TransientError:

@@ -30,9 +30,9 @@ class Route:
 def check_usable() -> None:
     """Raise ``ImportError`` for a pycurl that something else installed, and that cannot do the work."""
     version = tuple(map(int, re.findall("[0-9]+", pycurl.version)[:2]))
-    if version < (7, 49) or not hasattr(pycurl, "PREREQFUNCTION") or not pycurl.version_info()[4] & pycurl.VERSION_SSL:
+    if version < (7, 49) or not hasattr(pycurl, "PREREQFUNCTION"):
         raise ImportError(
-            "the fast engine needs pycurl 7.49 or later, with TLS. Install it with: pip install -U 'cleanstop[fast]'"
+            "the fast engine needs pycurl 7.49 or later. Install it with: pip install -U 'cleanstop[fast]'"
         )
 
 
@@ -41,16 +41,14 @@ def trust_options(authorities: Authorities) -> dict[int, object]:
     try:
         if authorities.file is not None:
             open(authorities.file, "rb").close()
-        if authorities.folder is not None and not _reads_folders():
-            return dict.fromkeys((pycurl.CAINFO_BLOB, pycurl.PROXY_CAINFO_BLOB), authorities.bundle())
     except OSError as error:
         raise authorities.unusable(error.strerror) from error
     files = dict.fromkeys((pycurl.CAINFO, pycurl.PROXY_CAINFO), authorities.file)
     return {**files, pycurl.CAPATH: authorities.folder, pycurl.PROXY_CAPATH: authorities.folder}
 
 
-def _reads_folders() -> bool:
-    """Not with Windows' own TLS."""
+def can_set_authorities() -> bool:
+    """False where libcurl uses the system's TLS, as on Windows. That reads no folder, and under Wine no file."""
     with pycurl.Curl() as easy:
         try:
             easy.setopt(pycurl.CAPATH, ".")
@@ -68,8 +66,6 @@ async def find_route(request: Request, trust: dict[int, object], expired: Route 
         pycurl.BUFFERSIZE: 64 << 10,  # one call reads up to about ten times this
         pycurl.PROXY: "",  # else libcurl would read the environment, by rules of its own
         pycurl.NOPROXY: "",
-        pycurl.SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,  # Windows would ask the authority, as no other engine does
-        pycurl.PROXY_SSL_OPTIONS: pycurl.SSLOPT_NO_REVOKE,
         **trust,
     }
     if request.proxy is not None:
@@ -96,11 +92,7 @@ async def find_route(request: Request, trust: dict[int, object], expired: Route 
 
 def set_route(easy: pycurl.Curl, route: Route) -> None:
     for option, value in route.options.items():
-        try:
-            easy.setopt(option, value)
-        except pycurl.error:
-            if value is not None:  # else this build lacks the option that we wanted off
-                raise
+        easy.setopt(option, value)
 
 
 def header_lines(headers: dict[str, str]) -> list[bytes]:

@@ -45,9 +45,12 @@ class ThreadWatcher:
             self._waiting = True
             await run_to_completion(self._wait, readers, writers)
             self._waiting = False
-            if not self._closed:
-                asyncio.get_running_loop().call_soon(self._on_ready)  # where the loop sees its errors
-                await asyncio.sleep(0)
+            asyncio.get_running_loop().call_soon(self._report)  # where the loop sees its errors
+            await asyncio.sleep(0)
+
+    def _report(self) -> None:
+        if not self._closed:
+            self._on_ready()
 
     def _wait(self, readers: list[int], writers: list[int]) -> None:
         with suppress(OSError):  # libcurl has closed one of them meanwhile, or the bell has not rung
