@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import math
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ..._core.signals import notify
 from ..._core.threads.stop import cleaning_up
 from ..._disk import system
-from ..._disk.cleanup import leftovers, owners
+from ..._disk.cleanup import leftovers
+from ..._disk.cleanup.sweep import sweep_folder
 from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ..._disk.space.floor import full_disk_as_space_error
 from ..._disk.space.quota import Space
@@ -88,10 +89,6 @@ def remove_leftovers(folder: str) -> None:
         return
     if len(entries) > _LARGE_FOLDER:
         _next_listing[folder] = start + _REST_AFTER_LISTING * (time.monotonic() - start)
-    names = [name for name in entries if name.startswith(leftovers.PREFIX)]
-    for temp in filter(None, map(leftovers.TEMP_NAME.match, names)):
-        path = system.with_room(os.path.join(folder, temp.string), leftovers.ROOM_INSIDE)
-        with suppress(OSError):  # another run is at it too, or it is another user's
-            if owners.state(temp["owner"], os.lstat(path).st_mtime) == "dead":
-                leftovers.dispose(path)
-                notify("cleanup", outcome="swept")
+    if any(name.startswith(leftovers.PREFIX) for name in entries):
+        with suppress(FileNotFoundError):
+            sweep_folder(folder, recursive=False, age=math.inf, partials=False, dry_run=False)
