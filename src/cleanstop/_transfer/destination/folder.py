@@ -41,6 +41,7 @@ class Destination:
         self, path: StrPath, options: Options, *, follows_links: bool = False, around_commit: CommitHook | None = None
     ) -> None:
         self.shown = Path(local_path(path, "dest"))
+        self.label = os.path.join(self.shown, "").removeprefix("." + os.sep)  # before a name in messages
         self.root = ""
         self.writers = 0  # at work now
         self.space = options.space()
@@ -70,7 +71,7 @@ class Destination:
 
     def path(self, name: str) -> str:
         """Does not block."""
-        return os.path.join(self.root, name.replace("/", os.sep))
+        return self.root.removesuffix(os.sep) + os.sep + name.replace("/", os.sep)
 
     def may_hold(self, path: str) -> bool:
         """False if a look at the disk can be spared. Does not block."""
@@ -143,8 +144,10 @@ class Destination:
         elsewhere = target.old is not None and not target.path.startswith(self.root + os.sep)
         overwrite = self.if_exists in ("update", "overwrite")
         commit = partial(file.commit, target, overwrite=overwrite, mtime_ns=mtime_ns, sync_folder=elsewhere)
-        with self._around_commit(target.path, file.space.used, file) if self._around_commit else nullcontext():
-            self.in_folder(file.folder, commit)
+        if self._around_commit is None:
+            return self.in_folder(file.folder, commit)
+        with self._around_commit(target.path, file.space.used, file):
+            return self.in_folder(file.folder, commit)
 
     def commit_folder(self, staged: StagedFolder, target: Target, mtime_ns: int | None = None) -> None:
         assert staged.path is not None

@@ -52,7 +52,7 @@ class FileDownload:
             one_try = source._stream is not None and context.settings.attempts == 1
             state = DownloadState(source, wanted, refetch=not one_try)
             job = Job(context, state, self._name)
-            commit = Commit(destination, target, str(path), shape.archive is not None, source)
+            commit = Commit(destination, target, destination.label + shape.name, shape.archive is not None, source)
             await self._fill(job, state, commit)
             if state.skipped:
                 self.result = Result(source, path, "skipped", state.size)
