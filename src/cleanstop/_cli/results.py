@@ -36,8 +36,7 @@ class Results:
             with options.usage_errors():
                 files = await stack.enter_async_context(start())
             self.report = files.report
-            async for result in files:
-                self.show(result)
+            await files._follow(self.show)
         return files.report.ok
 
     def explain_stop(self, error: Exception, dest: str, *, several: bool, quiet: bool, more: str = "") -> None:

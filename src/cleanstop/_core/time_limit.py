@@ -84,6 +84,16 @@ class TimeLimit:
         loop = asyncio._get_running_loop()
         return cls((anyio.current_time() if loop is None else loop.time()) + seconds, generator)
 
+    def move(self, deadline: float) -> None:
+        """Set another deadline, unless the old one has passed."""
+        self.deadline = deadline
+        if self._task is None:
+            self._trio_scope.deadline = deadline
+        elif self._expired_at is None:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = None if deadline == math.inf else self._task.get_loop().call_at(deadline, self.expire)
+
     def close(self, error: BaseException | None) -> bool:
         """End the block. Was ``error`` this limit's own cancellation, and nobody else's?"""
         self._open = False

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import gc
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
 from types import TracebackType
 from typing import Protocol, Self
@@ -82,6 +82,7 @@ class Run:
         self._results: deque[Result] = deque()
         self._unpublished: list[Result] = []
         self._news: anyio.Event | None = None
+        self._on_result: Callable[[Result], None] | None = None
         self._taken = 0
         self._ended = False
         self._settled = 0  # those of the planned sources that have a result
@@ -100,9 +101,14 @@ class Run:
 
     async def wait(self) -> Report:
         """Let the run finish without looking at each result, and return the report."""
-        self._paced = False
-        while await self._next() is not None:
-            pass
+        return await self._follow(None)
+
+    async def _follow(self, on_result: Callable[[Result], None] | None) -> Report:
+        """``wait``, with a call for each result. That costs less than iterating, which makes each worker wait."""
+        self._paced, self._on_result = False, on_result
+        while (result := await self._next()) is not None:
+            if on_result is not None:
+                on_result(result)
         self._raise_error()
         return self.report
 
@@ -250,6 +256,8 @@ class Run:
                 self._wake()
             else:
                 self._slots.release()
+                if self._on_result is not None:
+                    self._on_result(result)
 
 
 def _failure_text(result: Result, error: Exception) -> str:

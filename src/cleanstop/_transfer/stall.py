@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
-import anyio
-
 from .._backends.base import TransientError
 from .._core import sizes
 from .._core.cancel import now
+from .._core.time_limit import TimeLimit
 from .._core.units import format_size
 
 
@@ -30,22 +29,21 @@ class StallTimer:
     _bytes: int = 0
     _since: float = 0.0
     _slow_seconds: float = 0.0  # on the clock, since a window's worth of bytes last came together
-    _scope: anyio.CancelScope | None = None
+    _limit: TimeLimit | None = None
 
     def __enter__(self) -> Self:
-        if self.min_rate:  # else no scope at all: a user's generator may hold its own across this block's end
+        if self.min_rate:  # else no limit at all: a user's generator may hold a scope across this block's end
             self._since = self._now()
-            self._scope = anyio.CancelScope(deadline=self._since + sizes.STALL_WINDOW).__enter__()
+            self._limit = TimeLimit(self._since + sizes.STALL_WINDOW)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        scope, self._scope = self._scope, None
-        if scope is not None:
+        limit, self._limit = self._limit, None
+        if limit is not None:
             self._slow_seconds += self._now() - self._since
-            scope.__exit__(kind, error, traceback)
-            if scope.cancelled_caught:
+            if limit.close(error):
                 self._slow_seconds = math.inf
                 raise self.error() from None
 
@@ -62,19 +60,20 @@ class StallTimer:
         if self._bytes >= self.min_rate * sizes.STALL_WINDOW:
             self._bytes, self._slow_seconds, self._since = 0, 0.0, moment
             # Moving a deadline costs as much as a chunk does, so only when it has come noticeably closer.
-            if self._scope is not None and self._scope.deadline < moment + sizes.STALL_WINDOW * 0.98:
-                self._scope.deadline = moment + sizes.STALL_WINDOW
+            if self._limit is not None and self._limit.deadline < moment + sizes.STALL_WINDOW * 0.98:
+                self._limit.move(moment + sizes.STALL_WINDOW)
 
     async def paused(self, wait: Awaitable[object]) -> None:
         """Await something of our own making, off the clock."""
-        scope, start = self._scope, self._now()
-        if scope is not None:
-            deadline, scope.deadline = scope.deadline, math.inf
+        limit, start = self._limit, self._now()
+        if limit is not None:
+            deadline = limit.deadline
+            limit.move(math.inf)
         try:
             await wait
         finally:
             seconds = self._now() - start
             self.paused_seconds += seconds
-            if scope is not None:
+            if limit is not None:
                 self._since += seconds
-                scope.deadline = deadline + seconds
+                limit.move(deadline + seconds)

@@ -68,7 +68,7 @@ class Response:
 class Engine(Protocol):
     """Follows no redirect, decodes nothing, and raises ``TransientError`` or ``SourceError``.
 
-    It may be cancelled by cancel scopes only: ``task.cancel()`` makes client libraries lose connections.
+    Only cancel scopes and our time-outs may cancel it: a bare ``task.cancel()`` makes libraries lose connections.
     """
 
     def prepare(self, *, tls: bool) -> Engine:

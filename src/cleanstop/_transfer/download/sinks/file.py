@@ -116,7 +116,8 @@ class FileSink(Sink):
             await call.result()
 
     def _enqueue(self) -> None:
-        self._queue += sorted([*self._full, *self._gathered.values()])
+        self._full += self._gathered.values()
+        self._queue += sorted(self._full)
         self._gathered, self._full, self._gathered_size = {}, [], 0
 
     async def _drop(self, after: BaseException | None) -> None:

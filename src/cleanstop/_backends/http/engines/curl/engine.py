@@ -49,9 +49,10 @@ class CurlEngine:
         route = self._routes.get(request.url.origin)
         if route is None or route.expires < time.monotonic():
             route = self._routes[request.url.origin] = await find_route(request, self._trust, route)
-        await stop_if_cancelled()
         multi = self._multi = self._multi or Multi()
         is_plain = request.method == "GET"  # only those leave a handle fit for the next request
+        if not is_plain:  # a GET that is already cancelled ends at its first wait, and has changed nothing
+            await stop_if_cancelled()
         transfer = self._idle.pop() if is_plain and self._idle else Transfer()
         transfer.outcome, transfer.sent, transfer.paused = None, False, False
         try:
