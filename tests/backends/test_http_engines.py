@@ -139,7 +139,7 @@ async def test_a_small_response_has_arrived_when_it_is_opened(server):
     server.always("f", Fault(raw=b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndata"))
     async with opener("fast") as open:
         body = await open(server.url("f"))
-        assert body.arrived and await read_all(body) == b"data"
+        assert body.content == await read_all(body) == b"data"
 
 
 async def test_a_slow_look_up_neither_blocks_the_loop_nor_delays_a_cancellation(engine, monkeypatch):

@@ -59,11 +59,7 @@ class Body:
     final = True  # with no known size, its end is the file's end, and not just a closed connection
     divisible = False  # other parts may be asked for at the same time
     web_page = False
-
-    @property
-    def arrived(self) -> bool:
-        """All of it is in memory, so it cannot stall."""
-        return False
+    content: bytes | None = None  # all that ``read`` will give, if that is in memory already
 
     async def read(self) -> bytes:
         """The next chunk, or ``b""`` at the end."""

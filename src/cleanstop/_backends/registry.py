@@ -29,7 +29,6 @@ class BackendRegistry:
     def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Backend:
         """The store at ``location``, which is the source ``home`` or a mirror of it."""
         scheme = "http" if location.startswith(("https://", "http://")) else scheme_of(location)
-        label = redact(location)
         try:
             if scheme in ("", "file"):
                 return LocalBackend(local_path(location))
@@ -40,10 +39,11 @@ class BackendRegistry:
             if scheme in ("http", "https"):
                 url = HttpUrl(location)
                 origin = url.origin if location == home else _origin_of(home)
+                label = location if url.is_plain else redact(location)
                 return HttpBackend(self.http, url, label, url.host, name, origin, secrets)
         except ValueError as error:
-            raise SourceError(f"{label} cannot be used: {error}.") from None
-        raise _unknown_scheme(label)
+            raise SourceError(f"{redact(location)} cannot be used: {error}.") from None
+        raise _unknown_scheme(redact(location))
 
     def outlet(self, url: str, secrets: Sequence[UserHeaders]) -> UploadBackend:
         from .cloud.write import LARGE_AT_ONCE, CloudUploadBackend

@@ -18,7 +18,7 @@ from .._core.threads.stop import check_cancelled
 
 _MOST = 64
 _REVIEW_EVERY = 0.005
-_WAKE_AFTER = 8  # finished calls
+_STUCK_AFTER = 4  # reviews: a call waits for a lock, or hashes a large file
 # The share of the time in which the loop or a worker computes. Below the first, more workers would find work to do.
 _IDLE, _SATURATED = 0.6, 0.9
 
@@ -34,7 +34,9 @@ class DiskWorkers:
         self._limit = 1
         self._dispatch_is_due = False
         self._review_is_due = False
-        self._cpu_seconds = 0.0  # the workers', since the last review; an estimate, which needs no lock
+        # Of the calls that have ended since the last review. These are estimates, which need no lock.
+        self._cpu_seconds = self._wall_seconds = 0.0
+        self._idle_reviews = 0  # in a row in which no call ended
 
     def submit(self, call: ThreadCall[Any]) -> None:
         self._queue.append(call)
@@ -48,11 +50,11 @@ class DiskWorkers:
             self._workers += 1
             pool.submit(_Worker(self), urgent=True)
         if self._workers and not self._review_is_due:
-            self._review_is_due, self._cpu_seconds = True, 0.0
+            self._review_is_due, self._cpu_seconds, self._wall_seconds = True, 0.0, 0.0
             self._loop.call_later(_REVIEW_EVERY, self._review, time.perf_counter(), time.thread_time())
 
     def _work(self) -> None:
-        cpu_before = time.thread_time()
+        cpu_before, wall_before = time.thread_time(), time.perf_counter()
         while self._queue:
             check_cancelled()  # by the exit hook
             try:
@@ -63,10 +65,11 @@ class DiskWorkers:
             call.run()
             pool.running.discard(call)
             self._finished.append(call)
-            cpu = time.thread_time()
+            cpu, wall = time.thread_time(), time.perf_counter()
             self._cpu_seconds += cpu - cpu_before
-            cpu_before = cpu
-            if self._queue and (len(self._finished) == _WAKE_AFTER or self._workers > 1):
+            self._wall_seconds += wall - wall_before
+            cpu_before, wall_before = cpu, wall
+            if self._queue and self._workers > 1 and len(self._finished) == 1:  # they wait, so the loop has time
                 self._loop.call_soon_threadsafe(self._wake_callers)
 
     def _wake_callers(self) -> None:
@@ -82,8 +85,9 @@ class DiskWorkers:
         self._review_is_due = False
         cpu = self._cpu_seconds + time.thread_time() - loop_cpu_before
         busy = cpu / max(time.perf_counter() - since, _REVIEW_EVERY)
-        stuck = not self._cpu_seconds  # no call has ended: one waits for a lock, or hashes a large file
-        if self._queue and (busy < _IDLE or stuck):
+        self._idle_reviews = 0 if self._wall_seconds else self._idle_reviews + 1
+        waiting = self._wall_seconds > 2 * cpu  # and not for the interpreter lock, whose holder would be computing
+        if self._queue and ((waiting and busy < _IDLE) or self._idle_reviews >= _STUCK_AFTER):
             self._limit = min(_MOST, 2 * max(1, self._workers))
         elif busy > _SATURATED:
             self._limit = max(1, min(self._limit, self._workers) - 1)

@@ -90,11 +90,8 @@ def _past_the_end(response: Response, start: int, held: Version) -> Body:
 
 
 class _HttpBody(Body):
-    arrived = False
-
     def __init__(self, label: str, response: Response, names: tuple[str, ...], *, ranged: bool) -> None:
         headers = response.headers
-        self.arrived = response.content is not None
         self.may_be_page = True
         self._label = label
         self._response = response
@@ -119,7 +116,7 @@ class _HttpBody(Body):
             self.version = replace(self.version, size=None, proof=None, resumable=False)
             self.end, self.final, self.divisible = None, True, False
         elif response.content is not None:
-            self._head, self._read = response.content, None
+            self.content, self._head, self._read = response.content, response.content, None
             self.may_be_page = self._head[:_ENOUGH_TO_TELL].lstrip(_BLANK)[:1] in _PAGE_STARTS
 
     async def look_ahead(self) -> None:
@@ -143,8 +140,7 @@ class _HttpBody(Body):
             raise SourceError(f"{self._label} comes compressed. {error}") from error
 
     async def aclose(self) -> None:
-        if not self.arrived:
-            await self._response.aclose()
+        await self._response.aclose()
 
     async def dismiss(self) -> None:
         await dismiss(self._response)

@@ -40,10 +40,11 @@ _plain_site = functools.lru_cache(maxsize=64)(_site)  # a dataset has many files
 class HttpUrl:
     """A URL as it goes on the wire, with its credentials apart. Raises ``ValueError`` without quoting it."""
 
-    __slots__ = ("credentials", "host", "origin", "path", "text")
+    __slots__ = ("credentials", "host", "is_plain", "origin", "path", "text")
 
     def __init__(self, url: str) -> None:
         plain = _PLAIN_URL.fullmatch(url)
+        self.is_plain = plain is not None  # it has nothing to quote or to hide
         if plain:
             site, self.path, query = plain[1], plain[2], ""
         else:

@@ -30,11 +30,12 @@ class SignalSafeLock:
         self._lock = threading.RLock()
         self._workers: list[None] = []  # an entry for each hold by another thread than the main one
         self._releases = 0
+        self._main_thread = threading.main_thread().ident
 
     def synchronized(self, fn: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(fn)
         def locked(*args: P.args, **kwargs: P.kwargs) -> T:
-            if threading.get_ident() == threading.main_thread().ident:
+            if threading.get_ident() == self._main_thread:
                 with self._lock:  # no Ctrl-C can come between acquiring and the block
                     return fn(*args, **kwargs)
             while True:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
 from functools import partial
 
 import anyio
@@ -101,6 +100,10 @@ class Job:
                 return step
             if step is Step.RESTART:
                 await sink.restart(body.version)
+                if body.content and len(body.content) == body.version.size and self._meter is None:
+                    sink.add(0, state.on_chunk(span, body, body.content))
+                    body = None  # it holds no connection
+                    return Step.VERIFY
             if (body.version.size or 0) < 2 * sizes.LEAST_SEGMENT:
                 await self._receive(sink, span, body, timer)
             else:
@@ -121,7 +124,7 @@ class Job:
         """Read a reply into the sink, until it ends or reaches the bytes of another."""
         state, now = self._state, self._context.now
         yielded = now()
-        with nullcontext() if body.arrived else timer:
+        with timer:
             while chunk := await body.read():
                 moment = now()
                 timer.count(len(chunk), moment)
