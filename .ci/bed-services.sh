@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Time-outs against a real PostgreSQL, through its usual drivers. Arguments go to pytest.
+# Real PostgreSQL, Redis and gRPC servers, and the clients and SDKs that services use. Arguments go to pytest.
 set -euo pipefail
 source .ci/lib.sh
 
 need pg_ctlcluster postgresql
+need redis-server redis-server
 
-packages=(asyncpg 'psycopg[binary]' 'sqlalchemy[asyncio]')
+packages=(asyncpg 'psycopg[binary]' psycopg2-binary 'sqlalchemy[asyncio]' pymysql pymongo redis
+    grpcio websockets openai anthropic azure-core google-api-core fastapi uvicorn)
 site="$CACHE/services-$(cksum <<<"${packages[*]}" | cut -d' ' -f1)"
 if [[ ! -e "$site/.complete" ]]; then
     rm -rf "$site"

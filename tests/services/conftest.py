@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 
 import pytest
 
@@ -48,3 +49,39 @@ def postgres():
         server.start()
         yield server
         server.stop("immediate")
+
+
+class Redis:
+    """A redis-server that keeps nothing on disk, so that ``stop()`` and ``start()`` empty it."""
+
+    def __init__(self, folder):
+        self._folder, self.process = folder, None
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+
+    def start(self, *options):
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", *options]
+        self.process = subprocess.Popen(command, cwd=self._folder, stdout=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            try:
+                with socket.create_connection(("127.0.0.1", self.port)) as probe:
+                    probe.sendall(b"PING\r\n")
+                    if not probe.recv(100).startswith(b"-LOADING"):
+                        return
+            except ConnectionError:
+                time.sleep(0.005)
+        raise RuntimeError(f"redis-server ended with status {self.process.returncode}")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    if shutil.which("redis-server") is None:
+        pytest.skip("testbed: redis-server is not installed; .ci/bed-services.sh installs it")
+    server = Redis(tmp_path)
+    server.start()
+    yield server
+    server.stop()

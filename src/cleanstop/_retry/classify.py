@@ -74,7 +74,7 @@ def transient(error: BaseException) -> bool:
             return known
     if isinstance(error, CleanstopError):
         return False
-    if isinstance(error, ConnectionError | TimeoutError) or file_locked(error) or _throttled(error):
+    if isinstance(error, ConnectionError | TimeoutError) or file_locked(error) or _busy_code(error):
         return True
     if (status := _http_status(error)) is not None:
         return status in RETRYABLE_STATUSES
@@ -88,7 +88,14 @@ def transient(error: BaseException) -> bool:
     return False
 
 
-def _throttled(error: Exception) -> bool:
+def throttled(error: BaseException) -> bool:
+    """Does ``error`` say that the server wants fewer calls?"""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(throttled, error.exceptions))
+    return isinstance(error, Exception) and (_http_status(error) in (429, 503, 529) or _busy_code(error))
+
+
+def _busy_code(error: Exception) -> bool:
     response = getattr(error, "response", None)
     details = response.get("Error") if isinstance(response, dict) else None
     code = details.get("Code") if isinstance(details, dict) else getattr(error, "error_code", None)
