@@ -383,16 +383,11 @@ async def test_an_error_that_refuses_attributes_comes_through(make):
 
 
 @each_guard
-def test_a_guard_keeps_the_signature_and_refuses_plain_functions_and_generators(make):
-    def plain():
-        pass
-
+def test_a_guard_keeps_the_signature_and_refuses_generators(make):
     async def generator():
         yield
 
     assert inspect.signature(make()(nap)) == inspect.signature(nap)
-    with pytest.raises(TypeError, match="needs an async function"):
-        make()(plain)
     with pytest.raises(TypeError, match="generator function"):
         make()(generator)
 

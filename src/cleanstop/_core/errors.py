@@ -65,19 +65,29 @@ class ResultRejected(CleanstopError):
 
 
 class Refusal(CleanstopError):
-    """A guard did not let a call through."""
+    """A guard did not let a call through. ``name`` is the guard's, if it has one."""
+
+    name: str | None = None
+
+    def __init__(self, *args: object, name: str | None = None) -> None:
+        super().__init__(*args)
+        if name is not None:
+            self.name = name
 
 
 class CircuitOpen(Refusal):
-    """A circuit breaker refused the call. ``retry_after`` is the seconds until it will let one through."""
+    """A circuit breaker refused the call. ``retry_after`` is the seconds until it will let one through.
 
-    def __init__(self, message: str, retry_after: float = 0.0) -> None:
-        super().__init__(message)
+    ``name`` is the breaker's, and ``__cause__`` is the last failure that it counted.
+    """
+
+    def __init__(self, message: str, retry_after: float = 0.0, *, name: str | None = None) -> None:
+        super().__init__(message, name=name)
         self.retry_after = retry_after
 
 
 class BulkheadFull(Refusal):
-    """A bulkhead refused the call, because its queue is full."""
+    """A bulkhead refused the call, because its queue is full. ``name`` is the bulkhead's."""
 
 
 class UnusedRetryWarning(UserWarning):

@@ -6,12 +6,13 @@ import logging
 from dataclasses import dataclass
 
 from .._core import units
-from .._core.cancel import clock, stop_if_cancelled
+from .._core.cancel import clock
 from .._core.errors import CircuitOpen, Refusal
 from .._core.signals import logger, notify
 from .._retry.classify import On, classifier, transient
 from .circuit import Circuit, State
-from .guard import Guard, Leave, Watch
+from .guard import Guard, Leave
+from .watch import Watch
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +64,7 @@ class CircuitBreaker(Guard):
         counts = window.count("call", moment), window.count("failure", moment)
         return CircuitBreakerStatistics(self.state, *counts, self._rejected)
 
-    async def _enter(self) -> Leave:
-        await stop_if_cancelled()
+    def _try_enter(self, task: bool) -> Leave:
         circuit, watch = self._circuit, Watch()
         if (spell := circuit.admit(moment := clock())) is None:
             self._rejected += 1

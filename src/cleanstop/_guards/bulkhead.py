@@ -5,39 +5,79 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._core import units
-from .._core.cancel import stop_if_cancelled
 from .._core.errors import BulkheadFull
 from .guard import Guard, Leave
-from .slots import Slots
+from .reporting import report
+from .shared import lock
+from .slots import QueueFull, Slots
 
 
 @dataclass(frozen=True, slots=True)
 class BulkheadStatistics:
+    """The calls that are ``running`` and ``waiting`` now, and all that were ever ``rejected``."""
+
     running: int
     waiting: int
     rejected: int
 
 
 class Bulkhead(Guard):
-    """Run at most ``limit`` calls at once. Others wait in order; past ``queue`` of them, ``BulkheadFull``."""
+    """A limit on the calls that run at once, in all threads and loops together. The others wait, in order.
 
-    def __init__(self, limit: int, *, queue: int | None = None) -> None:
-        super().__init__()
+    It is a decorator for async and plain functions, and an ``async with`` or ``with`` block. A cancelled call, waiting
+    or running, costs no slot.
+
+    Args:
+        limit: How many calls may run at once.
+        queue: How many may wait. With None, any number.
+        name: What errors, logs and metrics call it.
+
+    Raises:
+        BulkheadFull: From a call, if ``queue`` calls are waiting already.
+    """
+
+    def __init__(self, limit: int, *, queue: int | None = None, name: str | None = None) -> None:
+        super().__init__(name)
         self._slots = Slots(units.count(limit, "limit"))
         self._queue = None if queue is None else units.count(queue, "queue", 0)
         self._rejected = 0
 
     def statistics(self) -> BulkheadStatistics:
-        return BulkheadStatistics(self._slots.taken, self._slots.waiting, self._rejected)
+        """The calls that are running and waiting now, and all that were ever rejected."""
+        with lock:
+            return BulkheadStatistics(self._slots.taken, self._slots.waiting, self._rejected)
+
+    def _in_use(self) -> bool:
+        return self._slots.taken > 0
+
+    def _try_enter(self, task: bool) -> Leave | None:
+        self._slots.used_by_tasks |= task
+        return self._leave if self._slots.try_acquire() else None
 
     async def _enter(self) -> Leave:
-        await stop_if_cancelled()
-        slots = self._slots
-        if slots.taken == slots.limit and self._queue is not None and slots.waiting >= self._queue:
+        try:
+            await self._slots.acquire(self._queue)
+        except QueueFull:
+            raise self._refusal() from None
+        return self._leave
+
+    def _enter_blocking(self) -> Leave:
+        try:
+            self._slots.acquire_blocking(self._queue)
+        except QueueFull:
+            raise self._refusal() from None
+        return self._leave
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._slots.release()
+
+    def _refusal(self) -> BulkheadFull:
+        with lock:
             self._rejected += 1
-            raise BulkheadFull(
-                f"the bulkhead is full, with {slots.taken} running and {slots.waiting} waiting. Try again later, or "
-                "raise its limit or queue."
-            )
-        await slots.acquire()
-        return lambda error: slots.release()
+        error = BulkheadFull(
+            f"{self._called('bulkhead')} is full, with {self._slots.limit} running and {self._queue} waiting. Try "
+            "again later, or raise its limit or queue.",
+            name=self.name,
+        )
+        report("refusal", "%s", str(error), guard=self.name, error=error)
+        return error

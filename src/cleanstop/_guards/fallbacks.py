@@ -1,30 +1,133 @@
-"""``fallback``."""
+"""``fallback``: a spare result in place of an error."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from types import CoroutineType
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from .._core.cancel import stop_if_cancelled
-from .._core.tasks import call_hook
-from .._retry.callables import require_function
+from .._core.errors import describe
+from .._retry.callables import is_async, name_of, require_function
 from .._retry.classify import On, classifier, transient
-from .guard import AsyncF, Watch, wrap_async
+from .guard import checked_name
+from .reporting import report
+from .watch import Watch
+from .wrapping import wrap
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+S_co = TypeVar("S_co", covariant=True)
 
 
-def fallback(handler: Callable[[Any], object], *, on: On = transient) -> Callable[[AsyncF], AsyncF]:
-    """Return ``handler(error)``, sync or async, in place of an error that ``on`` matches. Never when cancelled."""
+class _Decorator(Protocol[S_co]):
+    @overload
+    def __call__(self, fn: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T | S_co]]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Callable[P, T | S_co]: ...
+
+
+@overload
+def fallback(
+    handler: Callable[..., Awaitable[S]], *, on: On = ..., with_args: bool = ..., name: str | None = ...
+) -> _Decorator[S]: ...
+@overload
+def fallback(
+    handler: Callable[..., S], *, on: On = ..., with_args: bool = ..., name: str | None = ...
+) -> _Decorator[S]: ...
+def fallback(
+    handler: Callable[..., Any], *, on: On = transient, with_args: bool = False, name: str | None = None
+) -> _Decorator[Any]:
+    """Decorate an async or plain function to return ``handler(error)`` in place of an error.
+
+    The handler is never called after a cancellation, even one that the function turned into an error.
+
+    Args:
+        handler: Makes the result. It may be async if the function is. What it raises comes through.
+        on: The errors to replace, as for ``retrying``.
+        with_args: Call ``handler(error, *args, **kwargs)``, with the arguments of the call.
+        name: What logs and metrics call it. By default, the function's name.
+
+    Raises:
+        TypeError: ``handler`` is async and the function is plain.
+
+    Example:
+        >>> @fallback(lambda error, key: cache.get(key), with_args=True)
+        ... async def look_up(key): ...
+    """
     require_function(handler, "handler")
-    matches = classifier(on)
+    if not isinstance(with_args, bool):
+        raise TypeError(f"with_args must be True or False, not {with_args!r}")
+    if not with_args:
+        _require_one_parameter(handler)
+    matches, name = classifier(on), checked_name(name)
 
-    async def around(call: Callable[[], Any]) -> Any:
-        await stop_if_cancelled()
-        watch = Watch()
-        try:
-            return await call()
-        except Exception as error:
-            if watch.cancelled(error) or not matches(error):
-                raise
-            return await call_hook(handler, error)
+    def replaces(error: Exception, watch: Watch, called: str) -> bool:
+        if watch.cancelled(error) or not matches(error):
+            return False
+        message = "%s failed (%s); using its fallback"
+        report("fallback", message, called, describe(error), level=logging.INFO, guard=called, error=error)
+        return True
 
-    return lambda fn: wrap_async(fn, "fallback", around)
+    def wrap_async(fn: Callable[..., Any], first: Awaitable[Any] | None = None) -> Callable[..., Any]:
+        called = name or name_of(fn)
+
+        async def guarded(*args: Any, **kwargs: Any) -> Any:
+            if first is None:
+                await stop_if_cancelled()
+            watch = Watch()
+            try:
+                return await (fn(*args, **kwargs) if first is None else first)
+            except Exception as error:
+                if not replaces(error, watch, called):
+                    raise
+                spare = handler(error, *args, **kwargs) if with_args else handler(error)
+                return await spare if inspect.isawaitable(spare) else spare
+
+        return guarded
+
+    def wrap_plain(fn: Callable[..., Any]) -> Callable[..., Any]:
+        called = name or name_of(fn)
+        if is_async(handler) and not name_of(fn).endswith("<lambda>"):
+            raise _needs_plain_handler(fn)
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            watch = Watch()
+            try:
+                result = fn(*args, **kwargs)
+            except Exception as error:
+                if not replaces(error, watch, called):
+                    raise
+                spare = handler(error, *args, **kwargs) if with_args else handler(error)
+                if type(spare) is CoroutineType:
+                    spare.close()
+                    raise _needs_plain_handler(fn) from error
+                return spare
+            return wrap_async(fn, result)(*args, **kwargs) if type(result) is CoroutineType else result
+
+        return guarded
+
+    def decorator(fn: Any, /) -> Any:
+        return wrap(fn, "fallback", wrap_async, wrap_plain)
+
+    return decorator
+
+
+def _needs_plain_handler(fn: object) -> TypeError:
+    return TypeError(f"handler must be a plain function, since {name_of(fn)} is one and cannot await it")
+
+
+def _require_one_parameter(handler: Callable[..., Any]) -> None:
+    """Otherwise the mistake would show only in the first outage."""
+    try:
+        inspect.signature(handler, follow_wrapped=False).bind("error")
+    except TypeError:
+        raise TypeError(
+            f"handler must take the error as its one argument, and {name_of(handler)} does not. To give it the "
+            "call's arguments too, pass with_args=True."
+        ) from None
+    except ValueError:  # a built-in with no signature
+        pass

@@ -1,79 +1,155 @@
-"""What guards have in common: one piece of logic, as a decorator and as an ``async with`` block."""
+"""What stateful guards have in common: one piece of logic, as a decorator and as a block, async and plain."""
 
 from __future__ import annotations
 
+import asyncio
 import sys
-from collections.abc import Awaitable, Callable
-from types import TracebackType
-from typing import Any, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Coroutine
+from types import CoroutineType, TracebackType
+from typing import Any, Self, TypeAlias
 
-from .._core.cancel import cancel_requests, was_cancelled
+from .._core.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.frames import OpenBlocks
-from .._retry.callables import decorate, may_return_awaitable, name_of, returns_awaitable
+from .shared import lock
+from .wrapping import F, wrap
 
-AsyncF = TypeVar("AsyncF", bound=Callable[..., Awaitable[Any]])
 Leave: TypeAlias = Callable[[BaseException | None], None]
 
+NOT_RUN = BaseException("the call did not run")
+"""Given to a ``Leave`` when a plain function only made a coroutine, which will enter the guard again."""
 
-def wrap_async(fn: AsyncF, guard: str, around: Callable[[Callable[[], Any]], Awaitable[Any]]) -> AsyncF:
-    """Decorate ``fn`` so that each call is ``await around(call)``."""
 
-    def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
-        if not (returns_awaitable(fn) or may_return_awaitable(fn)):
-            raise TypeError(
-                f"{guard} needs an async function, and {name_of(fn)} is a plain one. Make it `async def`, and run "
-                "what blocks with run_in_thread."
-            )
+def checked_name(name: object) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string or None, not {name!r}")
+    return name
 
-        async def guarded(*args: Any, **kwargs: Any) -> Any:
-            return await around(lambda: fn(*args, **kwargs))
 
-        return guarded
-
-    return decorate(fn, wrap)  # type: ignore[no-any-return]
+def was_queued(error: BaseException) -> bool:
+    """Did ``error`` end a wait for a guard, so that the call never began?"""
+    return "_cleanstop_queued" in vars(error)
 
 
 class Guard:
-    """Any number of tasks may be inside one at once."""
+    """A decorator and a block. Any number of tasks and threads may be inside one at once.
 
-    def __init__(self) -> None:
+    A subclass lets a call in with one of three methods. Each returns a ``Leave``, which is called once when the call
+    ends, with its error if any.
+    """
+
+    name: str | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = checked_name(name)
         self._blocks: OpenBlocks[Leave] = OpenBlocks()
 
+    def _try_enter(self, task: bool) -> Leave | None:
+        """Enter without waiting, or return None for one of the next two to be called. ``task``: it would be async."""
+        return None
+
     async def _enter(self) -> Leave:
-        """Let one call in. The result is called once when it ends, with its error if any."""
         raise NotImplementedError
 
-    def __call__(self, fn: AsyncF, /) -> AsyncF:
-        return wrap_async(fn, type(self).__name__, self._around)
+    def _enter_blocking(self) -> Leave:
+        raise NotImplementedError
 
-    async def _around(self, call: Callable[[], Any]) -> Any:
-        leave = await self._enter()
+    def _in_use(self) -> bool:
+        """Would a new guard in its place let too many calls through? Asked with the lock held."""
+        return False
+
+    def _called(self, kind: str) -> str:
+        """For messages: "the bulkhead", with its name if it has one."""
+        return f"the {kind}" if self.name is None else f"the {kind} {self.name!r}"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}{'' if self.name is None else f' {self.name!r}'} at {id(self):#x}>"
+
+    def __call__(self, fn: F, /) -> F:
+        """Decorate an async or plain function, so that each call passes this guard.
+
+        Raises:
+            TypeError: ``fn`` is a generator function or a context manager function.
+        """
+        return wrap(fn, type(self).__name__, self._wrap_async, self._wrap_plain)  # type: ignore[no-any-return]
+
+    def _wrap_async(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        async def guarded(*args: Any, **kwargs: Any) -> Any:
+            if may_be_cancelled(asyncio._get_running_loop()):
+                await stop_if_cancelled()
+            leave = self._try_enter(True) or await self._wait()
+            try:
+                result = await fn(*args, **kwargs)
+            except BaseException as error:
+                leave(error)
+                raise
+            leave(None)
+            return result
+
+        return guarded
+
+    def _wrap_plain(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            leave = self._try_enter(False) or self._wait_blocking()
+            try:
+                result = fn(*args, **kwargs)
+            except BaseException as error:
+                leave(error)
+                raise
+            if type(result) is CoroutineType:
+                leave(NOT_RUN)
+                return self._await(result)
+            leave(None)
+            return result
+
+        return guarded
+
+    async def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         try:
-            result = await call()
+            async with self:
+                return await coroutine
+        finally:
+            coroutine.close()  # if it was refused, it would warn that it was never awaited
+
+    async def _wait(self) -> Leave:
+        try:
+            return await self._enter()
         except BaseException as error:
-            leave(error)
+            vars(error)["_cleanstop_queued"] = True
             raise
-        leave(None)
-        return result
+
+    def _wait_blocking(self) -> Leave:
+        try:
+            return self._enter_blocking()
+        except BaseException as error:
+            vars(error)["_cleanstop_queued"] = True
+            raise
 
     async def __aenter__(self) -> Self:
-        self._blocks.enter(sys._getframe(1), await self._enter())
+        """Guard an ``async with`` block as one call."""
+        if may_be_cancelled(asyncio._get_running_loop()):
+            await stop_if_cancelled()
+        leave = self._try_enter(True) or await self._wait()
+        with lock:
+            self._blocks.enter(sys._getframe(1), leave)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._blocks.leave(sys._getframe(1))(error)
+        with lock:
+            leave = self._blocks.leave(sys._getframe(1))
+        leave(error)
 
+    def __enter__(self) -> Self:
+        """Guard a ``with`` block as one call. A wait blocks the thread."""
+        leave = self._try_enter(False) or self._wait_blocking()
+        with lock:
+            self._blocks.enter(sys._getframe(1), leave)
+        return self
 
-class Watch:
-    """Made before some work, it tells afterwards whether an error took the place of a cancellation."""
-
-    __slots__ = ("_handling", "_requests")
-
-    def __init__(self) -> None:
-        self._requests = cancel_requests()
-        self._handling = sys.exception()
-
-    def cancelled(self, error: BaseException) -> bool:
-        return not isinstance(error, Exception) or was_cancelled(self._requests, error, self._handling)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with lock:
+            leave = self._blocks.leave(sys._getframe(1))
+        leave(error)

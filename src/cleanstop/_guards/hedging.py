@@ -3,72 +3,130 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import anyio
 
 from .._core import units
 from .._core.cancel import native_task, stop_if_cancelled
-from .._core.tasks import reraise, task_group
+from .._core.tasks import task_group
 from .._core.time_limit import TimeLimit, current_deadline
-from .guard import AsyncF, wrap_async
+from .._retry.budget import RetryBudget
+from .._retry.callables import name_of
+from .guard import checked_name
+from .reporting import report
+from .wrapping import AsyncF, wrap
 
 
-def hedge(after: units.Duration, *, copies: int = 2) -> Callable[[AsyncF], AsyncF]:
-    """Start another copy of a call each ``after`` seconds while none has succeeded, up to ``copies`` in all.
+def hedge(
+    after: units.Duration, *, copies: int = 2, budget: RetryBudget | None = None, name: str | None = None
+) -> Callable[[AsyncF], AsyncF]:
+    """Start another copy of an async call each ``after`` seconds while none has succeeded.
 
     The first success is returned once the other copies have been cancelled and have ended. A hedge is not a
-    retry: when every copy that was started has failed, the earliest one's error is raised.
+    retry: when every copy that was started has failed, the earliest one's error is raised. A cancellation ends all
+    the copies, and one that had not started costs the budget nothing.
+
+    Args:
+        after: How long to wait before each further copy.
+        copies: The most copies, the first included.
+        budget: Each call adds to it, and each further copy is charged to it as a retry. While it is spent, no copy
+            starts, and the call goes on with those that it has.
+        name: What logs and metrics call it. By default, the function's name.
+
+    Raises:
+        TypeError: On a plain function, since a copy that lost could not be interrupted.
     """
-    delay, most = units.seconds(after, "after"), units.count(copies, "copies")
+    delay, most, name = units.seconds(after, "after"), units.count(copies, "copies"), checked_name(name)
+    if budget is not None and not isinstance(budget, RetryBudget):
+        raise TypeError(f"budget must be a RetryBudget or None, not {budget!r}")
 
-    async def around(call: Callable[[], Any]) -> Any:
-        results: list[Any] = []
-        errors: dict[int, Exception] = {}
-        limits: list[TimeLimit] = []
-        started, ended, deadline = 0, False, current_deadline()
+    def wrap_async(fn: Callable[..., Any]) -> Callable[..., Any]:
+        called = name or name_of(fn)
 
-        async def copy(number: int) -> None:
-            if results or ended:  # before this copy's first turn
-                return
-            # A copy is stopped as by a time-out. On asyncio, the group's scope would cancel its clean-up too.
-            with anyio.CancelScope(shield=native_task() is not None):
-                limits.append(limit := TimeLimit(deadline, timer=False))
+        async def hedged(*args: Any, **kwargs: Any) -> Any:
+            await stop_if_cancelled()
+            race = _Race(partial(fn, *args, **kwargs), budget, called)
+            try:
+                await race.run(delay, most)
+                if race.results:
+                    return race.results[0]
+                if not race.errors:  # something cancelled the copies alone
+                    raise anyio.get_cancelled_exc_class()()
+                context = race.first_error().__context__
                 try:
-                    results.append(await call())
-                except BaseException as error:
-                    if limit.close(error):
-                        await limit.wait_for_children()
-                    elif isinstance(error, Exception):
-                        errors[number] = error
-                    else:
-                        raise
-                else:
-                    limit.close(None)
-            if results or len(errors) == started:
-                group.cancel_scope.cancel()
-
-        await stop_if_cancelled()
-        try:
-            async with task_group() as group:
-                try:
-                    while started < most:
-                        if started:
-                            await anyio.sleep(delay)
-                            await stop_if_cancelled()
-                        started += 1
-                        group.start_soon(copy, started)
-                    await anyio.sleep_forever()
+                    raise race.first_error()  # reraise() would add a third frame of ours
                 finally:
-                    ended = True
-                    for limit in limits:
-                        limit.expire()
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            if results:
-                return results[0]
-            # With no error either, something cancelled the copies alone.
-            reraise(errors[min(errors)] if errors else anyio.get_cancelled_exc_class()())
-        finally:
-            errors.clear()  # their tracebacks hold this frame
+                    BaseException.__setattr__(race.first_error(), "__context__", context)
+            finally:
+                race.errors.clear()  # their tracebacks hold the race
 
-    return lambda fn: wrap_async(fn, "hedge", around)
+        return hedged
+
+    return lambda fn: wrap(fn, "hedge", wrap_async)
+
+
+class _Race:
+    """The copies of one call."""
+
+    def __init__(self, call: Callable[[], Any], budget: RetryBudget | None, name: str) -> None:
+        self.results: list[Any] = []
+        self.errors: dict[int, Exception] = {}
+        self._call, self._budget, self._name = call, budget, name
+        self._limits: list[TimeLimit] = []
+        self._deadline = current_deadline()
+        self._started = 0
+        self._ended = False
+
+    def first_error(self) -> Exception:
+        return self.errors[min(self.errors)]
+
+    async def run(self, delay: float, most: int) -> None:
+        """Return when a copy has succeeded or all have failed, and none is running."""
+        if self._budget is not None:
+            self._budget._earn()
+        async with task_group() as group:
+            try:
+                for number in range(most):
+                    if number:
+                        await anyio.sleep(delay)
+                        await stop_if_cancelled()
+                    group.start_soon(self._copy, group.cancel_scope)
+                await anyio.sleep_forever()
+            finally:
+                self._ended = True
+                for limit in self._limits:
+                    limit.expire()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+
+    def _may_start(self) -> bool:
+        if self._ended or self.results or (self._started and len(self.errors) == self._started):
+            return False
+        if self._started:
+            if self._budget is not None and self._budget._spend() is None:
+                return False
+            report("hedge", "%s: starting copy %d", self._name, self._started + 1, guard=self._name)
+        return True
+
+    async def _copy(self, race: anyio.CancelScope) -> None:
+        if not self._may_start():
+            return
+        number = self._started
+        self._started += 1
+        # A copy is stopped as by a time-out. On asyncio, the group's scope would cancel its clean-up too.
+        with anyio.CancelScope(shield=native_task() is not None):
+            self._limits.append(limit := TimeLimit(self._deadline, timer=False))
+            try:
+                self.results.append(await self._call())
+            except BaseException as error:
+                if limit.close(error):
+                    await limit.wait_for_children()
+                elif isinstance(error, Exception):
+                    self.errors[number] = error
+                else:
+                    raise
+            else:
+                limit.close(None)
+        if self.results or len(self.errors) == self._started:
+            race.cancel()

@@ -1,0 +1,44 @@
+"""What lets one guard serve many threads and loops."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+import threading
+
+lock = threading.RLock()
+"""Protects the state of every guard. It is never held during a wait, I/O, logging or a user's function.
+
+There is only one so that guards can be pickled and a fork finds none of them half changed. It is re-entrant because
+a signal handler or a finalizer may use a guard.
+"""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class ProcessLock:
+    """A re-entrant lock to hold around a user's function. A copy, or a forked child's, starts unlocked."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, threading.RLock] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ProcessLock, ()
+
+    def get(self) -> threading.RLock:
+        return self._by_process.setdefault(os.getpid(), threading.RLock())
+
+
+def in_event_loop() -> bool:
+    """Is asyncio or trio running in this thread?"""
+    if asyncio._get_running_loop() is not None:
+        return True
+    if (trio := sys.modules.get("trio")) is None:
+        return False
+    try:
+        trio.lowlevel.current_task()
+    except (RuntimeError, AttributeError):  # AttributeError: another thread is still importing trio
+        return False
+    return True
