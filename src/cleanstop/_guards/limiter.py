@@ -1,69 +1,258 @@
-"""``RateLimiter``: a token bucket."""
+"""``RateLimiter``: a token bucket.
+
+Waiters line up for one turn. Only the one that has it watches the bucket, or asks a shared limit's store.
+"""
 
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass
+from typing import Any
 
 import anyio
 
 from .._core import units
 from .._core.cancel import clock, stop_if_cancelled
-from .guard import Guard, Leave
+from .._core.threads import stop
+from .._core.threads.calls import run_to_completion
+from .guard import NOT_RUN, Guard, Leave
+from .rate.bucket import Bucket
+from .rate.shared import Claim, SharedBucket
+from .shared import lock
 from .slots import Slots
+
+_POLL_SECONDS = 0.05  # how soon plain code that waits notices a refund
 
 
 @dataclass(frozen=True, slots=True)
 class RateLimiterStatistics:
+    """The units ``available`` now, the calls ``waiting``, and the units ``acquired`` so far, less those refunded."""
+
     available: float
     waiting: int
     acquired: float
 
 
 class RateLimiter(Guard):
-    """Let ``rate`` units through each ``per`` seconds, and ``burst`` (by default one period's worth) at once.
+    """A token bucket that lets ``rate`` units through each ``per`` seconds.
 
-    As a decorator or block it takes one unit. Waiters are served in order.
+    As a decorator, ``async with`` or ``with``, it takes one unit. Any threads and loops may share it. Waiters are
+    served in order, and a cancelled wait takes nothing.
+
+    Args:
+        rate: How many units are added each ``per``.
+        per: Seconds, or a ``timedelta``.
+        burst: How many units the bucket holds, and starts with. The default is ``rate``, which lets twice ``rate``
+            through in the first period.
+        shared: A file's path, to share the limit with this machine's processes, or a ``redis://`` URL. While Redis is
+            down, each process logs a warning and keeps to the whole limit by itself.
+        name: Its name in logs. Limiters with the same ``shared`` and ``name`` share one limit. Redis needs one.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        ImportError: ``shared`` is a Redis URL, and the ``redis`` extra is not installed.
+
+    Example::
+
+        @RateLimiter(500, per=60, burst=10, shared="api.limit")
+        async def fetch(url): ...
     """
 
-    def __init__(self, rate: float, per: units.Duration = 1.0, *, burst: float | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        rate: float,
+        per: units.Duration = 1.0,
+        *,
+        burst: float | None = None,
+        shared: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
         rate = units.positive(units.number(rate, "rate"), "rate")
-        self._each_second = rate / units.positive(units.seconds(per, "per"), "per")
-        self._burst = rate if burst is None else units.positive(units.number(burst, "burst"), "burst")
-        self._tokens = self._burst
-        self._counted_at = -math.inf
+        each_second = units.positive(rate / units.positive(units.seconds(per, "per"), "per"), "rate / per")
+        burst = rate if burst is None else units.positive(units.number(burst, "burst"), "burst")
+        self._bucket = Bucket(each_second, burst, tokens=burst)
+        self._shared = None if shared is None else SharedBucket(shared, name, self._bucket)
         self._acquired = 0.0
         self._turn = Slots(1)
+        self._wanted = 0.0  # by the waiter that has the turn
+        self._refunded: Slots | None = None  # it waits for a slot of this, which a refund adds
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_bucket" in state:
+            vars(self).update(state, _wanted=0.0, _refunded=None)
+        else:  # pickled by an earlier version
+            RateLimiter.__init__(self, state["_each_second"], burst=state["_burst"])
+            self._bucket.tokens, self._bucket.counted_at = state["_tokens"], state["_counted_at"]
+            self._acquired = state["_acquired"]
 
     async def acquire(self, n: float = 1) -> None:
-        """Wait for ``n`` units; more than ``burst`` only takes longer. A cancelled wait takes none."""
-        if units.number(n, "n") == math.inf:
-            raise ValueError("n must be finite")
+        """Wait for ``n`` units. A cancelled wait takes none.
+
+        Args:
+            n: How many. More than ``burst`` only takes longer.
+
+        Raises:
+            CleanstopError, OSError: The ``shared`` store is set up wrongly.
+        """
+        n = _amount(n)
         await stop_if_cancelled()
-        await self._turn.acquire()
+        if not self._take_now(n):
+            await self._wait_for(n)
+
+    def acquire_sync(self, n: float = 1) -> None:
+        """``acquire`` for plain code. Ctrl-C, or cancelling the task that waits for this thread, ends the wait."""
+        n = _amount(n)
+        if self._take_now(n):
+            return
+        self._turn.acquire_blocking()
         try:
-            self._refill(self._burst)
-            if self._tokens < n:
-                await anyio.sleep((n - self._tokens) / self._each_second)
-                await stop_if_cancelled()
-                self._refill(self._burst + n)  # a timer that is late must not lower the rate
-            self._tokens -= n
-            self._acquired += n
+            if self._shared is not None:
+                self._ask_blocking(self._shared, Claim(n))
+            else:
+                while wait := self._take_in_turn(n):
+                    stop.pause(min(wait, _POLL_SECONDS))
         finally:
-            self._turn.release()
+            self._end_turn()
+
+    def try_acquire(self, n: float = 1) -> bool:
+        """Take ``n`` units if they are there now and no waiter is owed them, and return whether it did.
+
+        With ``shared``, this blocks until the store answers. On an event loop, use ``try_acquire_async``.
+
+        Raises:
+            CleanstopError, OSError: The ``shared`` store is set up wrongly.
+        """
+        n = _amount(n)
+        return self._take_now(n) if self._shared is None else self._ask_blocking(self._shared, Claim(n, waiter=""))
+
+    async def try_acquire_async(self, n: float = 1) -> bool:
+        """``try_acquire`` that asks a ``shared`` store from a thread. Cancelled, it takes nothing."""
+        n = _amount(n)
+        await stop_if_cancelled()
+        return self._take_now(n) if self._shared is None else await self._ask(self._shared, Claim(n, waiter=""))
+
+    def refund(self, n: float) -> None:
+        """Give back ``n`` units that were not used. The bucket still holds at most ``burst``.
+
+        On an event loop, a ``shared`` store is told from a thread, and this returns at once.
+        """
+        self._adjust(_amount(n), 0.0)
+
+    def pause(self, seconds: units.Duration) -> None:
+        """Let nothing through for ``seconds``, as after a 429. It holds back waiters too, and shortens no other pause.
+
+        On an event loop, a ``shared`` store is told from a thread, and this returns at once.
+        """
+        if (seconds := units.seconds(seconds, "seconds")) == math.inf:
+            raise ValueError("seconds must be finite")
+        self._adjust(0.0, seconds)
 
     def statistics(self) -> RateLimiterStatistics:
-        available = max(0.0, self._tokens_at(clock(), self._burst))
-        return RateLimiterStatistics(available, self._turn.taken + self._turn.waiting, self._acquired)
+        """A snapshot. With ``shared``, it counts this limiter's calls, and goes by the store's last answer."""
+        with lock:
+            available = self._bucket.available(clock()) if self._shared is None else self._shared.available()
+            return RateLimiterStatistics(available, self._turn.taken + self._turn.waiting, self._acquired)
 
-    def _tokens_at(self, moment: float, most: float) -> float:
-        return min(most, self._tokens + max(0.0, moment - self._counted_at) * self._each_second)
+    def _adjust(self, refund: float, pause: float) -> None:
+        with lock:
+            self._acquired = max(0.0, self._acquired - refund)
+            if self._shared is None:
+                self._bucket.adjust(refund, pause, clock(), self._wanted)
+                if refund and self._refunded is not None:
+                    self._refunded.resize(1)
+                return
+        self._shared.adjust(refund, pause)
 
-    def _refill(self, most: float) -> None:
-        moment = clock()
-        self._tokens, self._counted_at = self._tokens_at(moment, most), moment
+    def _take_now(self, n: float) -> bool:
+        with lock:
+            if self._turn.taken or self._shared is not None or self._bucket.take(n, clock()):
+                return False
+            self._acquired += n
+            return True
+
+    def _take_in_turn(self, n: float) -> float:
+        """Returns 0 if the units were taken, or else the seconds to wait."""
+        with lock:
+            wait = self._bucket.take(n, clock(), self._wanted)
+            if wait:
+                self._wanted = n
+            else:
+                self._acquired += n
+            return wait
+
+    def _end_turn(self) -> None:
+        with lock:
+            self._wanted, self._refunded = 0.0, None
+            self._turn.release()
+
+    async def _wait_for(self, n: float) -> None:
+        await self._turn.acquire()
+        try:
+            if self._shared is not None:
+                await self._ask(self._shared, Claim(n))
+                return
+            while True:
+                self._refunded = refunded = Slots(0)
+                if not (wait := self._take_in_turn(n)):
+                    return
+                with anyio.move_on_after(wait):
+                    await refunded.acquire()
+                await stop_if_cancelled()
+        finally:
+            self._end_turn()
+
+    async def _ask(self, shared: SharedBucket, claim: Claim) -> bool:
+        try:
+            while (wait := await run_to_completion(shared.take, claim)) and claim.waiter:
+                await anyio.sleep(wait)
+            await stop_if_cancelled()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            await run_to_completion(shared.withdraw, claim)
+            raise
+        return self._count(claim)
+
+    def _ask_blocking(self, shared: SharedBucket, claim: Claim) -> bool:
+        try:
+            while (wait := shared.take(claim)) and claim.waiter:
+                stop.pause(wait)
+            stop.check_cancelled()
+        except BaseException:
+            shared.withdraw(claim)
+            raise
+        return self._count(claim)
+
+    def _count(self, claim: Claim) -> bool:
+        if claim.taken:
+            with lock:
+                self._acquired += claim.n
+        return claim.taken
+
+    def _try_enter(self, task: bool) -> Leave | None:
+        return self._leave if self._take_now(1.0) else None
 
     async def _enter(self) -> Leave:
-        await self.acquire()
-        return lambda error: None
+        await self._wait_for(1.0)
+        return self._leave
+
+    def _enter_blocking(self) -> Leave:
+        self.acquire_sync()
+        return self._leave
+
+    def _leave(self, error: BaseException | None) -> None:
+        if error is NOT_RUN:
+            self.refund(1)
+
+    def _in_use(self) -> bool:
+        return self._turn.taken > 0
+
+
+def _amount(n: float) -> float:
+    if type(n) in (int, float) and 0 <= n < math.inf:  # the full check costs more than the rest of a call
+        return n
+    if (n := units.number(n, "n")) == math.inf:
+        raise ValueError("n must be finite")
+    return n

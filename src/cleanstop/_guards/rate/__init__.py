@@ -1,0 +1,1 @@
+"""The token bucket behind ``RateLimiter``, and the stores through which processes share one."""

@@ -1,0 +1,50 @@
+"""A token bucket's arithmetic, with no I/O, lock or clock. The Lua script in ``redis_store.py`` does the same.
+
+Invariant: tokens are taken only at the moment that a call is let through, so a waiter that leaves owes nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+ROUNDING = 1e-6  # a wait that is shorter, in seconds, may not move a clock at all
+
+
+@dataclass(slots=True)
+class Bucket:
+    each_second: float
+    burst: float
+    tokens: float
+    counted_at: float = -math.inf
+    paused_until: float = -math.inf
+
+    def tokens_at(self, now: float, wanted: float = 0.0) -> float:
+        """While waiters want ``wanted`` units, it fills past ``burst``: a late timer must not lower the rate."""
+        most = self.burst + wanted
+        if self.counted_at < self.paused_until:
+            most = min(most, max(self.burst, self.tokens))
+        tokens = self.tokens
+        if now > self.counted_at:
+            tokens += (now - self.counted_at) * self.each_second
+        return tokens if tokens < most else most
+
+    def available(self, now: float) -> float:
+        return 0.0 if now < self.paused_until else max(0.0, self.tokens_at(now))
+
+    def take(self, n: float, now: float, wanted: float = 0.0, ahead: float = 0.0) -> float:
+        """Take ``n`` units, leaving ``ahead`` for earlier waiters, and return 0; or return the seconds to wait."""
+        self.tokens, self.counted_at = self.tokens_at(now, wanted), now
+        if self.paused_until - now > ROUNDING:
+            return self.paused_until - now
+        wait = (n + ahead - self.tokens) / self.each_second
+        if wait > ROUNDING:
+            return wait
+        self.tokens -= n
+        return 0.0
+
+    def adjust(self, refund: float, pause: float, now: float, wanted: float = 0.0) -> None:
+        self.tokens = min(self.burst + wanted, self.tokens_at(now, wanted) + refund)
+        self.counted_at = now
+        if pause > 0:
+            self.paused_until = max(self.paused_until, now + pause)

@@ -1,0 +1,118 @@
+"""Rate limits in a file, for the processes of one machine.
+
+The system drops a dead process's lock. The file is rewritten in place, since a lock does not follow a rename.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from ..._core.errors import CleanstopError, add_note
+from .bucket import Bucket
+from .store import LEASE, TIMEOUT, VERSION, Answer, Request, Unavailable, other_version
+
+_MAGIC = b"cleanstop-rate-limits "
+
+if sys.platform == "win32":
+    import msvcrt
+
+    _BUSY = PermissionError
+    _FLAGS = os.O_RDWR | os.O_CREAT | os.O_BINARY
+
+    def _set_lock(fd: int, held: bool) -> None:
+        os.lseek(fd, 0, os.SEEK_SET)
+        msvcrt.locking(fd, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
+else:
+    import fcntl
+
+    _BUSY = BlockingIOError
+    _FLAGS = os.O_RDWR | os.O_CREAT
+
+    def _set_lock(fd: int, held: bool) -> None:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+
+
+class FileStore:
+    def __init__(self, path: str, name: str, each_second: float, burst: float) -> None:
+        self._path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)  # a later chdir must not move it
+        self._name = name
+        self._each_second, self._burst = each_second, burst
+
+    def __str__(self) -> str:
+        return self._path
+
+    def apply(self, request: Request) -> Answer:
+        try:
+            fd = os.open(self._path, _FLAGS, 0o666)  # each time: after a fork, an open file would share its lock
+        except OSError as error:
+            add_note(error, "cleanstop: a RateLimiter's shared= must be a file in a folder that exists and is writable")
+            raise
+        with open(fd, "r+b") as file:
+            _lock(fd)
+            try:
+                now = time.time()
+                limits = {name: limit for name, limit in self._parse(file.read()).items() if limit["expires"] > now}
+                limits[self._name], answer = self._step(limits.get(self._name), request, now)
+                file.seek(0)
+                file.write(b"%s%d\n%s\n" % (_MAGIC, VERSION, json.dumps(limits).encode()))
+                file.truncate()
+                return answer
+            finally:
+                _set_lock(fd, False)
+
+    def _parse(self, content: bytes) -> dict[str, Any]:
+        if not content.strip(b"\0"):  # new, or never written out before a power cut
+            return {}
+        header, body, *_ = [*content.split(b"\n", 2), b""]  # a writer that was killed may have left a tail
+        if not header.startswith(_MAGIC):
+            raise CleanstopError(f"{self} is not a rate limit's file, and is left as it is. Give shared= another path")
+        if (version := header.removeprefix(_MAGIC).decode(errors="replace")) != str(VERSION):
+            raise other_version(self, version)
+        try:
+            return dict(json.loads(body))
+        except (ValueError, TypeError):  # half written
+            return {}
+
+    def _step(self, limit: dict[str, Any] | None, request: Request, now: float) -> tuple[dict[str, Any], Answer]:
+        limit = limit or {"tokens": self._burst, "at": now, "paused_until": 0, "queue": []}
+        set_back = max(0.0, limit["at"] - now)  # by how much the clock was
+        bucket = Bucket(self._each_second, self._burst, limit["tokens"], limit["at"], limit["paused_until"] - set_back)
+        queue = {waiter: (n, until - set_back) for waiter, n, until in limit["queue"] if until - set_back > now}
+        wanted = ahead = 0.0
+        for waiter, (n, _) in queue.items():
+            if waiter == request.waiter:
+                ahead = wanted
+            wanted += n
+        if request.waiter not in queue:
+            ahead = wanted
+        bucket.adjust(request.refund, request.pause, now, wanted)
+        wait = bucket.take(request.n, now, wanted, ahead) if request.n >= 0 else 0.0
+        if wait and request.waiter:
+            queue[request.waiter] = (request.n, now + LEASE)
+        else:
+            queue.pop(request.waiter, None)
+        paused_for = max(0.0, bucket.paused_until - now)
+        full_in = max(0.0, self._burst - bucket.tokens) / self._each_second
+        return {
+            "tokens": bucket.tokens,
+            "at": now,
+            "paused_until": bucket.paused_until,
+            "queue": [[waiter, *place] for waiter, place in queue.items()],
+            "expires": now + paused_for + full_in + LEASE,
+        }, Answer(wait, bucket.tokens, paused_for)
+
+
+def _lock(fd: int) -> None:
+    deadline, delay = time.monotonic() + TIMEOUT, 0.0001
+    while True:
+        try:
+            return _set_lock(fd, True)
+        except _BUSY:
+            if time.monotonic() > deadline:
+                raise Unavailable(f"another process has held its lock for {TIMEOUT:g} s") from None
+        time.sleep(delay)
+        delay = min(2 * delay, 0.002)

@@ -1,0 +1,121 @@
+"""This process's side of a shared limit: its calls to the store, and its own bucket for when the store is away."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from ..._core.errors import CleanstopError
+from ..._core.threads.calls import ThreadCall
+from ..reporting import report
+from ..shared import ProcessLock, in_event_loop, lock
+from .bucket import Bucket
+from .file_store import FileStore
+from .store import POLL, Request, Store, Unavailable
+
+
+@dataclass(slots=True)
+class Claim:
+    """One call's request for units. The thread records the outcome here, where a cancellation cannot lose it."""
+
+    n: float
+    waiter: str = field(default_factory=lambda: os.urandom(8).hex())  # empty for a call that will not wait
+    queued: bool = False
+    taken: bool = False
+
+
+class SharedBucket:
+    def __init__(self, where: object, name: str | None, bucket: Bucket) -> None:
+        self._name = name
+        self._store = _open_store(where, name, bucket)
+        self._own = replace(bucket)  # follows the store's answers
+        self._calling = ProcessLock()  # so that no call overtakes a refund or a pause on its way
+        self._refund, self._paused_until, self._sending = 0.0, -math.inf, False  # what the store is yet to be told
+        self._away_until: float | None = None
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A copy may be on another machine, with another clock, and must not send the same refund again."""
+        vars(self).update(state, _refund=0.0, _paused_until=-math.inf, _sending=False, _away_until=None)
+        self._own = Bucket(self._own.each_second, self._own.burst, self._own.burst)
+
+    def available(self) -> float:
+        return self._own.available(time.monotonic())
+
+    def take(self, claim: Claim) -> float:
+        """Blocks for one call to the store. Returns 0 if the units were taken, or else when to ask again."""
+        wait = self._apply(Request(claim.n, claim.waiter))
+        if wait is None:
+            with lock:
+                wait = self._own.take(claim.n, time.monotonic(), claim.n if claim.queued else 0.0)
+        claim.taken, claim.queued = not wait, bool(wait and claim.waiter)
+        return min(wait, POLL)
+
+    def withdraw(self, claim: Claim) -> None:
+        """Blocks. Undo what ``take`` did for a call that was cancelled."""
+        with suppress(OSError, CleanstopError):  # the cancellation matters more, and the next call will raise this
+            if claim.taken:
+                self.adjust(claim.n, 0.0)
+            elif claim.queued:
+                self._apply(Request(waiter=claim.waiter))
+
+    def adjust(self, refund: float, pause: float) -> None:
+        """Tell the store: in plain code at once, and on an event loop from a thread that nobody waits for."""
+        with lock:
+            now = time.monotonic()
+            self._own.adjust(refund, pause, now)
+            self._refund += refund
+            self._paused_until = max(self._paused_until, now + pause)
+            already_sending, self._sending = self._sending, True
+        if not in_event_loop():
+            self._apply(Request())
+        elif not already_sending:
+            ThreadCall(lambda: self._apply(Request()), urgent=True)
+
+    def _apply(self, request: Request) -> float | None:
+        """The wait that the store answers with, or None if it is away."""
+        with self._calling.get():
+            with lock:
+                began = time.monotonic()
+                request = request._replace(refund=self._refund, pause=max(0.0, self._paused_until - began))
+                self._refund, self._sending = 0.0, False  # a pause is kept: sending it twice does no harm
+            if self._away_until is not None and began < self._away_until:
+                return None
+            try:
+                answer = self._store.apply(request)
+            except Unavailable as error:
+                if self._away_until is None:
+                    message = "rate limit %s is unavailable (%s); this process keeps to the limit by itself for now"
+                    report("store_down", message, self._store, error, level=logging.WARNING, guard=self._name)
+                now = time.monotonic()
+                self._away_until = now + 1 + 4 * (now - began)  # a store that hangs takes a fifth of the time at most
+                return None
+            if self._away_until is not None:
+                self._away_until = None
+                report("store_up", "rate limit %s is shared again", self._store, level=logging.INFO, guard=self._name)
+            with lock:
+                own, now = self._own, time.monotonic()
+                own.tokens, own.counted_at = answer.tokens + self._refund, now
+                own.paused_until = max(own.paused_until, now + answer.paused_for)
+            return answer.wait
+
+
+def _open_store(where: object, name: str | None, bucket: Bucket) -> Store:
+    if not isinstance(where, str | os.PathLike):
+        raise TypeError(f"shared must be a file's path or a redis:// URL, not {type(where).__name__}")
+    text = os.fsdecode(where)
+    scheme = re.match(r"(\w[\w+]+):/", text)  # one letter is a Windows drive
+    if text and scheme is None:
+        return FileStore(text, name or "", bucket.each_second, bucket.burst)
+    if scheme is None or scheme[1] not in ("redis", "rediss", "unix"):
+        given = f"a {scheme[1]}:// URL" if scheme else "empty"
+        raise ValueError(f"shared must be a file's path, or a redis://, rediss:// or unix:// URL, not {given}")
+    if not name:
+        raise ValueError("name is needed with a Redis URL in shared: limiters of the same name share one limit")
+    from .redis_store import RedisStore
+
+    return RedisStore(text, name, bucket.each_second, bucket.burst)

@@ -1,0 +1,128 @@
+import asyncio
+import math
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import anyio
+import pytest
+from support.loops import on_every_loop, on_virtual_clock
+
+from cleanstop import RateLimiter, run_in_thread
+
+HOUR = 3600
+
+
+async def times_served(limiter, amounts, meanwhile=None):
+    """When each of `amounts` is served, if `meanwhile()` is called after a second."""
+    start, served = anyio.current_time(), []
+
+    async def take():
+        await limiter.acquire(amounts.pop(0))
+        served.append(anyio.current_time() - start)
+
+    async with anyio.create_task_group() as group:
+        for _ in amounts:
+            group.start_soon(take)
+        if meanwhile:
+            await anyio.sleep(1)
+            meanwhile()
+    return pytest.approx(served)
+
+
+@on_virtual_clock
+async def test_the_default_burst_lets_twice_the_rate_through_in_the_first_period():
+    assert await times_served(RateLimiter(2, per=60), [1] * 5) == [0, 0, 30, 60, 90]
+
+
+@on_virtual_clock
+async def test_trying_takes_all_or_nothing_and_does_not_overtake_a_waiter():
+    limiter, tried = RateLimiter(1, burst=3), []
+    assert [limiter.try_acquire(4), await limiter.try_acquire_async(2), limiter.try_acquire(2)] == [False, True, False]
+    assert await times_served(limiter, [3], lambda: tried.append(limiter.try_acquire())) == [2]
+    assert tried == [False]
+
+
+@on_virtual_clock
+async def test_a_refund_serves_a_waiter_at_once_and_never_overfills():
+    limiter = RateLimiter(10, per=HOUR)
+    await limiter.acquire(10)
+    assert await times_served(limiter, [4], lambda: limiter.refund(4)) == [1]
+    assert limiter.statistics().acquired == 10
+    limiter.refund(100)
+    assert limiter.statistics().available == 10
+
+
+@on_virtual_clock
+async def test_a_pause_holds_back_waiters_and_ends_with_one_burst_at_most():
+    limiter = RateLimiter(1, per=2, burst=2)
+    await limiter.acquire(2)
+
+    def pause():
+        limiter.pause(timedelta(seconds=99))
+        limiter.pause(1)
+
+    assert await times_served(limiter, [1] * 4, pause) == [100, 100, 102, 104]
+
+
+@on_virtual_clock
+async def test_nothing_is_available_during_a_pause():
+    limiter = RateLimiter(5)
+    limiter.pause(10)
+    assert (limiter.try_acquire(), limiter.statistics().available) == (False, 0)
+    assert await times_served(limiter, [7]) == [10.4]
+
+
+def test_threads_and_loops_draw_on_one_bucket():
+    limiter, start = RateLimiter(200, burst=1), time.monotonic()
+
+    def block():
+        with limiter:
+            pass
+
+    ways = [block, limiter(time.time), lambda: asyncio.run(limiter.acquire()), limiter.acquire_sync]
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda way: way(), ways * 5))
+    assert time.monotonic() - start > 18 / 200 - 0.02  # Windows' clock is coarse
+    assert (limiter.statistics().acquired, limiter.statistics().waiting) == (20, 0)
+
+
+@on_every_loop("asyncio", "trio")
+async def test_a_thread_that_waits_can_be_cancelled_and_a_threads_refund_wakes_a_task():
+    limiter = RateLimiter(1, per=HOUR)
+    await limiter.acquire()
+    with anyio.move_on_after(0.02):
+        await run_in_thread(limiter.acquire_sync)
+    assert (limiter.statistics().acquired, limiter.statistics().waiting) == (1, 0)
+    async with anyio.create_task_group() as group:
+        group.start_soon(limiter.acquire)
+        await anyio.wait_all_tasks_blocked()
+        await run_in_thread(limiter.refund, 1)
+    assert limiter.statistics().acquired == 1
+
+
+def test_a_pickle_keeps_the_limit():
+    limiter = RateLimiter(2, per=HOUR, name="api")
+    assert limiter.try_acquire()
+    copy = pickle.loads(pickle.dumps(limiter))
+    assert (copy.name, copy.try_acquire(), copy.try_acquire()) == ("api", True, False)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "argument"),
+    [
+        (lambda: RateLimiter(1, name=1), "name"),
+        (lambda: RateLimiter(1, shared=True), "shared"),
+        (lambda: RateLimiter(1, shared=""), "shared"),
+        (lambda: RateLimiter(1, shared="memcached://host"), "shared"),
+        (lambda: RateLimiter(1, shared="redis://127.0.0.1"), "name"),
+        (lambda: RateLimiter(1).try_acquire(-1), "n"),
+        (lambda: RateLimiter(1).refund(math.nan), "n"),
+        (lambda: RateLimiter(1).acquire_sync(math.inf), "n"),
+        (lambda: RateLimiter(1).pause(math.inf), "seconds"),
+    ],
+)
+def test_a_bad_argument_is_named(mistake, argument):
+    with pytest.raises((TypeError, ValueError), match=f"^{argument} "):
+        mistake()
