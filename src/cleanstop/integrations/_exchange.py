@@ -2,81 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
-import anyio
-import httpx
-
+from .._core.contexts import contextmanager
 from .._core.errors import Refusal
 from .._core.redact import redact
-from .._core.tasks import REMOTE_GRACE, task_group
 from .._retry.classify import RETRYABLE_STATUSES
-
-_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
-_PARK_BYTES, _PARK_SECONDS = 2**20, 1.0
-
-
-class BadStatus(httpx.HTTPStatusError):
-    pass
-
-
-class _Body(httpx.AsyncByteStream):
-    def __init__(self, stream: Any) -> None:
-        self._stream: httpx.AsyncByteStream = stream
-        self.touched = False
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        self.touched = True
-        return aiter(self._stream)
-
-
-class _Parked(httpx.AsyncByteStream):
-    """A rejected reply's body, moved to memory if it is small and prompt."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._content: bytes | None = None
-        self._filled = anyio.Event()
-
-    async def fill(self) -> None:
-        content = bytearray()
-        try:
-            with anyio.move_on_after(_PARK_SECONDS) as scope, suppress(httpx.HTTPError):
-                async for chunk in self._stream:
-                    content += chunk
-                    if len(content) > _PARK_BYTES:
-                        scope.cancel()  # unlike a break, this unwinds httpcore's nested generators
-                self._content = bytes(content)
-        finally:
-            self._filled.set()
-            await _close([self._stream])
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        await self._filled.wait()
-        if self._content is None:
-            raise httpx.ReadError("the body of this rejected reply was too long, slow or broken to keep")
-        yield self._content
+from ._httpx_library import BadStatus, Body, Parked, adapted, close_all, library_of
 
 
 class Exchange:
-    """One request, and the replies to it that are still open."""
+    """One request, and the replies to it that are still open. The subclasses do the I/O."""
 
-    def __init__(self, transport: httpx.AsyncBaseTransport, request: httpx.Request, repeatable: bool) -> None:
+    def __init__(self, transport: Any, request: Any, repeatable: bool) -> None:
+        self._library = library = library_of(request)
+        self._streams = (library.AsyncByteStream, library.SyncByteStream)
         self._transport = transport
         self._repeatable = repeatable
-        self._body = None if isinstance(request.stream, httpx.ByteStream) else _Body(request.stream)
         self._request = request
-        if self._body is not None:
+        self._body = None
+        if not isinstance(request.stream, library.ByteStream):
+            self._body = adapted(Body, *self._streams)(request.stream)
             known = {"headers": request.headers, "extensions": request.extensions}
-            self._request = httpx.Request(request.method, request.url, stream=self._body, **known)  # type: ignore[arg-type]
-        self._replies: list[httpx.Response] = []
+            self._request = library.Request(request.method, request.url, stream=self._body, **known)
+        self._replies: list[Any] = []
         self._in_flight = 0
         self._may_have_arrived = False
 
     def __str__(self) -> str:
         return f"{self._request.method} {redact(str(self._request.url))}"
+
+    @property
+    def host_and_port(self) -> str:
+        url = self._request.url
+        host = f"[{url.host}]" if ":" in url.host else url.host
+        return f"{host}:{url.port or (443 if url.scheme in ('https', 'wss') else 80)}"
 
     @property
     def obstacle(self) -> str | None:
@@ -87,49 +48,79 @@ class Exchange:
             return "it may have arrived, and has no Idempotency-Key"
         return None
 
-    async def send(self) -> httpx.Response:
-        if self.obstacle is None:
-            await self.park_replies()  # those of a guard that calls again
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
         if (obstacle := self.obstacle) is not None:  # only a guard, such as a hedge, gets this far
             raise Refusal(f"{self} is not sent again: {obstacle}")
         self._in_flight += 1
         arrived = True
         try:
-            reply = await self._transport.handle_async_request(self._request)
-        except _NEVER_SENT:
+            yield
+        except (self._library.ConnectError, self._library.ConnectTimeout, self._library.PoolTimeout):
             arrived = False
             raise
         finally:
             self._in_flight -= 1
             self._may_have_arrived |= arrived
+
+    def _accept(self, reply: Any) -> bool:
         self._replies.append(reply)
-        if reply.status_code in RETRYABLE_STATUSES:
-            reply.request = self._request
-            if self._in_flight:  # a hedge's other copy may be waiting for this connection
-                await self.park_replies()
-            raise BadStatus(f"HTTP {reply.status_code}", request=self._request, response=reply)
-        return reply
+        reply.request = self._request
+        return reply.status_code not in RETRYABLE_STATUSES
 
-    async def park_replies(self) -> None:
-        """Free the connections of rejected replies that a guard or a hook may still want to read."""
+    def _bad_status(self, reply: Any) -> BadStatus:
+        error: Any = adapted(BadStatus, self._library.HTTPStatusError)
+        return error(f"HTTP {reply.status_code}", request=self._request, response=reply)  # type: ignore[no-any-return]
+
+    def _to_park(self) -> Iterator[Parked]:
+        """The bodies of rejected replies that hold a connection, and that a guard or a hook may still want to read."""
         for reply in list(self._replies):
-            if reply.status_code in RETRYABLE_STATUSES and not isinstance(reply.stream, httpx.ByteStream | _Parked):
-                reply.stream = parked = _Parked(reply.stream)
-                await parked.fill()
+            in_memory = isinstance(reply.stream, self._library.ByteStream | Parked)
+            if reply.status_code in RETRYABLE_STATUSES and not in_memory:
+                reply.stream = adapted(Parked, *self._streams)(self._library, reply.stream)
+                yield reply.stream
 
-    async def close_replies(self, but: httpx.Response | None = None) -> None:
+    def _to_close(self, but: Any) -> list[Any]:
         """The reply that is spared stays listed, so that a later call can still close it."""
         closing = [reply for reply in self._replies if reply is not but]
         self._replies = [reply for reply in self._replies if reply is but]
-        await _close(closing)
+        return closing
 
 
-async def _close(things: list[Any]) -> None:
-    async def close(thing: Any) -> None:
-        with anyio.move_on_after(REMOTE_GRACE, shield=True):
-            await thing.aclose()
+class AsyncExchange(Exchange):
+    async def send(self) -> Any:
+        if self.obstacle is None:
+            await self.park_replies()  # those of a guard that calls again
+        with self._sending():
+            reply = await self._transport.handle_async_request(self._request)
+        if self._accept(reply):
+            return reply
+        if self._in_flight:  # a hedge's other copy may be waiting for this connection
+            await self.park_replies()
+        raise self._bad_status(reply)
 
-    if things:
-        async with task_group() as group:  # children, because task.cancel() ignores a shield
-            for thing in things:
-                group.start_soon(close, thing)
+    async def park_replies(self) -> None:
+        for body in self._to_park():
+            await body.fill()
+
+    async def close_replies(self, but: Any = None) -> None:
+        await close_all(self._to_close(but))
+
+
+class SyncExchange(Exchange):
+    def send(self) -> Any:
+        if self.obstacle is None:
+            self.park_replies()
+        with self._sending():
+            reply = self._transport.handle_request(self._request)
+        if self._accept(reply):
+            return reply
+        raise self._bad_status(reply)
+
+    def park_replies(self) -> None:
+        for body in self._to_park():
+            body.fill_sync()
+
+    def close_replies(self, but: Any = None) -> None:
+        for reply in self._to_close(but):
+            reply.close()

@@ -1,61 +1,83 @@
-"""``RetryTransport``: retries and guards for every request of an ``httpx.AsyncClient``."""
+"""Retries and guards for every request of an httpx or httpx2 client."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from types import TracebackType
-from typing import Any, Self
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any, Self
 
 import httpx
 
 from .._core.errors import ResultRejected
 from .._core.tasks import call_hook
+from .._core.threads.calls import run_in_thread
+from .._guards.keys import Keyed
 from .._retry import loop
 from .._retry.block import inherit, is_attempting, open_block
-from .._retry.callables import require_function
+from .._retry.callables import is_async, require_function
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.schedule import RetryEvent, Schedule
 from .._retry.settings import Settings
-from ._exchange import BadStatus, Exchange
+from ._exchange import AsyncExchange, Exchange, SyncExchange
+from ._httpx_library import BadStatus, library_of
 
-__all__ = ["RetryTransport"]
+__all__ = ["RetryTransport", "SyncRetryTransport"]
 
 _IDEMPOTENT = frozenset({"DELETE", "GET", "HEAD", "OPTIONS", "PUT", "TRACE"})
 
+if TYPE_CHECKING:  # so that both libraries' clients accept the transports; at run time neither checks
+    import httpx2
 
-class RetryTransport(httpx.AsyncBaseTransport):
-    """Retry requests through ``transport`` with ``retry``; without one, as the enclosing block or the default says.
+    class _AsyncBase(httpx.AsyncBaseTransport, httpx2.AsyncBaseTransport): ...  # type: ignore[misc]
+
+    class _SyncBase(httpx.BaseTransport, httpx2.BaseTransport): ...  # type: ignore[misc]
+else:
+    _AsyncBase, _SyncBase = httpx.AsyncBaseTransport, httpx.BaseTransport
+
+
+class RetryTransport(_AsyncBase):
+    """A transport that retries the requests of an ``httpx.AsyncClient`` or an ``httpx2.AsyncClient``.
 
     A request is sent again only if its method is in ``methods``, it has an ``Idempotency-Key``, or it never
     left; and never if its body is a stream that has been read from. When attempts run out on a retryable status,
-    that reply is returned. ``guards`` are decorators for each attempt, the first outermost; they see such a status
-    as an ``httpx.HTTPStatusError``. Cancelled, it closes every reply that it holds and sends no more.
+    that reply is returned. Cancelled, it closes every reply that it holds and sends no more.
+
+    Args:
+        transport: Sends each attempt. It must be of the client's library, whose ``AsyncHTTPTransport`` is the default.
+        retry: The policy. By default, that of the enclosing ``retrying()`` block, or else ``retrying()``.
+        methods: The methods that are safe to send twice.
+        guards: Decorators for each attempt, the first outermost. They see a retryable status as an
+            ``HTTPStatusError``. One made by ``keyed`` is looked up by ``"host:port"``.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+
+    Example::
+
+        transport = RetryTransport(guards=[keyed(lambda host: CircuitBreaker(name=host))])
+        async with httpx.AsyncClient(transport=transport) as client: ...
     """
 
     def __init__(
         self,
-        transport: httpx.AsyncBaseTransport | None = None,
+        transport: httpx.AsyncBaseTransport | httpx2.AsyncBaseTransport | None = None,
         *,
         retry: RetryPolicy | None = None,
         methods: Iterable[str] = _IDEMPOTENT,
-        guards: Iterable[Callable[[Any], Any]] = (),
+        guards: Iterable[Callable[[Any], Any] | Keyed[Any, Any]] = (),
     ) -> None:
         if transport is not None and not hasattr(transport, "handle_async_request"):
             raise TypeError(f"transport must be an async httpx transport, not {type(transport).__name__}")
-        if not isinstance(retry, RetryPolicy | None):
-            raise TypeError(f"retry must be a policy, such as retrying(attempts=3), not {retry!r}")
-        self._transport = httpx.AsyncHTTPTransport() if transport is None else transport
-        self._retry = retry
-        self._methods = {method.upper() for method in ([methods] if isinstance(methods, str) else methods)}
-        self._send: Callable[[Exchange], Awaitable[httpx.Response]] = Exchange.send
-        for guard in reversed(list(guards)):
-            require_function(guard, "each of guards")
-            self._send = guard(self._send)
+        self._rules = _Rules(retry, methods)
+        self._send = _guarded(AsyncExchange.send, guards)
+        self._inner = _InnerTransports(transport, "AsyncHTTPTransport")
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        repeatable = request.method in self._methods or bool(request.headers.get("idempotency-key"))
-        exchange, settings = Exchange(self._transport, request, repeatable), self._settings()
+    async def handle_async_request(self, request: Any) -> Any:
+        """Send ``request`` until the policy is done, and return the last reply or raise the last error."""
+        library = library_of(request)
+        transport = self._inner.get(library) or await run_in_thread(self._inner.add, library)  # loads certificates
+        exchange, settings = AsyncExchange(transport, request, self._rules.repeatable(request)), self._rules.settings()
 
         async def before_wait(event: RetryEvent) -> None:
             if settings.on_retry is not None:
@@ -66,7 +88,7 @@ class RetryTransport(httpx.AsyncBaseTransport):
         schedule = loop.begin(replace(settings, on_retry=before_wait), exchange, _RequestSchedule)
         try:
             try:
-                kept: httpx.Response = await loop.run(schedule, self._send, [exchange])
+                kept = await loop.run(schedule, self._send, [exchange])
             except BadStatus as error:
                 kept = error.response
             except ResultRejected as error:
@@ -77,16 +99,8 @@ class RetryTransport(httpx.AsyncBaseTransport):
             raise
         return kept
 
-    def _settings(self) -> Settings:
-        if self._retry is not None:
-            return self._retry._settings
-        if (block := open_block()) is not None and is_attempting(block):
-            # The block decides, so a failure here is no give-up.
-            return replace(DEFAULT_POLICY._settings, retryable=lambda error: False)
-        return inherit(DEFAULT_POLICY._settings)
-
     async def __aenter__(self) -> Self:
-        await self._transport.__aenter__()
+        await self._inner.first.__aenter__()
         return self
 
     async def __aexit__(
@@ -95,10 +109,163 @@ class RetryTransport(httpx.AsyncBaseTransport):
         exc_value: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
-        await self._transport.__aexit__(exc_type, exc_value, traceback)
+        for transport in self._inner.to_close():
+            await transport.__aexit__(exc_type, exc_value, traceback)
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        """Close the inner transport and its connections."""
+        for transport in self._inner.to_close():
+            await transport.aclose()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            advice = ". For a Client, use SyncRetryTransport" if name in ("__enter__", "handle_request") else ""
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{advice}")
+
+
+class SyncRetryTransport(_SyncBase):
+    """``RetryTransport`` for an ``httpx.Client`` or an ``httpx2.Client``. Threads may share it.
+
+    Args:
+        transport: Sends each attempt. It must be of the client's library, whose ``HTTPTransport`` is the default.
+        retry: The policy. By default, that of the enclosing ``retrying()`` block, or else ``retrying()``.
+        methods: The methods that are safe to send twice.
+        guards: Decorators for each attempt, the first outermost, as for ``RetryTransport``.
+
+    Raises:
+        TypeError: An argument is of the wrong kind, or needs async code: ``timeout``, ``hedge``,
+            ``attempt_timeout`` or an async hook. Use the client's own ``timeout`` to limit an attempt.
+    """
+
+    def __init__(
+        self,
+        transport: httpx.BaseTransport | httpx2.BaseTransport | None = None,
+        *,
+        retry: RetryPolicy | None = None,
+        methods: Iterable[str] = _IDEMPOTENT,
+        guards: Iterable[Callable[[Any], Any] | Keyed[Any, Any]] = (),
+    ) -> None:
+        if transport is not None and not hasattr(transport, "handle_request"):
+            raise TypeError(f"transport must be a blocking httpx transport, not {type(transport).__name__}")
+        self._rules = _Rules(retry, methods)
+        if retry is not None and (argument := retry._settings.async_only) is not None:
+            raise TypeError(f"retry has {argument}, which needs async code. Leave it out, or use RetryTransport")
+        self._send = _guarded(SyncExchange.send, guards)
+        self._inner = _InnerTransports(transport, "HTTPTransport")
+
+    def handle_request(self, request: Any) -> Any:
+        """Send ``request`` until the policy is done, and return the last reply or raise the last error."""
+        library = library_of(request)
+        transport = self._inner.get(library) or self._inner.add(library)
+        exchange, settings = SyncExchange(transport, request, self._rules.repeatable(request)), self._rules.settings()
+
+        def before_wait(event: RetryEvent) -> object:
+            result = None
+            if settings.on_retry is not None:
+                exchange.park_replies()
+                result = settings.on_retry(event)
+            exchange.close_replies()
+            return result  # the loop refuses a coroutine
+
+        begun = loop.begin_sync(replace(settings, on_retry=before_wait), exchange)
+        schedule = _RequestSchedule(begun.settings, exchange, begun.started, sync=True)
+        kept = None
+        try:
+            kept = loop.run_sync(schedule, self._send, [exchange])
+        except BadStatus as error:
+            kept = error.response
+        except ResultRejected as error:
+            kept = error.result
+        finally:
+            exchange.close_replies(but=kept)
+        return kept
+
+    def __enter__(self) -> Self:
+        self._inner.first.__enter__()
+        return self
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None = None,
+        exc_value: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        for transport in self._inner.to_close():
+            transport.__exit__(exc_type, exc_value, traceback)
+
+    def close(self) -> None:
+        """Close the inner transport and its connections."""
+        for transport in self._inner.to_close():
+            transport.close()
+
+
+class _InnerTransports:
+    """The user's transport, or else a default one for each library that sends a request."""
+
+    def __init__(self, given: Any, default: str) -> None:
+        self._given, self._default = given, default
+        self._made: dict[ModuleType, Any] = {}
+        self.first = self.add(httpx) if given is None else given
+
+    def get(self, library: ModuleType) -> Any:
+        if self._given is None:
+            return self._made.get(library)
+        kind = type(self._given)
+        owner = kind.__module__.partition(".")[0]
+        if kind.__name__ == self._default and owner in {"httpx", "httpx2"} - {library.__name__}:
+            wanted = f"{library.__name__}.{self._default}"
+            raise TypeError(f"transport is of {owner}, but the client is of {library.__name__}. Use {wanted}")
+        return self._given
+
+    def add(self, library: ModuleType) -> Any:
+        return self._made.setdefault(library, getattr(library, self._default)())
+
+    def to_close(self) -> list[Any]:
+        return list(self._made.values()) or [self._given]
+
+
+class _Rules:
+    """Which requests are retried, and by which policy."""
+
+    def __init__(self, retry: RetryPolicy | None, methods: Iterable[str]) -> None:
+        if not isinstance(retry, RetryPolicy | None):
+            raise TypeError(f"retry must be a policy, such as retrying(attempts=3), not {retry!r}")
+        self._retry = retry
+        self._methods = {method.upper() for method in ([methods] if isinstance(methods, str) else methods)}
+
+    def repeatable(self, request: Any) -> bool:
+        return request.method in self._methods or bool(request.headers.get("idempotency-key"))
+
+    def settings(self) -> Settings:
+        if self._retry is not None:
+            return self._retry._settings
+        if (block := open_block()) is not None and is_attempting(block):
+            # The block decides, so a failure here is no give-up.
+            return replace(DEFAULT_POLICY._settings, retryable=lambda error: False)
+        return inherit(DEFAULT_POLICY._settings)
+
+
+def _guarded(send: Callable[[Any], Any], guards: Iterable[Any]) -> Callable[[Any], Any]:
+    if isinstance(guards, Keyed) or not isinstance(guards, Iterable):
+        raise TypeError(f"guards must be a list of guards, not {guards!r}")
+    for guard in reversed(list(guards)):
+        if isinstance(guard, Keyed):
+            send = _for_each_host(guard, send)
+        else:
+            require_function(guard, "each of guards")
+            send = guard(send)
+    return send
+
+
+def _for_each_host(guards: Keyed[Any, Any], inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def send(exchange: Exchange) -> Any:
+        return guards[exchange.host_and_port](inner)(exchange)
+
+    async def send_async(exchange: Exchange) -> Any:
+        return await send(exchange)
+
+    return send_async if is_async(inner) else send
 
 
 class _RequestSchedule(Schedule):
