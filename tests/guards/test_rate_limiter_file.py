@@ -29,6 +29,12 @@ def test_a_process_that_is_killed_with_the_lock_blocks_nobody(shared, caplog):
     assert (one.try_acquire(), other.try_acquire(), caplog.text) == (True, False, "")
 
 
+def test_a_pause_on_a_loop_arrives_though_the_process_ends_at_once(shared):
+    with child(shared, "import asyncio\nasync def main(): limiter.pause(3600)\nasyncio.run(main())"):
+        pass
+    assert not pair(shared, 1)[0].try_acquire()
+
+
 @pytest.mark.parametrize("clock_set_back", [0, HOUR])
 def test_version_1_is_read_and_places_in_its_queue_expire(shared, clock_set_back):
     at = time.time() + clock_set_back
@@ -41,13 +47,17 @@ def test_version_1_is_read_and_places_in_its_queue_expire(shared, clock_set_back
     assert (list(written), written["api"].keys()) == (["api"], limit.keys())
 
 
-@pytest.mark.parametrize("content", [b"", bytes(100), HEADER, HEADER + b'{"api": {"tok'])
+@pytest.mark.parametrize("content", [b"", bytes(100), HEADER, HEADER + b'{"api": {"tok'], ids=len)
 def test_a_file_that_a_crash_damaged_starts_afresh(shared, content):
     shared.write_bytes(content)
     assert [limiter.try_acquire() for limiter in pair(shared, 1)] == [True, False]
 
 
-@pytest.mark.parametrize(("content", "why"), [(b"notes", "not a rate"), (b"cleanstop-rate-limits 2\n", "version 2")])
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [(b"notes", "not a rate"), (bytes(4096), "not a rate"), (b"cleanstop-rate-limits 2\n", "version 2")],
+    ids=["text", "disk image", "later version"],
+)
 async def test_another_file_is_left_alone(shared, content, why):
     shared.write_bytes(content)
     with pytest.raises(CleanstopError, match=why):

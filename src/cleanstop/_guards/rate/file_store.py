@@ -9,13 +9,14 @@ import json
 import os
 import sys
 import time
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..._core.errors import CleanstopError, add_note
 from .bucket import Bucket
 from .store import LEASE, TIMEOUT, VERSION, Answer, Request, Unavailable, other_version
 
 _MAGIC = b"cleanstop-rate-limits "
+_LONGEST_HEADER = 1024
 
 if sys.platform == "win32":
     import msvcrt
@@ -55,7 +56,7 @@ class FileStore:
             _lock(fd)
             try:
                 now = time.time()
-                limits = {name: limit for name, limit in self._parse(file.read()).items() if limit["expires"] > now}
+                limits = {name: limit for name, limit in self._read(file).items() if limit["expires"] > now}
                 limits[self._name], answer = self._step(limits.get(self._name), request, now)
                 file.seek(0)
                 file.write(b"%s%d\n%s\n" % (_MAGIC, VERSION, json.dumps(limits).encode()))
@@ -64,16 +65,16 @@ class FileStore:
             finally:
                 _set_lock(fd, False)
 
-    def _parse(self, content: bytes) -> dict[str, Any]:
-        if not content.strip(b"\0"):  # new, or never written out before a power cut
+    def _read(self, file: BinaryIO) -> dict[str, Any]:
+        header = file.readline(_LONGEST_HEADER)
+        if len(header) < _LONGEST_HEADER and not header.strip(b"\0"):  # new, or not written out before a power cut
             return {}
-        header, body, *_ = [*content.split(b"\n", 2), b""]  # a writer that was killed may have left a tail
         if not header.startswith(_MAGIC):
             raise CleanstopError(f"{self} is not a rate limit's file, and is left as it is. Give shared= another path")
-        if (version := header.removeprefix(_MAGIC).decode(errors="replace")) != str(VERSION):
+        if (version := header.removeprefix(_MAGIC).strip().decode(errors="replace")) != str(VERSION):
             raise other_version(self, version)
         try:
-            return dict(json.loads(body))
+            return dict(json.loads(file.readline()))  # a writer that was killed may have left a tail after it
         except (ValueError, TypeError):  # half written
             return {}
 

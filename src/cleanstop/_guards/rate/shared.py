@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import math
 import os
@@ -74,7 +75,15 @@ class SharedBucket:
         if not in_event_loop():
             self._apply(Request())
         elif not already_sending:
-            ThreadCall(lambda: self._apply(Request()), urgent=True)
+            _unsent.append(self)
+            ThreadCall(self.send, urgent=True)
+
+    def send(self) -> None:
+        """Blocks. Pass on the refunds and pauses that were made on an event loop."""
+        with suppress(OSError, CleanstopError):  # the next call will raise this
+            self._apply(Request())
+        with suppress(ValueError):
+            _unsent.remove(self)
 
     def _apply(self, request: Request) -> float | None:
         """The wait that the store answers with, or None if it is away."""
@@ -102,6 +111,17 @@ class SharedBucket:
                 own.tokens, own.counted_at = answer.tokens + self._refund, now
                 own.paused_until = max(own.paused_until, now + answer.paused_for)
             return answer.wait
+
+
+_unsent: list[SharedBucket] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unsent.clear)
+
+
+@atexit.register
+def _send_the_rest() -> None:
+    for bucket in list(_unsent):
+        bucket.send()
 
 
 def _open_store(where: object, name: str | None, bucket: Bucket) -> Store:
