@@ -18,6 +18,8 @@ from typing import Any
 
 import anyio
 
+from .skipped import open_blocks, skipped_waits
+
 
 def native_task() -> asyncio.Task[Any] | None:
     """The running asyncio task; None on trio and outside a loop."""
@@ -37,12 +39,33 @@ def now() -> float:
     return anyio.current_time() if task is None else task.get_loop().time()
 
 
-def clock() -> float:
-    """``now``, or outside a loop the clock that asyncio uses."""
+def in_loop() -> bool:
+    """Is the caller a task, of asyncio or trio?"""
+    return native_task() is not None or trio_clock() is not None
+
+
+def trio_clock() -> Any:
+    """The clock of the trio loop that runs in this thread, if one does."""
     try:
-        return now()
-    except RuntimeError:
-        return time.monotonic()
+        return sys.modules["trio"].lowlevel.current_clock() if "trio" in sys.modules else None
+    except (RuntimeError, AttributeError):  # no loop, or another thread is still importing trio
+        return None
+
+
+def clock() -> float:
+    """The guards' clock: the same in every thread and loop, unless a test has made it virtual or skipped waits.
+
+    So it can step back when a test ends, and must not be compared with a loop's deadlines.
+    """
+    if (loop := asyncio._get_running_loop()) is not None:
+        moment = loop.time()
+    elif (of_trio := trio_clock()) is None or type(of_trio).__name__ == "SystemClock":  # which has a random offset
+        moment = time.monotonic()
+    else:
+        moment = of_trio.current_time()
+    if open_blocks and (skipped := skipped_waits()) is not None:
+        return moment + skipped.seconds
+    return moment
 
 
 def may_be_cancelled(loop: asyncio.AbstractEventLoop | None) -> bool:

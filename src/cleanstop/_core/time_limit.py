@@ -18,7 +18,8 @@ from typing import Any
 
 import anyio
 
-from .cancel import native_task
+from .cancel import in_loop, native_task, now, trio_clock
+from .deadlines import plain_time_left
 from .frames import has_yielded
 from .task_state import Task, awaited_tasks, scope_of, shields, stop_anyio_thread, waiter_of
 
@@ -48,7 +49,9 @@ class TimeLimit:
         "_outer_scope",
         "_requests",
         "_task",
+        "_timed",
         "_timer",
+        "_trio_clock",
         "_trio_scope",
         "_watched",
         "deadline",
@@ -64,19 +67,21 @@ class TimeLimit:
         self._open = True
         loop = asyncio._get_running_loop()
         self._task = task = None if loop is None else asyncio.current_task(loop)
-        if loop is None or task is None:
-            self._trio_scope = anyio.CancelScope(deadline=deadline if timer else math.inf).__enter__()
-            return
         self._generator = generator
-        self._requests = task.cancelling()
-        self._outer_scope = scope_of(task)
+        self._timed = timer
         outer = _innermost.get()
         while outer is not None and not outer._open:
             outer = outer._outer
         self._outer: TimeLimit | None = outer
-        if timer:
-            late = deadline <= loop.time()  # then it must come before the task's next step
-            self._timer = loop.call_soon(self.expire) if late else loop.call_at(deadline, self.expire)
+        if loop is None or task is None:
+            self._trio_clock = trio_clock()
+            self._trio_scope = anyio.CancelScope(deadline=deadline if timer else math.inf).__enter__()
+        else:
+            self._requests = task.cancelling()
+            self._outer_scope = scope_of(task)
+            if timer:
+                late = deadline <= loop.time()  # then it must come before the task's next step
+                self._timer = loop.call_soon(self.expire) if late else loop.call_at(deadline, self.expire)
         _innermost.set(self)
 
     @classmethod
@@ -96,16 +101,16 @@ class TimeLimit:
 
     def close(self, error: BaseException | None) -> bool:
         """End the block. Was ``error`` this limit's own cancellation, and nobody else's?"""
-        self._open = False
+        self._open, self._generator = False, None
+        if _innermost.get() is self:
+            _innermost.set(self._outer)
         if (task := self._task) is None:
             kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
             self._trio_scope.__exit__(kind, error, traceback)  # this returns True after a success too
             return self._trio_scope.cancelled_caught
         if self._timer is not None:
             self._timer.cancel()
-        if _innermost.get() is self:
-            _innermost.set(self._outer)
-        self._generator = self._timer = None
+        self._timer = None
         if self._expired_at is None:
             return False
         self._watched = None
@@ -130,8 +135,8 @@ class TimeLimit:
         if self._task is None:
             self._trio_scope.cancel()
         elif self._open and self._expired_at is None:
-            self._expired_at = self._task.get_loop().time()
             self._cancels, self._children, self._watched = 0, set(), None
+            self._expired_at = self._task.get_loop().time()
             self._try_to_cancel()
 
     def _try_to_cancel(self) -> None:
@@ -215,12 +220,67 @@ def _has_expired() -> bool:
     return any(limit._expired_at is not None for limit in _enclosing())
 
 
+def ended_by_time_limit(error: BaseException | None) -> bool:
+    """Is ``error`` the cancellation of an enclosing time-out of ours, rather than one from outside?"""
+    limits = [limit for limit in _enclosing() if limit._open]
+    if _is_cancellation(error) or (trio_clock() is not None and isinstance(error, anyio.get_cancelled_exc_class())):
+        for limit in (limit for limit in limits if limit._timed):
+            if (task := limit._task) is None:
+                if limit._trio_clock.current_time() >= limit.deadline:
+                    return True
+            elif limit._expired_at is not None:
+                ours = sum(each._cancels for each in limits if each._task is task and each._expired_at is not None)
+                if task.cancelling() <= limit._requests + ours:
+                    return True
+    return False
+
+
+def _limits_left() -> Iterator[float]:
+    """Seconds to each time-out and cancel scope around the caller; minus infinity for one that has interrupted."""
+    if in_loop():
+        yield anyio.current_effective_deadline() - now()
+    current, on_trio = native_task(), trio_clock()
+    for limit in _enclosing():
+        if not limit._open:
+            continue
+        if (task := limit._task) is None:
+            if limit._trio_clock is not on_trio:  # on its own loop it is one of the scopes
+                left = limit.deadline - limit._trio_clock.current_time()
+                yield left if left > 0 else -math.inf
+        elif not shields(current or task, limit._outer_scope):
+            yield limit.deadline - task.get_loop().time() if limit._expired_at is None else -math.inf
+
+
+def time_left() -> float | None:
+    """Return the seconds until the nearest deadline, 0 once it has passed, or None if there is none.
+
+    It sees ``retrying``'s ``timeout`` and ``attempt_timeout``, the ``timeout`` guard, and anyio's and trio's cancel
+    scopes, but not ``asyncio.timeout``. It works in plain code too. A thread sees the cleanstop deadlines of the code
+    whose context it has, as under ``run_in_thread``.
+
+    Example:
+        Plain code cannot be interrupted, so hand the deadline to the call that blocks::
+
+            @retrying(timeout=30)
+            def fetch(url):
+                return httpx.get(url, timeout=time_left()).raise_for_status()
+    """
+    left = min([plain_time_left(), *_limits_left()])
+    return None if left == math.inf else max(0.0, left)
+
+
+def time_to_wait() -> float:
+    """Seconds that the caller can wait and still be in time. A time-out that has struck does not bind its clean-up."""
+    return min([plain_time_left(), *(left for left in _limits_left() if left > -math.inf)])
+
+
 def current_deadline() -> float:
-    """The nearest deadline of our time-outs and of cancel scopes. One that has passed does not bind its clean-up."""
-    deadline = anyio.current_effective_deadline()
+    """The nearest deadline on the running loop's clock. A time-out that has struck does not bind its clean-up."""
+    deadline = min(anyio.current_effective_deadline(), now() + plain_time_left())
     if (task := native_task()) is not None:
         for limit in _enclosing():
-            if limit._open and limit._expired_at is None and not shields(task, limit._outer_scope):
+            binds = limit._task is not None and limit._open and limit._expired_at is None
+            if binds and not shields(task, limit._outer_scope):
                 deadline = min(deadline, limit.deadline)
     return deadline
 

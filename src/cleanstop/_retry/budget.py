@@ -12,6 +12,8 @@ from .window import Window
 
 @dataclass(frozen=True, slots=True)
 class RetryBudgetStatistics:
+    """The ``calls`` and ``retries`` in a budget's window, and all the retries that it has ``refused``."""
+
     calls: int
     retries: int
     refused: int
@@ -21,9 +23,24 @@ class RetryBudget:
     """For ``retrying(budget=...)``: allow ``ratio`` retries for each call of the last ``window`` seconds.
 
     However few the calls, ``min_retries`` are allowed. A retry that is cancelled before it starts costs nothing.
+    Any number of tasks, threads and loops may share one.
+
+    Args:
+        ratio: The retries that each call earns.
+        min_retries: The retries allowed in one window, whatever the calls.
+        window: How long calls and retries are remembered.
+        name: For errors, logs and metrics.
+
+    Raises:
+        TypeError, ValueError: An argument is of the wrong type or out of range.
     """
 
-    def __init__(self, ratio: float = 0.2, *, min_retries: int = 10, window: units.Duration = 10) -> None:
+    def __init__(
+        self, ratio: float = 0.2, *, min_retries: int = 10, window: units.Duration = 10, name: str | None = None
+    ) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be text, not {name!r}")
+        self.name = name
         self._ratio = units.number(ratio, "ratio")
         self._min_retries = units.count(min_retries, "min_retries", 0)
         self._window = Window(units.positive(units.seconds(window, "window"), "window"))

@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 import math
 import time
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -16,6 +15,7 @@ from .._core import units
 from .._core.cancel import now, was_cancelled, was_interrupted
 from .._core.errors import add_note, describe
 from .._core.signals import logger, notify
+from .._core.skipped import skipped_waits
 from .._core.time_limit import current_deadline
 from .backoff import RETRY_AFTER_LIMIT, retry_after
 from .callables import name_of
@@ -24,9 +24,6 @@ if TYPE_CHECKING:
     from .settings import Settings
 
 GAVE_UP = "cleanstop: gave up"
-
-skipped_waits: ContextVar[list[float] | None] = ContextVar("cleanstop.skipped_waits", default=None)
-"""Where tests collect the waits that are then not waited."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,9 +139,9 @@ class Schedule:
         return self.real_wait(event.wait)
 
     def real_wait(self, wait: float) -> float:
-        if (skipped := skipped_waits.get()) is None:
+        if (skipped := skipped_waits()) is None:
             return wait
-        skipped.append(wait)
+        skipped.skip(wait)
         self.deadline -= wait
         self.started -= wait
         return 0.0

@@ -11,10 +11,10 @@ from .._backends.base import Backend, TransientError
 from .._backends.registry import BackendRegistry
 from .._backends.stream import StreamBackend
 from .._core.cancel import native_task, now
+from .._core.skipped import skipped_waits
 from .._core.tasks import call_hook
 from .._disk.workers import DiskWorkers
 from .._retry.backoff import RETRY_AFTER_LIMIT
-from .._retry.schedule import skipped_waits
 from .._retry.settings import Settings
 from .hook_errors import failing_on_stray_cancellation
 from .options import Options
@@ -61,7 +61,7 @@ class Context:
 
     def record_retry_after(self, host: str | None, error: TransientError) -> None:
         """If ``error`` is a 429 that says when to come back, hold all of our transfers off ``host`` until then."""
-        if host is None or skipped_waits.get() is not None:
+        if host is None or skipped_waits() is not None:
             return
         if error.status == 429 and 0 < error.retry_after <= RETRY_AFTER_LIMIT:
             self.busy_hosts[host] = max(self.busy_hosts.get(host, -math.inf), now() + error.retry_after)

@@ -6,23 +6,26 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from .._core.contexts import contextmanager
-from .._retry.schedule import skipped_waits
+from .._core.skipped import SkippedWaits, in_context, open_blocks
 
 
 def instant_retries() -> AbstractContextManager[list[float]]:
     """Skip the waits between attempts, and record them in the list that this gives.
 
-    It holds for this context only: this task, and the tasks and thread calls that it starts. A skipped wait still
-    counts towards the policy's ``timeout``. Waits for file locks, and those of guards, stay real.
+    It holds for this task, the tasks that it starts, and all other threads. A skipped wait counts towards the
+    policy's ``timeout`` and ``give_up_after``, and moves the clock of breakers, rate limiters and budgets until the
+    block ends. Waits for file locks, and those of guards, stay real.
     """
     return recording([])
 
 
 @contextmanager
 def recording(waits: list[float]) -> Iterator[list[float]]:
-    before = skipped_waits.get()
-    skipped_waits.set(waits)
+    before = in_context.get()
+    in_context.set(block := SkippedWaits(waits, before))
+    open_blocks.append(block)
     try:
         yield waits
     finally:
-        skipped_waits.set(before)  # not reset: a fixture may end in another context
+        open_blocks.remove(block)
+        in_context.set(before)  # not reset: a fixture may end in another context

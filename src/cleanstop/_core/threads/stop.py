@@ -52,8 +52,8 @@ def check_cancelled() -> None:
                 raise asyncio.CancelledError from None
 
 
-def pause(seconds: float) -> None:
-    """``time.sleep`` that a cancellation ends: at once, or during clean-up when its grace has passed."""
+def pause(seconds: float, until: Callable[[], object] | None = None) -> None:
+    """``time.sleep`` that ``until()`` ends, as does a cancellation: at once, or in clean-up after its grace."""
     flag = current_flag.get()
     end = time.monotonic() + seconds
     while True:
@@ -63,7 +63,7 @@ def pause(seconds: float) -> None:
             since = flag.raised_at or (flag.outer and flag.outer.raised_at)
             if since and moment >= since + flag.grace:
                 raise asyncio.CancelledError
-        if moment >= end:
+        if moment >= end or (until is not None and until()):
             return
         time.sleep(min(end - moment, _POLL_SECONDS))
 
