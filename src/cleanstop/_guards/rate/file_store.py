@@ -21,7 +21,7 @@ _LONGEST_HEADER = 1024
 if sys.platform == "win32":
     import msvcrt
 
-    _BUSY = PermissionError
+    _BUSY: type[OSError] = OSError  # EACCES, but Wine sets no errno
     _FLAGS = os.O_RDWR | os.O_CREAT | os.O_BINARY
 
     def _set_lock(fd: int, held: bool) -> None:
@@ -63,6 +63,7 @@ class FileStore:
                 file.truncate()
                 return answer
             finally:
+                file.flush()  # also drops what was read ahead: on Windows, unlocking moves the file's position
                 _set_lock(fd, False)
 
     def _read(self, file: BinaryIO) -> dict[str, Any]:
