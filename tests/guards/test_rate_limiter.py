@@ -10,7 +10,8 @@ import anyio
 import pytest
 from support.loops import on_every_loop, on_virtual_clock
 
-from cleanstop import RateLimiter, run_in_thread
+from cleanstop import RateLimiter, retrying, run_in_thread
+from cleanstop.testing import instant_retries
 
 HOUR = 3600
 TWO_AN_HOUR = (
@@ -80,6 +81,17 @@ async def test_nothing_is_available_during_a_pause():
     limiter.pause(10)
     assert (limiter.try_acquire(), limiter.statistics().available) == (False, 0)
     assert await times_served(limiter, [7]) == [10.4]
+
+
+def test_skipped_waits_refill_the_bucket_and_lengthen_no_pause():
+    limiter = RateLimiter(1, per=HOUR)
+    assert limiter.try_acquire()
+    with instant_retries() as waits:
+        assert retrying(wait=HOUR, until=bool)(limiter.try_acquire)()
+        limiter.refund(1)
+        limiter.pause(0.001)
+    limiter.acquire_sync()  # the clock has gone back an hour
+    assert waits == [HOUR]
 
 
 def test_threads_and_loops_draw_on_one_bucket():

@@ -6,7 +6,7 @@ Invariant: tokens are taken only at the moment that a call is let through, so a 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ROUNDING = 1e-6  # a wait that is shorter, in seconds, may not move a clock at all
 
@@ -19,22 +19,25 @@ class Bucket:
     counted_at: float = -math.inf
     paused_until: float = -math.inf
 
-    def tokens_at(self, now: float, wanted: float = 0.0) -> float:
+    def refill(self, now: float, wanted: float = 0.0) -> None:
         """While waiters want ``wanted`` units, it fills past ``burst``: a late timer must not lower the rate."""
-        most = self.burst + wanted
+        most, tokens, passed = self.burst + wanted, self.tokens, now - self.counted_at
         if self.counted_at < self.paused_until:
-            most = min(most, max(self.burst, self.tokens))
-        tokens = self.tokens
-        if now > self.counted_at:
-            tokens += (now - self.counted_at) * self.each_second
-        return tokens if tokens < most else most
+            most = min(most, max(self.burst, tokens))
+        if passed >= 0:
+            tokens += passed * self.each_second
+        else:  # the clock was set back
+            self.paused_until += passed
+        self.tokens, self.counted_at = tokens if tokens < most else most, now
 
     def available(self, now: float) -> float:
-        return 0.0 if now < self.paused_until else max(0.0, self.tokens_at(now))
+        later = replace(self)
+        later.refill(now)
+        return 0.0 if now < later.paused_until else max(0.0, later.tokens)
 
     def take(self, n: float, now: float, wanted: float = 0.0, ahead: float = 0.0) -> float:
         """Take ``n`` units, leaving ``ahead`` for earlier waiters, and return 0; or return the seconds to wait."""
-        self.tokens, self.counted_at = self.tokens_at(now, wanted), now
+        self.refill(now, wanted)
         if self.paused_until - now > ROUNDING:
             return self.paused_until - now
         wait = (n + ahead - self.tokens) / self.each_second
@@ -44,7 +47,7 @@ class Bucket:
         return 0.0
 
     def adjust(self, refund: float, pause: float, now: float, wanted: float = 0.0) -> None:
-        self.tokens = min(self.burst + wanted, self.tokens_at(now, wanted) + refund)
-        self.counted_at = now
+        self.refill(now, wanted)
+        self.tokens = min(self.burst + wanted, self.tokens + refund)
         if pause > 0:
             self.paused_until = max(self.paused_until, now + pause)

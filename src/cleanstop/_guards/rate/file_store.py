@@ -82,7 +82,7 @@ class FileStore:
     def _step(self, limit: dict[str, Any] | None, request: Request, now: float) -> tuple[dict[str, Any], Answer]:
         limit = limit or {"tokens": self._burst, "at": now, "paused_until": 0, "queue": []}
         set_back = max(0.0, limit["at"] - now)  # by how much the clock was
-        bucket = Bucket(self._each_second, self._burst, limit["tokens"], limit["at"], limit["paused_until"] - set_back)
+        bucket = Bucket(self._each_second, self._burst, limit["tokens"], limit["at"], limit["paused_until"])
         queue = {waiter: (n, until - set_back) for waiter, n, until in limit["queue"] if until - set_back > now}
         wanted = ahead = 0.0
         for waiter, (n, _) in queue.items():
