@@ -124,7 +124,20 @@ async def test_retry_after_sets_the_least_wait(get, server, status, value, wait)
     server.script("f.bin", Fault(status=status, headers={"Retry-After": value, "Date": date}))
     with instant_retries() as waits:
         assert await get(retry=QUICK.replace(wait=2)) == DATA
-    assert waits == [wait]
+    assert len(waits) == 1
+    assert wait <= waits[0] <= wait * 1.1
+
+
+@pytest.mark.parametrize(
+    ("status", "headers"),
+    [(429, {"RateLimit": '"resolvers";r=0;t=40'}), (409, {"x-should-retry": "true", "retry-after-ms": "40000"})],
+)
+async def test_other_ways_to_ask_for_a_wait_are_obeyed(get, server, status, headers):
+    server.put("f.bin", DATA)
+    server.script("f.bin", Fault(status=status, headers=headers))
+    with instant_retries() as waits:
+        assert await get() == DATA
+    assert 40 <= sum(waits) <= 44
 
 
 @pytest.mark.parametrize("value", ["301", "9999999999", "9" * 5000], ids=len)

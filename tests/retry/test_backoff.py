@@ -40,4 +40,4 @@ async def test_retry_after_is_the_least_wait_and_a_huge_one_ends_the_call(value,
     start = anyio.current_time()
     with pytest.raises(httpx.HTTPStatusError):
         await retrying(attempts=2, wait=2).call(response.raise_for_status)
-    assert anyio.current_time() - start == pytest.approx(waited)
+    assert waited - 1e-6 <= anyio.current_time() - start <= waited * 1.1

@@ -7,13 +7,15 @@ import math
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from .._core import units
+from .clients.replies import PUSHBACK, THROTTLING_STATUSES, attribute, headers_of, lowered, status_of
+from .clients.table import look_up
 
 RETRY_AFTER_LIMIT = 300.0
 _USUAL_DATE = r"(?a)(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun), (\d\d) (\w{3}) ([12]\d{3}) (\d\d):(\d\d):(\d\d) GMT"
@@ -26,7 +28,20 @@ _random = random.SystemRandom()
 
 @dataclass(frozen=True, slots=True)
 class Backoff:
-    """Wait ``min(cap, initial * factor**n) * uniform(1 - jitter, 1)`` before retry ``n``, counted from 0."""
+    """Waits that grow exponentially, with jitter, for the ``wait`` of ``retrying``.
+
+    The wait before retry ``n``, counted from 0, is ``min(cap, initial * factor**n) * uniform(1 - jitter, 1)``.
+
+    Args:
+        initial: The first wait, in seconds or as a ``timedelta``.
+        factor: What each wait is multiplied by to give the next; at least 1.
+        cap: The longest wait.
+        jitter: The largest share of a wait that is taken off at random, from 0 to 1.
+
+    Raises:
+        TypeError: An argument is not a number or a duration.
+        ValueError: An argument is out of range.
+    """
 
     initial: units.Duration = 0.1
     factor: float = 2.0
@@ -49,29 +64,67 @@ class Backoff:
         return min(cap, full) * _random.uniform(1 - self.jitter, 1)
 
 
+def with_jitter(asked: float) -> float:
+    """A server's wait and up to a tenth more, so that the clients that it told do not all come back at once."""
+    return asked + _random.uniform(0, min(asked / 10, 5))
+
+
 def retry_after(error: BaseException) -> float:
-    """The least wait that ``error`` asks for, by its ``retry_after`` or its reply's header; else 0."""
+    """The least wait that ``error`` asks for, by its ``retry_after`` or its reply's headers; else 0."""
+    error, _ = look_up(error)
     if isinstance(error, BaseExceptionGroup):
         return max(map(retry_after, error.exceptions))
-    own = getattr(error, "retry_after", None)
+    own = attribute(error, "retry_after")
     if isinstance(own, int | float):
         return own if own > 0 else 0.0
-    response: Any = getattr(error, "response", None)
-    if isinstance(response, Mapping):  # botocore
-        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
-    else:
-        headers = getattr(error, "headers", None) or getattr(response, "headers", None)
-    return parse_retry_after(headers) if hasattr(headers, "items") else 0.0
+    return parse_retry_after(headers_of(error), status_of(error))
 
 
-def parse_retry_after(headers: Any) -> float:
-    """Seconds from a ``Retry-After`` header, in either form of RFC 9110 section 10.2.3; 0 for rubbish."""
-    fields = {str(name).lower(): str(value).strip() for name, value in headers.items()}
-    value = fields.get("retry-after", "")
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-        return float(value)
-    if (moment := parse_http_date(value)) is None:
-        return 0.0
+def parse_retry_after(headers: Any, status: int | None = None) -> float:
+    """The seconds that a reply asks us to wait, from the most exact header that it has; 0 for none, or rubbish."""
+    fields = lowered(headers)
+    for name in ("retry-after-ms", "x-ms-retry-after-ms", PUSHBACK):
+        if (milliseconds := _number(fields.get(name))) is not None:
+            return milliseconds / 1000
+    value = fields.get("retry-after")  # either form of RFC 9110 section 10.2.3
+    if (seconds := _number(value)) is not None:
+        return seconds
+    if (moment := parse_http_date(value)) is not None:
+        return _until(moment, fields)
+    # These come with every reply, so they are a wait only for a limit that is used up.
+    refused = status is None or status in THROTTLING_STATUSES
+    waits = [_reset(reset, fields) for left, reset in _limits(fields) if _number(left) == 0 or (refused and not left)]
+    return max(waits, default=0.0)
+
+
+def _limits(fields: dict[str, str]) -> Iterator[tuple[str | None, str]]:
+    """What remains of each rate limit, and when it resets."""
+    for prefix in ("ratelimit", "x-ratelimit", "x-rate-limit"):
+        if reset := fields.get(f"{prefix}-reset"):
+            yield fields.get(f"{prefix}-remaining"), reset
+    # `"burst";r=0;t=5, "day";r=90;t=600`, or in earlier drafts `limit=10, remaining=0, reset=5`
+    text = re.sub(r'"[^"]*"', "", fields.get("ratelimit", ""))
+    for policy in [text] if "reset=" in text else text.split(","):
+        values = dict(re.findall(r"\b(r|t|remaining|reset)=([^;,\s]+)", policy))
+        if reset := values.get("t") or values.get("reset"):
+            yield values.get("r") or values.get("remaining"), reset
+
+
+def _reset(text: str, fields: dict[str, str]) -> float:
+    """Servers give seconds from now, seconds or milliseconds since 1970, or a date."""
+    if (number := _number(text)) is not None:
+        return number if number < 1e9 else _until(number if number < 1e12 else number / 1000, fields)
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return _until(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), fields)
+    return _until(parse_http_date(text) or 0, fields)
+
+
+def _number(text: str | None) -> float | None:
+    return float(text) if text and re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else None
+
+
+def _until(moment: float, fields: dict[str, str]) -> float:
     # Measure from the server's own clock where we can: ours may be hours off.
     return max(0.0, moment - (parse_http_date(fields.get("date")) or time.time()))
 

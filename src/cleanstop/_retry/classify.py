@@ -1,4 +1,4 @@
-"""Which errors are worth another attempt. Other libraries' errors are known by name, never imported."""
+"""Which errors are worth another attempt. What is particular to one client is in ``clients/``."""
 
 from __future__ import annotations
 
@@ -10,106 +10,129 @@ import stat
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeAlias, get_origin
+from types import UnionType
+from typing import Any, TypeAlias, Union, get_origin
 
 from .._core.cancel import causes
-from .._core.errors import CleanstopError, raw_description
+from .._core.errors import raw_description
 from .callables import is_async
+from .clients.replies import RETRYABLE_STATUSES as RETRYABLE_STATUSES
+from .clients.replies import (
+    THROTTLING_STATUSES,
+    error_code,
+    grpc_code,
+    headers_of,
+    out_of_credit,
+    says,
+    server_verdict,
+    status_of,
+)
+from .clients.table import TLS_MISMATCH, look_up
 
 Predicate: TypeAlias = Callable[[Exception], bool]
-On: TypeAlias = type[BaseException] | Iterable[type[BaseException]] | Callable[[Any], object]
+On: TypeAlias = type[BaseException] | Callable[[Any], object] | Iterable[type[BaseException] | Callable[[Any], object]]
 Match: TypeAlias = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
-RETRYABLE_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
 WINDOWS = sys.platform == "win32"
 
 _NETWORK_ERRNOS = {errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH}
-# By top-level package and class name. The nearest class in an error's ancestry decides.
-_KNOWN = {
-    f"{package}.{name}": verdict
-    for packages, verdict, names in [
-        ("cleanstop", True, "CircuitOpen BulkheadFull"),
-        ("httpx httpx2", True, "TransportError"),
-        ("httpcore httpcore2", True, "NetworkError TimeoutException RemoteProtocolError ProxyError"),
-        ("httpx httpx2", False, "UnsupportedProtocol LocalProtocolError"),
-        ("aiohttp", True, "ClientConnectionError ClientPayloadError"),
-        ("aiohttp", False, "ServerFingerprintMismatch"),
-        ("requests", True, "ConnectionError Timeout ChunkedEncodingError"),
-        ("urllib3", True, "ProtocolError TimeoutError MaxRetryError"),
-        ("http", True, "IncompleteRead"),
-        ("ssl", True, "SSLEOFError SSLZeroReturnError"),
-        ("anyio", True, "BrokenResourceError ConnectionFailed"),
-        ("botocore", True, "ConnectionError HTTPClientError IncompleteReadError"),
-        ("google", True, "TransportError"),
-        ("azure", True, "ServiceRequestError ServiceResponseError"),
-    ]
-    for package in packages.split()
-    for name in names.split()
-}
-_THROTTLING = re.compile(
-    "Throttl|SlowDown|TooManyRequests|RequestLimitExceeded|ProvisionedThroughputExceeded|BandwidthLimitExceeded"
-    "|RequestTimeout|ServiceUnavailable|InternalError|ServerBusy|OperationTimedOut"
+_NETWORK_WINERRORS = {64, 121, 1225, 1231, 1232, 1236}  # connection gone, timed out, refused, unreachable, aborted
+_THROTTLING_CODES = (
+    "Throttl|THROTTLING|SlowDown|SLOW_DOWN|TooManyRequests|(Request|Bandwidth)LimitExceeded|ServerBusy"
+    "|ProvisionedThroughputExceeded|SERVICE_UNAVAILABLE|ServiceUnavailable|HTTP status (429|503)"
+    "|overloaded_error|rate_limit_(error|exceeded)"
 )
-# Arrow's S3 filesystem and boto3's transfer manager give the cause only as text.
-_AS_TEXT = re.compile(
-    r"AWS Error (INTERNAL_FAILURE|NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE"
-    rf"|UNKNOWN \(HTTP status 503\))|An error occurred \(\w*({_THROTTLING.pattern})"
+_FAILURE_CODES = (
+    "RequestTimeout|InternalError|OperationTimedOut|INTERNAL_FAILURE|NETWORK_CONNECTION"
+    "|PriorRequestNotComplete|TransactionConflict|TransactionInProgress"
 )
+_STREAM_CODES = r"\b(api|server|timeout)_error"  # a model's reply may fail after its status of 200
 
 
 def transient(error: BaseException) -> bool:
-    """Might ``error`` pass by itself?
+    """Tell whether an error may pass by itself. This is the default ``on`` of ``retrying``.
 
-    True for connection errors, time-outs, HTTP 408, 425, 429, 500, 502, 503 and 504, file locks, a guard's
-    refusal and cloud throttling. False for a bad certificate, and for a transfer that has given up.
+    True for connection errors, cut reads and time-outs; HTTP 408, 425, 429, 500, 502 to 504, 520 to 524 and 529;
+    a database's deadlock, serialization failure, lock time-out or restart; throttling; Windows file locks; and
+    a guard's refusal. False for a wrong password, a constraint, a bad certificate, a transfer that has given up,
+    and any error that it does not know. A server's ``x-should-retry`` header is obeyed.
+
+    The usual HTTP, database, cloud and model clients are known without being imported; docs/transient.md lists them.
+    An operation that failed with a transient error may still have taken effect.
+
+    Args:
+        error: Any exception. A group is transient if all of its members are.
+
+    Example:
+        >>> policy = retrying(on=(transient, KeyError))
     """
+    error, known = look_up(error)
     if isinstance(error, BaseExceptionGroup):
         return all(map(transient, error.exceptions))
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception) or any(map(_tls_mismatch, causes(error))) or out_of_credit(error):
         return False
-    if any(type(link).__name__ == "SSLCertVerificationError" for link in causes(error)):
-        return False
-    for cls in type(error).__mro__:
-        if (known := _KNOWN.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")) is not None:
-            return known
-    if isinstance(error, CleanstopError):
-        return False
-    if isinstance(error, ConnectionError | TimeoutError) or file_locked(error) or _busy_code(error):
+    for verdict in (server_verdict(headers_of(error)), known):
+        if verdict is not None:
+            return verdict
+    code, status = error_code(error), status_of(error)
+    if code and re.search(f"{_THROTTLING_CODES}|{_FAILURE_CODES}", code):
         return True
-    if (status := _http_status(error)) is not None:
+    if status in (None, 200) and re.search(_STREAM_CODES, code):
+        return True
+    if isinstance(error, ConnectionError | TimeoutError) or file_locked(error):
+        return True
+    if status is not None:
         return status in RETRYABLE_STATUSES
-    if isinstance(error, socket.gaierror):
-        return error.errno == socket.EAI_AGAIN
-    if isinstance(error, OSError):
-        if error.errno is None:  # a wrapper: urllib's URLError, or anyio's "All connection attempts failed"
-            inner = getattr(error, "reason", None) or error.__cause__
-            return isinstance(inner, BaseException) and error not in causes(inner.__cause__) and transient(inner)
-        return error.errno in _NETWORK_ERRNOS
-    return False
+    return isinstance(error, OSError) and _network_failure(error)
 
 
 def throttled(error: BaseException) -> bool:
-    """Does ``error`` say that the server wants fewer calls?"""
+    """Tell whether an error means that the server wants fewer calls.
+
+    True for HTTP 429, 503 and 529, gRPC's ``RESOURCE_EXHAUSTED``, and the throttling errors of the cloud and model
+    SDKs. False for ``insufficient_quota``, which no slower pace mends, and for the refusals of your own guards.
+
+    Args:
+        error: Any exception. A group is throttled if all of its members are.
+
+    Example:
+        >>> policy = retrying(on=throttled, attempts=20)
+    """
+    error, _ = look_up(error)
     if isinstance(error, BaseExceptionGroup):
         return all(map(throttled, error.exceptions))
-    return isinstance(error, Exception) and (_http_status(error) in (429, 503, 529) or _busy_code(error))
+    if not isinstance(error, Exception) or out_of_credit(error):
+        return False
+    return (
+        status_of(error) in THROTTLING_STATUSES
+        or grpc_code(error) == "RESOURCE_EXHAUSTED"
+        or re.search(_THROTTLING_CODES, error_code(error)) is not None
+    )
 
 
-def _busy_code(error: Exception) -> bool:
-    response = getattr(error, "response", None)
-    details = response.get("Error") if isinstance(response, dict) else None
-    code = details.get("Code") if isinstance(details, dict) else getattr(error, "error_code", None)
-    return bool(_THROTTLING.search(code) if isinstance(code, str) else _AS_TEXT.search(raw_description(error)))
+def _tls_mismatch(error: BaseException) -> bool:
+    name = type(error).__name__
+    return name == "SSLCertVerificationError" or (name in ("SSLError", "ConnectionError") and says(error, TLS_MISMATCH))
 
 
-def _http_status(error: Exception) -> int | None:
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
-    else:
-        names = ("status_code", "status", "code")
-        found = (getattr(holder, name, None) for holder in (response, error) for name in names)  # type: ignore[assignment]
-    return next((int(value) for value in found if isinstance(value, int) and 100 <= value < 600), None)
+def _network_failure(error: OSError) -> bool:
+    if isinstance(error, socket.gaierror):
+        return error.errno == socket.EAI_AGAIN
+    if error.errno is not None:
+        return error.errno in _NETWORK_ERRNOS or getattr(error, "winerror", None) in _NETWORK_WINERRORS
+    # A host with several addresses: asyncio merges their errors as text, anyio and trio as a group in the cause.
+    # One that may pass is enough, since another address may never work here, as IPv6 often does not.
+    if says(error, "^OSError: Multiple exceptions: "):
+        numbers = re.findall(r"\[(Errno|WinError) (\d+)\]", str(error))
+        return any(
+            transient(OSError(int(number), "")) or (kind == "WinError" and int(number) in _NETWORK_WINERRORS)
+            for kind, number in numbers
+        )
+    inner = error.__cause__
+    if inner is None or error in causes(inner.__cause__):
+        return False
+    members = inner.exceptions if isinstance(inner, BaseExceptionGroup) else [inner]
+    return any(member is not error and transient(member) for member in members)
 
 
 def file_locked(error: BaseException) -> bool:
@@ -178,14 +201,25 @@ def _anything(error: Exception) -> bool:
 
 
 def _by_kind(on: On) -> Callable[[Exception], object]:
-    if callable(on) and not isinstance(on, type) and get_origin(on) is None:  # a typing.Union is callable
-        if is_async(on):
+    classes: list[type[BaseException]] = []
+    predicates: list[Callable[[Exception], object]] = []
+    pending: list[Any] = [on]
+    while pending:
+        entry = pending.pop(0)
+        if isinstance(entry, tuple | list | set | frozenset):
+            pending += entry
+        elif get_origin(entry) in (Union, UnionType):
+            pending += entry.__args__
+        elif isinstance(entry, type) and issubclass(entry, BaseException):
+            classes.append(entry)
+        elif not callable(entry) or isinstance(entry, type) or get_origin(entry) is not None:
+            raise TypeError(f"on must be an exception class, a predicate, or a tuple or list of them, not {on!r}")
+        elif is_async(entry):
             raise TypeError("on must be a plain function, not an async one")
-        return on
-    classes = tuple(on) if isinstance(on, tuple | list | set | frozenset) else getattr(on, "__args__", (on,))
-    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
-        raise TypeError(f"on must be an exception class, a tuple or list of them, or a predicate, not {on!r}")
-    return lambda error: isinstance(error, classes)
+        else:
+            predicates.append(entry)
+    kinds = tuple(classes)
+    return lambda error: isinstance(error, kinds) or any(predicate(error) for predicate in predicates)
 
 
 def _patterns(match: Match) -> list[re.Pattern[str]]:

@@ -14,7 +14,7 @@ from http import HTTPStatus
 
 from ..._core.errors import SourceError
 from ..._retry.backoff import parse_http_date, parse_retry_after
-from ..._retry.classify import RETRYABLE_STATUSES
+from ..._retry.clients.replies import retryable_reply
 from ..base import RestartDownload, TransientError, Version
 
 Headers = Mapping[str, str]  # with lower-case names and stripped values
@@ -44,8 +44,8 @@ _parse_date = functools.lru_cache(maxsize=64)(parse_http_date)  # a dataset's fi
 def refusal(label: str, status: int, headers: Headers) -> Exception:
     """The error for a status that is not what we asked for."""
     phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
-    if status in RETRYABLE_STATUSES:
-        return TransientError(f"{label}: HTTP {status}{phrase}", status, parse_retry_after(headers))
+    if retryable_reply(status, headers):
+        return TransientError(f"{label}: HTTP {status}{phrase}", status, parse_retry_after(headers, status))
     return SourceError(f"{label}: HTTP {status}{phrase}. {_ADVICE.get(status, '')}".strip(), status)
 
 

@@ -1,0 +1,1 @@
+"""What other libraries' errors mean. They are known by name, and never imported."""
