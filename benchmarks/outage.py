@@ -37,7 +37,6 @@ def simulate(outage: str, guard: str, seed: int = SEED) -> Outcome:
     def wait(attempt: int, error: BaseException | None) -> float:
         return backoff(attempt) * chance.uniform(0.5, 1)  # the default jitter, which cannot be seeded
 
-    # Inside the breaker, which would take `attempt_timeout` for a cancellation and not count it.
     @timeout(1)
     async def request() -> None:
         outcome.sent[int(now())] += 1

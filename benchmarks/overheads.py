@@ -71,6 +71,33 @@ def timed_call(bed: Bed) -> dict[str, float]:
     return best_of({name: lambda each=each: asyncio.run(measure(each)) for name, each in contenders.items()}, 7)
 
 
+def guarded_call(bed: Bed) -> dict[str, float]:
+    """Seconds that a guard with no contention adds to a call, beside what ``@retrying`` adds."""
+    calls = bed.scaled(20_000)
+
+    async def one() -> int:
+        return 1
+
+    async def measure(fn: Any) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            await fn()
+        return (time.perf_counter() - start) / calls
+
+    contenders = {
+        "bare": one,
+        "retrying": DECORATORS["cleanstop"](one),
+        "Bulkhead": cleanstop.Bulkhead(8)(one),
+        "AdaptiveLimit": cleanstop.AdaptiveLimit()(one),
+        "CircuitBreaker": cleanstop.CircuitBreaker()(one),
+        "RateLimiter": cleanstop.RateLimiter(1e9)(one),
+        "fallback": cleanstop.fallback(repr)(one),
+    }
+    times = best_of({name: lambda each=each: asyncio.run(measure(each)) for name, each in contenders.items()}, 7)
+    bare = times.pop("bare")
+    return {name: seconds - bare for name, seconds in times.items()}
+
+
 def waiting(bed: Bed) -> dict[str, float]:
     """Bytes for each task that has failed once and waits to retry, the task itself included."""
     tasks = bed.scaled(10_000)

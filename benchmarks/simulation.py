@@ -37,6 +37,11 @@ def now() -> float:
     return asyncio.get_running_loop().time()
 
 
+def run(main: Coroutine[Any, Any, None]) -> None:
+    with asyncio.Runner(loop_factory=_Loop) as runner:
+        runner.run(main)
+
+
 def drive(call: Callable[[], Coroutine[Any, Any, None]], *, rate: float, seconds: float, seed: int) -> None:
     """Start ``rate`` calls a second at random, however slowly earlier ones go, and wait for them all."""
 
@@ -47,8 +52,7 @@ def drive(call: Callable[[], Coroutine[Any, Any, None]], *, rate: float, seconds
                 await asyncio.sleep(gap)
                 group.create_task(call())
 
-    with asyncio.Runner(loop_factory=_Loop) as runner:
-        runner.run(arrivals())
+    run(arrivals())
 
 
 class Service:

@@ -64,6 +64,10 @@ def calls(bed: Bed, out: Results) -> None:
     out.ratio("The same", call["cleanstop"], 1 / 15, "tenacity", call["tenacity"], "µs")
     out.ratio("The same with a time-out", timed["cleanstop"], 1.5, "`asyncio.timeout`", timed["asyncio.timeout"], "µs")
     out.ratio("A task waiting to retry", waiting["cleanstop"], 0.5, "tenacity", waiting["tenacity"], "kB")
+    added = overheads.guarded_call(bed)
+    retrying = added.pop("retrying")
+    for name, seconds in added.items():
+        out.ratio(f"What an uncontended `{name}` adds", seconds, 3, "`@retrying`", retrying, "µs")
 
 
 def writes(bed: Bed, out: Results) -> None:

@@ -1,6 +1,7 @@
 import inspect
 import math
-from contextlib import AsyncExitStack, suppress
+import traceback
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import anyio
@@ -8,6 +9,7 @@ import pytest
 from support import on_every_loop, on_virtual_clock
 
 from cleanstop import (
+    AdaptiveLimit,
     Bulkhead,
     BulkheadFull,
     CircuitBreaker,
@@ -16,6 +18,7 @@ from cleanstop import (
     RetryBudget,
     fallback,
     hedge,
+    keyed,
     retrying,
     timeout,
 )
@@ -28,10 +31,11 @@ each_guard = pytest.mark.parametrize(
         CircuitBreaker,
         lambda: RateLimiter(5),
         lambda: Bulkhead(1),
+        AdaptiveLimit,
         lambda: hedge(1),
         lambda: fallback(print),
     ],
-    ids=["timeout", "breaker", "limiter", "bulkhead", "hedge", "fallback"],
+    ids=["timeout", "breaker", "limiter", "bulkhead", "adaptive", "hedge", "fallback"],
 )
 masking = pytest.mark.parametrize("mask", [False, True], ids=["plain", "masked"])
 
@@ -306,11 +310,11 @@ async def test_a_budget_keeps_a_dead_service_from_being_flooded():
 
 @masking
 @on_virtual_clock
-async def test_a_breaker_counts_a_timeout_inside_it_but_not_one_outside(mask):
+async def test_a_breaker_counts_a_timeout_inside_it_and_one_outside(mask):
     outer, inner = CircuitBreaker(), CircuitBreaker()
     with pytest.raises(ConnectionError if mask else TimeoutError):
         await outer(timeout(1)(inner(nap)))(5, mask)
-    assert (outer.statistics().failures, inner.statistics().calls) == (1, 0)
+    assert (outer.statistics().failures, inner.statistics().failures) == (1, 1)
 
 
 @on_virtual_clock
@@ -390,6 +394,79 @@ def test_a_guard_keeps_the_signature_and_refuses_generators(make):
     assert inspect.signature(make()(nap)) == inspect.signature(nap)
     with pytest.raises(TypeError, match="generator function"):
         make()(generator)
+    with pytest.raises(TypeError, match="context manager"):
+        make()(asynccontextmanager(generator))
+
+
+@each_guard
+@on_virtual_clock
+async def test_an_errors_traceback_has_at_most_two_of_our_frames(make):
+    @make()
+    async def fail():
+        raise KeyError
+
+    with pytest.raises(KeyError) as caught:
+        await fail()
+    frames = [frame for frame, _ in traceback.walk_tb(caught.tb)]
+    assert 1 <= sum(frame.f_globals["__name__"].startswith("cleanstop") for frame in frames) <= 2
+
+
+@on_virtual_clock
+async def test_a_hedge_starts_only_the_copies_that_its_budget_allows():
+    budget, started = RetryBudget(0.1, min_retries=0, window=10**6), []
+
+    @hedge(1, copies=3, budget=budget)
+    async def work():
+        started.append(1)
+        await anyio.sleep(5)
+        return "done"
+
+    assert [await work() for _ in range(30)] == ["done"] * 30
+    assert (len(started), budget.statistics().calls, budget.statistics().retries) == (33, 30, 3)
+
+
+@on_virtual_clock
+async def test_a_hedge_that_was_refused_a_copy_raises_the_first_ones_error():
+    @hedge(1, budget=RetryBudget(0, min_retries=0))
+    async def work():
+        await anyio.sleep(5)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        await work()
+
+
+@on_virtual_clock
+async def test_a_cancelled_hedge_pays_only_for_copies_that_started():
+    budget, copies = RetryBudget(10, window=10**6), []
+
+    async def call():
+        started = []
+
+        @hedge(1, copies=3, budget=budget)
+        async def work():
+            copies.extend(started[:1])
+            started.append(1)
+            await anyio.sleep(2.5)
+
+        await work()
+
+    def check():
+        assert budget.statistics().retries == len(copies)
+
+    assert await cancel_everywhere(call, check)
+
+
+@on_virtual_clock
+async def test_a_fallback_gets_the_calls_arguments():
+    async def spare(error, key, *, fresh):
+        return type(error), key, fresh
+
+    @fallback(spare, with_args=True)
+    async def get(key, *, fresh):
+        raise ConnectionError
+
+    assert await get(1, fresh=True) == (ConnectionError, 1, True)
 
 
 @pytest.mark.parametrize(
@@ -410,6 +487,24 @@ def test_a_guard_keeps_the_signature_and_refuses_generators(make):
         (lambda: retrying(budget=0.2), "budget"),
         (lambda: hedge("1s"), "after"),
         (lambda: hedge(1, copies=0), "copies"),
+        (lambda: hedge(1, budget=0.2), "budget"),
+        (lambda: hedge(1, name=1), "name"),
+        (lambda: timeout(1, name=1), "name"),
+        (lambda: Bulkhead(1, name=1), "name"),
+        (lambda: CircuitBreaker(on_change="log"), "on_change"),
+        (lambda: CircuitBreaker(on_change=nap), "on_change"),
+        (lambda: CircuitBreaker(on_change=lambda: None), "on_change"),
+        (lambda: CircuitBreaker().open(-1), "seconds"),
+        (lambda: AdaptiveLimit(300), "initial"),
+        (lambda: AdaptiveLimit(min=0), "min"),
+        (lambda: AdaptiveLimit(min=4, max=3), "max"),
+        (lambda: AdaptiveLimit(on=429), "on"),
+        (lambda: keyed(Bulkhead(1)), "factory"),
+        (lambda: keyed(CircuitBreaker), "factory"),
+        (lambda: keyed(Bulkhead, max_keys=0), "max_keys"),
+        (lambda: fallback(lambda: None), "handler"),
+        (lambda: fallback(print, with_args="yes"), "with_args"),
+        (lambda: fallback(nap)(print), "handler"),
         (lambda: fallback("spare"), "handler"),
         (lambda: retrying().iterate([1]), "factory"),
     ],

@@ -3,7 +3,18 @@
 from collections.abc import AsyncIterator
 from typing import assert_type
 
-from cleanstop import Bulkhead, CircuitBreaker, RateLimiter, RetryBudget, fallback, hedge, retrying, timeout
+from cleanstop import (
+    AdaptiveLimit,
+    Bulkhead,
+    CircuitBreaker,
+    RateLimiter,
+    RetryBudget,
+    fallback,
+    hedge,
+    keyed,
+    retrying,
+    timeout,
+)
 
 
 @fallback(lambda error: "")
@@ -46,6 +57,22 @@ def plain(key: int) -> str:
 def not_async() -> None: ...
 
 
+@fallback(lambda error: None)
+@CircuitBreaker()
+@AdaptiveLimit()
+def guarded(key: int) -> str:
+    return ""
+
+
+async def spare(error: Exception, key: int) -> bytes:
+    return b""
+
+
+@fallback(spare, with_args=True)
+async def spared(key: int) -> str:
+    return ""
+
+
 async def rows(start: int) -> AsyncIterator[bytes]:
     yield b""
 
@@ -55,6 +82,10 @@ async def right() -> None:
     assert_type(await Client().get(1), bytes)
     assert_type(await Client.connect(1), Client)
     assert_type(plain(1), str)
+    assert_type(guarded(1), str | None)
+    assert_type(await spared(1), str | bytes)
+    with keyed(lambda key: Bulkhead(1))["host"] as pool:
+        assert_type(pool, Bulkhead)
     assert_type(await retrying().call(fetch, 1), str)
     async with retrying() as retry, Bulkhead(1) as bulkhead:
         assert_type(await retry(fetch, 1), str)
@@ -70,5 +101,6 @@ async def wrong() -> None:
     await Client.connect("1")  # type: ignore[arg-type]
     plain("1")  # type: ignore[arg-type]
     await retrying().call(fetch, "1")  # type: ignore[arg-type]
+    guarded("1")  # type: ignore[arg-type]
     hedge("1s")  # type: ignore[arg-type]
     retrying(budget=0.2)  # type: ignore[call-overload]

@@ -7,6 +7,7 @@ items, and its block may end out of turn, or in another task.
 from __future__ import annotations
 
 import opcode
+import sys
 import threading
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import FrameType
@@ -92,6 +93,6 @@ def _task_key() -> object:
     if (task := native_task()) is not None:
         return id(task)
     try:
-        return anyio.get_current_task().id
+        return anyio.get_current_task().id if "trio" in sys.modules else threading.get_ident()
     except RuntimeError:
         return threading.get_ident()

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from .._core import units
 from .._core.cancel import clock
-from .._core.errors import CircuitOpen, Refusal
-from .._core.signals import logger, notify
+from .._core.errors import CircuitOpen, describe
+from .._core.signals import logger
+from .._core.time_limit import timed_out
+from .._retry.callables import is_async
 from .._retry.classify import On, classifier, transient
 from .circuit import Circuit, State
-from .guard import Guard, Leave
+from .guard import NOT_RUN, Guard, Leave, is_refusal, was_queued
+from .reporting import report
+from .shared import lock
 from .watch import Watch
+from .wrapping import accepts
 
 
 @dataclass(frozen=True, slots=True)
 class CircuitBreakerStatistics:
+    """The ``state``, the ``calls`` and ``failures`` in the window, and all the calls ever ``rejected``."""
+
     state: State
     calls: int
     failures: int
@@ -24,11 +35,24 @@ class CircuitBreakerStatistics:
 
 
 class CircuitBreaker(Guard):
-    """Refuse calls with ``CircuitOpen`` once ``failure_rate`` of those in the last ``window`` seconds have failed.
+    """A guard that refuses calls for a while once too many have failed.
 
-    It needs ``min_calls`` of them to judge. After ``reset_after`` it lets ``probes`` calls through, and closes if
-    they all succeed. An error that ``on`` does not match counts as a success: the other side did answer. A
-    cancellation and another guard's refusal count as nothing.
+    It is a decorator for async and plain functions, and an ``async with`` or ``with`` block. Threads and loops may
+    share one. A call that one of cleanstop's time-outs ends from outside is a failure. Any other cancellation, and
+    another guard's refusal, count as nothing and cost no probe.
+
+    Args:
+        on: The errors that are failures, as for ``retrying``. Any other is a success: the other side did answer.
+        failure_rate: The share of the calls in ``window`` that must fail for the circuit to open.
+        min_calls: How many calls in ``window`` it needs to judge.
+        window: For how long a call counts.
+        reset_after: How long the circuit stays open before it lets probes through.
+        probes: How many calls it then lets through. It closes if they all succeed, and opens again if one fails.
+        name: What errors, logs and metrics call it.
+        on_change: A plain function, called with the old state and the new one. What it raises is logged.
+
+    Raises:
+        CircuitOpen: From a call that is refused. Its ``__cause__`` is the last failure.
     """
 
     def __init__(
@@ -40,8 +64,10 @@ class CircuitBreaker(Guard):
         window: units.Duration = 30,
         reset_after: units.Duration = 30,
         probes: int = 1,
+        name: str | None = None,
+        on_change: Callable[[State, State], object] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(name)
         self._is_failure = classifier(on)
         self._circuit = Circuit(
             units.positive(units.number(failure_rate, "failure_rate", 0, 1), "failure_rate"),
@@ -49,44 +75,114 @@ class CircuitBreaker(Guard):
             units.positive(units.seconds(window, "window"), "window"),
             units.seconds(reset_after, "reset_after"),
             units.count(probes, "probes"),
-            _announce,
         )
+        if on_change is not None and (not callable(on_change) or is_async(on_change) or not accepts(on_change, 2)):
+            raise TypeError(f"on_change must be a plain function of the old state and the new one, not {on_change!r}")
+        self._on_change = on_change
         self._rejected = 0
+        self._last_failure: BaseException | None = None
+        self._probing_in: int | None = None  # the process that the probes run in
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last_failure": None, "_probing_in": None}
 
     @property
     def state(self) -> State:
         """``"closed"``, ``"open"`` or ``"half_open"``."""
-        return self._circuit.state_at(clock())
+        return self.statistics().state
 
     def statistics(self) -> CircuitBreakerStatistics:
-        """The calls and failures in the window, and all the calls ever rejected."""
-        window, moment = self._circuit.window, clock()
-        counts = window.count("call", moment), window.count("failure", moment)
-        return CircuitBreakerStatistics(self.state, *counts, self._rejected)
+        """The state, the calls and failures in the window, and all the calls ever rejected."""
+        with lock:
+            circuit, moment = self._circuit, clock()
+            counts = circuit.window.count("call", moment), circuit.window.count("failure", moment)
+            statistics = CircuitBreakerStatistics(circuit.state_at(moment), *counts, self._rejected)
+        self._announce()
+        return statistics
+
+    def open(self, seconds: units.Duration | None = None) -> None:
+        """Open the circuit now. Calls that are running go on, and no longer count.
+
+        Args:
+            seconds: How long until it lets probes through; by default ``reset_after``. With ``math.inf``, it stays
+                open until ``reset``.
+        """
+        open_for = self._circuit.reset_after if seconds is None else units.seconds(seconds, "seconds")
+        with lock:
+            self._circuit.become("open", clock())
+            self._circuit.open_for, self._circuit.by_hand = open_for, True
+        self._announce()
+
+    def reset(self) -> None:
+        """Close the circuit now, and forget the calls so far."""
+        with lock:
+            self._circuit.become("closed", clock())
+            self._last_failure = None
+        self._announce()
 
     def _try_enter(self, task: bool) -> Leave:
-        circuit, watch = self._circuit, Watch()
-        if (spell := circuit.admit(moment := clock())) is None:
-            self._rejected += 1
-            wait = circuit.come_back_in(moment)
-            raise CircuitOpen(f"the circuit is open, because too many calls failed. Try again in {wait:.3g} s.", wait)
+        circuit = self._circuit
+        with lock:
+            if circuit.state == "closed":
+                return partial(self._leave, circuit.spell, Watch())
+        return self._probe()
 
-        def leave(error: BaseException | None) -> None:
-            failed = None
-            try:
-                if error is None:
-                    failed = False
-                elif isinstance(error, Exception) and not (watch.cancelled(error) or _is_refusal(error)):
-                    failed = bool(self._is_failure(error))
-            finally:  # `on` may raise
+    def _probe(self) -> Leave:
+        circuit = self._circuit
+        with lock:
+            if self._probing_in != os.getpid():  # the parent's probes will never report here
+                self._probing_in, circuit.probing = os.getpid(), circuit.passed
+            moment = clock()
+            spell, wait = circuit.admit(moment), circuit.come_back_in(moment)
+            self._rejected += spell is None
+            why = "open() was called" if circuit.by_hand else "too many calls failed"
+            cause = self._last_failure
+        try:
+            self._announce()
+        except BaseException:
+            if spell is not None:
+                self._leave(spell, Watch(), NOT_RUN)
+            raise
+        if spell is not None:
+            return partial(self._leave, spell, Watch())
+        message = f"{self._called('circuit')} is open, because {why}. Try again in {wait:.3g} s."
+        report("refusal", "%s", message, guard=self.name, error=CircuitOpen(message))
+        raise CircuitOpen(message, wait, name=self.name) from cause
+
+    def _leave(self, spell: int, watch: Watch, error: BaseException | None) -> None:
+        circuit, failed = self._circuit, None
+        try:
+            if error is None:
+                failed = False
+            elif error is NOT_RUN or isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
+                pass
+            elif watch.cancelled(error):
+                if timed_out() and not was_queued(error):
+                    failed, error = True, TimeoutError("the call did not finish before its time-out")
+            elif isinstance(error, Exception) and not is_refusal(error):
+                failed = bool(self._is_failure(error))
+        finally:  # `on` may raise
+            with lock:
+                counts = spell == circuit.spell
                 circuit.report(spell, failed, clock())
+                if failed and counts:
+                    self._last_failure = error
+                elif circuit.state == "closed" and not circuit.has_failed:
+                    self._last_failure = None
+            if circuit.changes:
+                self._announce()
 
-        return leave
-
-
-_is_refusal = classifier(Refusal)
-
-
-def _announce(old: State, new: State) -> None:
-    logger.log(logging.WARNING if new == "open" else logging.INFO, "a circuit breaker went from %s to %s", old, new)
-    notify("breaker", old=old, new=new)
+    def _announce(self) -> None:
+        while True:
+            try:
+                old, new = self._circuit.changes.popleft()
+            except IndexError:
+                return
+            called = "a circuit breaker" if self.name is None else self._called("circuit breaker")
+            level = logging.WARNING if new == "open" else logging.INFO
+            report("breaker", "%s went from %s to %s", called, old, new, level=level, guard=self.name, old=old, new=new)
+            if self._on_change is not None:
+                try:
+                    self._on_change(old, new)
+                except Exception as error:  # it must not take the place of the result of the call that got here
+                    logger.error("on_change of %s failed (%s)", called, describe(error))

@@ -52,20 +52,23 @@ class Bulkhead(Guard):
 
     def _try_enter(self, task: bool) -> Leave | None:
         self._slots.used_by_tasks |= task
-        return self._leave if self._slots.try_acquire() else None
+        return self._admitted() if self._slots.try_acquire() else None
 
     async def _enter(self) -> Leave:
         try:
             await self._slots.acquire(self._queue)
         except QueueFull:
             raise self._refusal() from None
-        return self._leave
+        return self._admitted()
 
     def _enter_blocking(self) -> Leave:
         try:
             self._slots.acquire_blocking(self._queue)
         except QueueFull:
             raise self._refusal() from None
+        return self._admitted()
+
+    def _admitted(self) -> Leave:
         return self._leave
 
     def _leave(self, error: BaseException | None) -> None:

@@ -6,8 +6,9 @@ verdict; and a call's verdict counts only in the spell in which it was admitted.
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -25,20 +26,23 @@ class Circuit:
     seconds: float
     reset_after: float
     probes: int
-    changed: Callable[[State, State], None]
     state: State = "closed"
     spell: int = 0
     since: float = 0.0
+    open_for: float = 0.0
+    by_hand: bool = False
     probing: int = 0  # admitted in this spell and not yet given back
     passed: int = 0
+    has_failed: bool = False  # False spares a success the counting
     window: Window = field(init=False)
+    changes: deque[tuple[State, State]] = field(default_factory=deque)  # for the owner to take and announce
 
     def __post_init__(self) -> None:
         self.window = Window(self.seconds)
 
     def state_at(self, moment: float) -> State:
-        if self.state == "open" and abs(moment - self.since) + _EARLY >= self.reset_after:
-            self._become("half_open", moment)
+        if self.state == "open" and abs(moment - self.since) + _EARLY >= self.open_for:
+            self.become("half_open", moment)
         return self.state
 
     def admit(self, moment: float) -> int | None:
@@ -51,7 +55,9 @@ class Circuit:
 
     def come_back_in(self, moment: float) -> float:
         """While probes are under way nobody knows, so soon."""
-        return self.since + self.reset_after - moment if self.state == "open" else min(1.0, self.reset_after)
+        if self.state != "open":
+            return min(1.0, self.reset_after)
+        return self.reset_after if self.open_for == math.inf else self.open_for - abs(moment - self.since)
 
     def report(self, spell: int, failed: bool | None, moment: float) -> None:
         """``failed`` is None for a call that proved nothing."""
@@ -61,19 +67,24 @@ class Circuit:
             self.probing -= failed is None
             self.passed += failed is False
             if failed or self.passed == self.probes:
-                self._become("open" if failed else "closed", moment)
+                self.become("open" if failed else "closed", moment)
         elif failed is not None:
             self.window.add("call", moment)
             if failed:
                 self.window.add("failure", moment)
-            calls = self.window.count("call", moment)
-            if calls >= self.min_calls and self.window.count("failure", moment) / calls >= self.failure_rate:
-                self._become("open", moment)
+                self.has_failed = True
+            if self.has_failed:
+                calls, failures = self.window.count("call", moment), self.window.count("failure", moment)
+                self.has_failed = failures > 0
+                if calls >= self.min_calls and failures / calls >= self.failure_rate:
+                    self.become("open", moment)
 
-    def _become(self, state: State, moment: float) -> None:
+    def become(self, state: State, moment: float) -> None:
         old, self.state, self.since = self.state, state, moment
+        self.open_for, self.by_hand = self.reset_after, False
         self.spell += 1
         self.probing = self.passed = 0
         if state == "closed":
             self.window = Window(self.seconds)
-        self.changed(old, state)
+        if state != old:
+            self.changes.append((old, state))

@@ -15,7 +15,7 @@ from .._retry.classify import On, classifier, transient
 from .guard import checked_name
 from .reporting import report
 from .watch import Watch
-from .wrapping import wrap
+from .wrapping import accepts, wrap
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,8 +61,11 @@ def fallback(
     require_function(handler, "handler")
     if not isinstance(with_args, bool):
         raise TypeError(f"with_args must be True or False, not {with_args!r}")
-    if not with_args:
-        _require_one_parameter(handler)
+    if not with_args and not accepts(handler, 1):
+        raise TypeError(
+            f"handler must take the error as its one argument, and {name_of(handler)} does not. To give it the "
+            "call's arguments too, pass with_args=True."
+        )
     matches, name = classifier(on), checked_name(name)
 
     def replaces(error: Exception, watch: Watch, called: str) -> bool:
@@ -118,16 +121,3 @@ def fallback(
 
 def _needs_plain_handler(fn: object) -> TypeError:
     return TypeError(f"handler must be a plain function, since {name_of(fn)} is one and cannot await it")
-
-
-def _require_one_parameter(handler: Callable[..., Any]) -> None:
-    """Otherwise the mistake would show only in the first outage."""
-    try:
-        inspect.signature(handler, follow_wrapped=False).bind("error")
-    except TypeError:
-        raise TypeError(
-            f"handler must take the error as its one argument, and {name_of(handler)} does not. To give it the "
-            "call's arguments too, pass with_args=True."
-        ) from None
-    except ValueError:  # a built-in with no signature
-        pass

@@ -9,7 +9,9 @@ from types import CoroutineType, TracebackType
 from typing import Any, Self, TypeAlias
 
 from .._core.cancel import may_be_cancelled, stop_if_cancelled
+from .._core.errors import Refusal
 from .._core.frames import OpenBlocks
+from .._retry.classify import classifier
 from .shared import lock
 from .wrapping import F, wrap
 
@@ -28,6 +30,14 @@ def checked_name(name: object) -> str | None:
 def was_queued(error: BaseException) -> bool:
     """Did ``error`` end a wait for a guard, so that the call never began?"""
     return "_cleanstop_queued" in vars(error)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Did another guard turn the call away? That says nothing about the service."""
+    return bool(_matches_refusal(error))
+
+
+_matches_refusal = classifier(Refusal)
 
 
 class Guard:

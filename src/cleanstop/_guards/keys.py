@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 from typing import Generic, TypeVar
 
 from .._core import units
-from .._retry.callables import is_async, name_of, require_function
+from .._retry.callables import is_async, require_function
 from .guard import Guard
 from .shared import ProcessLock, lock
+from .wrapping import accepts
 
 K = TypeVar("K", bound=Hashable)
 G = TypeVar("G")
@@ -77,16 +77,9 @@ def keyed(factory: Callable[[K], G], *, max_keys: int = 1024) -> Keyed[K, G]:
         ...     pass
     """
     require_function(factory, "factory")
-    if isinstance(factory, Guard) or is_async(factory):
+    if isinstance(factory, Guard) or is_async(factory) or not accepts(factory, 1):
         raise TypeError(
-            f"factory must be a plain function that makes a guard, such as `lambda key: Bulkhead(4)`, not {factory!r}"
+            "factory must be a plain function that makes the guard for a key, such as "
+            f"`lambda key: CircuitBreaker(name=key)`, not {factory!r}"
         )
-    try:
-        inspect.signature(factory).bind("key")
-    except TypeError:
-        raise TypeError(
-            f"factory must take the key, as in `lambda key: CircuitBreaker(name=key)`, but {name_of(factory)} does not"
-        ) from None
-    except ValueError:  # a built-in with no signature
-        pass
     return Keyed(factory, units.count(max_keys, "max_keys"))

@@ -40,3 +40,14 @@ def wrap(fn: Any, guard: str, wrap_async: Wrap, wrap_plain: Wrap | None = None) 
         return lambda *args, **kwargs: (in_loop if in_event_loop() else elsewhere)(*args, **kwargs)
 
     return decorate(fn, choose)
+
+
+def accepts(fn: Callable[..., Any], count: int) -> bool:
+    """Can ``fn`` be called with so many arguments? A hook that cannot would otherwise fail only in an outage."""
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in with no signature
+        pass
+    return True

@@ -12,7 +12,7 @@ with requiring("otel"):
 
 __all__ = ["instrument", "uninstrument"]
 
-_FEW = {"cleanstop.operation", "cleanstop.old", "cleanstop.new", "cleanstop.status", "cleanstop.outcome", "error.type"}
+_FEW = {"error.type", *(f"cleanstop.{name}" for name in ("operation", "guard", "old", "new", "status", "outcome"))}
 
 
 class _Observer:
@@ -27,6 +27,11 @@ class _Observer:
             "retry": counter("retries", "{retry}", "Failed attempts that were retried"),
             "give_up": counter("give_ups", "{call}", "Calls that were retried no further"),
             "breaker": counter("breaker.changes", "{change}", "Changes of a circuit breaker's state"),
+            "refusal": counter("refusals", "{call}", "Calls that a guard did not let through"),
+            "timeout": counter("timeouts", "{call}", "Calls and attempts that a time-out ended"),
+            "fallback": counter("fallbacks", "{call}", "Errors that a fallback replaced"),
+            "hedge": counter("hedges", "{call}", "Further copies of a call that a hedge started"),
+            "limit": counter("limit.changes", "{change}", "Changes of an adaptive limit"),
             "file": counter("files", "{file}", "Files that were done, skipped or failed"),
             "cleanup": counter("cleanups", "{file}", "Temp files and folders removed, swept or left"),
         }

@@ -1,0 +1,124 @@
+"""``AdaptiveLimit``: a bulkhead that finds its own limit.
+
+Each throttled call takes one slot away, so a server that serves only so many at once is matched within one round of
+calls. A slot is added after a run of successes. That run is long just after a throttled call, which keeps the price
+of probing at one call in 20 or less, and shrinks with each slot that the server accepts.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from .._core import units
+from .._retry.classify import On, classifier, throttled
+from .bulkhead import Bulkhead, BulkheadStatistics
+from .guard import Leave, is_refusal
+from .reporting import report
+from .shared import lock
+from .watch import Watch
+
+_RUN_AFTER_THROTTLING = 20
+_RUN_SHRINKS_TO = 0.75  # any faster, and slots would be added before the server's answer to the last one is in
+
+
+@dataclass(frozen=True, slots=True)
+class AdaptiveLimitStatistics(BulkheadStatistics):
+    """A bulkhead's statistics, the ``limit`` now, and all the calls that were ever ``throttled``."""
+
+    limit: int
+    throttled: int
+
+
+class AdaptiveLimit(Bulkhead):
+    """A bulkhead that finds its own limit: it grows while calls succeed, and shrinks when they are throttled.
+
+    It is a decorator for async and plain functions, and an ``async with`` or ``with`` block. Threads and loops may
+    share one. A throttled call's error comes through, so put ``retrying`` around it. Other errors and cancellations
+    leave the limit as it is, and cost no slot.
+
+    Args:
+        initial: The limit to start with.
+        min: The lowest limit.
+        max: The highest limit.
+        on: The errors that mean "too many at once", as for ``retrying``.
+        queue: How many calls may wait. With None, any number.
+        name: What errors, logs and metrics call it.
+
+    Raises:
+        BulkheadFull: From a call, if ``queue`` calls are waiting already.
+    """
+
+    def __init__(
+        self,
+        initial: int = 4,
+        *,
+        min: int = 1,
+        max: int = 256,
+        on: On = throttled,
+        queue: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        self._min = units.count(min, "min")
+        self._max = units.count(max, "max", self._min)
+        if not self._min <= units.count(initial, "initial") <= self._max:
+            raise ValueError(f"initial must be from min={min} to max={max}, not {initial!r}")
+        super().__init__(initial, queue=queue, name=name)
+        self._is_throttled = classifier(on)
+        self._successes = 0
+        self._run = 1.0  # the successes that the next slot takes
+        self._throttled = 0
+
+    @property
+    def limit(self) -> int:
+        """How many calls may run at once now."""
+        return self._slots.limit
+
+    def statistics(self) -> AdaptiveLimitStatistics:
+        """The calls running and waiting, the limit, and all the calls that were ever rejected or throttled."""
+        with lock:
+            slots = self._slots
+            return AdaptiveLimitStatistics(slots.taken, slots.waiting, self._rejected, slots.limit, self._throttled)
+
+    async def _acquire(self) -> None:
+        """Take a slot, for code of ours that judges its own errors. Does not yield if one is free."""
+        await self._slots.acquire()
+
+    def _release(self, was_throttled: bool | None) -> None:
+        """Give a slot back. ``was_throttled`` is False after a success, and None if the call showed nothing."""
+        try:
+            if was_throttled is not None:
+                self._record(was_throttled)
+        finally:
+            self._slots.release()
+
+    def _record(self, was_throttled: bool) -> None:
+        """Learn from one reply to a call that still holds its slot."""
+        slots = self._slots
+        with lock:
+            old = new = slots.limit
+            if was_throttled:
+                self._throttled += 1
+                self._run = max(old, _RUN_AFTER_THROTTLING)
+                new = max(old - 1, self._min)
+            elif old < self._max and 2 * slots.taken >= old:  # a limit that is hardly used has not been tested
+                self._successes += 1
+                if self._successes >= self._run:
+                    self._successes, self._run, new = 0, self._run * _RUN_SHRINKS_TO, old + 1
+            if new == old:
+                return
+            slots.resize(new)
+        report("limit", "%s is now %d", self._called("adaptive limit"), new, guard=self.name, limit=new)
+
+    def _admitted(self) -> Leave:
+        return partial(self._judge, Watch())
+
+    def _judge(self, watch: Watch, error: BaseException | None) -> None:
+        verdict = None
+        try:
+            if error is None:
+                verdict = False
+            elif isinstance(error, Exception) and not watch.cancelled(error) and not is_refusal(error):
+                verdict = True if self._is_throttled(error) else None
+        finally:  # `on` may raise
+            self._release(verdict)
