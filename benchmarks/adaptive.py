@@ -19,7 +19,7 @@ CALLERS, WORK, REFUSAL = 300, 0.2, 0.02  # the seconds that a served call takes 
 PHASES = {"At first": (range(30), 1.0), "Halved": (range(30, 60), 0.5), "Back": (range(60, 90), 1.0)}
 SECONDS = 90
 SERVERS = [("calls at once", 8), ("calls at once", 40), ("calls at once", 200), ("calls a second", 200)]
-LIMITS = {"AdaptiveLimit()": AdaptiveLimit, "Bulkhead(4)": lambda: Bulkhead(4), "Bulkhead(64)": lambda: Bulkhead(64)}
+LIMITS = {"AdaptiveLimit()": AdaptiveLimit, "Bulkhead(8)": lambda: Bulkhead(8)}
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Server:
     capacity: int
     chance: random.Random
     running: int = 0
-    tokens: float = 0.0
+    tokens: float = 0.0  # its burst is spent at the start
     counted_at: float = 0.0
     served: Counter[int] = field(default_factory=Counter)  # by the second
     refused: Counter[int] = field(default_factory=Counter)

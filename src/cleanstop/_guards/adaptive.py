@@ -16,10 +16,11 @@ from .bulkhead import Bulkhead, BulkheadStatistics
 from .guard import Leave, is_refusal
 from .reporting import report
 from .shared import lock
-from .watch import Watch
+from .watch import Watch, start_watch
 
 _RUN_AFTER_THROTTLING = 20
 _RUN_SHRINKS_TO = 0.75  # any faster, and slots would be added before the server's answer to the last one is in
+_SHORTEST_RUN = 4.0  # once throttled, it grows by at most a quarter each round
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,7 @@ class AdaptiveLimit(Bulkhead):
         super().__init__(initial, queue=queue, name=name)
         self._is_throttled = classifier(on)
         self._successes = 0
-        self._run = 1.0  # the successes that the next slot takes
+        self._run = self._shortest_run = 1.0  # the successes that the next slot takes
         self._throttled = 0
 
     @property
@@ -99,19 +100,19 @@ class AdaptiveLimit(Bulkhead):
             old = new = slots.limit
             if was_throttled:
                 self._throttled += 1
-                self._run = max(old, _RUN_AFTER_THROTTLING)
+                self._run, self._shortest_run = max(old, _RUN_AFTER_THROTTLING), _SHORTEST_RUN
                 new = max(old - 1, self._min)
             elif old < self._max and 2 * slots.taken >= old:  # a limit that is hardly used has not been tested
                 self._successes += 1
                 if self._successes >= self._run:
-                    self._successes, self._run, new = 0, self._run * _RUN_SHRINKS_TO, old + 1
+                    self._successes, self._run, new = 0, max(self._run * _RUN_SHRINKS_TO, self._shortest_run), old + 1
             if new == old:
                 return
             slots.resize(new)
         report("limit", "%s is now %d", self._called("adaptive limit"), new, guard=self.name, limit=new)
 
-    def _admitted(self) -> Leave:
-        return partial(self._judge, Watch())
+    def _admitted(self, no_requests: bool = False) -> Leave:
+        return partial(self._judge, start_watch(no_requests))
 
     def _judge(self, watch: Watch, error: BaseException | None) -> None:
         verdict = None

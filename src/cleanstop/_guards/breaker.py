@@ -20,7 +20,7 @@ from .circuit import Circuit, State
 from .guard import NOT_RUN, Guard, Leave, is_refusal, was_queued
 from .reporting import report
 from .shared import lock
-from .watch import Watch
+from .watch import Watch, start_watch
 from .wrapping import accepts
 
 
@@ -120,14 +120,14 @@ class CircuitBreaker(Guard):
             self._last_failure = None
         self._announce()
 
-    def _try_enter(self, task: bool) -> Leave:
-        circuit = self._circuit
-        with lock:
-            if circuit.state == "closed":
-                return partial(self._leave, circuit.spell, Watch())
-        return self._probe()
+    def _try_enter(self, task: bool) -> Leave | None:
+        spell = self._circuit.spell  # first, with no lock: a change in between then only leaves this call uncounted
+        return partial(self._leave, spell, start_watch(task)) if self._circuit.state == "closed" else None
 
-    def _probe(self) -> Leave:
+    async def _enter(self) -> Leave:
+        return self._enter_blocking()
+
+    def _enter_blocking(self) -> Leave:
         circuit = self._circuit
         with lock:
             if self._probing_in != os.getpid():  # the parent's probes will never report here
@@ -141,10 +141,10 @@ class CircuitBreaker(Guard):
             self._announce()
         except BaseException:
             if spell is not None:
-                self._leave(spell, Watch(), NOT_RUN)
+                self._leave(spell, start_watch(), NOT_RUN)
             raise
         if spell is not None:
-            return partial(self._leave, spell, Watch())
+            return partial(self._leave, spell, start_watch())
         message = f"{self._called('circuit')} is open, because {why}. Try again in {wait:.3g} s."
         report("refusal", "%s", message, guard=self.name, error=CircuitOpen(message))
         raise CircuitOpen(message, wait, name=self.name) from cause
@@ -163,11 +163,10 @@ class CircuitBreaker(Guard):
                 failed = bool(self._is_failure(error))
         finally:  # `on` may raise
             with lock:
-                counts = spell == circuit.spell
-                circuit.report(spell, failed, clock())
-                if failed and counts:
+                if failed and spell == circuit.spell:
                     self._last_failure = error
-                elif circuit.state == "closed" and not circuit.has_failed:
+                circuit.report(spell, failed, clock())
+                if not circuit.has_failed and circuit.state == "closed":
                     self._last_failure = None
             if circuit.changes:
                 self._announce()

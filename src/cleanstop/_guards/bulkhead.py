@@ -52,7 +52,7 @@ class Bulkhead(Guard):
 
     def _try_enter(self, task: bool) -> Leave | None:
         self._slots.used_by_tasks |= task
-        return self._admitted() if self._slots.try_acquire() else None
+        return self._admitted(task) if self._slots.try_acquire() else None
 
     async def _enter(self) -> Leave:
         try:
@@ -68,7 +68,7 @@ class Bulkhead(Guard):
             raise self._refusal() from None
         return self._admitted()
 
-    def _admitted(self) -> Leave:
+    def _admitted(self, no_requests: bool = False) -> Leave:
         return self._leave
 
     def _leave(self, error: BaseException | None) -> None:

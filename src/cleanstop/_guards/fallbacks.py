@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from types import CoroutineType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from .._core.cancel import stop_if_cancelled
+from .._core.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.errors import describe
 from .._retry.callables import is_async, name_of, require_function
 from .._retry.classify import On, classifier, transient
 from .guard import checked_name
 from .reporting import report
-from .watch import Watch
+from .watch import Watch, start_watch
 from .wrapping import accepts, wrap
 
 P = ParamSpec("P")
@@ -79,9 +80,10 @@ def fallback(
         called = name or name_of(fn)
 
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            if first is None:
+            uncancelled = not may_be_cancelled(asyncio._get_running_loop())
+            if not uncancelled and first is None:
                 await stop_if_cancelled()
-            watch = Watch()
+            watch = start_watch(uncancelled)
             try:
                 return await (fn(*args, **kwargs) if first is None else first)
             except Exception as error:
@@ -98,7 +100,7 @@ def fallback(
             raise _needs_plain_handler(fn)
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            watch = Watch()
+            watch = start_watch()
             try:
                 result = fn(*args, **kwargs)
             except Exception as error:

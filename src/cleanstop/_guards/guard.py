@@ -27,8 +27,13 @@ def checked_name(name: object) -> str | None:
     return name
 
 
+def _mark_queued(error: BaseException) -> None:
+    if not isinstance(error, Exception):
+        vars(error)["_cleanstop_queued"] = True
+
+
 def was_queued(error: BaseException) -> bool:
-    """Did ``error`` end a wait for a guard, so that the call never began?"""
+    """Did this cancellation end a wait for a guard, so that the call never began?"""
     return "_cleanstop_queued" in vars(error)
 
 
@@ -54,7 +59,10 @@ class Guard:
         self._blocks: OpenBlocks[Leave] = OpenBlocks()
 
     def _try_enter(self, task: bool) -> Leave | None:
-        """Enter without waiting, or return None for one of the next two to be called. ``task``: it would be async."""
+        """A short cut: enter without waiting, or return None for one of the next two to be called.
+
+        ``task`` is True for async code, whose task then has no cancellation requests.
+        """
         return None
 
     async def _enter(self) -> Leave:
@@ -84,9 +92,9 @@ class Guard:
 
     def _wrap_async(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            if may_be_cancelled(asyncio._get_running_loop()):
-                await stop_if_cancelled()
-            leave = self._try_enter(True) or await self._wait()
+            leave = None if may_be_cancelled(asyncio._get_running_loop()) else self._try_enter(True)
+            if leave is None:
+                leave = await self._wait()
             try:
                 result = await fn(*args, **kwargs)
             except BaseException as error:
@@ -122,23 +130,24 @@ class Guard:
 
     async def _wait(self) -> Leave:
         try:
+            await stop_if_cancelled()
             return await self._enter()
         except BaseException as error:
-            vars(error)["_cleanstop_queued"] = True
+            _mark_queued(error)
             raise
 
     def _wait_blocking(self) -> Leave:
         try:
             return self._enter_blocking()
         except BaseException as error:
-            vars(error)["_cleanstop_queued"] = True
+            _mark_queued(error)
             raise
 
     async def __aenter__(self) -> Self:
         """Guard an ``async with`` block as one call."""
-        if may_be_cancelled(asyncio._get_running_loop()):
-            await stop_if_cancelled()
-        leave = self._try_enter(True) or await self._wait()
+        leave = None if may_be_cancelled(asyncio._get_running_loop()) else self._try_enter(True)
+        if leave is None:
+            leave = await self._wait()
         with lock:
             self._blocks.enter(sys._getframe(1), leave)
         return self

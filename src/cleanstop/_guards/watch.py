@@ -14,9 +14,9 @@ class Watch:
 
     __slots__ = ("_handling", "_requests")
 
-    def __init__(self) -> None:
-        self._requests = cancel_requests()
-        self._handling = sys.exception()
+    def __init__(self, requests: int, handling: BaseException | None) -> None:
+        self._requests = requests
+        self._handling = handling
 
     def cancelled(self, error: BaseException) -> bool:
         if not isinstance(error, Exception):
@@ -28,3 +28,12 @@ class Watch:
         except BaseException:  # each library has its own class
             return True
         return was_interrupted(error, self._handling)
+
+
+_USUAL = Watch(0, None)
+
+
+def start_watch(no_requests: bool = False) -> Watch:
+    """A watch for work that starts now. ``no_requests``: the task is known to have no cancellation requests."""
+    requests, handling = 0 if no_requests else cancel_requests(), sys.exception()
+    return Watch(requests, handling) if requests or handling is not None else _USUAL
