@@ -2,7 +2,7 @@
 
 Each throttled call takes one slot away, so a server that serves only so many at once is matched within one round of
 calls. A slot is added after a run of successes. That run is long just after a throttled call, which keeps the price
-of probing at one call in 20 or less, and shrinks with each slot that the server accepts.
+of probing at about one call in 30, and shrinks with each slot that the server accepts.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from .reporting import report
 from .shared import lock
 from .watch import Watch, start_watch
 
-_RUN_AFTER_THROTTLING = 20
+_RUN_AFTER_THROTTLING = 30
 _RUN_SHRINKS_TO = 0.75  # any faster, and slots would be added before the server's answer to the last one is in
-_SHORTEST_RUN = 4.0  # once throttled, it grows by at most a quarter each round
+_SHORTEST_RUN = 5.0  # once throttled, it grows by at most a fifth each round
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +68,7 @@ class AdaptiveLimit(Bulkhead):
         self._is_throttled = classifier(on)
         self._successes = 0
         self._run = self._shortest_run = 1.0  # the successes that the next slot takes
+        self._has_grown = False
         self._throttled = 0
 
     @property
@@ -100,12 +101,14 @@ class AdaptiveLimit(Bulkhead):
             old = new = slots.limit
             if was_throttled:
                 self._throttled += 1
-                self._run, self._shortest_run = max(old, _RUN_AFTER_THROTTLING), _SHORTEST_RUN
+                if self._has_grown:  # until then, it was not probing that went too far
+                    self._run, self._shortest_run = max(old, _RUN_AFTER_THROTTLING), _SHORTEST_RUN
                 new = max(old - 1, self._min)
             elif old < self._max and 2 * slots.taken >= old:  # a limit that is hardly used has not been tested
                 self._successes += 1
                 if self._successes >= self._run:
-                    self._successes, self._run, new = 0, max(self._run * _RUN_SHRINKS_TO, self._shortest_run), old + 1
+                    self._successes, self._has_grown, new = 0, True, old + 1
+                    self._run = max(min(self._run * _RUN_SHRINKS_TO, 2 * new), self._shortest_run)
             if new == old:
                 return
             slots.resize(new)
@@ -115,11 +118,11 @@ class AdaptiveLimit(Bulkhead):
         return partial(self._judge, start_watch(no_requests))
 
     def _judge(self, watch: Watch, error: BaseException | None) -> None:
+        if error is None:
+            return self._release(False)
         verdict = None
         try:
-            if error is None:
-                verdict = False
-            elif isinstance(error, Exception) and not watch.cancelled(error) and not is_refusal(error):
+            if isinstance(error, Exception) and not watch.cancelled(error) and not is_refusal(error):
                 verdict = True if self._is_throttled(error) else None
         finally:  # `on` may raise
             self._release(verdict)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from types import CoroutineType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from .._core.cancel import may_be_cancelled, stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.errors import describe
 from .._retry.callables import is_async, name_of, require_function
 from .._retry.classify import On, classifier, transient
 from .guard import checked_name
 from .reporting import report
-from .watch import Watch, start_watch
+from .watch import Watch, start_watch, surely_not_cancelled
 from .wrapping import accepts, wrap
 
 P = ParamSpec("P")
@@ -80,7 +79,7 @@ def fallback(
         called = name or name_of(fn)
 
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            uncancelled = not may_be_cancelled(asyncio._get_running_loop())
+            uncancelled = surely_not_cancelled()
             if not uncancelled and first is None:
                 await stop_if_cancelled()
             watch = start_watch(uncancelled)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import sys
 from collections.abc import Callable, Coroutine
 from types import CoroutineType, TracebackType
 from typing import Any, Self, TypeAlias
 
-from .._core.cancel import may_be_cancelled, stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.errors import Refusal
 from .._core.frames import OpenBlocks
 from .._retry.classify import classifier
 from .shared import lock
+from .watch import surely_not_cancelled
 from .wrapping import F, wrap
 
 Leave: TypeAlias = Callable[[BaseException | None], None]
@@ -92,7 +92,7 @@ class Guard:
 
     def _wrap_async(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            leave = None if may_be_cancelled(asyncio._get_running_loop()) else self._try_enter(True)
+            leave = self._try_enter(True) if surely_not_cancelled() else None
             if leave is None:
                 leave = await self._wait()
             try:
@@ -145,7 +145,7 @@ class Guard:
 
     async def __aenter__(self) -> Self:
         """Guard an ``async with`` block as one call."""
-        leave = None if may_be_cancelled(asyncio._get_running_loop()) else self._try_enter(True)
+        leave = self._try_enter(True) if surely_not_cancelled() else None
         if leave is None:
             leave = await self._wait()
         with lock:

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import sys
 
-from .._core.cancel import cancel_requests, was_cancelled, was_interrupted
+from .._core.cancel import cancel_requests, may_be_cancelled, was_cancelled, was_interrupted
+from .._core.task_state import scope_of
 from .._core.threads.stop import check_cancelled
 from .shared import in_event_loop
+
+
+def surely_not_cancelled() -> bool:
+    """The opposite of ``may_be_cancelled``, and quicker for a task that is in no cancel scope."""
+    loop = asyncio._get_running_loop()
+    task = None if loop is None else asyncio.current_task(loop)
+    return task is not None and not task.cancelling() and (scope_of(task) is None or not may_be_cancelled(loop))
 
 
 class Watch:
