@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from .._core import units
-from .._core.cancel import clock
+from .._core.cancel import causes, clock
 from .._core.errors import CircuitOpen, describe
 from .._core.signals import logger
-from .._core.time_limit import timed_out
+from .._core.time_limit import ended_by_time_limit
 from .._retry.callables import is_async
 from .._retry.classify import On, classifier, transient
 from .circuit import Circuit, State
@@ -157,7 +157,7 @@ class CircuitBreaker(Guard):
             elif error is NOT_RUN or isinstance(error, KeyboardInterrupt | SystemExit | GeneratorExit):
                 pass
             elif watch.cancelled(error):
-                if timed_out() and not was_queued(error):
+                if _timed_out(error):
                     failed, error = True, TimeoutError("the call did not finish before its time-out")
             elif isinstance(error, Exception) and not is_refusal(error):
                 failed = bool(self._is_failure(error))
@@ -185,3 +185,10 @@ class CircuitBreaker(Guard):
                     self._on_change(old, new)
                 except Exception as error:  # it must not take the place of the result of the call that got here
                     logger.error("on_change of %s failed (%s)", called, describe(error))
+
+
+def _timed_out(error: BaseException) -> bool:
+    """Did a time-out of ours interrupt the call itself? It may have wrapped that cancellation in another error."""
+    if isinstance(error, BaseExceptionGroup) and any(map(_timed_out, error.exceptions)):
+        return True
+    return any(ended_by_time_limit(link) and not was_queued(link) for link in causes(error))

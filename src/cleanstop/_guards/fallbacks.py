@@ -25,7 +25,7 @@ S_co = TypeVar("S_co", covariant=True)
 
 class _Decorator(Protocol[S_co]):
     @overload
-    def __call__(self, fn: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T | S_co]]: ...  # type: ignore[overload-overlap]
+    def __call__(self, fn: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T | S_co]]: ...
     @overload
     def __call__(self, fn: Callable[P, T], /) -> Callable[P, T | S_co]: ...
 

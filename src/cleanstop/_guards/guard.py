@@ -37,9 +37,9 @@ def was_queued(error: BaseException) -> bool:
     return "_cleanstop_queued" in vars(error)
 
 
-def is_refusal(error: BaseException) -> bool:
+def is_refusal(error: Exception) -> bool:
     """Did another guard turn the call away? That says nothing about the service."""
-    return bool(_matches_refusal(error))
+    return _matches_refusal(error)
 
 
 _matches_refusal = classifier(Refusal)

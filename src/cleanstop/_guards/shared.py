@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sys
 import threading
+
+from .._core.cancel import trio_clock
 
 lock = threading.RLock()
 """Protects the state of every guard. It is never held during a wait, I/O, logging or a user's function.
@@ -33,12 +34,4 @@ class ProcessLock:
 
 def in_event_loop() -> bool:
     """Is asyncio or trio running in this thread?"""
-    if asyncio._get_running_loop() is not None:
-        return True
-    if (trio := sys.modules.get("trio")) is None:
-        return False
-    try:
-        trio.lowlevel.current_task()
-    except (RuntimeError, AttributeError):  # AttributeError: another thread is still importing trio
-        return False
-    return True
+    return asyncio._get_running_loop() is not None or trio_clock() is not None
