@@ -13,19 +13,20 @@ from .guard import Guard
 from .shared import ProcessLock, lock
 from .wrapping import accepts
 
+K = TypeVar("K", bound=Hashable)
 G = TypeVar("G")
 
 
-class Keyed(Generic[G]):
+class Keyed(Generic[K, G]):
     """What ``keyed`` returns. ``guards[key]`` is that key's guard; ``in``, ``len`` and iteration make none."""
 
-    def __init__(self, factory: Callable[[Any], G], max_keys: int) -> None:
+    def __init__(self, factory: Callable[[K], G], max_keys: int) -> None:
         self._factory = factory
         self._max_keys = max_keys
-        self._guards: OrderedDict[Hashable, G] = OrderedDict()  # the least recently used comes first
+        self._guards: OrderedDict[K, G] = OrderedDict()  # the least recently used comes first
         self._making = ProcessLock()
 
-    def __getitem__(self, key: Hashable) -> G:
+    def __getitem__(self, key: K) -> G:
         """The guard of ``key``, which is made on first use."""
         with lock:
             if key in self._guards:
@@ -53,16 +54,16 @@ class Keyed(Generic[G]):
     def __len__(self) -> int:
         return len(self._guards)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[K]:
         return (key for key, _ in self.items())
 
-    def items(self) -> list[tuple[Any, G]]:
+    def items(self) -> list[tuple[K, G]]:
         """Each key that has a guard now, with its guard."""
         with lock:
             return list(self._guards.items())
 
 
-def keyed(factory: Callable[[Any], G], *, max_keys: int = 1024) -> Keyed[G]:
+def keyed(factory: Callable[[Any], G], *, max_keys: int = 1024) -> Keyed[Any, G]:
     """Keep a guard for each host, tenant or other key: ``guards[key]`` is ``factory(key)``, made once.
 
     Args:
