@@ -23,24 +23,28 @@ S = TypeVar("S")
 S_co = TypeVar("S_co", covariant=True)
 
 
-class _Decorator(Protocol[S_co]):
+class Fallback(Protocol[S_co]):
+    """What ``fallback`` returns: a decorator that adds the handler's result type to the function's."""
+
     @overload
     def __call__(self, fn: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T | S_co]]: ...
     @overload
     def __call__(self, fn: Callable[P, T], /) -> Callable[P, T | S_co]: ...
+    def __call__(self, fn: Callable[..., Any], /) -> Callable[..., Any]:
+        """Decorate an async or plain function."""
 
 
 @overload
 def fallback(
     handler: Callable[..., Awaitable[S]], *, on: On = ..., with_args: bool = ..., name: str | None = ...
-) -> _Decorator[S]: ...
+) -> Fallback[S]: ...
 @overload
 def fallback(
     handler: Callable[..., S], *, on: On = ..., with_args: bool = ..., name: str | None = ...
-) -> _Decorator[S]: ...
+) -> Fallback[S]: ...
 def fallback(
     handler: Callable[..., Any], *, on: On = transient, with_args: bool = False, name: str | None = None
-) -> _Decorator[Any]:
+) -> Fallback[Any]:
     """Decorate an async or plain function to return ``handler(error)`` in place of an error.
 
     The handler is never called after a cancellation, even one that the function turned into an error.
