@@ -7,7 +7,7 @@ need pg_ctlcluster postgresql
 need redis-server redis-server
 
 packages=(asyncpg 'psycopg[binary]' psycopg2-binary 'sqlalchemy[asyncio]' pymysql pymongo redis
-    grpcio websockets openai anthropic azure-core google-api-core fastapi uvicorn)
+    mysql-connector-python grpcio websockets openai anthropic requests boto3 azure-core google-api-core fastapi uvicorn)
 site="$CACHE/services-$(cksum <<<"${packages[*]}" | cut -d' ' -f1)"
 if [[ ! -e "$site/.complete" ]]; then
     rm -rf "$site"

@@ -121,7 +121,8 @@ def _reset(text: str, fields: dict[str, str]) -> float:
 
 
 def _number(text: str | None) -> float | None:
-    return float(text) if text and re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else None
+    found = re.fullmatch(r"([0-9]+(\.[0-9]+)?)(,.*)?", text or "")  # a proxy may repeat the header
+    return float(found[1]) if found else None
 
 
 def _until(moment: float, fields: dict[str, str]) -> float:

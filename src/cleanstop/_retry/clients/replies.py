@@ -32,8 +32,8 @@ def status_of(error: BaseException) -> int | None:
     response = attribute(error, "response")
     if isinstance(response, dict):  # botocore
         found: Any = [attribute(response, "ResponseMetadata", "HTTPStatusCode")]
-    elif type(error).__module__.startswith("obstore"):
-        found = map(int, re.findall(r"status code: (\d{3})", raw_description(error)))
+    elif type(error).__module__.startswith("obstore") or type(error).__name__ in ("MaxRetryError", "RetryError"):
+        found = map(int, re.findall(r"(?:status code:|too many) (\d{3})\b", raw_description(error)))
     else:
         found = (attribute(holder, name) for holder in (response, error) for name in ("status_code", "status", "code"))
     return next((int(value) for value in found if isinstance(value, int) and 100 <= value < 600), None)

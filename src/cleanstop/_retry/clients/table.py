@@ -6,13 +6,11 @@ that returns the answer, another error to judge in its place, or None to go by t
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import TypeAlias
 
-from ..._core.errors import raw_description
 from . import databases
-from .replies import RETRYABLE_STATUSES, attribute, grpc_code, says
+from .replies import attribute, grpc_code, says, status_of
 
 Verdict: TypeAlias = bool | BaseException | None
 Rule: TypeAlias = bool | Callable[[Exception], Verdict]
@@ -23,6 +21,7 @@ TLS_MISMATCH = (
     "|packet.length.too.long|(unknown|unsupported).protocol|rejected SSL upgrade|Hostname Verification Check failed"
     "|alert.(handshake.failure|protocol.version|unknown.ca|bad.certificate|certificate)"
 )
+_REDIRECT_LOOP = r"Exceeded \d+ redirects"
 _PROXY_REFUSAL = r"(: |HTTP )40[37]\b"
 
 
@@ -36,14 +35,14 @@ def _unless(pattern: str) -> Rule:
 
 
 def _urllib3_gave_up(error: Exception) -> Verdict:
-    if status := re.search(r"too many (\d{3}) error responses", raw_description(error)):
-        return int(status[1]) in RETRYABLE_STATUSES
+    if status_of(error) is not None:
+        return None
     return not says(error, "too many redirects|Tunnel connection failed: 40[37]")
 
 
 def _azure_transport(error: Exception) -> Verdict:
     inner = attribute(error, "inner_exception")
-    return not isinstance(inner, ValueError) and type(inner).__name__ != "TooManyRedirects"
+    return not isinstance(inner, ValueError) and not says(error, f"{TLS_MISMATCH}|{_REDIRECT_LOOP}")
 
 
 def _azure_reply(error: Exception) -> Verdict:
@@ -104,7 +103,8 @@ _ROWS: list[tuple[str, str, Rule]] = [
     ("azure", "ServiceRequestError ServiceResponseError", _azure_transport),
     ("azure", "IncompleteReadError", True),
     ("azure", "HttpResponseError", _azure_reply),
-    ("google", "TransportError TimeoutError Aborted", True),
+    ("google", "TransportError", _unless(_REDIRECT_LOOP)),
+    ("google", "TimeoutError Aborted", True),
     ("google", "RetryError", _inside("cause")),
     ("google", "RefreshError", lambda error: bool(attribute(error, "retryable"))),
     ("google", "DataLoss", False),
