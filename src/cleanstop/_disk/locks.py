@@ -40,6 +40,9 @@ class _LockWait(Schedule):
         missing = error.filename is not None and error.filename2 is None and not os.path.lexists(error.filename)
         return file_locked(error) and not (missing and self.attempt > _TRIES_FOR_A_NEW_NAME)
 
+    def outer_deadline(self) -> float:
+        return math.inf  # a time-out ends the wait by itself, and clean-up has a grace of its own
+
     def announce(self, event: RetryEvent) -> float:
         if self.attempt == 1:
             logger.info("waiting for a file lock: %s", str(event.error))

@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from inspect import isawaitable
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
-import anyio
-
-from .._core.cancel import cancel_requests, causes, now, stop_if_cancelled
+from .._core.cancel import cancel_requests, causes, now, was_interrupted
+from .._core.deadlines import PlainDeadline
 from .._core.errors import UnusedRetryWarning, add_note
-from .._core.frames import has_yielded, holding_generator
-from .._core.tasks import reraise
+from .._core.frames import has_yielded
 from .._core.time_limit import TimeLimit
 from . import loop
+from .attempts import Attempt, Attempting, Attempts, marks
 from .callables import require_repeatable
-from .schedule import GAVE_UP, RetryEvent, Schedule
+from .schedule import GAVE_UP, Schedule
 from .settings import Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_innermost: ContextVar[RetryBlock | None] = ContextVar("cleanstop.block", default=None)
-_attempting: ContextVar[tuple[_Attempting, ...]] = ContextVar("cleanstop.attempting", default=())
+_innermost: ContextVar[Block | None] = ContextVar("cleanstop.block", default=None)
 
+_INHERITED = ("attempts", "wait", "budget", "on_retry", "give_up_after", "stop", "on_giveup", "max_retry_after")
 _HOW = (
     "cleanstop: this was not retried, because Python cannot run a `with` body twice. Inside "
     "`async with retrying(...) as retry:`, write `await retry(fn, *args)`, or "
@@ -38,84 +36,136 @@ _HOW = (
 )
 
 
-class RetryBlock:
-    """What ``async with retrying(...)`` gives: call it to retry one call, iterate it to retry a few lines."""
+_HOW_IN_PLAIN_CODE = _HOW.replace("async ", "").replace("await ", "")
+
+
+class Block:
+    """What the async block and the plain one share. Async and plain functions may run under either."""
 
     def __init__(self, settings: Settings, generator: FrameType | None) -> None:
         self._generator = generator
-        self._whole = Schedule(settings, "the retrying block", now(), cancel_requests())
         self._sync_deadline = time.monotonic() + settings.timeout
         # Each use has its own counters, but the time-out is the block's, once.
         self._settings = replace(settings, timeout=math.inf)
-        self._limit = TimeLimit(self._whole.deadline, generator) if settings.timeout < math.inf else None
         self._outer = _innermost.get()
         while self._outer is not None and not self._outer._open:
             self._outer = self._outer._outer
-        self._loops: list[_Attempts] = []  # those that hold a failure
+        self._loops: list[Attempts] = []  # those that hold a failure
         self._open: bool = True
         self._used = False
         _innermost.set(self)
 
-    async def __call__(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Retry ``fn(*args, **kwargs)``."""
-        require_repeatable(fn)
-        return await self._await_attempts(loop.run(self._begin(fn), fn, args, kwargs))  # type: ignore[no-any-return]
-
-    def __aiter__(self) -> AsyncIterator[Attempt]:
-        return _Attempts(self)
+    def _use(self) -> None:
+        if not self._open:
+            raise RuntimeError("this `retry` is used after its `with retrying(...)` block has ended")
+        self._used = True
 
     def _begin(self, subject: object) -> Schedule:
-        if not self._open:
-            raise RuntimeError("this `retry` is used after its `async with retrying(...)` block has ended")
-        self._used = True
-        schedule = loop.begin(self._settings, subject)
-        schedule.deadline = self._whole.deadline
+        self._use()
+        return loop.begin(self._settings, subject)
+
+    def _begin_sync(self, subject: object) -> Schedule:
+        self._use()
+        schedule = loop.begin_sync(replace(self._settings, async_only=None), subject)
+        schedule.deadline = self._sync_deadline
         return schedule
 
+    async def _call_async(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return await self._await_attempts(loop.run(self._begin(fn), fn, args, kwargs))
+
     def _call_sync(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Retry a plain function under a bare ``@retrying``. Nothing can interrupt one of its attempts."""
-        self._used = True
-        schedule = loop.begin_sync(replace(self._settings, async_only=None), fn)
-        schedule.deadline = self._sync_deadline
-        with _Attempting(self):
+        """Retry a plain function. Nothing can interrupt one of its attempts."""
+        schedule = self._begin_sync(fn)
+        with Attempting(self):
             result = loop.run_sync(schedule, fn, args, kwargs)
         return self._await_attempts(result) if isawaitable(result) else result
 
     async def _await_attempts(self, attempts: Awaitable[T]) -> T:
-        with _Attempting(self):
+        with Attempting(self):
             return await attempts
 
-    async def _exit(self, error: BaseException | None) -> None:
+    def _close(self) -> list[Attempts]:
+        """End the block. Returns the loops that were left after a failure."""
         self._open, self._generator = False, None
         if _innermost.get() is self:
             _innermost.set(self._outer)
         left, self._loops = self._loops, []
+        return left
+
+    def _explain_if_not_retried(self, error: Exception, how: str) -> None:
+        if not _was_attempted(error) and self._settings.retryable(error):
+            add_note(error, how)
+            if not self._used:
+                warnings.warn(how, UnusedRetryWarning, stacklevel=4)
+
+
+class RetryBlock(Block):
+    """What ``async with retrying(...)`` gives: call it to retry one call, iterate it to retry a few lines."""
+
+    def __init__(self, settings: Settings, generator: FrameType | None) -> None:
+        self._whole = Schedule(settings, "the retrying block", now(), cancel_requests())
+        self._limit = TimeLimit(self._whole.deadline, generator) if settings.timeout < math.inf else None
+        super().__init__(settings, generator)
+
+    async def __call__(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Retry ``fn(*args, **kwargs)``, and return its result or raise its last error. A cancellation ends it."""
+        require_repeatable(fn)
+        try:
+            return await self._call_async(fn, args, kwargs)  # type: ignore[no-any-return]
+        except Exception as error:
+            loop.shorten_traceback(error)
+            raise
+
+    def __aiter__(self) -> AsyncIterator[Attempt]:
+        return Attempts(self, self._begin("the retrying block"))
+
+    def _begin(self, subject: object) -> Schedule:
+        schedule = super()._begin(subject)
+        schedule.deadline = self._whole.deadline
+        return schedule
+
+    async def _exit(self, error: BaseException | None) -> None:
+        left = self._close()
         if self._limit is not None and self._limit.close(error):
             await self._limit.wait_for_children()
-            raise self._whole.timed_out() from error
+            raise await loop.time_out(self._whole) from error
         if error is None and left:
             await left[0].abandon()
-        if not isinstance(error, Exception) or self._whole.cancelled(error, None):
-            return
-        if not _was_attempted(error) and self._settings.retryable(error):
-            add_note(error, _HOW)
-            if not self._used:
-                warnings.warn(_HOW, UnusedRetryWarning, stacklevel=3)
+        if isinstance(error, Exception) and not self._whole.cancelled(error, None):
+            self._explain_if_not_retried(error, _HOW)
 
 
-class _Attempting:
-    """Marks the code that runs in one of a block's attempts, for as long as that attempt lasts."""
+class SyncRetryBlock(Block):
+    """What ``with retrying(...)`` gives: call it to retry one call, iterate it to retry a few lines.
 
-    def __init__(self, block: RetryBlock, generator: FrameType | None = None) -> None:
-        self.block: RetryBlock | None = block
-        self.generator = generator
+    Its waits block the thread. ``timeout`` interrupts nothing: no wait starts that would pass it.
+    """
 
-    def __enter__(self) -> None:
-        _attempting.set((*_attempting.get(), self))
+    def __init__(self, settings: Settings, generator: FrameType | None) -> None:
+        if settings.async_only is not None:
+            raise TypeError(f"`with retrying(...)` cannot be used with {settings.async_only}: write `async with`")
+        super().__init__(settings, generator)
+        self._deadline = PlainDeadline(self._sync_deadline, generator)
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.block = self.generator = None  # a task that the attempt started still has this mark
-        _attempting.set(tuple(each for each in _attempting.get() if each.block is not None))
+    def __call__(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Retry ``fn(*args, **kwargs)``, and return its result or raise its last error."""
+        require_repeatable(fn)
+        try:
+            return self._call_sync(fn, args, kwargs)  # type: ignore[no-any-return]
+        except Exception as error:
+            loop.shorten_traceback(error)
+            raise
+
+    def __iter__(self) -> Iterator[Attempt]:
+        return Attempts(self, self._begin_sync("the retrying block"))
+
+    def _exit(self, error: BaseException | None) -> None:
+        left = self._close()
+        self._deadline.close()
+        if error is None and left:
+            left[0].abandon_sync()
+        if isinstance(error, Exception) and not was_interrupted(error, None):
+            self._explain_if_not_retried(error, _HOW_IN_PLAIN_CODE)
 
 
 def _was_attempted(error: BaseException) -> bool:
@@ -125,7 +175,7 @@ def _was_attempted(error: BaseException) -> bool:
     return any(str(note).startswith(GAVE_UP) for note in notes)
 
 
-def open_block() -> RetryBlock | None:
+def open_block() -> Block | None:
     """The innermost block that the caller runs in."""
     block = _innermost.get()
     while block is not None and (not block._open or has_yielded(block._generator)):
@@ -133,8 +183,8 @@ def open_block() -> RetryBlock | None:
     return block
 
 
-def is_attempting(block: RetryBlock) -> bool:
-    return any(each.block is block and not has_yielded(each.generator) for each in _attempting.get())
+def is_attempting(block: Block) -> bool:
+    return any(each.block is block and not has_yielded(each.generator) for each in marks())
 
 
 def inherit(default: Settings) -> Settings:
@@ -142,85 +192,4 @@ def inherit(default: Settings) -> Settings:
     if (block := open_block()) is None:
         return default
     block._used = True
-    own = block._settings
-    return replace(default, attempts=own.attempts, wait=own.wait, budget=own.budget, on_retry=own.on_retry)
-
-
-class Attempt:
-    """One turn of ``async for attempt in retry``. Enter it with ``with``; ``number`` counts from 1."""
-
-    def __init__(self, attempts: _Attempts, number: int) -> None:
-        self.number = number
-        self._attempts = attempts
-        self._entered = False
-        self._limit: TimeLimit | None = None
-
-    def __enter__(self) -> Attempt:
-        if self._entered:
-            raise RuntimeError("`with attempt:` may be used once in each turn of `async for attempt in retry`")
-        self._entered = True
-        self._handling = sys.exception()
-        generator = holding_generator(sys._getframe(1))
-        self._marked = _Attempting(self._attempts.block, generator)
-        self._marked.__enter__()
-        if (seconds := self._attempts.schedule.settings.attempt_timeout) < math.inf:
-            self._limit = TimeLimit.after(seconds, generator)
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
-        self._marked.__exit__()
-        schedule = self._attempts.schedule
-        if timed_out := self._limit is not None and self._limit.close(error):
-            error = schedule.attempt_timed_out(error)
-        if not isinstance(error, Exception):
-            return False
-        cancelled = schedule.cancelled(error, self._handling)
-        event = None if cancelled else schedule.decide(error, always=timed_out)
-        if cancelled or (event is None and schedule.settings.cleanup is None):
-            if timed_out:
-                raise error
-            return False
-        self._attempts.hold(error, event)  # hooks may be async, so they run in the next turn
-        return True
-
-
-class _Attempts:
-    def __init__(self, block: RetryBlock) -> None:
-        self.block = block
-        self.schedule = block._begin("the retrying block")
-        self._current: Attempt | None = None
-        self._failure: list[tuple[Exception, RetryEvent | None]] = []
-
-    def hold(self, error: Exception, event: RetryEvent | None) -> None:
-        self._failure.append((error, event))
-        self.block._loops.append(self)
-
-    def __aiter__(self) -> _Attempts:
-        return self
-
-    async def __anext__(self) -> Attempt:
-        if self._current is None:
-            await stop_if_cancelled()
-        elif not self._current._entered:
-            raise RuntimeError("put the lines to retry under `with attempt:`, inside `async for attempt in retry:`")
-        elif not self._failure:
-            raise StopAsyncIteration
-        else:
-            self.block._loops.remove(self)
-            with self.schedule:
-                if self._current._limit is not None:
-                    await self._current._limit.wait_for_children()
-                await anyio.sleep(await loop.before_retry(self.schedule, *self._failure.pop()))
-                await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
-            if self.schedule.cancelled(None, None):  # and the lines after `with attempt:` swallowed it
-                reraise(anyio.get_cancelled_exc_class()())
-        self._current = Attempt(self, self.schedule.attempt)
-        return self._current
-
-    async def abandon(self) -> None:
-        """Raise the failure that ``break`` or ``return`` left behind."""
-        add_note(self._failure[0][0], f"{GAVE_UP}: the loop over the attempts was left after this failure")
-        with self.schedule:
-            await loop.before_retry(self.schedule, self._failure.pop()[0], None)
+    return replace(default, **{name: getattr(block._settings, name) for name in _INHERITED})

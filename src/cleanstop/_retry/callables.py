@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from .._core import contexts
+
+_MANAGER_CODE = {
+    decorator(print).__code__: kind  # type: ignore[operator]
+    for module in (contextlib, contexts)
+    for decorator, kind in ((module.contextmanager, "sync"), (module.asynccontextmanager, "async"))
+}
 
 
 def _layers(fn: Any) -> Iterator[Any]:
@@ -55,6 +64,19 @@ def may_return_awaitable(fn: Callable[..., Any]) -> bool:
     )
 
 
+def manager_kind(fn: Callable[..., Any]) -> str | None:
+    """``"sync"`` or ``"async"`` if ``fn`` is under ``@contextmanager`` or its twin, or is annotated to return one."""
+    if returns_awaitable(fn):
+        return None
+    for layer in _layers(fn):
+        layer = inspect.unwrap(layer, stop=lambda each: getattr(each, "__code__", None) in _MANAGER_CODE)
+        if (code := getattr(layer, "__code__", None)) in _MANAGER_CODE:
+            return _MANAGER_CODE[code]
+    if _annotated_to_return(fn, "(Abstract)?AsyncContextManager"):
+        return "async"
+    return "sync" if _annotated_to_return(fn, "(Abstract)?ContextManager") else None
+
+
 def name_of(fn: object) -> str:
     inner = next(_layers(fn))
     return str(getattr(inner, "__qualname__", type(inner).__qualname__))
@@ -77,7 +99,8 @@ def require_repeatable(fn: object) -> None:
     if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in _layers(fn)):
         raise TypeError(
             f"{name_of(fn)} is a generator function, which fails only after it has returned. Use "
-            "`async with policy.iterate(factory) as items`, which carries on after the items already delivered."
+            "`async with policy.iterate(factory) as items`, which carries on after the items already delivered. "
+            "On a context manager, put this decorator above `@contextmanager`."
         )
 
 

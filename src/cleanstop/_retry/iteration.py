@@ -38,7 +38,7 @@ class Items(Generic[T]):
         if self._ended:
             raise StopAsyncIteration
         if now() >= self._schedule.deadline:  # items that are always ready give a scope nothing to interrupt
-            raise self._schedule.timed_out()
+            raise await loop.time_out(self._schedule)
         self._schedule.requests = cancel_requests()
         item: T = await loop.run(self._schedule, self._next)
         if item is _END:

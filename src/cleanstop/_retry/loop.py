@@ -7,24 +7,29 @@ import math
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
-from inspect import isawaitable
+from contextlib import suppress
+from dataclasses import replace
+from inspect import isawaitable, iscoroutinefunction
 from types import CoroutineType
 from typing import Any, TypeVar, overload
 
 import anyio
 
 from .._core.cancel import cancel_requests, native_task, stop_if_cancelled
+from .._core.deadlines import PlainDeadline
 from .._core.errors import ResultRejected
 from .._core.tasks import call_hook, reraise
 from .._core.threads.stop import check_cancelled, pause
 from .._core.time_limit import TimeLimit
 from .callables import name_of
 from .schedule import RetryEvent, Schedule
-from .settings import Settings
+from .settings import Settings, StopEvent
 
 S = TypeVar("S", bound=Schedule)
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
+_NEVER_PENDING = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})  # `isawaitable` is slow
 
 
 @overload
@@ -41,24 +46,15 @@ def begin(settings: Settings, subject: object, kind: type[Schedule] = Schedule) 
     return kind(settings, subject, running.time(), task.cancelling())
 
 
-def begin_sync(settings: Settings, subject: object) -> Schedule:
+def begin_sync(settings: Settings, subject: object, kind: type[Schedule] = Schedule) -> Schedule:
     if settings.budget is not None:
         settings.budget._earn()
-    return Schedule(settings, subject, time.monotonic(), sync=True)
+    return kind(settings, subject, time.monotonic(), 0, True)
 
 
 def run(schedule: Schedule, fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Awaitable[Any]:
     """Await ``fn(*args, **kwargs)`` until it succeeds or ``schedule`` gives up."""
-    return runner(schedule.settings)(schedule, fn, args, kwargs or {})
-
-
-def runner(settings: Settings) -> Callable[[Schedule, Callable[..., Any], Any, Any], Awaitable[Any]]:
-    """What ``run`` would call, for a decorator to look up once."""
-    return _attempts if settings.timeout == math.inf else _in_time
-
-
-def _in_time(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Awaitable[Any]:
-    return within(schedule.deadline, partial(_attempts, schedule, fn, args, kwargs), schedule.timed_out)
+    return attempts(schedule, fn, args, kwargs or {})
 
 
 async def within(
@@ -77,39 +73,80 @@ async def within(
     return result
 
 
-async def _attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+async def attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """``run``, for a decorator. It is one coroutine, since each more would cost every call."""
     settings = schedule.settings
-    if schedule.requests:
-        await asyncio.sleep(0)  # a request that is still undelivered must not pass for an old one
-    while True:
-        ours = False  # a time-out or a rejected result, retried whatever `on` says
-        failure: list[Exception]
-        limit = None if settings.attempt_timeout == math.inf else TimeLimit.after(settings.attempt_timeout)
-        try:
-            result = fn(*args, **kwargs)
-            if type(result) is CoroutineType or isawaitable(result):
-                result = await result
-        except BaseException as error:
-            # A list, to hand the error on, so that this frame does not hold it during the wait.
-            if limit is not None and limit.close(error):
-                await limit.wait_for_children()
-                ours, failure = True, [schedule.attempt_timed_out(error)]
-            elif isinstance(error, Exception):
-                failure = [error]
+    whole = None if settings.timeout == math.inf else TimeLimit(schedule.deadline)
+    try:
+        if schedule.requests:
+            await asyncio.sleep(0)  # a request that is still undelivered must not pass for an old one
+        while True:
+            ours = False  # a time-out or a rejected result, retried whatever `on` says
+            failure: list[Exception]
+            limit = None if settings.attempt_timeout == math.inf else TimeLimit.after(settings.attempt_timeout)
+            try:
+                result = fn(*args, **kwargs)
+                if type(result) is CoroutineType or isawaitable(result):
+                    result = await result
+            except BaseException as error:
+                # A list, to hand the error on, so that this frame does not hold it during the wait.
+                if limit is not None and limit.close(error):
+                    await limit.wait_for_children()
+                    ours, failure = True, [schedule.attempt_timed_out(error)]
+                elif isinstance(error, Exception):
+                    failure = [error]
+                else:
+                    raise
             else:
-                raise
-        else:
-            if limit is not None:
-                limit.close(None)
-            if settings.until is None or settings.until(result):
-                return result
-            ours, failure = True, [_rejected(schedule, result)]
-            del result
-        with schedule:
-            wait = await after_failure(schedule, failure.pop(), always=ours)
-            del failure, limit
-            await (asyncio if native_task() else anyio).sleep(wait)  # anyio's holds two more frames for each task
-            await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
+                if limit is not None:
+                    limit.close(None)
+                if settings.until is None or settings.until(result):
+                    break
+                ours, failure = True, [_rejected(schedule, result)]
+                del result
+            schedule.record_call(args, kwargs)
+            with schedule:
+                wait = await after_failure(schedule, failure.pop(), always=ours)
+                del failure, limit
+                await (asyncio if native_task() else anyio).sleep(wait)  # anyio's holds two more frames for each task
+                await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
+    except BaseException as error:
+        if whole is not None and whole.close(error):
+            await whole.wait_for_children()
+            schedule.record_call(args, kwargs)
+            raise await time_out(schedule) from error
+        shorten_traceback(error)
+        raise
+    if whole is not None:
+        whole.close(None)
+    return result
+
+
+def shorten_traceback(error: BaseException) -> None:
+    """Drop the retry loop's frames between the one that has caught ``error`` and the user's code."""
+    if (first := error.__traceback__) is not None:
+        rest = first.tb_next
+        while rest is not None and (
+            rest.tb_frame.f_globals.get("__package__") == __package__ or rest.tb_frame.f_code is reraise.__code__
+        ):
+            rest = rest.tb_next
+        first.tb_next = rest
+
+
+async def time_out(schedule: Schedule) -> TimeoutError:
+    """Give up because ``timeout`` has passed. Returns the error to raise."""
+    error = schedule.timed_out(sys.exception())
+    await report_give_up(schedule)
+    return error
+
+
+async def report_give_up(schedule: Schedule) -> None:
+    """Call ``on_giveup`` if the schedule has given up, once."""
+    event, schedule.unreported = schedule.unreported, None
+    if event is not None and (hook := schedule.settings.on_giveup) is not None:
+        schedule.settings = replace(settings := schedule.settings, on_giveup=None)
+        await _hook(event.error, hook, event)
+        schedule.settings = settings  # only now: if `timeout` interrupts the hook, that is no second give-up
 
 
 async def after_failure(schedule: Schedule, error: Exception, *, always: bool) -> float:
@@ -133,11 +170,44 @@ async def before_retry(schedule: Schedule, error: Exception, event: RetryEvent |
             await stop_if_cancelled()
             if schedule.cancelled(None, None):  # and a hook swallowed it
                 event = None
-        if event is None:
-            reraise(error)
-        return schedule.announce(event)
+        if event is not None and (wait := _unless_stopped(schedule, event)) is not None:
+            if settings.stop is None:
+                return wait
+            await _wait_for(settings.stop, wait)
+            await stop_if_cancelled()
+            if schedule.cancelled(None, None):  # at the very moment that the wait ended
+                reraise(anyio.get_cancelled_exc_class()())
+            if not _stopped_in_wait(schedule, error):
+                return 0.0
+        await report_give_up(schedule)
+        reraise(error)
     finally:
         del error, event
+
+
+def _unless_stopped(schedule: Schedule, event: RetryEvent) -> float | None:
+    """Announce the retry and return its wait, unless it has become too late while the hooks ran."""
+    if (why := schedule.obstacle(event.wait)) is None:
+        return schedule.announce(event)
+    schedule.give_up(event.error, why)
+    return None
+
+
+def _stopped_in_wait(schedule: Schedule, error: Exception) -> bool:
+    if (stop := schedule.settings.stop) is None or not stop.is_set():
+        return False
+    schedule.attempt -= 1  # the one that was announced does not start
+    schedule.give_up(error, "`stop` is set")
+    return True
+
+
+async def _wait_for(stop: StopEvent, seconds: float) -> None:
+    with anyio.move_on_after(seconds):
+        if iscoroutinefunction(wait := getattr(stop, "wait", None)):
+            with suppress(RuntimeError):  # it belongs to another loop
+                await wait()
+        while not stop.is_set():  # a thread's event cannot wake a loop
+            await anyio.sleep(_POLL_SECONDS)
 
 
 async def _hook(error: Exception, hook: Callable[..., object], *args: object) -> None:
@@ -159,42 +229,64 @@ def run_sync(
     """Call ``fn`` until it succeeds or ``schedule`` gives up. If its result is ``pending``, go on async."""
     settings = schedule.settings
     handling = sys.exception()
-    while True:
-        try:
-            result = fn(*args, **(kwargs or {}))
-        except Exception as error:
-            if schedule.cancelled(error, handling) or (wait := _after_sync_failure(schedule, error)) is None:
-                raise
-        else:
-            if pending(result):
-                return _go_on_async(schedule, [result], lambda: fn(*args, **(kwargs or {})))
-            refuse_async_only(settings, schedule.subject)
-            if settings.until is None or settings.until(result):
-                return result
-            rejected = [_rejected(schedule, result)]
-            if (wait := _after_sync_failure(schedule, rejected[0], always=True)) is None:
-                raise rejected.pop()
-            del result, rejected
-        with schedule:
-            pause(wait)
+    kwargs = kwargs or {}
+    deadline = None if settings.timeout == math.inf else PlainDeadline(schedule.deadline)
+    try:
+        while True:
+            try:
+                result = fn(*args, **kwargs)
+            except Exception as error:
+                schedule.record_call(args, kwargs)
+                if schedule.cancelled(error, handling) or (wait := _after_sync_failure(schedule, error)) is None:
+                    raise
+            else:
+                if type(result) not in _NEVER_PENDING and pending(result):
+                    return _go_on_async(schedule, [result], fn, args, kwargs)
+                if settings.async_only is not None:
+                    refuse_async_only(settings, schedule.subject)
+                if settings.until is None or settings.until(result):
+                    return result
+                rejected = [_rejected(schedule, result)]
+                schedule.record_call(args, kwargs)
+                if (wait := _after_sync_failure(schedule, rejected[0], always=True)) is None:
+                    raise rejected.pop()
+                del result, rejected
+            with schedule:
+                pause(wait)
+    finally:
+        if deadline is not None:
+            deadline.close()
 
 
 def _after_sync_failure(schedule: Schedule, error: Exception, *, always: bool = False) -> float | None:
+    refuse_async_only(schedule.settings, schedule.subject)
+    return before_sync_retry(schedule, error, schedule.decide(error, always=always))
+
+
+def before_sync_retry(schedule: Schedule, error: Exception, event: RetryEvent | None) -> float | None:
+    """Run the hooks and return the time to sleep, or None to give up."""
     settings = schedule.settings
-    refuse_async_only(settings, schedule.subject)
-    event = schedule.decide(error, always=always)
     try:
         if settings.cleanup is not None:
             _sync_hook(settings.cleanup)
-        if event is None:
-            return None
-        check_cancelled()
-        if settings.on_retry is not None:
-            _sync_hook(settings.on_retry, event)
+        if event is not None:
+            check_cancelled()
+            if settings.on_retry is not None:
+                _sync_hook(settings.on_retry, event)
+        if event is not None and (wait := _unless_stopped(schedule, event)) is not None:
+            if settings.stop is None:
+                return wait
+            pause(wait, until=settings.stop.is_set)
+            if not _stopped_in_wait(schedule, error):
+                return 0.0
     except BaseException:
         schedule.refund()
         raise
-    return schedule.announce(event)
+    schedule.refund()
+    event, schedule.unreported = schedule.unreported, None
+    if event is not None and settings.on_giveup is not None:
+        _sync_hook(settings.on_giveup, event)
+    return None
 
 
 def _sync_hook(hook: Callable[..., object], *args: object) -> None:
@@ -211,11 +303,13 @@ def refuse_async_only(settings: Settings, fn: object) -> None:
         )
 
 
-async def _go_on_async(so_far: Schedule, first: list[Awaitable[Any]], again: Callable[[], Any]) -> Any:
+async def _go_on_async(
+    so_far: Schedule, first: list[Awaitable[Any]], fn: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     schedule = Schedule(so_far.settings, so_far.subject, anyio.current_time(), cancel_requests())
     schedule.attempt, schedule.spent = so_far.attempt, so_far.spent
     try:
-        return await run(schedule, lambda: first.pop() if first else again())
+        return await run(schedule, lambda *args, **kwargs: first.pop() if first else fn(*args, **kwargs), args, kwargs)
     finally:
         if first and isinstance(first[0], CoroutineType):
             first[0].close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from types import TracebackType
@@ -13,12 +13,20 @@ from .._core.frames import OpenBlocks, holding_generator
 from .._core.units import Duration
 from . import loop
 from .backoff import Backoff
-from .block import RetryBlock, is_attempting, open_block
-from .callables import decorate, may_return_awaitable, require_function, require_repeatable, returns_awaitable
+from .block import RetryBlock, SyncRetryBlock, is_attempting, open_block
+from .callables import (
+    decorate,
+    manager_kind,
+    may_return_awaitable,
+    require_function,
+    require_repeatable,
+    returns_awaitable,
+)
 from .classify import Match, On
 from .iteration import Factory, Iteration
+from .managers import wrap_manager
 from .schedule import RetryEvent
-from .settings import Settings, check
+from .settings import Settings, StopEvent, check
 
 if TYPE_CHECKING:
     from . import budget as lazy
@@ -28,7 +36,7 @@ else:
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-Wait: TypeAlias = Duration | Callable[[int, Any], Duration]
+Wait: TypeAlias = Duration | Sequence[Duration] | Callable[[int, Any], Duration]
 
 _BACKOFF = Backoff()
 
@@ -37,7 +45,7 @@ class RetryPolicy:
     """When and how to retry; made by ``retrying``. Immutable, so any number of tasks may share one."""
 
     __slots__ = ("_blocks", "_given", "_settings")
-    _blocks: OpenBlocks[RetryBlock]
+    _blocks: OpenBlocks[Any]
     _given: dict[str, Any]
     _settings: Settings
 
@@ -48,6 +56,8 @@ class RetryPolicy:
         for name in ("on", "match"):  # a list that the caller changes later, or an iterator
             if isinstance(given[name], list | set) or hasattr(given[name], "__next__"):
                 given[name] = tuple(given[name])
+        if isinstance(given["wait"], Sequence) and not isinstance(given["wait"], str | bytes):
+            given["wait"] = tuple(given["wait"])
         object.__setattr__(self, "_blocks", OpenBlocks())
         object.__setattr__(self, "_given", given)
         object.__setattr__(self, "_settings", check(given))
@@ -75,7 +85,11 @@ class RetryPolicy:
         return decorate(fn, self._wrap)  # type: ignore[no-any-return]
 
     def _wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        settings, begin, run = self._settings, loop.begin, loop.runner(self._settings)
+        settings, begin, run = self._settings, loop.begin, loop.attempts
+        if (kind := manager_kind(fn)) is not None:
+            if settings.until is not None:
+                raise TypeError("until cannot test a context manager: raise an error before its `yield` instead")
+            return wrap_manager(fn, kind, self._wrap)
 
         async def retried(*args: Any, **kwargs: Any) -> Any:
             return await run(begin(settings, fn), fn, args, kwargs)
@@ -99,6 +113,16 @@ class RetryPolicy:
     ) -> None:
         await self._blocks.leave(sys._getframe(1))._exit(error)
 
+    def __enter__(self) -> SyncRetryBlock:
+        block = SyncRetryBlock(self._settings, holding_generator(sys._getframe(1)))
+        self._blocks.enter(sys._getframe(1), block)
+        return block
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._blocks.leave(sys._getframe(1))._exit(error)
+
     def __aiter__(self) -> NoReturn:
         raise TypeError(
             "a policy is not iterable, since `break` could lose an error. Write "
@@ -118,19 +142,27 @@ class RetryPolicy:
 
 def _defer_to_block(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Bare ``@retrying``: the policy of the block that the call runs in, else the default one."""
-    default = DEFAULT_POLICY._wrap(fn)
+    if (kind := manager_kind(fn)) is not None:
+        return wrap_manager(fn, kind, _defer_to_block)
+    default = DEFAULT_POLICY._settings
 
     async def retried(*args: Any, **kwargs: Any) -> Any:
-        if (block := open_block()) is None:
-            return await default(*args, **kwargs)
-        return await (fn(*args, **kwargs) if is_attempting(block) else block(fn, *args, **kwargs))
+        try:
+            if (block := open_block()) is None:
+                return await loop.attempts(loop.begin(default, fn), fn, args, kwargs)
+            return await (fn(*args, **kwargs) if is_attempting(block) else block._call_async(fn, args, kwargs))
+        except Exception as error:
+            loop.shorten_traceback(error)
+            raise
 
     def retried_sync(*args: Any, **kwargs: Any) -> Any:
-        if (block := open_block()) is None:
-            return default(*args, **kwargs)
-        if is_attempting(block):
-            return fn(*args, **kwargs)
-        return block._call_sync(fn, args, kwargs)
+        try:
+            if (block := open_block()) is None:
+                return loop.run_sync(loop.begin_sync(default, fn), fn, args, kwargs)
+            return fn(*args, **kwargs) if is_attempting(block) else block._call_sync(fn, args, kwargs)
+        except Exception as error:
+            loop.shorten_traceback(error)
+            raise
 
     return retried if returns_awaitable(fn) else retried_sync
 
@@ -151,6 +183,10 @@ def retrying(
     cleanup: Callable[[], object] | None = None,
     on_retry: Callable[[RetryEvent], object] | None = None,
     name: str | None = None,
+    give_up_after: Duration | None = None,
+    stop: StopEvent | None = None,
+    on_giveup: Callable[[RetryEvent], object] | None = None,
+    max_retry_after: Duration | None = 300,
 ) -> RetryPolicy: ...
 @overload
 def retrying(fn: F, /) -> F: ...
@@ -169,23 +205,44 @@ def retrying(
     cleanup: Callable[[], object] | None = None,
     on_retry: Callable[[RetryEvent], object] | None = None,
     name: str | None = None,
+    give_up_after: Duration | None = None,
+    stop: StopEvent | None = None,
+    on_giveup: Callable[[RetryEvent], object] | None = None,
+    max_retry_after: Duration | None = 300,
 ) -> Any:
-    """A retry policy: a decorator, and an ``async with`` block. A cancelled task is never retried.
+    """A retry policy: a decorator, and a ``with`` or ``async with`` block. A cancelled task is never retried.
 
     Args:
-        on: The errors to retry: a class, a tuple or list of them, or a predicate. None means ``transient``.
+        on: The errors to retry: a class, a predicate, or a tuple or list of those. None means ``transient``.
         match: Substrings or compiled patterns, one of which the error's text must hold.
         until: A test of the result. When attempts run out, ``ResultRejected`` has the last result.
         attempts: The most attempts, the first included; None for no limit.
-        wait: A ``Backoff``, a duration, or ``wait(attempt_number, error)``. ``Retry-After`` is the least.
-        timeout: Bounds the whole call or block. Interrupts it, and raises ``TimeoutError``.
+        wait: A ``Backoff``, a duration, a list of durations whose last repeats, or ``wait(attempt_number, error)``.
+            A server's ``Retry-After`` is the least.
+        timeout: Bounds the whole call or block. Interrupts async code with ``TimeoutError``; in plain code,
+            no wait starts that would pass it.
         attempt_timeout: Bounds one attempt, which is then retried.
         budget: A ``RetryBudget`` shared with other calls.
         cleanup: Called, sync or async, after each failed attempt.
         on_retry: Called, sync or async, with a ``RetryEvent`` before each wait.
         name: For logs and events; by default the function's.
+        give_up_after: No retry starts later than this after the call began. Interrupts nothing.
+        stop: An asyncio, anyio or threading ``Event``. Once it is set, waits end and no retry starts.
+        on_giveup: Called, sync or async, with a ``RetryEvent`` when retrying ends in an error. Not after a
+            cancellation, nor when the first attempt raises an error that is not retried.
+        max_retry_after: Give up if a server asks for a longer wait than this; None for no limit.
 
-    On giving up, the last error is raised as itself, with a note that says why.
+    Raises:
+        TypeError, ValueError: An argument is wrong. The message names it.
+
+    On giving up, the last error is raised as itself, with a note that says why. On a context-manager function,
+    the entering is retried, and never the body.
+
+    Example::
+
+        @retrying(on=(transient, KeyError), wait=[1, 5, 30], give_up_after=120)
+        async def fetch(client, url):
+            return (await client.get(url)).raise_for_status().json()
     """
     given = {argument: value for argument, value in locals().items() if argument != "fn"}
     if isinstance(fn, tuple | list) or (isinstance(fn, type) and issubclass(fn, BaseException)):

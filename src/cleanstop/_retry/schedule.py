@@ -8,16 +8,18 @@ from __future__ import annotations
 import logging
 import math
 import time
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._core import units
 from .._core.cancel import now, was_cancelled, was_interrupted
-from .._core.errors import add_note, describe
+from .._core.deadlines import charge_plain_deadlines
+from .._core.errors import Refusal, add_note, describe
+from .._core.redact import scrub
 from .._core.signals import logger, notify
 from .._core.skipped import skipped_waits
-from .._core.time_limit import current_deadline
-from .backoff import RETRY_AFTER_LIMIT, retry_after
+from .._core.time_limit import current_deadline, time_to_wait
+from .backoff import retry_after, with_jitter
 from .callables import name_of
 
 if TYPE_CHECKING:
@@ -28,18 +30,44 @@ GAVE_UP = "cleanstop: gave up"
 
 @dataclass(frozen=True, slots=True)
 class RetryEvent:
-    """Attempt number ``attempt`` failed with ``error``, ``elapsed`` seconds in. The next follows in ``wait``."""
+    """What ``on_retry`` and ``on_giveup`` are told of a failed attempt.
+
+    Attributes:
+        name: The policy's name, or else the function's.
+        attempt: The number of the attempt, counted from 1.
+        error: What it raised.
+        wait: Seconds until the next attempt; 0 on giving up.
+        elapsed: Seconds since the call began.
+        args: The call's positional arguments. Like ``kwargs``, they are left out of the repr, the log and pickles.
+        kwargs: Its keyword arguments. The next attempt is called with this dict, so a hook may renew a token in it.
+    """
 
     name: str
     attempt: int
     error: Exception
     wait: float
     elapsed: float
+    args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
+    kwargs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self.attempt, self.error, self.wait, self.elapsed)
+
+    def __setstate__(self, state: list[Any]) -> None:
+        """Load a pickle from before ``args`` and ``kwargs``."""
+        RetryEvent.__init__(self, *state)
 
 
 class Schedule:
-    __slots__ = ("attempt", "deadline", "last", "paid", "requests", "settings", "spent", "started", "subject", "sync")
+    """One call's state. What changes only after a failure has its default on the class, where it costs nothing."""
+
     timeout_error: ClassVar[type[TimeoutError]] = TimeoutError
+    attempt = 1
+    spent = 0  # failures that count against `attempts`
+    last = ""
+    paid: float | None = None  # the budget's receipt for a retry that has not started
+    call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    unreported: RetryEvent | None = None  # for `on_giveup`
 
     def __init__(
         self, settings: Settings, subject: object, started: float, requests: int = 0, sync: bool = False
@@ -49,11 +77,31 @@ class Schedule:
         self.started = started
         self.requests = requests  # Task.cancelling() at the start
         self.sync = sync
-        self.attempt = 1
-        self.spent = 0  # failures that count against `attempts`
         self.deadline = started + settings.timeout
-        self.last = ""
-        self.paid: float | None = None  # the budget's receipt for a retry that has not started
+
+    def now(self) -> float:
+        return time.monotonic() if self.sync else now()
+
+    def outer_deadline(self) -> float:
+        """The nearest deadline of the code around the call."""
+        return time.monotonic() + time_to_wait() if self.sync else current_deadline()
+
+    def record_call(self, args: Any, kwargs: Any) -> None:
+        """Keep the call's arguments for the hooks."""
+        self.call = tuple(args), kwargs
+
+    def _event(self, error: Exception, wait: float) -> RetryEvent:
+        args, kwargs = self.call or ((), {})
+        return RetryEvent(self.name, self.attempt, error, wait, self.now() - self.started, args, kwargs)
+
+    def obstacle(self, wait: float) -> str | None:
+        """Why ``stop`` or ``give_up_after`` allows no attempt after ``wait`` seconds, if so."""
+        settings = self.settings
+        if settings.stop is not None and settings.stop.is_set():
+            return "`stop` is set"
+        if settings.give_up_after < math.inf and self.now() + wait - self.started > settings.give_up_after:
+            return f"the next attempt would start after give_up_after={settings.give_up_after:g} s"
+        return None
 
     @property
     def name(self) -> str:
@@ -88,12 +136,18 @@ class Schedule:
             self.give_up(error, "no attempts left")
             return None
         asked = retry_after(error)
-        if asked > RETRY_AFTER_LIMIT:
-            self.give_up(error, f"told to wait {asked:.0f} s (Retry-After), over the limit of 5 minutes")
+        if asked > (most := settings.max_retry_after):
+            limit = units.plural(int(most // 60), "minute") if most and most % 60 == 0 else f"{most:g} s"
+            self.give_up(
+                error, f"told to wait {asked:.0f} s (Retry-After), over the limit of {limit} (max_retry_after)"
+            )
             return None
+        asked = asked if isinstance(error, Refusal) else with_jitter(asked)
         wait = max(asked, units.seconds(settings.wait(self.spent, error), "the result of wait"))
-        moment = time.monotonic() if self.sync else now()
-        if moment + wait >= min(self.deadline, math.inf if self.sync else current_deadline()):
+        if (why := self.obstacle(wait)) is not None:
+            self.give_up(error, why)
+            return None
+        if self.now() + wait >= min(self.deadline, self.outer_deadline()):
             self.give_up(error, f"the next wait, of {wait:.3g} s, would pass the deadline")
             return None
         if settings.budget is not None:
@@ -102,7 +156,7 @@ class Schedule:
                 self.give_up(error, "the retry budget is spent")
                 return None
         self.last = self.explain(error) if settings.timeout < math.inf else ""
-        return RetryEvent(self.name, self.attempt, error, wait, moment - self.started)
+        return self._event(error, wait)
 
     def __enter__(self) -> None:
         """Around the hooks and the wait after a failure. A retry that they do not lead to costs the budget nothing."""
@@ -120,13 +174,23 @@ class Schedule:
     def give_up(self, error: Exception, why: str) -> None:
         add_note(error, f"{GAVE_UP} after {units.plural(self.attempt, 'attempt')}: {why}")
         notify("give_up", operation=self.operation, name=self.name, attempt=self.attempt, error=error)
+        if self.settings.on_giveup is not None:
+            self.unreported = self._event(error, 0.0)
 
     def announce(self, event: RetryEvent) -> float:
         """Log the retry and count it. Returns the time to sleep."""
         # As text: a handler that keeps records would otherwise keep every failed attempt's frames.
         if logger.isEnabledFor(logging.WARNING):
             message = "%s: attempt %d failed (%s); retrying in %.3g s"
-            logger.warning(message, event.name, event.attempt, self.explain(event.error), event.wait)
+            fields = {
+                "cleanstop_event": "retry",
+                "cleanstop_name": scrub(event.name),
+                "cleanstop_attempt": event.attempt,
+                "cleanstop_wait": event.wait,
+                "cleanstop_elapsed": event.elapsed,
+                "cleanstop_error": type(event.error).__name__,
+            }
+            logger.warning(message, event.name, event.attempt, self.explain(event.error), event.wait, extra=fields)
         notify(
             "retry",
             operation=self.operation,
@@ -142,6 +206,7 @@ class Schedule:
         if (skipped := skipped_waits()) is None:
             return wait
         skipped.skip(wait)
+        charge_plain_deadlines(wait)
         self.deadline -= wait
         self.started -= wait
         return 0.0
@@ -150,10 +215,12 @@ class Schedule:
         last = f" (last error: {self.last})" if self.last else ""
         error = self.timeout_error(f"{self.name} did not finish within timeout={self.settings.timeout:g} s{last}")
         error.__cause__ = cancellation
+        notify("timeout", operation=self.operation, name=self.name)
         self.give_up(error, "out of time")
         return error
 
     def attempt_timed_out(self, cancellation: BaseException | None) -> TimeoutError:
         error = self.timeout_error(f"{self.name} took longer than attempt_timeout={self.settings.attempt_timeout:g} s")
         error.__cause__ = cancellation  # its traceback shows the await that hung
+        notify("timeout", operation=self.operation, name=self.name)
         return error

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from .._core import units
+from .backoff import RETRY_AFTER_LIMIT
 from .callables import is_async, require_function
 from .classify import Predicate, classifier
 
@@ -19,6 +21,13 @@ class Budget(Protocol):
     def _spend(self) -> float | None: ...
 
     def _refund(self, receipt: float) -> None: ...
+
+
+class StopEvent(Protocol):
+    """What ``retrying(stop=...)`` takes: an ``Event`` of asyncio, anyio, trio, threading or multiprocessing."""
+
+    def is_set(self) -> bool:
+        """Has the event been set?"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +45,26 @@ class Settings:
     on_retry: Callable[[Any], object] | None = None
     name: str | None = None
     async_only: str | None = None  # the argument, if any, that a plain function cannot honour
+    give_up_after: float = math.inf
+    stop: StopEvent | None = None
+    on_giveup: Callable[[Any], object] | None = None
+    max_retry_after: float = RETRY_AFTER_LIMIT
+
+
+_CALLED_WITH = {"until": ["result"], "cleanup": [], "on_retry": ["event"], "on_giveup": ["event"]}
 
 
 def check(given: dict[str, Any]) -> Settings:
-    for hook in ("until", "cleanup", "on_retry"):
+    for hook, parameters in _CALLED_WITH.items():
         if given[hook] is not None:
             require_function(given[hook], hook)
+            _require_parameters(given[hook], hook, parameters)
+    stop = given["stop"]
+    if stop is not None and (isinstance(stop, type) or not callable(getattr(stop, "is_set", None))):
+        raise TypeError(
+            f"stop must be an asyncio, anyio or threading Event, not {stop!r}. To limit the retries, use attempts= "
+            "or give_up_after=."
+        )
     for test in ("until", "wait"):
         if is_async(given[test]):
             raise TypeError(f"{test} must be a plain function, not an async one")
@@ -49,7 +72,7 @@ def check(given: dict[str, Any]) -> Settings:
         raise TypeError(f"name must be text, not {given['name']!r}")
     if given["budget"] is not None and not isinstance(given["budget"], Budget):
         raise TypeError(f"budget must be a RetryBudget, not {given['budget']!r}")
-    async_only = [f"an async {hook}" for hook in ("cleanup", "on_retry") if is_async(given[hook])]
+    async_only = [f"an async {hook}" for hook in ("cleanup", "on_retry", "on_giveup") if is_async(given[hook])]
     async_only += ["attempt_timeout"] if given["attempt_timeout"] is not None else []
     return Settings(
         async_only=" or ".join(async_only) or None,
@@ -58,8 +81,24 @@ def check(given: dict[str, Any]) -> Settings:
         wait=_wait(given["wait"]),
         timeout=_limit(given["timeout"], "timeout"),
         attempt_timeout=_limit(given["attempt_timeout"], "attempt_timeout"),
-        **{name: given[name] for name in ("until", "budget", "cleanup", "on_retry", "name")},
+        give_up_after=_limit(given["give_up_after"], "give_up_after"),
+        max_retry_after=_limit(given["max_retry_after"], "max_retry_after"),
+        **{name: given[name] for name in ("until", "budget", "cleanup", "on_retry", "on_giveup", "stop", "name")},
     )
+
+
+def _require_parameters(fn: Callable[..., object], name: str, parameters: list[str]) -> None:
+    """Otherwise the mistake would show only at the first failure, in place of that failure."""
+    if not (inspect.isfunction(fn) or inspect.ismethod(fn)):
+        return
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except Exception:  # from Python 3.14, an annotation that names what is not defined yet
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError as error:
+        raise TypeError(f"{name} is called as {name}({', '.join(parameters)}), which {fn!r} refuses: {error}") from None
 
 
 def _limit(value: object, name: str) -> float:
@@ -69,7 +108,12 @@ def _limit(value: object, name: str) -> float:
 def _wait(wait: Any) -> Callable[[int, Exception], units.Duration]:
     if isinstance(wait, type):
         raise TypeError(f"wait must be an instance, as in wait={wait.__name__}(), not the class")
+    if isinstance(wait, tuple):
+        if not (waits := [units.seconds(each, "each entry of wait") for each in wait]):
+            raise ValueError("wait must hold at least one duration; for no wait, write wait=0")
+        return lambda attempt, error: waits[min(attempt, len(waits)) - 1]
     if callable(wait):
+        _require_parameters(wait, "wait", ["attempt_number", "error"])
         return wait  # type: ignore[no-any-return]
     fixed = units.seconds(wait, "wait")
     return lambda attempt, error: fixed

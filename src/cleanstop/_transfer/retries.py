@@ -83,6 +83,7 @@ class TransferSchedule(Schedule):
                 reraise(error)
             await (wait() if self.deadline == math.inf else loop.within(self.deadline, wait, self._call_timed_out))
         except (TransientError, RestartDownload):
+            await loop.report_give_up(self)
             raise self._final(sys.exception()) from sys.exception()
 
     def _final(self, error: BaseException | None) -> Exception:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import re
+import traceback
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,15 @@ from .._retry.settings import Settings
 from ._calls import decorated, retried
 from ._resuming import Resuming
 
-__all__ = ["AWS_RETRYABLE_TOKENS", "DEFAULT_RETRIED_IO_ERRORS", "call_with_retry", "iterate_with_retry", "retry"]
+__all__ = [
+    "AWS_RETRYABLE_TOKENS",
+    "DEFAULT_RETRIED_IO_ERRORS",
+    "call_with_retry",
+    "format_exception",
+    "iterate_with_retry",
+    "matches_error",
+    "retry",
+]
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -27,12 +36,15 @@ DEFAULT_RETRIED_IO_ERRORS = tuple(
         "SLOW_DOWN",
         "UNKNOWN (HTTP status 503)",
         "SERVICE_UNAVAILABLE",
+        "ACCESS_DENIED during HeadBucket operation",  # how a failed look-up of credentials shows
     )
 )
 """For ``match``: how Arrow's S3 filesystem words the errors that may pass."""
 
-AWS_RETRYABLE_TOKENS = tuple(text.partition(" (")[0] for text in DEFAULT_RETRIED_IO_ERRORS)
-"""The same, with ``UNKNOWN`` whatever its status."""
+AWS_RETRYABLE_TOKENS = tuple(
+    text.partition(" (")[0] for text in DEFAULT_RETRIED_IO_ERRORS if "ACCESS_DENIED" not in text
+)
+"""The same, with ``UNKNOWN`` whatever its status, and without ``ACCESS_DENIED``."""
 
 
 def call_with_retry(
@@ -48,7 +60,7 @@ def call_with_retry(
 
     Args:
         description: The name of the work in logs and events.
-        match: Substrings or regular expressions, one of which must occur in ``"ClassName: message"``.
+        match: Substrings or regular expressions, one of which must occur in ``format_exception(error)``.
             None retries every ``Exception``, and an empty list none.
         max_attempts: The most attempts, the first included.
         max_backoff_s: Waits double from 1 s up to this, and then each is varied by up to 20%.
@@ -75,15 +87,18 @@ def iterate_with_retry(
     match: Sequence[str] | None = None,
     max_attempts: int = 10,
     max_backoff_s: float = 32,
+    unwrap_cause: bool = False,
 ) -> Resuming[_T]:
     """Iterate ``iterable_factory()``; after a failure call it again, and skip the items already yielded.
 
     Use ``for``, or ``async for`` if the factory or its iterable is async. The whole iteration shares
     ``max_attempts``. Each wait is a random part of 2 s, 4 s and so on up to ``max_backoff_s``. A cancelled task is
-    never retried. To leave early, call ``close()`` or ``aclose()``, as with a generator.
+    never retried. To leave early, call ``close()`` or ``aclose()``, as with a generator. With ``unwrap_cause``,
+    ``match`` also sees the error's ``__cause__``.
     """
     require_function(iterable_factory, "iterable_factory")
-    return Resuming(_settings(description, match, max_attempts, max_backoff_s, _iteration_wait), iterable_factory)
+    settings = _settings(description, match, max_attempts, max_backoff_s, _iteration_wait, unwrap_cause)
+    return Resuming(settings, iterable_factory)
 
 
 def _call_wait(failures: int, longest: float) -> float:
@@ -95,18 +110,23 @@ def _iteration_wait(failures: int, longest: float) -> float:
 
 
 def _settings(
-    description: str, match: Sequence[str] | None, attempts: int, longest: float, wait: Callable[[int, float], float]
+    description: str,
+    match: Sequence[str] | None,
+    attempts: int,
+    longest: float,
+    wait: Callable[[int, float], float],
+    unwrap_cause: bool = False,
 ) -> Settings:
     longest = units.seconds(longest, "max_backoff_s")
     return Settings(
-        retryable=_matcher(match),
+        retryable=_matcher(match, unwrap_cause),
         attempts=units.count(attempts, "max_attempts"),
         wait=lambda failures, error: wait(failures, longest),
         name=str(description),
     )
 
 
-def _matcher(match: Sequence[str] | None) -> Callable[[Exception], bool]:
+def _matcher(match: Sequence[str] | None, unwrap_cause: bool) -> Callable[[Exception], bool]:
     if match is None:
         return lambda error: True
     entries = list(match) if isinstance(match, Iterable) and not isinstance(match, str) else [match]
@@ -115,13 +135,26 @@ def _matcher(match: Sequence[str] | None) -> Callable[[Exception], bool]:
 
     def matches(error: Exception) -> bool:
         name, _, message = raw_description(error).partition(": ")
-        return any(_occurs(entry, f"{name}: {message}") for entry in entries)
+        texts = format_exception(error, unwrap_cause), f"{name}: {message}"  # earlier Rays matched the second
+        return any(matches_error(entry, text) for entry in entries for text in texts)
 
     return matches
 
 
-def _occurs(entry: str, text: str) -> bool:
+def format_exception(exc: BaseException, include_cause: bool = False) -> str:
+    """Return the text that ``match`` is tried on: ``module.Class: message`` and any notes. Secrets stay in it.
+
+    Args:
+        exc: The error.
+        include_cause: Add its ``__cause__`` in the same form, after a space.
+    """
+    errors = [exc, exc.__cause__] if include_cause and exc.__cause__ is not None else [exc]
+    return " ".join("".join(traceback.format_exception_only(error)).rstrip("\n") for error in errors)
+
+
+def matches_error(pattern: str, error_str: str) -> bool:
+    """Does ``pattern`` occur in ``error_str``, as a substring or else as a valid regular expression?"""
     try:
-        return entry in text or re.search(entry, text) is not None
+        return pattern in error_str or re.search(pattern, error_str) is not None
     except (re.error, OverflowError):
         return False
