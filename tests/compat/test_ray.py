@@ -229,3 +229,24 @@ import cleanstop.compat.ray, cleanstop.compat.streaming
     asked = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "cleanstop.compat.streaming" in asked
     assert not asked & {"ray", "torch", "streaming", "httpx"}
+
+
+def test_match_sees_the_module_the_notes_and_on_request_the_cause(waits):
+    error = subprocess.SubprocessError("outer")
+    error.add_note("a note")
+    error.__cause__ = KeyError("inner")
+    assert (
+        ray.format_exception(error, include_cause=True) == "subprocess.SubprocessError: outer\na note KeyError: 'inner'"
+    )
+    for match, unwrap, retries in (
+        ("subprocess.Sub", False, 1),
+        ("a note", False, 1),
+        ("inner", False, 0),
+        ("inner", True, 1),
+    ):
+        waits.clear()
+        with pytest.raises(subprocess.SubprocessError):
+            list(
+                ray.iterate_with_retry(lambda: fail(error), "read", match=[match], max_attempts=2, unwrap_cause=unwrap)
+            )
+        assert len(waits) == retries
