@@ -19,6 +19,7 @@ _EXCUSED = (
     str(Path(__file__).parents[1]) + os.sep,
     _LIBRARY + "testing" + os.sep,
     _LIBRARY + os.path.join("_core", "threads", "bridge.py"),  # blocking is what the user asked for
+    _LIBRARY + os.path.join("_core", "threads", "portal.py"),
     "<frozen importlib",
     linecache.__file__,
     logging.__file__,

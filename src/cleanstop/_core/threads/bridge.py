@@ -17,10 +17,10 @@ from .stop import check_cancelled, current_flag
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.02  # Windows delivers Ctrl-C only between waits
+POLL_SECONDS = 0.02  # Windows delivers Ctrl-C only between waits
 
 
-class _LoopCall(Call[list[T]], Generic[T]):
+class LoopCall(Call[list[T]], Generic[T]):
     """``fn()`` on a loop of its own, in a worker thread, where no signal interrupts its clean-up."""
 
     def __init__(self, fn: Callable[[], Awaitable[T]]) -> None:
@@ -49,22 +49,27 @@ class _LoopCall(Call[list[T]], Generic[T]):
 
 def run_blocking(fn: Callable[[], Awaitable[T]]) -> T:
     """Await ``fn()`` and return its result. Ctrl-C cancels it, and is raised once it has cleaned up."""
-    call, requests = _LoopCall(fn), cancel_requests()
+    call, requests = LoopCall(fn), cancel_requests()
     check_cancelled()
     pool.submit(call, urgent=True)
     try:
-        while not call.ended.wait(_POLL_SECONDS):
+        while not call.ended.wait(POLL_SECONDS):
             check_cancelled()
             if cancel_requests() > requests:  # how asyncio.run passes on the first Ctrl-C
                 raise asyncio.CancelledError
     except BaseException:
         call.ask_to_stop()
-        for _ in range(2):  # after that the user insists, and the exit hook takes over
-            with suppress(KeyboardInterrupt):
-                while not call.ended.wait(_POLL_SECONDS):
-                    pass
-                break
+        wait_for_cleanup(call.ended.wait)
         raise
     if not (values := call.outcome()):
         raise asyncio.CancelledError  # by the exit hook
     return values.pop()
+
+
+def wait_for_cleanup(ended: Callable[[float], bool]) -> None:
+    """Wait until ``ended(timeout)``, through one more Ctrl-C. After two the user insists; the exit hook takes over."""
+    for _ in range(2):
+        with suppress(KeyboardInterrupt):
+            while not ended(POLL_SECONDS):
+                pass
+            break

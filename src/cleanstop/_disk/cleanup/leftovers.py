@@ -29,13 +29,25 @@ TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[ta])-(?P<owner>{owners.STAMP})
 ROOM_INSIDE = 80
 """How much longer than a temp folder's path those of its contents are expected to be."""
 
+FOLDER_LIST = "_CLEANSTOP_FOLDER_LIST"
+"""Under ``run_in_process``, this variable names a file in which to list the folders that get temp names.
+
+Each entry ends with a NUL. The caller sweeps those folders once it has killed this process.
+"""
+
 _ours: set[str] = set()
+_listed: set[str] = set()
+_folder_list = os.environ.get(FOLDER_LIST)
 
 
 def new_path(folder: str, suffix: str = "", *, kind: str = "t", spare: int = 0) -> str:
     """Return a new temp path, registered for removal at exit before anything is created there."""
     path = os.path.join(folder, f"{PREFIX}1-{kind}-{owners.stamp()}-{os.urandom(6).hex()}{suffix}")
     path = with_room(path, spare)  # our name may be too long where the final one is not
+    if _folder_list and folder not in _listed:
+        with suppress(OSError), open(_folder_list, "ab") as file:
+            file.write(os.fsencode(os.path.abspath(folder)) + b"\0")
+        _listed.add(folder)
     _ours.add(path)
     return path
 
