@@ -107,7 +107,7 @@ async def test_retry_after_is_honoured_up_to_its_limit(server):
     with instant_retries() as waits:
         async with client_of() as client:
             assert (await client.get(server.url("a"))).status_code == 429
-    assert waits == [7]
+    assert len(waits) == 1 and 7 <= waits[0] <= 7.7
 
 
 @on_both

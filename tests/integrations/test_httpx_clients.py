@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -58,6 +59,13 @@ def test_statuses_and_drops_are_retried_and_the_last_reply_is_returned(server, c
     assert len(server.requests) == 6
 
 
+def test_x_should_retry_overrules_the_status(server, client_of):
+    server.script("a", Fault(status=409, headers={"x-should-retry": "true"}))
+    server.script("b", Fault(status=503, headers={"x-should-retry": "false"}))
+    with client_of() as request:
+        assert [request("GET", server.url(name)).status_code for name in "ab"] == [200, 503]
+
+
 def test_a_post_or_a_streamed_body_is_sent_once(server, client_of):
     server.always("a", BUSY)
     with client_of() as request:
@@ -82,7 +90,18 @@ def test_hooks_see_the_librarys_own_status_error(server, library, client_of):
     with client_of(retrying(wait=0, on_retry=events.append)) as request:
         request("GET", server.url("a"))
     assert isinstance(events[0].error, library.HTTPStatusError)
+    assert events[0].args[0].url == server.url("a")
     assert events[0].name == f"GET {server.url('a')}"
+
+
+@pytest.mark.parametrize("status", [503, 202])
+def test_a_stop_during_the_wait_returns_the_last_reply_whole(server, client_of, status):
+    server.always("a", Fault(status=status, body=b"not yet"))
+    stop = threading.Event()
+    retry = retrying(wait=100, until=lambda reply: reply.status_code == 200, stop=stop, on_retry=lambda _: stop.set())
+    with client_of(retry) as request:
+        assert request("GET", server.url("a")).text == "not yet"
+    assert len(server.requests) == 1
 
 
 def test_a_blocking_hook_can_read_the_rejected_reply(server, library):

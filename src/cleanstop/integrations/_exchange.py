@@ -8,7 +8,7 @@ from typing import Any
 from .._core.contexts import contextmanager
 from .._core.errors import Refusal
 from .._core.redact import redact
-from .._retry.classify import RETRYABLE_STATUSES
+from .._retry.clients.replies import retryable_reply
 from ._httpx_library import BadStatus, Body, Parked, adapted, close_all, library_of
 
 
@@ -20,7 +20,7 @@ class Exchange:
         self._streams = (library.AsyncByteStream, library.SyncByteStream)
         self._transport = transport
         self._repeatable = repeatable
-        self._request = request
+        self.original = self._request = request
         self._body = None
         if not isinstance(request.stream, library.ByteStream):
             self._body = adapted(Body, *self._streams)(request.stream)
@@ -66,17 +66,17 @@ class Exchange:
     def _accept(self, reply: Any) -> bool:
         self._replies.append(reply)
         reply.request = self._request
-        return reply.status_code not in RETRYABLE_STATUSES
+        return not retryable_reply(reply.status_code, reply.headers)
 
     def _bad_status(self, reply: Any) -> BadStatus:
         error: Any = adapted(BadStatus, self._library.HTTPStatusError)
         return error(f"HTTP {reply.status_code}", request=self._request, response=reply)  # type: ignore[no-any-return]
 
-    def _to_park(self) -> Iterator[Parked]:
+    def _to_park(self, also: Any) -> Iterator[Parked]:
         """The bodies of rejected replies that hold a connection, and that a guard or a hook may still want to read."""
         for reply in list(self._replies):
             in_memory = isinstance(reply.stream, self._library.ByteStream | Parked)
-            if reply.status_code in RETRYABLE_STATUSES and not in_memory:
+            if (retryable_reply(reply.status_code, reply.headers) or reply is also) and not in_memory:
                 reply.stream = adapted(Parked, *self._streams)(self._library, reply.stream)
                 yield reply.stream
 
@@ -99,8 +99,8 @@ class AsyncExchange(Exchange):
             await self.park_replies()
         raise self._bad_status(reply)
 
-    async def park_replies(self) -> None:
-        for body in self._to_park():
+    async def park_replies(self, also: Any = None) -> None:
+        for body in self._to_park(also):
             await body.fill()
 
     async def close_replies(self, but: Any = None) -> None:
@@ -117,8 +117,8 @@ class SyncExchange(Exchange):
             return reply
         raise self._bad_status(reply)
 
-    def park_replies(self) -> None:
-        for body in self._to_park():
+    def park_replies(self, also: Any = None) -> None:
+        for body in self._to_park(also):
             body.fill_sync()
 
     def close_replies(self, but: Any = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import ModuleType, TracebackType
@@ -29,11 +30,15 @@ _IDEMPOTENT = frozenset({"DELETE", "GET", "HEAD", "OPTIONS", "PUT", "TRACE"})
 if TYPE_CHECKING:  # so that both libraries' clients accept the transports; at run time neither checks
     import httpx2
 
+    _AsyncInner = httpx.AsyncBaseTransport | httpx2.AsyncBaseTransport
+    _SyncInner = httpx.BaseTransport | httpx2.BaseTransport
+
     class _AsyncBase(httpx.AsyncBaseTransport, httpx2.AsyncBaseTransport): ...  # type: ignore[misc]
 
     class _SyncBase(httpx.BaseTransport, httpx2.BaseTransport): ...  # type: ignore[misc]
 else:
-    _AsyncBase, _SyncBase = httpx.AsyncBaseTransport, httpx.BaseTransport
+    _AsyncBase = _AsyncInner = httpx.AsyncBaseTransport
+    _SyncBase = _SyncInner = httpx.BaseTransport
 
 
 class RetryTransport(_AsyncBase):
@@ -61,7 +66,7 @@ class RetryTransport(_AsyncBase):
 
     def __init__(
         self,
-        transport: httpx.AsyncBaseTransport | httpx2.AsyncBaseTransport | None = None,
+        transport: _AsyncInner | None = None,
         *,
         retry: RetryPolicy | None = None,
         methods: Iterable[str] = _IDEMPOTENT,
@@ -80,10 +85,12 @@ class RetryTransport(_AsyncBase):
         exchange, settings = AsyncExchange(transport, request, self._rules.repeatable(request)), self._rules.settings()
 
         async def before_wait(event: RetryEvent) -> None:
+            spared = _may_be_returned(settings, event)
+            if settings.on_retry is not None or spared is not None:
+                await exchange.park_replies(also=spared)  # the hook may use the same pool
             if settings.on_retry is not None:
-                await exchange.park_replies()  # the hook may use the same pool
                 await call_hook(settings.on_retry, event)
-            await exchange.close_replies()
+            await exchange.close_replies(but=spared)
 
         schedule = loop.begin(replace(settings, on_retry=before_wait), exchange, _RequestSchedule)
         try:
@@ -140,7 +147,7 @@ class SyncRetryTransport(_SyncBase):
 
     def __init__(
         self,
-        transport: httpx.BaseTransport | httpx2.BaseTransport | None = None,
+        transport: _SyncInner | None = None,
         *,
         retry: RetryPolicy | None = None,
         methods: Iterable[str] = _IDEMPOTENT,
@@ -161,15 +168,14 @@ class SyncRetryTransport(_SyncBase):
         exchange, settings = SyncExchange(transport, request, self._rules.repeatable(request)), self._rules.settings()
 
         def before_wait(event: RetryEvent) -> object:
-            result = None
-            if settings.on_retry is not None:
-                exchange.park_replies()
-                result = settings.on_retry(event)
-            exchange.close_replies()
+            spared = _may_be_returned(settings, event)
+            if settings.on_retry is not None or spared is not None:
+                exchange.park_replies(also=spared)
+            result = None if settings.on_retry is None else settings.on_retry(event)
+            exchange.close_replies(but=spared)
             return result  # the loop refuses a coroutine
 
-        begun = loop.begin_sync(replace(settings, on_retry=before_wait), exchange)
-        schedule = _RequestSchedule(begun.settings, exchange, begun.started, sync=True)
+        schedule = loop.begin_sync(replace(settings, on_retry=before_wait), exchange, _RequestSchedule)
         kept = None
         try:
             kept = loop.run_sync(schedule, self._send, [exchange])
@@ -246,6 +252,15 @@ class _Rules:
         return inherit(DEFAULT_POLICY._settings)
 
 
+def _may_be_returned(settings: Settings, event: RetryEvent) -> Any:
+    """The rejected reply, if the policy can still give up during the wait."""
+    if settings.stop is None and settings.give_up_after == math.inf:
+        return None
+    if isinstance(event.error, ResultRejected):
+        return event.error.result
+    return event.error.response if isinstance(event.error, BadStatus) else None
+
+
 def _guarded(send: Callable[[Any], Any], guards: Iterable[Any]) -> Callable[[Any], Any]:
     if isinstance(guards, Keyed) or not isinstance(guards, Iterable):
         raise TypeError(f"guards must be a list of guards, not {guards!r}")
@@ -279,6 +294,9 @@ class _RequestSchedule(Schedule):
     @property
     def operation(self) -> str:
         return self.settings.name or "http"
+
+    def record_call(self, args: Any, kwargs: Any) -> None:
+        super().record_call((self.subject.original,), {})
 
     def explain(self, error: Exception) -> str:
         return str(error) if isinstance(error, BadStatus) else super().explain(error)
