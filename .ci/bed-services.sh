@@ -11,7 +11,9 @@ packages=(asyncpg 'psycopg[binary]' psycopg2-binary 'sqlalchemy[asyncio]' pymysq
 site="$CACHE/services-$(cksum <<<"${packages[*]}" | cut -d' ' -f1)"
 if [[ ! -e "$site/.complete" ]]; then
     rm -rf "$site"
-    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --target "$site" "${packages[@]}"
+    # pip would take a minute over these.
+    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade --target "$CACHE/uv" uv
+    "$CACHE/uv/bin/uv" pip install --quiet --python "$VENV/bin/python" --target "$site" "${packages[@]}"
     touch "$site/.complete"
 fi
-PYTHONPATH="$site" "$VENV/bin/python" -m pytest --full tests/services "$@"
+PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" "$VENV/bin/python" -m pytest --full tests/services "$@"

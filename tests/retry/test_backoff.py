@@ -89,3 +89,9 @@ def test_each_way_to_ask_for_a_wait_is_obeyed(status, headers):
 )
 def test_a_limit_that_is_not_used_up_or_not_readable_asks_for_no_wait(status, headers):
     assert wait_after(status, headers) == 1
+
+
+def test_a_wait_that_the_server_asks_for_gets_jitter():
+    waits = {wait_after(429, {"Retry-After": "200"}) for _ in range(10)}
+    assert len(waits) > 1
+    assert all(200 <= wait <= 205 for wait in waits)
