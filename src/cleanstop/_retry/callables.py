@@ -13,7 +13,7 @@ from typing import Any
 from .._core import contexts
 
 _MANAGER_CODE = {
-    decorator(print).__code__: kind  # type: ignore[operator]
+    decorator(print).__code__: kind
     for module in (contextlib, contexts)
     for decorator, kind in ((module.contextmanager, "sync"), (module.asynccontextmanager, "async"))
 }

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from inspect import isawaitable, iscoroutinefunction
-from types import CoroutineType
+from math import inf
+from types import CoroutineType, GeneratorType
 from typing import Any, TypeVar, overload
 
 import anyio
@@ -29,7 +29,7 @@ S = TypeVar("S", bound=Schedule)
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
-_NEVER_PENDING = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})  # `isawaitable` is slow
+_never_awaitable: set[type] = set()  # types of results seen so far, since `isawaitable` is slow
 
 
 @overload
@@ -76,14 +76,14 @@ async def within(
 async def attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """``run``, for a decorator. It is one coroutine, since each more would cost every call."""
     settings = schedule.settings
-    whole = None if settings.timeout == math.inf else TimeLimit(schedule.deadline)
+    whole = None if settings.timeout == inf else TimeLimit(schedule.deadline)
     try:
         if schedule.requests:
             await asyncio.sleep(0)  # a request that is still undelivered must not pass for an old one
         while True:
             ours = False  # a time-out or a rejected result, retried whatever `on` says
             failure: list[Exception]
-            limit = None if settings.attempt_timeout == math.inf else TimeLimit.after(settings.attempt_timeout)
+            limit = None if settings.attempt_timeout == inf else TimeLimit.after(settings.attempt_timeout)
             try:
                 result = fn(*args, **kwargs)
                 if type(result) is CoroutineType or isawaitable(result):
@@ -230,7 +230,7 @@ def run_sync(
     settings = schedule.settings
     handling = sys.exception()
     kwargs = kwargs or {}
-    deadline = None if settings.timeout == math.inf else PlainDeadline(schedule.deadline)
+    deadline = None if settings.timeout == inf else PlainDeadline(schedule.deadline)
     try:
         while True:
             try:
@@ -240,7 +240,7 @@ def run_sync(
                 if schedule.cancelled(error, handling) or (wait := _after_sync_failure(schedule, error)) is None:
                     raise
             else:
-                if type(result) not in _NEVER_PENDING and pending(result):
+                if type(result) not in _never_awaitable and _is_awaitable(result) and pending(result):
                     return _go_on_async(schedule, [result], fn, args, kwargs)
                 if settings.async_only is not None:
                     refuse_async_only(settings, schedule.subject)
@@ -256,6 +256,16 @@ def run_sync(
     finally:
         if deadline is not None:
             deadline.close()
+
+
+def _is_awaitable(result: object) -> bool:
+    if isawaitable(result):
+        return True
+    kind = type(result)
+    # Among generators and proxies, some instances are awaitable and others not.
+    if kind is not GeneratorType and result.__class__ is kind and len(_never_awaitable) < 256:
+        _never_awaitable.add(kind)
+    return False
 
 
 def _after_sync_failure(schedule: Schedule, error: Exception, *, always: bool = False) -> float | None:

@@ -24,7 +24,6 @@ from .callables import (
 )
 from .classify import Match, On
 from .iteration import Factory, Iteration
-from .managers import wrap_manager
 from .schedule import RetryEvent
 from .settings import Settings, StopEvent, check
 
@@ -89,7 +88,7 @@ class RetryPolicy:
         if (kind := manager_kind(fn)) is not None:
             if settings.until is not None:
                 raise TypeError("until cannot test a context manager: raise an error before its `yield` instead")
-            return wrap_manager(fn, kind, self._wrap)
+            return _wrap_manager(fn, kind, self._wrap)
 
         async def retried(*args: Any, **kwargs: Any) -> Any:
             return await run(begin(settings, fn), fn, args, kwargs)
@@ -140,10 +139,16 @@ class RetryPolicy:
         return f"retrying({', '.join(changed)})"
 
 
+def _wrap_manager(fn: Callable[..., Any], kind: str, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
+    from .managers import wrap_manager  # few programs need it, and all would pay for the import
+
+    return wrap_manager(fn, kind, wrap)
+
+
 def _defer_to_block(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Bare ``@retrying``: the policy of the block that the call runs in, else the default one."""
     if (kind := manager_kind(fn)) is not None:
-        return wrap_manager(fn, kind, _defer_to_block)
+        return _wrap_manager(fn, kind, _defer_to_block)
     default = DEFAULT_POLICY._settings
 
     async def retried(*args: Any, **kwargs: Any) -> Any:

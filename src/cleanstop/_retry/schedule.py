@@ -61,6 +61,7 @@ class RetryEvent:
 class Schedule:
     """One call's state. What changes only after a failure has its default on the class, where it costs nothing."""
 
+    __slots__ = ("__dict__", "deadline", "requests", "settings", "started", "subject", "sync")
     timeout_error: ClassVar[type[TimeoutError]] = TimeoutError
     attempt = 1
     spent = 0  # failures that count against `attempts`
