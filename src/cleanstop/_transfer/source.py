@@ -6,7 +6,6 @@ import os
 from collections.abc import AsyncIterable, Callable, Iterable
 from dataclasses import dataclass
 from itertools import repeat
-from operator import attrgetter
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -54,7 +53,11 @@ class Source(_Checked):
     headers: UserHeaders | None
     _traits: _Traits
 
-    _local, _literal, _base, _last, _stream = (property(attrgetter(f"_traits.{name}")) for name in _Traits._fields)
+    _local = property(lambda self: self._traits.local)
+    _literal = property(lambda self: self._traits.literal)
+    _base = property(lambda self: self._traits.base)
+    _last = property(lambda self: self._traits.last)
+    _stream = property(lambda self: self._traits.stream)
 
     def __init__(
         self,
