@@ -30,6 +30,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.outage
 	$(BIN)/python -m benchmarks.hedging
+	$(BIN)/python -m benchmarks.adaptive
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -19,6 +19,7 @@ FLOORS = [
     {"_formats"},
     {"_backends"},
     {"_transfer"},
+    {"_bulk"},
     {"mds", "sync", "testing", "_policies", "_ingest"},
     {"compat", "integrations"},
     {"_cli"},

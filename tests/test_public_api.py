@@ -42,6 +42,7 @@ HANDED_OUT = {
     "Opening",
     "RateLimiterStatistics",
     "RetryBlock",
+    "SyncRetryBlock",
     "RetryBudgetStatistics",
     "Run",
     "TextFile",

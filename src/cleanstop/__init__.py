@@ -20,13 +20,16 @@ from ._core.errors import (
 from ._core.exports import Exports as _Exports
 from ._core.threads.calls import run_in_thread
 from ._core.threads.stop import check_cancelled
+from ._core.time_limit import time_left
 from ._retry.backoff import Backoff
-from ._retry.classify import file_locked, transient
+from ._retry.classify import file_locked, throttled, transient
 from ._retry.policy import RetryPolicy, retrying
 from ._retry.schedule import RetryEvent
 
 if TYPE_CHECKING:
     from ._backends.http.session import UserHeaders
+    from ._bulk.concurrent import Outcome, concurrently
+    from ._bulk.process import ProcessError, run_in_process
     from ._core.units import Duration, Size
     from ._disk.cleanup.sweep import SweepResult
     from ._disk.files.handle import BinaryFile, TextFile
@@ -34,18 +37,22 @@ if TYPE_CHECKING:
     from ._disk.space.floor import MinFree
     from ._disk.target import StrPath
     from ._formats.lines import lines
+    from ._guards.adaptive import AdaptiveLimit, AdaptiveLimitStatistics
     from ._guards.breaker import CircuitBreaker, CircuitBreakerStatistics
     from ._guards.bulkhead import Bulkhead, BulkheadStatistics
     from ._guards.circuit import State
-    from ._guards.fallbacks import fallback
+    from ._guards.fallbacks import Fallback, fallback
     from ._guards.hedging import hedge
+    from ._guards.keys import Keyed, keyed
     from ._guards.limiter import RateLimiter, RateLimiterStatistics
     from ._guards.timeouts import Timeout, timeout
-    from ._retry.block import Attempt, RetryBlock
+    from ._retry.attempts import Attempt
+    from ._retry.block import RetryBlock, SyncRetryBlock
     from ._retry.budget import RetryBudget, RetryBudgetStatistics
     from ._retry.classify import Match, On
     from ._retry.iteration import Factory
     from ._retry.policy import Wait
+    from ._retry.settings import StopEvent
     from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
     from ._temp.files import AsyncBinaryFile, AsyncTextFile
     from ._temp.manager import TempManager
@@ -61,6 +68,8 @@ if TYPE_CHECKING:
 # What is not imported above is loaded on first use, so that a program that only retries pays only for that.
 _HOMES = {
     "_backends.http.session": ["UserHeaders"],
+    "_bulk.concurrent": ["Outcome", "concurrently"],
+    "_bulk.process": ["ProcessError", "run_in_process"],
     "_core.errors": [
         "BulkheadFull",
         "ChecksumError",
@@ -82,17 +91,22 @@ _HOMES = {
     "_disk.space.floor": ["MinFree"],
     "_disk.target": ["StrPath"],
     "_formats.lines": ["lines"],
+    "_guards.adaptive": ["AdaptiveLimit", "AdaptiveLimitStatistics"],
     "_guards.breaker": ["CircuitBreaker", "CircuitBreakerStatistics"],
     "_guards.bulkhead": ["Bulkhead", "BulkheadStatistics"],
     "_guards.circuit": ["State"],
-    "_guards.fallbacks": ["fallback"],
+    "_guards.fallbacks": ["Fallback", "fallback"],
     "_guards.hedging": ["hedge"],
+    "_guards.keys": ["Keyed", "keyed"],
     "_guards.limiter": ["RateLimiter", "RateLimiterStatistics"],
     "_guards.timeouts": ["Timeout", "timeout"],
     "_retry.backoff": ["Backoff"],
-    "_retry.block": ["Attempt", "RetryBlock"],
+    "_retry.attempts": ["Attempt"],
+    "_retry.block": ["RetryBlock", "SyncRetryBlock"],
+    "_retry.settings": ["StopEvent"],
+    "_core.time_limit": ["time_left"],
     "_retry.budget": ["RetryBudget", "RetryBudgetStatistics"],
-    "_retry.classify": ["Match", "On", "file_locked", "transient"],
+    "_retry.classify": ["Match", "On", "file_locked", "throttled", "transient"],
     "_retry.iteration": ["Factory"],
     "_retry.policy": ["RetryPolicy", "Wait", "retrying"],
     "_retry.schedule": ["RetryEvent"],
@@ -113,6 +127,8 @@ _exports = _Exports(__name__, _HOMES)
 _MODULES = ("fs", "mds", "sync", "testing")
 
 __all__ = [
+    "AdaptiveLimit",
+    "AdaptiveLimitStatistics",
     "AsyncBinaryFile",
     "AsyncTextFile",
     "Attempt",
@@ -132,13 +148,17 @@ __all__ = [
     "Errors",
     "Event",
     "Factory",
+    "Fallback",
     "IfExists",
     "IngestError",
+    "Keyed",
     "ManifestError",
     "Match",
     "MinFree",
     "On",
     "OnEvent",
+    "Outcome",
+    "ProcessError",
     "RateLimiter",
     "RateLimiterStatistics",
     "Report",
@@ -159,8 +179,10 @@ __all__ = [
     "Sources",
     "SpaceError",
     "State",
+    "StopEvent",
     "StrPath",
     "SweepResult",
+    "SyncRetryBlock",
     "TempBinaryMode",
     "TempManager",
     "TempTextMode",
@@ -175,20 +197,25 @@ __all__ = [
     "atomic_path",
     "atomic_write",
     "check_cancelled",
+    "concurrently",
     "download",
     "fallback",
     "file_locked",
     "hedge",
     "ingest",
     "ingesting",
+    "keyed",
     "lines",
     "read_manifest",
     "retrying",
+    "run_in_process",
     "run_in_thread",
     "stream",
     "sweep",
     "temp_dir",
     "temp_file",
+    "throttled",
+    "time_left",
     "timeout",
     "transient",
     "upload",
