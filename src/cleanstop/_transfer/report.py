@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from .._core.errors import CleanstopError, explain
-from .._core.redact import printable
+from .._core.redact import printable, scrub
 from .._core.units import format_size
 from .source import Source
 
@@ -17,7 +17,10 @@ PROGRESS_EVERY = 0.1
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """What became of one file. ``size`` and ``checksum`` are of the source's bytes, where known."""
+    """What became of one file. ``size`` and ``checksum`` are of the source's bytes, where known.
+
+    ``notes`` tell of what did not fail the file but is worth knowing, such as an archive member that was left out.
+    """
 
     source: Source
     path: Path | None
@@ -26,11 +29,13 @@ class Result:
     checksum: str | None = None
     attempts: int = 0
     error: Exception | None = None
+    notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, safe to log or to return from a web handler.
 
         ``source`` and ``error`` are text without passwords or query values. The source's headers are left out.
+        ``notes`` is there only if there are any.
         """
         return {
             "source": str(self.source),
@@ -40,7 +45,17 @@ class Result:
             "checksum": self.checksum,
             "attempts": self.attempts,
             "error": None if self.error is None else explain(self.error),
+            **({"notes": [scrub(note) for note in self.notes]} if self.notes else {}),
         }
+
+
+def _restore_result(self: Result, state: list[Any]) -> None:
+    """A pickle holds the fields in order, and an older one has fewer. The rest get their defaults."""
+    for index, each in enumerate(fields(self)):
+        object.__setattr__(self, each.name, state[index] if index < len(state) else each.default)
+
+
+Result.__setstate__ = _restore_result  # type: ignore[attr-defined]  # early Python 3.11 replaces one in the class body
 
 
 @dataclass(frozen=True, slots=True)
