@@ -7,11 +7,14 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 
 from ..._backends.base import UploadBackend
+from ..._backends.registry import BackendRegistry
 from ..._core.errors import CleanstopError, SourceError
+from ..._core.redact import redact
 from ..._core.signals import logger
 from ..._core.threads.calls import run_in_thread, run_to_completion
 from ..._core.urls import scheme_of
@@ -31,6 +34,15 @@ from ..run import Task
 from ..source import Source
 from .job import Content, UploadJob
 from .target import UploadTarget
+
+
+class Planned(NamedTuple):
+    """A file that an upload would send unless it is there already, or with an ``error`` one that it cannot."""
+
+    source: Source
+    url: str | None  # safe to show
+    size: int | None  # None for the marker
+    error: Exception | None = None
 
 
 class Upload:
@@ -64,9 +76,25 @@ class Upload:
         await run_in_thread(self._plan)
         context.expect(len(self._items))
 
+    def dry_run(self) -> list[Planned]:
+        """What would be sent, the marker last. Blocks, makes no request, and changes nothing.
+
+        Raises:
+            SourceError: The URL cannot be used, for one because of its scheme.
+            ValueError: The marker has the name of the lone file.
+        """
+        items = self._files()
+        options, target = self._options, self._target
+        if not target.local:
+            BackendRegistry(options.client, options.engine, options.store_options).outlet(self._url, [])
+        if self._marker is not None and not any(item.error for item in items):
+            items.append(Item(Source(self._marker), self._marker))
+        return [
+            Planned(item.source, item.name and redact(target.url_of(item.name)), item.size, item.error)
+            for item in items
+        ]
+
     def _plan(self) -> None:
-        self._is_folder = os.path.isdir(self._source.url)
-        self._target = UploadTarget(self._url, for_folder=self._is_folder)
         self._items = self._files()
         if self._options.errors == "raise" and (doomed := next((item for item in self._items if item.error), None)):
             self._items = [doomed]
@@ -76,11 +104,13 @@ class Upload:
             self._destination.open()
 
     def _files(self) -> list[Item]:
-        source, target = self._source, self._target
+        source = self._source
+        self._is_folder = os.path.isdir(source.url)
+        target = self._target = UploadTarget(self._url, for_folder=self._is_folder)
         if not os.path.exists(source.url):
             return [Item(source, None, SourceError(f"{source} is not there. Check the path."))]
         if target.name is not None:
-            found = [Item(source, target.name)]
+            found = [Item(source, target.name, size=os.path.getsize(source.url))]
         else:
             found = list(SourceExpander(self._options, lambda: target.folder if target.local else "").items(source))
         files = [item for item in found if item.error or item.name != self._marker]  # a fetched folder has its marker
