@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 
-from . import output, signals
+from . import signals
+from .printing import output
 
 
 def main() -> int:

@@ -10,7 +10,7 @@ import click
 
 from .._core.errors import ManifestError
 from .._core.redact import scrub
-from . import output
+from .printing import output
 
 COMMANDS = ("fetch", "upload", "verify", "sweep", "merge-index", "demo")
 
@@ -25,7 +25,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in COMMANDS:
             return None
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(importlib.import_module(f".{name}", __package__), name)
+        command: click.Command = getattr(importlib.import_module(f".commands.{name}", __package__), name)
         return command
 
 

@@ -14,12 +14,13 @@ import click
 
 import cleanstop
 
-from .._core.errors import explain
-from . import flags, options, output
-from .results import Results
-from .running import run
-from .signals import Stopped
-from .sources import count_files, gather
+from ..._core.errors import explain
+from ..parsing import flags, options
+from ..parsing.sources import count_files, gather
+from ..printing import output
+from ..printing.results import Results
+from ..running import run
+from ..signals import Stopped
 
 
 @click.command(short_help="Fetch URLs, files and folders into a folder.")
@@ -89,14 +90,14 @@ def fetch(
     A file gets its name only when it is whole. Ctrl-C keeps the whole files and removes the rest; run the same
     command again to fetch what is missing.
     """
-    from .._transfer.options import Options
-    from .._transfer.run import Run
+    from ..._transfer.options import Options
+    from ..._transfer.run import Run
 
     flags.set_verbosity(quiet, verbose)
     keywords = flags.keywords(keywords)
     _check_together(keywords, ray=ray is not None, recorded=write_manifest is not None)
     if write_manifest is not None:
-        from . import recording
+        from ..work import recording
 
         recording.check_target(write_manifest, dest)
     with options.usage_errors():
@@ -107,7 +108,7 @@ def fetch(
     with options.usage_errors():
         settings = Options(**keywords)
     if dry_run:
-        from .preview import preview
+        from ..work.preview import preview
 
         return preview(sources, dest, settings, distinct=not arguments, as_json=as_json, quiet=quiet)
     results = Results(settings, as_json=as_json, verbose=verbose)
@@ -119,7 +120,7 @@ def fetch(
     else:
         # Ray would answer SIGTERM with a stack trace.
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-        from ..integrations._ray_work import spreading
+        from ...integrations._ray_work import spreading
 
         start = partial(spreading, sources, dest, replace(settings, progress=bar), ray, None, paced=True)
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .._core.errors import explain
-from .._core.units import plural
-from . import options, output
-from .sources import listed
+from ..._core.errors import explain
+from ..._core.units import plural
+from ..parsing import options
+from ..parsing.sources import listed
+from ..printing import output
 
 if TYPE_CHECKING:
     from cleanstop import Source
@@ -33,9 +34,9 @@ def verify(
 
     Prints each file that is wrong, is missing or cannot be checked.
     """
-    from .._transfer.options import Options
-    from .._transfer.planning import names
-    from .._transfer.planning.items import SourceExpander
+    from ..._transfer.options import Options
+    from ..._transfer.planning import names
+    from ..._transfer.planning.items import SourceExpander
 
     if not os.path.isdir(folder):
         raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")
@@ -69,7 +70,7 @@ def verify(
 
 
 def _check(path: str, source: Source, how: str | None) -> tuple[str, str | None]:
-    from .._formats import checksums
+    from ..._formats import checksums
 
     try:
         size = os.stat(path).st_size

@@ -12,10 +12,10 @@ import click
 
 import cleanstop
 
-from .._core.errors import CleanstopError
-from .._core.units import format_size
-from . import output
-from .running import run
+from ..._core.errors import CleanstopError
+from ..._core.units import format_size
+from ..printing import output
+from ..running import run
 
 if TYPE_CHECKING:
     from cleanstop import Event, Source

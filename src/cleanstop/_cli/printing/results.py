@@ -7,14 +7,15 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import TYPE_CHECKING
 
-from .._core.units import format_size, plural
-from . import options, output
+from ..._core.units import format_size, plural
+from ..parsing import options
+from . import output
 
 if TYPE_CHECKING:
     from cleanstop import Report, Result
 
-    from .._transfer.options import Options
-    from .._transfer.run import Run
+    from ..._transfer.options import Options
+    from ..._transfer.run import Run
 
 
 class Results:

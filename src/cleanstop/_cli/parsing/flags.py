@@ -8,7 +8,8 @@ import click
 
 import cleanstop
 
-from . import options, output
+from ..printing import output
+from . import options
 
 jobs = click.option(
     "-j", "--jobs", "concurrency", metavar="N", type=int, callback=options.count, help="Files at once.  [default: 16]"

@@ -10,10 +10,10 @@ import click
 
 import cleanstop
 
-from .._core.units import plural
-from .._disk.target import local_path
-from . import output
-from .running import run
+from ..._core.units import plural
+from ..._disk.target import local_path
+from ..printing import output
+from ..running import run
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 

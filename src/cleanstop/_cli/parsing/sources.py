@@ -12,19 +12,19 @@ import click
 
 import cleanstop
 
-from .._core.errors import ManifestError
-from .._core.urls import is_local, local_path, scheme_of
+from ..._core.errors import ManifestError
+from ..._core.urls import is_local, local_path, scheme_of
 from . import flags
 
 if TYPE_CHECKING:
     from cleanstop import Source
 
-    from .._formats.manifests.entries import Entry
+    from ..._formats.manifests.entries import Entry
 
 
 def listed(manifest: str, base_url: str | None) -> Iterator[tuple[Entry, Source]]:
-    from .._transfer.options import Options
-    from .._transfer.planning.manifest.reader import read
+    from ..._transfer.options import Options
+    from ..._transfer.planning.manifest.reader import read
 
     if manifest == "-" and sys.stdin is None:
         raise ManifestError("cannot read stdin: it is closed")
@@ -39,7 +39,7 @@ def gather(
     arguments: Sequence[str], manifest: str | None, checksum: str | None, base_url: str | None
 ) -> tuple[list[Source], set[str]]:
     """The sources, and which of "decompressed" and "extracted" the manifest says of any."""
-    from .._formats import checksums
+    from ..._formats import checksums
 
     if not arguments and manifest is None:
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
@@ -67,7 +67,7 @@ def gather(
 
 
 def _is_nowhere(source: Source) -> bool:
-    from .._transfer.planning import braces
+    from ..._transfer.planning import braces
 
     relative = not (source._stream or scheme_of(source.url) or os.path.isabs(source.url))
     return relative and not os.path.lexists(source.url) and not braces.is_range(source)
@@ -75,7 +75,7 @@ def _is_nowhere(source: Source) -> bool:
 
 def count_files(sources: Sequence[Source]) -> int | None:
     """How many files the sources stand for, or None if only the run can tell."""
-    from .._transfer.planning import braces
+    from ..._transfer.planning import braces
 
     total, known = 0, True
     for source in set(sources):  # a run fetches a repeated source once

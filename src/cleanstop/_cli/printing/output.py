@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TextIO
 
-from .._core.contexts import contextmanager
-from .._core.errors import CleanstopError, explain
-from .._core.redact import printable, scrub
-from .._core.signals import logger
+from ..._core.contexts import contextmanager
+from ..._core.errors import CleanstopError, explain
+from ..._core.redact import printable, scrub
+from ..._core.signals import logger
 
 
 def wants_bar(quiet: bool = False) -> bool:

@@ -11,17 +11,17 @@ import click
 
 import cleanstop
 
-from .._core.errors import CleanstopError
-from .._core.redact import redact
-from .._core.tasks import task_group
-from .._core.units import plural
-from .._core.urls import scheme_of
-from .._formats import checksums
-from .._formats.manifests import stored
-from .._transfer.options import Options
-from .._transfer.planning import names
-from .._transfer.report import Report, Result
-from . import output
+from ..._core.errors import CleanstopError
+from ..._core.redact import redact
+from ..._core.tasks import task_group
+from ..._core.units import plural
+from ..._core.urls import scheme_of
+from ..._formats import checksums
+from ..._formats.manifests import stored
+from ..._transfer.options import Options
+from ..._transfer.planning import names
+from ..._transfer.report import Report, Result
+from ..printing import output
 
 _STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate")
 

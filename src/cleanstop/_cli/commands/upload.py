@@ -9,10 +9,11 @@ import click
 
 import cleanstop
 
-from . import flags, options, output
-from .results import Results
-from .running import run
-from .signals import Stopped
+from ..parsing import flags, options
+from ..printing import output
+from ..printing.results import Results
+from ..running import run
+from ..signals import Stopped
 
 
 @click.command(short_help="Send a file or a folder to a store, a URL or a path.")
@@ -36,10 +37,10 @@ def upload(path: str, url: str, marker: str | None, as_json: bool, quiet: bool, 
     URL is in a cloud store (s3://, gs://, az://), takes an HTTP PUT, or is a local path. Ctrl-C leaves no partial
     object; run the same command again to send what is missing.
     """
-    from .._core.redact import redact
-    from .._transfer.options import Options
-    from .._transfer.run import running
-    from .._transfer.upload.work import Upload
+    from ..._core.redact import redact
+    from ..._transfer.options import Options
+    from ..._transfer.run import running
+    from ..._transfer.upload.work import Upload
 
     flags.set_verbosity(quiet, verbose)
     if not (path and url):

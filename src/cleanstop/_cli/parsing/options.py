@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from .._core import units
-from .._core.contexts import contextmanager
-from .._core.errors import ManifestError
-from .._disk.target import local_path
+from ..._core import units
+from ..._core.contexts import contextmanager
+from ..._core.errors import ManifestError
+from ..._disk.target import local_path
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):([\t -~]*)", re.ASCII)
 

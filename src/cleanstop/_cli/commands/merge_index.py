@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import click
 
-from .._core.redact import redact
-from .._core.units import plural
-from . import options, output
-from .running import run
+from ..._core.redact import redact
+from ..._core.units import plural
+from ..parsing import options
+from ..printing import output
+from ..running import run
 
 
 @click.command("merge-index", short_help="Join the indexes of an MDS dataset's partitions.")
@@ -19,7 +20,7 @@ def merge_index(root: str, indexes: tuple[str, ...], quiet: bool) -> int:
 
     If any INDEX is given, only those are merged, in that order. Shards are not touched.
     """
-    from ..mds import merge_index as merge
+    from ...mds import merge_index as merge
 
     with options.usage_errors():
         merged = run(lambda: merge(indexes, root) if indexes else merge(root))

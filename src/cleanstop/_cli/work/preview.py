@@ -7,15 +7,15 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .._core.errors import SourceError, explain
-from .._core.units import format_size, plural
-from .._core.urls import is_local, local_path
-from .._transfer.options import Options
-from .._transfer.planning import braces, names
-from .._transfer.planning.items import Item, SourceExpander, is_prefix
-from .._transfer.planning.plan import Share
-from .._transfer.source import Source
-from . import output
+from ..._core.errors import SourceError, explain
+from ..._core.units import format_size, plural
+from ..._core.urls import is_local, local_path
+from ..._transfer.options import Options
+from ..._transfer.planning import braces, names
+from ..._transfer.planning.items import Item, SourceExpander, is_prefix
+from ..._transfer.planning.plan import Share
+from ..._transfer.source import Source
+from ..printing import output
 
 _BATCH = 1000  # lines in one write
 

@@ -1,0 +1,1 @@
+"""From flags and arguments to the keywords and sources of the library."""
