@@ -31,6 +31,7 @@ class Version:
     tag: str | None = None  # differs between versions; weak if it begins with W/
     proof: str | None = None  # what to ask for to get this very version: a strong tag, or a date
     resumable: bool = True  # offsets mean the same in the next reply
+    cached: bool = False  # the destination has all of it, so the whole file is wanted only if it has changed
 
 
 def compare(held: Version, seen: Version) -> Literal["same", "changed", "unproven"]:
@@ -73,6 +74,13 @@ class Body:
         await self.aclose()
 
 
+class NotModified(Body):
+    """The reply to a conditional request, when the source is still the cached version."""
+
+    def __init__(self, version: Version) -> None:
+        self.version = version
+
+
 class Backend(Protocol):
     """One file in one place."""
 
@@ -80,7 +88,11 @@ class Backend(Protocol):
     host: str | None  # for those on the network, which may stall
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
-        """Ask for a range of ``held``, or with None for the whole current file. The reply may differ in both."""
+        """Ask for a range of ``held``, or with None for the whole current file. The reply may differ in both.
+
+        If ``held.cached``, ask for the whole current file. A store that can tell that it is still ``held`` returns
+        ``NotModified(held)``.
+        """
 
 
 class AlreadyExists(Exception):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .._core import units
 from .._core.threads.stop import cleaning_up, finish_cleanup
-from . import system
+from . import metadata, system
 from .cleanup.removal import Removal
 from .locks import CLEANUP_GRACE, retry_if_locked
 from .space.floor import BLOCK, FEW, SMALL, MinFree, full_disk_as_space_error, parse_floor, whole_blocks
@@ -104,14 +104,14 @@ class Copier:
 
             for path, info in walk(source, lambda path: os.mkdir(copy_of(path))):
                 if is_real_folder(info):
-                    shutil.copystat(path, copy_of(path))
+                    metadata.copy(path, copy_of(path))
                 elif os.path.islink(path):
                     os.symlink(os.readlink(path), copy_of(path), os.path.isdir(path))
                 elif copy_function is not None:
                     retry_if_locked(copy_function, path, copy_of(path), lock_timeout=self._lock_timeout)
                 else:
                     self._file(path, Target(copy_of(path), None), times=True, durable=False)
-                    shutil.copystat(path, copy_of(path))
+                    metadata.copy(path, copy_of(path))
             if durable:
                 staged.sync()
             retry_if_locked(os.replace, top, target.path, lock_timeout=self._lock_timeout)

@@ -19,7 +19,7 @@ from .._core.contexts import contextmanager
 from .._core.signals import notify
 from .._core.threads.stop import check_cancelled
 from .._core.units import Duration
-from . import permissions, system
+from . import metadata, permissions, system
 from .cleanup import leftovers
 from .locks import LOCK_TIMEOUT, retry_if_locked
 from .open_file import OpenFile
@@ -118,8 +118,7 @@ class StagedFile(Staged, OpenFile):
             if target.old is not None or mode is not None:
                 permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
             if mtime_ns is not None and sys.platform != "win32":
-                with suppress(PermissionError):  # mounted object stores refuse
-                    os.utime(self.fd, ns=(mtime_ns, mtime_ns))
+                metadata.set_mtime(self.fd, mtime_ns)
             if self.durable:
                 system.sync(self.fd)
             if self.path is None:
@@ -138,7 +137,7 @@ class StagedFile(Staged, OpenFile):
             os.close(fd)  # Windows cannot rename an open file
             if self.path is not None:
                 if mtime_ns is not None and sys.platform == "win32":  # closing would set the time again
-                    retry_if_locked(os.utime, self.path, ns=(mtime_ns, mtime_ns), lock_timeout=self.lock_timeout)
+                    metadata.set_mtime(self.path, mtime_ns)
                 check_cancelled()
                 self._rename(self.path, target, overwrite)
             if self.durable and sync_folder:
@@ -220,7 +219,7 @@ class StagedFolder(Staged):
         assert self.path is not None
         permissions.set_final(self.path, target.old, mode, self.initial)
         if mtime_ns is not None:
-            retry_if_locked(os.utime, self.path, ns=(mtime_ns, mtime_ns))
+            metadata.set_mtime(self.path, mtime_ns)
         if durable:
             self.sync()
         self._close()

@@ -9,6 +9,7 @@ from itertools import repeat
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from .._backends.base import Version
 from .._backends.http.session import UserHeaders, checked_headers
 from .._core import units
 from .._core.redact import redact
@@ -31,9 +32,9 @@ _NO_TRAITS, _LOCAL = _Traits(), _Traits(local=True)
 
 
 class _Checked:
-    """A slot that is no field, so it is not compared, copied or pickled. Only ``plain_source`` fills it."""
+    """Slots that are no fields, so not compared, copied or pickled. ``plain_source`` and ``set_listed`` fill them."""
 
-    __slots__ = ("_plain_name",)
+    __slots__ = ("_listed", "_plain_name")
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
@@ -156,6 +157,11 @@ def plain_source(url: str, name: str, path: str | None, checksum: str | None, si
     source._plain_name = name
     source.__class__ = Source
     return source  # type: ignore[no-any-return]
+
+
+def set_listed(source: Source, version: Version) -> None:
+    """Note the size, time and ETag that a listing of this run gave for ``source``, which may spare a request."""
+    object.__setattr__(source, "_listed", version)
 
 
 def _location(value: object, name: str) -> str:

@@ -75,6 +75,11 @@ class DownloadState:
         """As the source states it, or else as the user did."""
         return self.source.size if self.version is None or self.version.size is None else self.version.size
 
+    @property
+    def held(self) -> Version | None:
+        """What to tell the backend that we have."""
+        return self.version
+
     def adopt(self, version: Version, held: list[tuple[int, int]]) -> None:
         """Go on from bytes that the sink already holds."""
         self.version, self.spans = version, Spans.missing(version.size, held)
