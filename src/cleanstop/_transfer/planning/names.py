@@ -49,15 +49,23 @@ def url_for(base: str | None, name: str) -> str:
     return quote(name, errors="surrogateescape") if base and scheme_of(base) in ("http", "https", "file") else name
 
 
-def name_of(source: Source, base_url: str | None) -> str:
-    """Its ``path``; else its path below ``base_url``; else its last segment. ``source`` must be resolved."""
+def name_of(source: Source, base_url: str | None, keep_paths: bool = False) -> str:
+    """Its ``path``; else its path below ``base_url``; else its last segment. ``source`` must be resolved.
+
+    With ``keep_paths``, a remote source that has no ``path`` is named by its URL's whole path.
+    """
     name = source.path
     try:
         if name is None:
             place, path = split(source.url)
             base_place, folder = split(base_url) if base_url and not source._local else (None, "")
             folder = folder.removesuffix("/") + "/"
-            name = path[len(folder) :] if place == base_place and path.startswith(folder) else path.rpartition("/")[2]
+            if keep_paths and place:
+                name = re.sub("/{2,}", "/", path).removeprefix("/")
+            elif place == base_place and path.startswith(folder):
+                name = path[len(folder) :]
+            else:
+                name = path.rpartition("/")[2]
             if scheme_of(source.url) in ("http", "https"):
                 name = unquote(name, errors="replace" if WINDOWS else "surrogateescape")
         return safe_name(name)
@@ -108,9 +116,13 @@ def _folded(name: str) -> str:
 
 
 class Names:
-    """The names taken in one run, compared as this system's disks compare them."""
+    """The names taken in one run, compared as this system's disks compare them.
 
-    def __init__(self) -> None:
+    With ``merge``, for sources that are ours to change, a repeat adds its checksum and size to the first.
+    """
+
+    def __init__(self, *, merge: bool = False) -> None:
+        self._merge = merge
         self._files: dict[str, Source] = {}
         self._folders: dict[str, Source] = {}
 
@@ -118,7 +130,8 @@ class Names:
         """False if this very source has the name already."""
         key = _folded(name) if FOLDS_CASE else name
         files, folders = self._files, self._folders
-        if key in files and files[key] == source:
+        if key in files and _is_repeat(files[key], source):
+            self._check_repeat(files[key], source)
             return False
         if key in files or key in folders:
             raise _clash(files.get(key) or folders[key], source, name)
@@ -132,9 +145,27 @@ class Names:
         files[key] = source
         return True
 
+    def _check_repeat(self, first: Source, second: Source) -> None:
+        for field in ("checksum", "size"):
+            known, given = getattr(first, field), getattr(second, field)
+            if known is None and self._merge:
+                first._set(**{field: given})
+            elif given not in (None, known):
+                raise SourceError(f"{second} is listed twice, and not with the same {field}. Give it once.")
+
+
+def _is_repeat(first: Source, second: Source) -> bool:
+    """Whether they ask for the same bytes. A fragment is never sent."""
+    one, other = (
+        source.url.partition("#")[0] if scheme_of(source.url) in ("http", "https") else source.url
+        for source in (first, second)
+    )
+    spelled_alike = None in (first.path, second.path) or first.path == second.path  # a disk may fold two into one
+    return one == other and spelled_alike and (first.headers, first._stream) == (second.headers, second._stream)
+
 
 def _clash(first: Source, second: Source, name: str) -> SourceError:
     return SourceError(
         f"{first} and {second} both need the name {name!r}. Give one another with Source(url, path), "
-        "or keep their folders with base_url."
+        "or keep their folders with keep_paths=True or base_url."
     )

@@ -21,7 +21,7 @@ from ...._formats.manifests.shards import INDEX
 from ...._formats.manifests.text import Text
 from ...._formats.names import CONTROL, quoted, safe_name
 from ...._retry.policy import RetryPolicy
-from ...options import Options
+from ...options import Errors, Options
 from ...source import Source, plain_source
 from .. import braces, names
 from ..plain import PlainUrls
@@ -35,6 +35,8 @@ def read_manifest(
     path: StrPath,
     *,
     base_url: StrPath | None = None,
+    keep_paths: bool = False,
+    errors: Errors = "raise",
     retry: RetryPolicy | None = None,
     headers: UserHeaders | None = None,
     store_options: Mapping[str, Any] | None = None,
@@ -49,7 +51,7 @@ def read_manifest(
     Raises ``ManifestError`` with the file, the line and the cause. It blocks; under ``run_in_thread`` it stops
     within 16 KiB when cancelled.
     """
-    options = Options(retry=retry, headers=headers, store_options=store_options)
+    options = Options(keep_paths=keep_paths, errors=errors, retry=retry, headers=headers, store_options=store_options)
     return [source for _, source in read(os.fsdecode(path), base_url, options=options)]
 
 
@@ -60,40 +62,48 @@ def read(
     base = None if base_url is None else os.fsdecode(base_url) if isinstance(base_url, os.PathLike) else str(base_url)
     if base is not None and not scheme_of(base):
         base = os.path.abspath(base)  # so that a run with the same base does not join it on again
+    options = options or Options()
     try:
         if file is not None:
-            yield from _sources(Origin(file, None), name, base)
+            yield from _sources(Origin(file, None), name, base, options)
         elif not is_local(name):
             from . import remote
 
-            origin = Origin(remote.opened(name, options or Options()), name)
-            yield from _sources(origin, redact(name), base or remote.folder_of(name))
+            origin = Origin(remote.opened(name, options), name)
+            yield from _sources(origin, redact(name), base or remote.folder_of(name), options)
         else:
             path = local_path(name)
             with retry_if_locked(lambda: open(path, "rb")) as opened:
                 lasting = os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/"))
-                yield from _sources(Origin(opened, os.path.abspath(path) if lasting else None), name, base)
+                yield from _sources(Origin(opened, os.path.abspath(path) if lasting else None), name, base, options)
     except OSError as error:
         raise ManifestError(f"cannot read {redact(name)}: {error.strerror or error}") from error
 
 
-def _sources(origin: Origin, name: str, base: str | None) -> Iterator[tuple[Entry, Source]]:
-    text, taken, locate = Text(origin, name), names.Names(), PlainUrls(base).locate
+def _sources(origin: Origin, name: str, base: str | None, options: Options) -> Iterator[tuple[Entry, Source]]:
+    text, taken, locate = Text(origin, name), names.Names(merge=True), PlainUrls(base).locate
+    keep_paths = options.keep_paths
     origin.may_be_index = forms.is_json(text)
     entry, is_index = None, False
     try:
         for entry in forms.entries(text):
             try:
-                ordinary = not (entry.mirrors or entry.shard or entry.last)
+                ordinary = not (entry.mirrors or entry.shard or entry.last or keep_paths)
                 if ordinary and (found := locate(entry.url or entry.path or "", entry.path)):
                     url, saved = found
                     source = plain_source(url, saved, entry.path if base is None else saved, entry.checksum, entry.size)
-                    if taken.claim(saved, source):
+                    try:
+                        is_new = taken.claim(saved, source)
+                    except SourceError:
+                        if options.errors == "raise":
+                            raise
+                        is_new = True  # the run fails this file alone
+                    if is_new:
                         yield entry, source
                     continue
                 is_index |= entry.shard
                 home = base or origin.folder if entry.shard else base
-                if other := _claimed(_source(entry, home, origin.is_remote), home, taken):
+                if other := _claimed(_source(entry, home, origin.is_remote), home, taken, options):
                     yield entry, other
             except (ValueError, SourceError) as error:
                 raise _blamed(text, error, entry.line) from None
@@ -112,7 +122,10 @@ def _blamed(text: Text, error: Exception, line: int) -> ManifestError:
     if isinstance(error, ValueError):
         return text.error(error, line)
     cause = str(error).rpartition(". Give ")[0] or str(error)  # that advice is for those who write code
-    return text.error(f"{cause}. List each file once, with a path of its own", line)
+    advice = "List each file once, with a path of its own"
+    if "both need" in cause:
+        advice += ', or keep their folders with keep_paths=True. To fetch the rest, use errors="continue"'
+    return text.error(f"{cause}. {advice}", line)
 
 
 def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
@@ -133,7 +146,7 @@ def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
         if scheme not in ("", "file", "http", "https", *cloud.SCHEMES):
             raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs or az")
         if scheme in ("http", "https"):
-            _check_origin("/".join(location.split("/", 3)[:3]))
+            _check_origin(_root_of(location))
     if is_remote and any(map(is_local, (source.url, *source.mirrors) if entry.url else source.mirrors)):
         raise ValueError("a manifest from a server may not name local files; if you trust it, download it")
     return source
@@ -155,20 +168,29 @@ def _safe(path: str) -> str:
         raise ValueError(f"a file cannot be saved as {quoted(path)}: {error}") from None
 
 
-def _claimed(source: Source, base: str | None, taken: names.Names) -> Source | None:
+def _root_of(url: str) -> str:
+    return "/".join(url.split("/", 3)[:3])
+
+
+def _claimed(source: Source, base: str | None, taken: names.Names, options: Options) -> Source | None:
     """``source``, bound to the name that ``base`` gives it; None if it was listed before."""
     if braces.is_range(source):
-        source = source._replace(_base=base)
+        source = source._replace(_base=_root_of(source.url) if options.keep_paths and not is_local(source.url) else base)
         for one in braces.expand(source) if braces.count(source) <= braces.FEW else [next(braces.expand(source))]:
-            _claimed(one, base, taken)
+            _claimed(one, base, taken, options)
         return source
     scheme = scheme_of(source.url)
     prefix = scheme in cloud.SCHEMES and source.url.endswith("/")
     if source.checksum is None and (prefix or (is_local(source.url) and os.path.isdir(local_path(source.url)))):
         return source  # only the run knows what is in it
-    name = source.path or names.name_of(source, base)
-    if base is not None:
-        source._set(path=name)
-    elif source.path is None and not scheme and not os.path.isabs(source.url):
-        return source  # its name depends on the base URL of the run
-    return source if taken.claim(name, source) else None
+    try:
+        name = source.path or names.name_of(source, base, options.keep_paths)
+        if base is not None or (options.keep_paths and scheme):
+            source._set(path=name)
+        elif source.path is None and not scheme and not os.path.isabs(source.url):
+            return source  # its name depends on the base URL of the run
+        return source if taken.claim(name, source) else None
+    except SourceError:
+        if options.errors == "raise":
+            raise
+        return source  # the run fails this file alone
