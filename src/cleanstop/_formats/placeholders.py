@@ -28,7 +28,9 @@ _ERROR_KEYS = {
 _PROLOG = rb"(?is)(?:<\?xml[^>]*+>\s*+|<!--.*?-->\s*+)*+"
 _HTML = _PROLOG + rb"<(?:!doctype\s+html|html)[\s>]"
 _HTML_PART = _PROLOG + rb"<(?:head|body|meta\s+(?:http-equiv|charset)|script)[\s>=]"
-_HTML_TAG = _PROLOG + rb"<(?:!doctype|title|meta|link|style|div|span|p|a|b|br|h[1-6]|pre|form|center|table|iframe)[\s>/]"
+_HTML_TAG = (
+    _PROLOG + rb"<(?:!doctype|title|meta|link|style|div|span|p|a|b|br|h[1-6]|pre|form|center|table|iframe)[\s>/]"
+)
 _XML_ERROR = _PROLOG + (
     rb"<(?:Error(?:Response)?(?:\s[^>]*+)?>.*?<(?:Code|Message)>|(?:\w++:)?(?:Service)?ExceptionReport[\s>]|d:error\s)"
 )
@@ -94,7 +96,9 @@ def advice(kind: str) -> str:
 
 def _is_wrong_page(head: bytes, name: str, headers: Mapping[str, str]) -> bool:
     suffix = posixpath.splitext(name)[1].lower()
-    if suffix in _PAGE_SUFFIXES or re.search(r"(?i)filename[^;]*\.[sx]?html?\b(?!\.)", headers.get("content-disposition", "")):
+    if suffix in _PAGE_SUFFIXES or re.search(
+        r"(?i)filename[^;]*\.[sx]?html?\b(?!\.)", headers.get("content-disposition", "")
+    ):
         return False
     labelled = headers.get("content-type", "").lower().startswith(("text/html", "application/xhtml"))
     if suffix in _TEMPLATE_SUFFIXES and not labelled:

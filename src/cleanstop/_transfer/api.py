@@ -36,7 +36,9 @@ async def ingest(
     if_exists: IfExists = "update",
     errors: Errors = "raise",
     keep_partial: bool = False,
+    keep_paths: bool = False,
     all_or_nothing: bool = False,
+    allow_placeholders: bool = False,
     decompress: bool = False,
     extract: bool = False,
     transform: Transform | None = None,
@@ -78,7 +80,9 @@ def ingesting(
     if_exists: IfExists = "update",
     errors: Errors = "raise",
     keep_partial: bool = False,
+    keep_paths: bool = False,
     all_or_nothing: bool = False,
+    allow_placeholders: bool = False,
     decompress: bool = False,
     extract: bool = False,
     transform: Transform | None = None,
@@ -113,6 +117,7 @@ async def download(
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     keep_partial: bool = False,
+    allow_placeholders: bool = False,
     decompress: bool = False,
     extract: bool = False,
     transform: Transform | None = None,
@@ -146,6 +151,7 @@ def stream(
     client: Any = None,
     headers: UserHeaders | None = None,
     engine: EngineName = "auto",
+    allow_placeholders: bool = False,
     decompress: bool = False,
     transform: Transform | None = None,
     max_rate: Size | None = None,
@@ -193,7 +199,7 @@ async def upload(
     A cancelled or failed upload leaves no partial object and no multipart upload. It waits up to 10 s for the store
     to agree to that, then warns.
     """
-    options = Options.from_kwargs(locals())
+    options = Options.from_kwargs(locals() | {"allow_placeholders": True})  # the files are the user's own
     from .upload.work import Upload
 
     return await finish(Upload(path, url, marker, options), options)

@@ -37,6 +37,8 @@ class Options:
     if_exists: IfExists = "update"
     errors: Errors = "raise"
     keep_partial: bool = False
+    keep_paths: bool = False
+    allow_placeholders: bool = False
     all_or_nothing: bool = False
     decompress: bool = False
     extract: bool = False

@@ -59,6 +59,8 @@ class SourceExpander:
     def plain_item(self, given: Any) -> Item | None:
         """The file of an ordinary HTTP source. None for any other, or if its name is taken: use ``items`` then."""
         source, name = given, getattr(given, "_plain_name", None)
+        if self._options.keep_paths:
+            return None
         if type(given) is str:
             if not (found := self._plain.locate(given, None)):
                 return None
@@ -130,6 +132,8 @@ class SourceExpander:
 
         def name_all() -> list[Item]:
             folder = f"{prefix.path}/" if prefix.path else ""
+            if self._options.keep_paths and not folder:
+                folder = names.split(prefix.url)[1].removeprefix("/")
             return [
                 item for url, name, size in listing.files() for item in self._named(_saved_as(url, folder + name), size)
             ]
@@ -156,7 +160,7 @@ class SourceExpander:
 
     def _named(self, source: Source, size: int | None = None) -> Iterator[Item]:
         try:
-            name = names.name_of(source, self._options.base_url)
+            name = names.name_of(source, self._options.base_url, self._options.keep_paths)
             if self._names.claim(names.shape(name, self._options).name, source):
                 yield Item(source, name, None, size if source.size is None else source.size)
         except SourceError as error:

@@ -175,7 +175,9 @@ def _root_of(url: str) -> str:
 def _claimed(source: Source, base: str | None, taken: names.Names, options: Options) -> Source | None:
     """``source``, bound to the name that ``base`` gives it; None if it was listed before."""
     if braces.is_range(source):
-        source = source._replace(_base=_root_of(source.url) if options.keep_paths and not is_local(source.url) else base)
+        source = source._replace(
+            _base=_root_of(source.url) if options.keep_paths and not is_local(source.url) else base
+        )
         for one in braces.expand(source) if braces.count(source) <= braces.FEW else [next(braces.expand(source))]:
             _claimed(one, base, taken, options)
         return source
