@@ -67,8 +67,8 @@ async def test_other_hosts_go_on_and_a_hold_off_can_be_cancelled(server, tmp_pat
     assert len(other.requests) == 1
 
 
-@pytest.mark.parametrize(("status", "seconds"), [(503, 300), (429, 9999), (429, "soon")])
-async def test_only_a_429_with_a_usable_retry_after_holds_others_off(server, tmp_path, status, seconds):
+@pytest.mark.parametrize(("status", "seconds"), [(404, 300), (429, 9999), (429, "soon")])
+async def test_only_a_busy_reply_with_a_usable_retry_after_holds_others_off(server, tmp_path, status, seconds):
     with anyio.fail_after(60):
         await ingest(refuse(server, status, seconds), tmp_path, retry=ONCE, errors="continue", concurrency=1)
     assert len(server.requests) == 3

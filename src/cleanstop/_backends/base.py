@@ -10,6 +10,8 @@ from typing import Literal, Protocol
 class TransientError(ConnectionError):
     """A failure that may pass. If it does not, the user sees a ``SourceError``."""
 
+    outage: bool | None = None  # may a long wait help? With None, it may if the host has answered in this run
+
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status

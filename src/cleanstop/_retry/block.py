@@ -28,7 +28,17 @@ T = TypeVar("T")
 
 _innermost: ContextVar[Block | None] = ContextVar("cleanstop.block", default=None)
 
-_INHERITED = ("attempts", "wait", "budget", "on_retry", "give_up_after", "stop", "on_giveup", "max_retry_after")
+_INHERITED = (
+    "attempts",
+    "wait",
+    "budget",
+    "on_retry",
+    "give_up_after",
+    "stop",
+    "on_giveup",
+    "max_retry_after",
+    "default_pace",
+)
 _HOW = (
     "cleanstop: this was not retried, because Python cannot run a `with` body twice. Inside "
     "`async with retrying(...) as retry:`, write `await retry(fn, *args)`, or "

@@ -25,7 +25,7 @@ from .callables import (
 from .classify import Match, On
 from .iteration import Factory, Iteration
 from .schedule import RetryEvent
-from .settings import Settings, StopEvent, check
+from .settings import DEFAULT_ATTEMPTS, Settings, StopEvent, check
 
 if TYPE_CHECKING:
     from . import budget as lazy
@@ -132,7 +132,10 @@ class RetryPolicy:
         raise AttributeError(f"a retry policy is immutable; use policy.replace({name}=...)")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(RetryPolicy, **self._given), ()
+        given = self._given.copy()
+        if given["attempts"] is DEFAULT_ATTEMPTS:
+            del given["attempts"]
+        return partial(RetryPolicy, **given), ()
 
     def __repr__(self) -> str:
         changed = (f"{name}={value!r}" for name, value in self._given.items() if value != _DEFAULTS[name])
@@ -180,7 +183,7 @@ def retrying(
     on: On | None = None,
     match: Match | None = None,
     until: Callable[[Any], object] | None = None,
-    attempts: int | None = 5,
+    attempts: int | None = DEFAULT_ATTEMPTS,
     wait: Wait = _BACKOFF,
     timeout: Duration | None = None,
     attempt_timeout: Duration | None = None,
@@ -202,7 +205,7 @@ def retrying(
     on: On | None = None,
     match: Match | None = None,
     until: Callable[[Any], object] | None = None,
-    attempts: int | None = 5,
+    attempts: int | None = DEFAULT_ATTEMPTS,
     wait: Wait = _BACKOFF,
     timeout: Duration | None = None,
     attempt_timeout: Duration | None = None,

@@ -120,6 +120,12 @@ class Schedule:
     def explain(self, error: Exception) -> str:
         return describe(error)
 
+    def has_attempts_left(self, error: Exception) -> bool:
+        return self.spent < self.settings.attempts
+
+    def backoff(self, error: Exception) -> float:
+        return units.seconds(self.settings.wait(self.spent, error), "the result of wait")
+
     def cancelled(self, error: BaseException | None, handling: BaseException | None) -> bool:
         if self.sync:
             return was_interrupted(error, handling)
@@ -133,7 +139,7 @@ class Schedule:
             if self.attempt > 1:
                 self.give_up(error, "this error is not retried")
             return None
-        if self.spent >= settings.attempts:
+        if not self.has_attempts_left(error):
             self.give_up(error, "no attempts left")
             return None
         asked = retry_after(error)
@@ -144,7 +150,7 @@ class Schedule:
             )
             return None
         asked = asked if isinstance(error, Refusal) else with_jitter(asked)
-        wait = max(asked, units.seconds(settings.wait(self.spent, error), "the result of wait"))
+        wait = max(asked, self.backoff(error))
         if (why := self.obstacle(wait)) is not None:
             self.give_up(error, why)
             return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from .._core import units
-from .backoff import RETRY_AFTER_LIMIT
+from .backoff import RETRY_AFTER_LIMIT, Backoff
 from .callables import is_async, require_function
 from .classify import Predicate, classifier
 
@@ -49,7 +49,14 @@ class Settings:
     stop: StopEvent | None = None
     on_giveup: Callable[[Any], object] | None = None
     max_retry_after: float = RETRY_AFTER_LIMIT
+    default_pace: bool = False  # the user chose neither `attempts` nor `wait`, so a transfer may wait out an outage
 
+
+class _DefaultAttempts(int):
+    """A number that can be told from the same number given by the user."""
+
+
+DEFAULT_ATTEMPTS: int = _DefaultAttempts(5)
 
 _CALLED_WITH = {"until": ["result"], "cleanup": [], "on_retry": ["event"], "on_giveup": ["event"]}
 
@@ -78,6 +85,7 @@ def check(given: dict[str, Any]) -> Settings:
         async_only=" or ".join(async_only) or None,
         retryable=classifier(given["on"], given["match"]),
         attempts=math.inf if given["attempts"] is None else units.count(given["attempts"], "attempts"),
+        default_pace=isinstance(given["attempts"], _DefaultAttempts) and given["wait"] == Backoff(),
         wait=_wait(given["wait"]),
         timeout=_limit(given["timeout"], "timeout"),
         attempt_timeout=_limit(given["attempt_timeout"], "attempt_timeout"),

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import anyio
 
 from .._backends.base import Backend, TransientError
 from .._backends.registry import BackendRegistry
 from .._backends.stream import StreamBackend
-from .._core.cancel import native_task, now
-from .._core.skipped import skipped_waits
+from .._core.cancel import native_task
 from .._core.tasks import call_hook
 from .._disk.workers import DiskWorkers
-from .._retry.backoff import RETRY_AFTER_LIMIT
 from .._retry.settings import Settings
 from .hook_errors import failing_on_stray_cancellation
+from .hosts import Host
 from .options import Options
 from .progress import ProgressTotals
 from .report import Event
+from .retries import begin, retried
 from .source import Source
+
+T = TypeVar("T")
 
 
 class Context:
@@ -44,7 +46,8 @@ class Context:
         self.tally = ProgressTotals() if options.progress else None
         self.listening = options.progress or options.on_event is not None
         self.abort = abort
-        self.busy_hosts: dict[str | None, float] = {}  # until when each has told us to wait
+        self._hosts: dict[str | None, Host] = {}
+        self.backends.http.on_quota_spent(lambda host, seconds: self.host(host).hold_off(seconds))
         self._headers, self._on_event = options.headers, options.on_event
 
     def backend(self, source: Source, location: str, name: str) -> Backend:
@@ -53,18 +56,26 @@ class Context:
         secrets = list(filter(None, (self._headers, source.headers)))
         return self.backends.store(location, name, source.url, secrets)
 
+    def host(self, name: str | None) -> Host:
+        """What the run knows of a backend's ``host``. Sources that are not on the network share one, named ""."""
+        host = self._hosts.get(name)
+        if host is None:
+            host = self._hosts[name] = Host(name or "", self.settings.max_retry_after)
+        return host
+
+    async def request(self, host: str | None, label: str, send: Callable[[], Awaitable[T]]) -> T:
+        """Retry one request, such as a page of a listing, within the host's limit and the waits that it announces.
+
+        Raises ``SourceError`` if the policy gives up. ``send`` must not call this, since it holds one of the slots.
+        """
+        known = self.host(host)
+        return await retried(begin(self.settings, label, known), lambda: known.call(send))
+
     async def wait_for_host(self, host: str | None) -> None:
-        """Wait while ``host`` has told any of our transfers to."""
-        waited_for = None
-        while (until := self.busy_hosts.get(host)) != waited_for and until is not None and until > now():
-            await anyio.sleep_until(waited_for := until)
+        await self.host(host).wait()
 
     def record_retry_after(self, host: str | None, error: TransientError) -> None:
-        """If ``error`` is a 429 that says when to come back, hold all of our transfers off ``host`` until then."""
-        if host is None or skipped_waits() is not None:
-            return
-        if error.status == 429 and 0 < error.retry_after <= RETRY_AFTER_LIMIT:
-            self.busy_hosts[host] = max(self.busy_hosts.get(host, -math.inf), now() + error.retry_after)
+        self.host(host).record_failure(error)
 
     def expect(self, files: int) -> None:
         if self.tally is not None:

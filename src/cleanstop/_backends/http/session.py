@@ -15,6 +15,7 @@ from ..._core.cancel import native_task
 from ..._core.errors import SourceError, requiring
 from ..._core.tasks import call_hook
 from ..._core.threads.calls import run_in_thread
+from ..._retry.backoff import parse_retry_after
 from ..base import TransientError
 from . import environment
 from .cookies import CookieJar
@@ -25,6 +26,7 @@ from .url import HttpUrl, Origin
 UserHeaders: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
 _WORTH_READING = 64 << 10  # cheaper than a new connection
+_QUOTA_HEADERS = {"ratelimit", "ratelimit-remaining", "x-ratelimit-remaining", "x-rate-limit-remaining"}
 
 
 def checked_headers(headers: Any) -> dict[str, str]:
@@ -48,6 +50,12 @@ class HttpSession:
         self._routes: dict[Origin, tuple[Engine, str | None]] = {}  # the engine and the proxy
         self._logins: dict[str, tuple[str, str]] = {}
         self._cookies: CookieJar | None = None
+        self._answered: set[Origin] = set()
+        self._quota_listeners: list[Callable[[str, float], None]] = []
+
+    def on_quota_spent(self, listener: Callable[[str, float], None]) -> None:
+        """Call ``listener(host, seconds)`` when a good reply says that a rate limit allows no more for that long."""
+        self._quota_listeners.append(listener)
 
     async def request(
         self,
@@ -82,8 +90,16 @@ class HttpSession:
             sent |= private | headers
             if self._cookies and (cookies := self._cookies.cookies_for(url)):
                 sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
-            request = Request(method, url, sent, label, trusted, body and body(), proxy)
-            response = await engine.send(request)
+            request = Request(method, url, sent, label, trusted, body and body(), proxy, url.origin in self._answered)
+            try:
+                response = await engine.send(request)
+            except TransientError as error:
+                error.outage = request.answered  # after a redirect, this is not the source's host
+                raise
+            self._answered.add(url.origin)
+            if not _QUOTA_HEADERS.isdisjoint(response.headers) and response.status < 400:
+                for listener in self._quota_listeners:
+                    listener(url.host, parse_retry_after(response.headers, response.status))
 
             for line in () if self._client else response.cookies:
                 self._cookies = self._cookies or CookieJar()

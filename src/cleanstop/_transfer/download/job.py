@@ -7,12 +7,13 @@ from functools import partial
 
 import anyio
 
-from ..._backends.base import Backend, Body, TransientError
+from ..._backends.base import Backend, Body
 from ..._core import sizes
 from ..._core.cancel import stop_if_cancelled
 from ..._core.tasks import reraise
 from ..._retry import loop
 from ..context import Context
+from ..hosts import Host
 from ..meter import Meter
 from ..report import Event
 from ..retries import TransferSchedule
@@ -30,6 +31,7 @@ class Job:
 
     _backend: Backend | None = None  # at the state's location
     _timer: StallTimer
+    _host: Host
 
     def __init__(self, context: Context, state: DownloadState, name: str) -> None:
         self.schedule = loop.begin(context.settings, state.source, TransferSchedule)
@@ -77,15 +79,25 @@ class Job:
         if (backend := self._backend) is None:
             self._backend = backend = context.backend(state.source, state.location, self._name)
             self._timer = StallTimer(backend.label, context.min_rate if backend.host else 0, context.now)
-        if context.busy_hosts:
-            await context.wait_for_host(backend.host)
+            self._host = self.schedule.host = context.host(backend.host)
+        host = self._host
+        if host.restricted:
+            await self.schedule.wait_for_slot(host)
+        else:
+            host.start()
         context.spare_connections -= 1
         try:
             if settings.timeout == settings.attempt_timeout == math.inf:
-                return await self._fetch(backend, sink)
-            return await self.schedule.in_time(partial(self._fetch, backend, sink))
+                step = await self._fetch(backend, sink)
+            else:
+                step = await self.schedule.in_time(partial(self._fetch, backend, sink))
+        except BaseException as error:
+            host.release(error if backend.host else None)
+            raise
         finally:
             context.spare_connections += 1
+        host.release(None)
+        return step
 
     async def _fetch(self, backend: Backend, sink: Sink) -> Step:
         """One request and its reply; for a large file, with the segments that join it."""
@@ -93,7 +105,8 @@ class Job:
         span, start, end = state.next_request(backend.label, backend.host is not None)
         try:
             with timer:
-                body = await backend.open(start, end, state.version)
+                body = await backend.open(start, end, state.held)
+            self._host.record_reply()
             step = state.on_reply(span, body)
             if step is Step.SKIP:
                 await body.dismiss()
@@ -109,9 +122,6 @@ class Job:
             else:
                 segments = Segments(self._context, state, backend, sink, partial(self._receive, sink))
                 await segments.run(span, body, timer)
-        except TransientError as error:
-            self._context.record_retry_after(backend.host, error)
-            raise
         finally:
             state.spans.release(span)
             if body is not None:

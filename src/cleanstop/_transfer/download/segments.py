@@ -40,6 +40,7 @@ class Segments:
         self._context = context
         self._state = state
         self._backend = backend
+        self._host = context.host(backend.host)
         self._sink = sink
         self._receive = receive
         self._auto = context.segments == "auto"
@@ -96,7 +97,7 @@ class Segments:
             return
         state.server.may_split = await self._sink.takes_segments() and state.server.may_split
         while 0 < len(self._timers) < self._ramp.connections and state.server.may_split:
-            if self._auto and context.spare_connections < 1:
+            if (self._auto and context.spare_connections < 1) or not self._host.has_room:
                 return
             if (span := state.spans.split(max(sizes.LEAST_SEGMENT, self._ramp.worth_a_request))) is None:
                 return
@@ -119,7 +120,7 @@ class Segments:
         context, state, body = self._context, self._state, None
         try:
             with self._opening[span]:
-                await context.wait_for_host(self._backend.host)
+                await self._host.wait()
                 began = context.now()
                 with self._timers[span]:
                     body = await self._backend.open(span.start, None, state.version)
@@ -131,9 +132,8 @@ class Segments:
                 return usable
         except (TransientError, SourceError, RestartDownload) as error:
             state.server.may_split = False
-            if isinstance(error, TransientError):
-                context.record_retry_after(self._backend.host, error)
-            elif isinstance(error, RestartDownload) and error.changed:
+            self._host.record_failure(error)
+            if isinstance(error, RestartDownload) and error.changed:
                 raise
         finally:
             del self._opening[span]

@@ -29,6 +29,7 @@ class Request:
     trusted: bool  # it goes to the source's own origin
     body: AsyncIterable[bytes] | None = None
     proxy: str | None = None
+    answered: bool = False  # its origin has, earlier in this run
 
 
 class Response:
@@ -124,7 +125,8 @@ def network_error(request: Request, error: Exception, doing: str) -> Exception:
     for link in links:
         if isinstance(link, ssl.SSLCertVerificationError):
             return untrusted(request, getattr(link, "verify_message", link))
-        if isinstance(link, socket.gaierror) and link.errno == socket.EAI_NONAME:
+        # macOS and Windows say the same of every name while they are offline.
+        if isinstance(link, socket.gaierror) and link.errno == socket.EAI_NONAME and not request.answered:
             return SourceError(
                 f"{where(request)}the host name is not known. Check the URL, and HTTPS_PROXY if you need one."
             )
