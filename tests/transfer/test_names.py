@@ -1,7 +1,8 @@
 import pytest
 from support import names_under
+from support.ingestion import contents
 
-from cleanstop import IngestError, Source, SourceError, ingest
+from cleanstop import IngestError, Source, SourceError, ingest, read_manifest, run_in_thread
 from cleanstop._transfer.planning import names
 
 
@@ -101,3 +102,38 @@ def test_a_malformed_checksum_is_refused_at_once(checksum):
 def test_checksums_are_normalised():
     assert Source("f", checksum="AB" * 16).checksum == "md5:" + "ab" * 16
     assert Source("f", checksum="SHA-256: " + "0" * 64).checksum == "sha256:" + "0" * 64
+
+
+@pytest.mark.parametrize("listed", [False, True])
+async def test_keep_paths_saves_under_the_whole_path(server, tmp_path, listed):
+    wanted = ["set/s1", "set/s2", "set/x/a b", "y/a b"]
+    for name in wanted:
+        server.put(name, name.encode())
+    sources, base = ["s{1..2}", "x/a%20b", server.url("y/a b")], server.url("set/")
+    if listed:
+        (tmp_path / "list").write_text("\n".join(sources))
+        sources = await run_in_thread(read_manifest, tmp_path / "list", base_url=base, keep_paths=True)
+    await ingest(sources, tmp_path / "out", base_url=base, keep_paths=True)
+    assert contents(tmp_path / "out") == {name: name.encode() for name in wanted}
+
+
+@pytest.mark.parametrize("folder", ["y", "é"])
+async def test_a_clash_in_a_manifest_can_fail_one_file_alone(server, tmp_path, folder):
+    for name in ("x/a", f"{folder}/a", "b"):
+        server.put(name, name.encode())
+    urls = [server.url("x/a"), f"{server.url()}{folder}/a", server.url("b"), server.url("b") + "#top"]
+    (tmp_path / "list").write_text("\n".join(urls), "utf-8")
+    sources = await run_in_thread(read_manifest, tmp_path / "list", errors="continue")
+    report = await ingest(sources, tmp_path / "out", errors="continue")
+    assert [result.source.url for result in report.failed] == urls[1:2]
+    assert contents(tmp_path / "out") == {"a": b"x/a", "b": b"b"}
+
+
+def test_a_repeat_never_loses_a_checksum(tmp_path):
+    (tmp_path / "list").write_text(f"url,md5\nhttp://h/a,\nhttp://h/a,{'ab' * 16}\nhttp://h/a,")
+    assert [source.checksum for source in read_manifest(tmp_path / "list")] == ["md5:" + "ab" * 16]
+    taken = names.Names()
+    taken.claim("a", Source("http://h/a"))
+    assert not taken.claim("a", Source("http://h/a", "a"))
+    with pytest.raises(SourceError, match="listed twice, and not with the same checksum"):
+        taken.claim("a", Source("http://h/a", checksum="ab" * 16))

@@ -61,7 +61,7 @@ class Body:
     partial = True  # False if it is the whole file, whatever was asked for
     final = True  # with no known size, its end is the file's end, and not just a closed connection
     divisible = False  # other parts may be asked for at the same time
-    web_page = False
+    placeholder: str | None = None  # what it is, such as "a web page", if it is not the file
     content: bytes | None = None  # all that ``read`` will give, if that is in memory already
 
     async def read(self) -> bytes:

@@ -14,6 +14,8 @@ ENOUGH = 4096  # the first bytes of a file, which tell
 PAGE = "a web page"
 ERROR = "an error message"
 
+FIRST_BYTE = re.compile(rb"[\xef\s<{v/.#om]")  # of any but a short error in plain text
+
 _BLANK = b"\xef\xbb\xbf \t\r\n"
 _STARTS = (b"<", b"version https://", b"/annex/", b".git/annex/", b"../", b"# xet ", b"outs:", b"md5: ")
 _PAGE_SUFFIXES = (".htm", ".html", ".shtml", ".xhtml")
@@ -64,7 +66,7 @@ def needs_more(head: bytes) -> bool:
     if head.startswith(b"{"):
         key = re.match(rb'\{\s*"([^"]*)"', head)
         return not key or (_plain_key(key[1].decode("latin-1")) in _ERROR_KEYS and not re.search(rb"\}\s*\{", head))
-    return head.startswith(_STARTS) or any(start.startswith(head) for start in _STARTS)
+    return head.startswith(_STARTS) or any(start.startswith(head) for start in _STARTS) or _is_text_error(head)
 
 
 def identify(head: bytes, name: str, headers: Mapping[str, str], *, whole: bool) -> str | None:
@@ -77,7 +79,7 @@ def identify(head: bytes, name: str, headers: Mapping[str, str], *, whole: bool)
         return None
     if head[:1] == b"{":
         return ERROR if _is_json_error(head) else None
-    if len(head) < 64 and re.fullmatch(_TEXT_ERROR, head) and not name.lower().endswith(_PAGE_SUFFIXES):
+    if _is_text_error(head) and not name.lower().endswith(_PAGE_SUFFIXES):
         return ERROR
     if b"outs:" in head and re.match(_DVC, head, re.DOTALL) and not name.lower().endswith(".dvc"):
         return "a DVC pointer"
@@ -108,6 +110,10 @@ def _is_wrong_page(head: bytes, name: str, headers: Mapping[str, str]) -> bool:
     if suffix in (".xml", ".svg"):
         return False
     return bool(re.match(_HTML_PART, head) or (labelled and re.match(_HTML_TAG, head)))
+
+
+def _is_text_error(content: bytes) -> bool:
+    return len(content) < 64 and re.fullmatch(_TEXT_ERROR, content) is not None
 
 
 def _plain_key(key: str) -> str:

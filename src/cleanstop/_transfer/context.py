@@ -32,6 +32,7 @@ class Context:
         self.settings = settings or options.retry_settings()
         self.segments, self.min_rate = options.segments, int(options.min_rate or 0)
         self.transform, self.keep_partial = options.transform, options.keep_partial
+        self.allow_placeholders = options.allow_placeholders
         task = native_task()
         self.now: Callable[[], float] = anyio.current_time if task is None else task.get_loop().time
         self.disk_workers = None if task is None else DiskWorkers()

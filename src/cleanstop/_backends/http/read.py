@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..._core.errors import SourceError
+from ..._formats import placeholders
 from ..._formats.codecs import DecodeError, decoding
 from ..._retry.classify import RETRYABLE_STATUSES
 from ..base import Body, RestartDownload, TransientError, Version
@@ -13,10 +14,6 @@ from . import rules
 from .engines.base import Response
 from .session import HttpSession, UserHeaders, dismiss
 from .url import HttpUrl, Origin
-
-_ENOUGH_TO_TELL = 512
-_BLANK = b"\xef\xbb\xbf \t\r\n"
-_PAGE_STARTS = (b"", b"<")  # after any blanks
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -48,8 +45,8 @@ class HttpBackend:
                 await dismiss(response)
                 return _past_the_end(response, start, held)
             body = _HttpBody(self.label, response, (self.name, self.url.path), ranged=held is not None)
-            if body.start == 0 and body.may_be_page and rules.could_be_wrong_page(self.name, response.headers):
-                await body.look_ahead()
+            if body.start == 0 and body.may_be_placeholder:
+                await body.look_ahead(self.name)
         except Exception:
             await dismiss(response)
             raise
@@ -92,7 +89,7 @@ def _past_the_end(response: Response, start: int, held: Version) -> Body:
 class _HttpBody(Body):
     def __init__(self, label: str, response: Response, names: tuple[str, ...], *, ranged: bool) -> None:
         headers = response.headers
-        self.may_be_page = True
+        self.may_be_placeholder = True
         self._label = label
         self._response = response
         self._head = b""  # read from the response, and not yet from us
@@ -117,16 +114,18 @@ class _HttpBody(Body):
             self.end, self.final, self.divisible = None, True, False
         elif response.content is not None:
             self.content, self._head, self._read = response.content, response.content, None
-            self.may_be_page = self._head[:_ENOUGH_TO_TELL].lstrip(_BLANK)[:1] in _PAGE_STARTS
+            self.may_be_placeholder = len(self._head) < 64 or placeholders.FIRST_BYTE.match(self._head) is not None
 
-    async def look_ahead(self) -> None:
-        head = b""
-        while chunk := await self.read():
+    async def look_ahead(self, name: str) -> None:
+        head, whole = b"", False
+        while not whole and placeholders.needs_more(head):
+            chunk = await self.read()
+            if not chunk and self.end is not None:
+                break  # it is empty or cut, which the next read shows
             head += chunk
-            if len(head) >= _ENOUGH_TO_TELL or head.lstrip(_BLANK)[:1] not in _PAGE_STARTS:
-                break
+            whole = not chunk or len(head) == self.version.size
         self._head = head
-        self.web_page = rules.is_page(head, self._response.headers)
+        self.placeholder = placeholders.identify(head, name, self._response.headers, whole=whole)
 
     async def read(self) -> bytes:
         if self._head or self._read is None:

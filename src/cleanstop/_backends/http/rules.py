@@ -7,7 +7,6 @@ strong validator proves a version.
 from __future__ import annotations
 
 import functools
-import posixpath
 import re
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -25,11 +24,6 @@ MAX_REDIRECTS = 20
 _RANGE = re.compile(r"bytes[ =]*(?:([0-9]{1,19}) *- *([0-9]{1,19})|\*) */ *(?:([0-9]{1,19})|\*)", re.IGNORECASE)
 _CODINGS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "deflate", "zstd": "zstd", "br": "brotli"}
 _NOT_CODINGS = {"", "identity", "none", "binary", "utf-8", "utf8", "aws-chunked"}  # common in object stores
-_PAGE_SUFFIXES = {"", ".htm", ".html", ".shtml", ".xhtml", ".xml", ".svg", ".php", ".asp", ".aspx", ".jsp", ".cgi"}
-_DATA_SUFFIXES = re.compile(
-    r"\.(csv|tsv|jsonl?|parquet|arrow|zip|tar|t?gz|bz2|xz|zst|7z|bin|pth?|ckpt|safetensors|np[yz]|h5|mds|pkl|jpe?g|png)"
-)
-_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)*<(!doctype\s+html|html|head|body)\b", re.I)
 _ADVICE = {
     401: "Send credentials with headers= or -H.",
     403: "Check the credentials, and that a signed URL has not expired.",
@@ -112,19 +106,3 @@ def codings(label: str, headers: Headers, names: tuple[str, ...]) -> list[str]:
     if found[:1] == ["gzip"] and any(name.lower().endswith((".gz", ".tgz")) for name in names):
         del found[0]
     return found[::-1]
-
-
-def could_be_wrong_page(name: str, headers: Headers) -> bool:
-    """Would HTML be a surprise under this name?"""
-    suffix = posixpath.splitext(name)[1].lower()
-    return suffix not in _PAGE_SUFFIXES and (_says_html(headers) or _DATA_SUFFIXES.fullmatch(suffix) is not None)
-
-
-def is_page(head: bytes, headers: Headers) -> bool:
-    """The type alone decides nothing: many servers call everything text/html."""
-    head = head[:2048]
-    return bool(_PAGE.match(head) or (_says_html(headers) and re.match(rb"(\xef\xbb\xbf)?\s*<[!a-zA-Z]", head)))
-
-
-def _says_html(headers: Headers) -> bool:
-    return headers.get("content-type", "").lower().startswith(("text/html", "application/xhtml"))

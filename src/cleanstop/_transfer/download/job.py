@@ -38,6 +38,7 @@ class Job:
         self._context = context
         self._state = state
         self._name = name
+        state.allow_placeholders = context.allow_placeholders
         self._meter = Meter(context, state.source) if context.listening or context.limiter else None
 
     async def run(self, sink: Sink) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ..._backends.base import Body, RestartDownload, TransientError, Version, compare
 from ..._core.errors import ChecksumError, SourceError
+from ..._formats import placeholders
 from ..source import Source
 
 
@@ -46,8 +47,8 @@ def check_first(label: str, body: Body, source: Source) -> None:
     version = body.version
     if body.start != 0 or not (body.end == version.size or can_prove(version, source)):
         raise RestartDownload(f"{label}: the server sent only a part of the file, and no way to get the rest")
-    if body.web_page and not source.checksum:
-        raise web_page_error(label)
+    if body.placeholder and not source.checksum:
+        raise placeholder_error(label, body.placeholder)
     if None not in (source.size, version.size) and source.size != version.size:
         raise size_error(label, source.size, version.size)
 
@@ -65,9 +66,9 @@ def check_next(label: str, body: Body, held: Version, position: int, source: Sou
     if verdict == "changed":
         # An error page, or a range that is not marked as one, differs in size too, but is no new version.
         new_validator = seen.tag != held.tag if seen.tag else seen.mtime_ns not in (None, held.mtime_ns)
-        if not body.web_page and (new_validator or body.partial):
+        if not body.placeholder and (new_validator or body.partial):
             raise RestartDownload(f"{label} changed while it was read", changed=True)
-    if body.start > position or not body.partial or body.web_page:
+    if body.start > position or not body.partial or body.placeholder:
         raise RestartDownload(f"{label}: the server did not send the range that was asked for")
     if (verdict == "unproven" and not source.checksum) or not seen.resumable:
         raise RestartDownload(f"{label} cannot be shown to be unchanged; give its checksum")
@@ -77,12 +78,9 @@ def check_next(label: str, body: Body, held: Version, position: int, source: Sou
         raise RestartDownload(f"{label} changed its size while it was read", changed=True)
 
 
-def web_page_error(label: str) -> SourceError:
-    return SourceError(
-        f"{label} looks like a web page, not the file: perhaps a login, a warning or an error. Open it in a "
-        "browser to find the direct link, or send credentials. To keep the page, name it .html or give its checksum.",
-        200,
-    )
+def placeholder_error(label: str, kind: str) -> SourceError:
+    status = 200 if label.startswith(("http:", "https:")) else None
+    return SourceError(f"{label} looks like {kind}, not the file. {placeholders.advice(kind)}", status)
 
 
 def size_error(label: str, expected: object, actual: object) -> ChecksumError:

@@ -16,6 +16,7 @@ from enum import Enum, auto
 from ..._backends.base import Body, RestartDownload, TransientError, Version
 from ..._core.errors import ChecksumError, SourceChanged, SourceError, add_note
 from ..._formats.checksums import Digest
+from ..._formats.placeholders import pointer
 from ..source import Source
 from .range_checks import (
     ServerCapabilities,
@@ -23,8 +24,8 @@ from .range_checks import (
     check_first,
     check_next,
     ignores_range,
+    placeholder_error,
     size_error,
-    web_page_error,
 )
 from .spans import OPEN_END, Span, Spans
 
@@ -51,6 +52,7 @@ class DownloadState:
     received = 0
     checksum: str | None = None  # of those bytes, once they are verified
     skipped = False
+    allow_placeholders = False
     error: Exception | None = None  # for RETRY and FAIL
     label = ""  # of the location, for errors
     _mirror = 0
@@ -59,7 +61,7 @@ class DownloadState:
     _refetched = False
     _restarted = False  # in this attempt
     _furthest = 0
-    _web_page = False
+    _placeholder: str | None = None
     _at_edge = False  # the last reply stopped where our bytes do, and named no size
 
     def __init__(self, source: Source, wanted: Callable[[Version], bool] | None = None, refetch: bool = True) -> None:
@@ -109,7 +111,9 @@ class DownloadState:
                 self.server.distrust_ranges()
                 self._forget()
                 self.spans.claimed = [span]
-            self._web_page = body.web_page
+            if self.allow_placeholders:
+                body.placeholder = None
+            self._placeholder = body.placeholder
             check_first(self.label, body, self.source)
             self.version, step = body.version, Step.RESTART
             span.start, span.position = 0, 0
@@ -134,6 +138,10 @@ class DownloadState:
         span.position = position = offset + len(chunk)
         if body.end is not None and position > body.end:
             raise RestartDownload(f"{self.label}: the server sent more bytes than it announced")
+        if offset == 0 and not self.allow_placeholders and (kind := pointer(chunk)):  # on a disk or in a bucket too
+            self._placeholder = kind
+            if not self.source.checksum:
+                raise placeholder_error(self.label, kind)
         while position >= span.end != body.end and self.spans.extend(span):
             pass
         if offset < span.start or position > span.end:
@@ -217,7 +225,7 @@ class DownloadState:
         if self._refetched and self.source._stream is not None:
             self.error = self._errors[0]
             return Step.FAIL
-        if self._refetched or self._web_page:
+        if self._refetched or self._placeholder:
             return self._next_mirror(error)
         self._refetched, self._furthest = True, 0
         if self.source._stream is not None:
@@ -225,8 +233,9 @@ class DownloadState:
         return Step.START_AFRESH
 
     def _next_mirror(self, error: Exception) -> Step:
-        page = isinstance(error, ChecksumError) and self._web_page
-        self._errors += (web_page_error(self.label) if page else error,)
+        if isinstance(error, ChecksumError) and self._placeholder:
+            error = placeholder_error(self.label, self._placeholder)
+        self._errors += (error,)
         if self._mirror == len(self.source.mirrors):
             self.error = _main_error(self._errors)
             return Step.FAIL
