@@ -17,7 +17,7 @@ import anyio
 import pytest
 from support import on_every_loop, on_virtual_clock
 
-from cleanstop import Backoff, ResultRejected, UnusedRetryWarning, retrying
+from cleanstop import Backoff, ResultRejected, RetryBudget, UnusedRetryWarning, retrying
 
 QUICK = retrying(attempts=3, wait=0)
 
@@ -404,3 +404,17 @@ def test_annotations_may_name_what_is_not_defined_yet(decorator):
 
     assert decorator(plain)(1) == 1
     assert inspect.iscoroutinefunction(decorator(later))
+
+
+def test_a_policy_with_a_budget_can_be_pickled_for_a_worker():
+    budget = pickle.loads(pickle.dumps(RetryBudget(min_retries=1, name="db")))
+    policy = pickle.loads(pickle.dumps(retrying(budget=budget, wait=0)))
+    calls = []
+
+    def fail():
+        calls.append(1)
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        policy(fail)()
+    assert len(calls) == 2

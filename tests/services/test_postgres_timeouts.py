@@ -84,6 +84,7 @@ async def nothing_left_running(url):
 @every_driver
 @on_every_loop("asyncio", "uvloop")
 async def test_timed_out_attempts_leave_no_query_and_no_lock(postgres, driver):
+    asyncio.get_running_loop().set_exception_handler(None)  # cancelled while it connects, asyncpg logs an error
     async with driver(postgres.url) as transaction, nothing_left_running(postgres.url):
         with pytest.raises(TimeoutError):
             await retrying(attempt_timeout=0.2, timeout=60, wait=0).call(transaction, LOCK, HANG)

@@ -10,22 +10,21 @@ import re
 
 _HIDDEN = "***"
 
+# The patterns are compiled on first use: together they would add a tenth to the time of `import cleanstop`.
 # Also line separators, marks that reorder text on a screen, and surrogates, which UTF-8 cannot encode.
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_AFTER_SCHEME = re.compile(r"(?<=\w\w)(://?)")  # one letter is a Windows drive, and pathlib drops the second slash
-_LOGIN = re.compile(r"[^/?]*@|[^/?:\[]*:(?!\d*[/?])[^@]*@(?:[^/?]*@)?")  # a password may hold an unquoted / or ?
-_LOGIN_WITHOUT_SCHEME = re.compile(r"""\A(['"(]*)[\w.%-]+:[^/\\]+@(?=[\w.-]+[:/])""")
-_FIELD = re.compile(r"[?&][^?&=]+=")
+_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+_AFTER_SCHEME = r"(?<=\w\w)(://?)"  # one letter is a Windows drive, and pathlib drops the second slash
+_LOGIN = r"[^/?]*@|[^/?:\[]*:(?!\d*[/?])[^@]*@(?:[^/?]*@)?"  # a password may hold an unquoted / or ?
+_LOGIN_WITHOUT_SCHEME = r"""\A(['"(]*)[\w.%-]+:[^/\\]+@(?=[\w.-]+[:/])"""
+_FIELD = r"[?&][^?&=]+="
 _CLOSING = "'`)]},.:;"
-_NAMED_SECRET = re.compile(
-    r"""(?ix)
+_NAMED_SECRET = r"""(?ix)
     (   (?:password|passwd|secret|token|(?:api|access|account|secret)[_-]?key) (?:=|['"]:\ ?)
     |   (?:authorization|x-api-key|cookie) ['"]? [:=]\ ?
     |   \bbearer\ (?=[\w.~+/-]{8})
     )
     (?: b?(') [^']* | b?(") [^"]* | (?!\*\*\*) (?:(?:basic|bearer|token)\ )? [^\s'"&]+ )
     """
-)
 
 
 def redact(location: str) -> str:
@@ -40,12 +39,12 @@ def redact(location: str) -> str:
 def scrub(text: str) -> str:
     """Any message as one printable line, with each URL redacted and values such as ``password=`` hidden."""
     text = re.sub(r"\S+", _scrub_word, text)
-    return printable(_NAMED_SECRET.sub(lambda match: match[1] + (match[2] or match[3] or "") + _HIDDEN, text))
+    return printable(re.sub(_NAMED_SECRET, lambda match: match[1] + (match[2] or match[3] or "") + _HIDDEN, text))
 
 
 def printable(text: str) -> str:
     """With control characters escaped, so that it can neither forge a log line nor drive a terminal."""
-    return text if text.isprintable() else _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text if text.isprintable() else re.sub(_CONTROL, lambda match: ascii(match[0])[1:-1], text)
 
 
 def _scrub_word(match: re.Match[str]) -> str:
@@ -61,7 +60,7 @@ def _scrub_query(match: re.Match[str]) -> str:
     word = match[0].rstrip(_CLOSING)
     closing = match[0][len(word) :]
     before, mark, rest = word.partition("://")
-    field = _FIELD.search(before if mark else word)
+    field = re.search(_FIELD, before if mark else word)
     if field:  # many libraries quote only a URL's path and query
         start = field.start() + 1
         return word[:start] + _hide_values(word[start:]) + closing
@@ -71,10 +70,10 @@ def _scrub_query(match: re.Match[str]) -> str:
 
 
 def _without_logins(text: str) -> str:
-    first, *rest = _AFTER_SCHEME.split(text)
-    pieces = [_LOGIN_WITHOUT_SCHEME.sub(r"\1", first)]
+    first, *rest = re.split(_AFTER_SCHEME, text)
+    pieces = [re.sub(_LOGIN_WITHOUT_SCHEME, r"\1", first)]
     for piece in rest:
-        login = _LOGIN.match(piece)
+        login = re.match(_LOGIN, piece)
         pieces.append(piece[login.end() :] if login else piece)
     return "".join(pieces)
 

@@ -8,9 +8,10 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from .._core import units
+from .._core.threads.process_lock import ProcessLock
 from .._retry.callables import is_async, require_function
 from .guard import Guard
-from .shared import ProcessLock, lock
+from .shared import lock
 from .wrapping import accepts
 
 K = TypeVar("K", bound=Hashable)

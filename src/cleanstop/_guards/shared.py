@@ -19,19 +19,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-class ProcessLock:
-    """A re-entrant lock to hold around a user's function. A copy, or a forked child's, starts unlocked."""
-
-    def __init__(self) -> None:
-        self._by_process: dict[int, threading.RLock] = {}
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return ProcessLock, ()
-
-    def get(self) -> threading.RLock:
-        return self._by_process.setdefault(os.getpid(), threading.RLock())
-
-
 def in_event_loop() -> bool:
     """Is asyncio or trio running in this thread?"""
     return asyncio._get_running_loop() is not None or trio_clock() is not None

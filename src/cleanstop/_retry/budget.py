@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 
 from .._core import units
 from .._core.cancel import clock
+from .._core.threads.process_lock import ProcessLock
 from .window import Window
 
 
@@ -45,22 +45,22 @@ class RetryBudget:
         self._min_retries = units.count(min_retries, "min_retries", 0)
         self._window = Window(units.positive(units.seconds(window, "window"), "window"))
         self._refused = 0
-        self._lock = threading.RLock()  # plain functions are retried in threads, and in signal handlers
+        self._lock = ProcessLock()  # plain functions are retried in threads, and in signal handlers
 
     def statistics(self) -> RetryBudgetStatistics:
         """The calls and retries in the window, and all the retries ever refused."""
-        with self._lock:
+        with self._lock.get():
             moment = clock()
             counts = self._window.count("call", moment), self._window.count("retry", moment)
             return RetryBudgetStatistics(*counts, self._refused)
 
     def _earn(self) -> None:
-        with self._lock:
+        with self._lock.get():
             self._window.add("call", clock())
 
     def _spend(self) -> float | None:
         """A receipt for ``_refund``, or None for a refusal."""
-        with self._lock:
+        with self._lock.get():
             moment = clock()
             earned = self._ratio * self._window.count("call", moment) + 1e-9  # 0.29 * 100 is just under 29
             if self._window.count("retry", moment) + 1 > max(self._min_retries, earned):
@@ -70,5 +70,5 @@ class RetryBudget:
             return moment
 
     def _refund(self, receipt: float) -> None:
-        with self._lock:
+        with self._lock.get():
             self._window.take_back("retry", receipt)

@@ -89,7 +89,8 @@ class Schedule:
 
     def record_call(self, args: Any, kwargs: Any) -> None:
         """Keep the call's arguments for the hooks."""
-        self.call = tuple(args), kwargs
+        if self.settings.on_retry is not None or self.settings.on_giveup is not None:
+            self.call = tuple(args), kwargs
 
     def _event(self, error: Exception, wait: float) -> RetryEvent:
         args, kwargs = self.call or ((), {})
