@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cleanstop import SourceError
 from cleanstop._backends.base import RestartDownload, TransientError
+from cleanstop._backends.encoding import codings
 from cleanstop._backends.http import rules
 from cleanstop._backends.http.engines.base import Response
 from cleanstop._backends.http.url import HttpUrl
@@ -34,8 +35,7 @@ def test_any_headers(status, fields, ranged):
     headers = response.headers
     version = rules.version_of(headers, None)
     assert version.proof is None or (version.proof.isascii() and not version.proof.startswith("W/"))
-    with suppress(SourceError):
-        assert len(rules.codings("f", headers, ("f",))) <= 4
+    assert all(codings(headers.get("content-encoding", "")))
     with suppress(SourceError, TransientError, RestartDownload):
         start, end, total = rules.place("f", status, headers, response.length, ranged=ranged)
         bounds = [bound for bound in (0, start, end, total) if bound is not None]

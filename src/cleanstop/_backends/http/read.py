@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..._core.errors import SourceError
 from ..._formats import placeholders
-from ..._formats.codecs import DecodeError, decoding
 from ..._retry.classify import RETRYABLE_STATUSES
-from ..base import Body, RestartDownload, TransientError, Version
+from ..base import Body, Version
+from ..encoding import ContentEncoding
 from . import rules
 from .engines.base import Response
 from .session import HttpSession, UserHeaders, dismiss
@@ -27,10 +28,12 @@ class HttpBackend:
     name: str  # what the file is saved as
     home: Origin | None
     secrets: Sequence[UserHeaders]  # the user's headers, for ``home`` only
+    encoding: ContentEncoding | None = field(default=None, init=False)  # once a reply has shown one
     _target: HttpUrl | None = field(default=None, init=False)
+    _accept: str = field(default="identity", init=False)
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
-        headers, response = {"accept-encoding": "identity"}, None
+        headers, response = {"accept-encoding": self._accept}, None
         if held is not None:
             headers |= rules.range_headers(start, end, held)
             response = await self._ask_target(headers)
@@ -40,11 +43,22 @@ class HttpBackend:
             )
             redirected = response.request.url is not self.url
             self._target = response.request.url if redirected and response.status < 300 else None
+        if "x-goog-stored-content-encoding" in response.headers and self._wants_stored_form(response):
+            await dismiss(response)
+            if self._accept == "gzip":
+                raise SourceError(
+                    f"{self.label} is stored as gzip, but arrives decompressed even when gzip is asked for. Bypass "
+                    "any proxy, or set Cache-Control: no-transform on the object."
+                )
+            self._accept = "gzip"
+            return await self.open(start, end, held)
         try:
             if response.status == 416 and held is not None and held.size is None:
                 await dismiss(response)
                 return _past_the_end(response, start, held)
-            body = _HttpBody(self.label, response, (self.name, self.url.path), ranged=held is not None)
+            body = _HttpBody(self.label, response, ranged=held is not None)
+            if "content-encoding" in response.headers and response.status != 416:
+                await body.decode(self._content_encoding())
             if body.start == 0 and body.may_be_placeholder:
                 await body.look_ahead(self.name)
         except Exception:
@@ -54,6 +68,21 @@ class HttpBackend:
             await response.aclose()
             raise
         return body
+
+    def _content_encoding(self) -> ContentEncoding:
+        if self.encoding is None:
+            self.encoding = ContentEncoding(self.label, (self.name, self.url.path))
+        return self.encoding
+
+    def _wants_stored_form(self, response: Response) -> bool:
+        """Google Cloud Storage decompresses an object that is stored as gzip, unless the request accepts gzip."""
+        headers = response.headers
+        if response.status >= 300 or "gzip" in headers.get("content-encoding", "").lower():
+            return False
+        if headers["x-goog-stored-content-encoding"].lower() != "gzip":
+            return False
+        encoding = self._content_encoding()
+        return encoding.keeps("gzip") and not (encoding.is_second_choice and self._accept == "gzip")
 
     async def _ask_target(self, headers: dict[str, str]) -> Response | None:
         """None if there is no target, or it refuses. One that fails in any way is forgotten."""
@@ -87,10 +116,9 @@ def _past_the_end(response: Response, start: int, held: Version) -> Body:
 
 
 class _HttpBody(Body):
-    def __init__(self, label: str, response: Response, names: tuple[str, ...], *, ranged: bool) -> None:
+    def __init__(self, label: str, response: Response, *, ranged: bool) -> None:
         headers = response.headers
         self.may_be_placeholder = True
-        self._label = label
         self._response = response
         self._head = b""  # read from the response, and not yet from us
         self._read: Callable[[], Awaitable[bytes]] | None = None if response.status == 416 else response.read
@@ -104,17 +132,17 @@ class _HttpBody(Body):
             self.final = not (self.divisible and self.version.proof)  # else we can ask whether it was cut
         if self._read is None:
             return
-        if "content-encoding" in headers and total != 0 and (codecs := rules.codings(label, headers, names)):
-            if (self.start, self.end) != (0, total):
-                raise RestartDownload(f"{label}: the server compressed a part of the file")
-            for codec in codecs:
-                self._read = decoding(self._read, codec)
-            # Offsets count the encoded bytes, which we do not keep.
-            self.version = replace(self.version, size=None, proof=None, resumable=False)
-            self.end, self.final, self.divisible = None, True, False
-        elif response.content is not None:
+        if response.content is not None:
             self.content, self._head, self._read = response.content, response.content, None
             self.may_be_placeholder = len(self._head) < 64 or placeholders.FIRST_BYTE.match(self._head) is not None
+
+    async def decode(self, encoding: ContentEncoding) -> None:
+        """Give the file from now on, in place of the bytes as they were sent."""
+        sent = copy.copy(self)
+        file = await encoding.decode(sent, self._response.headers["content-encoding"])
+        if file is not sent:
+            self._head, self._read, self.content, self.may_be_placeholder = b"", file.read, None, True
+            self.version, self.end, self.final, self.divisible = file.version, file.end, file.final, file.divisible
 
     async def look_ahead(self, name: str) -> None:
         head, whole = b"", False
@@ -131,12 +159,7 @@ class _HttpBody(Body):
         if self._head or self._read is None:
             head, self._head = self._head, b""
             return head
-        try:
-            return await self._read()
-        except DecodeError as error:
-            raise TransientError(f"{self._label}: {error}") from None
-        except ImportError as error:
-            raise SourceError(f"{self._label} comes compressed. {error}") from error
+        return await self._read()
 
     async def aclose(self) -> None:
         await self._response.aclose()

@@ -22,8 +22,6 @@ REDIRECTS = frozenset({301, 302, 303, 307, 308})
 MAX_REDIRECTS = 20
 
 _RANGE = re.compile(r"bytes[ =]*(?:([0-9]{1,19}) *- *([0-9]{1,19})|\*) */ *(?:([0-9]{1,19})|\*)", re.IGNORECASE)
-_CODINGS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "deflate", "zstd": "zstd", "br": "brotli"}
-_NOT_CODINGS = {"", "identity", "none", "binary", "utf-8", "utf8", "aws-chunked"}  # common in object stores
 _ADVICE = {
     401: "Send credentials with headers= or -H.",
     403: "Check the credentials, and that a signed URL has not expired.",
@@ -38,7 +36,9 @@ _parse_date = functools.lru_cache(maxsize=64)(parse_http_date)  # a dataset's fi
 def refusal(label: str, status: int, headers: Headers) -> Exception:
     """The error for a status that is not what we asked for."""
     phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
-    if retryable_reply(status, headers):
+    # GitHub, among others, answers 403 once a rate limit is used up.
+    limited = status == 403 and ("retry-after" in headers or headers.get("x-ratelimit-remaining") == "0")
+    if limited or retryable_reply(status, headers):
         return TransientError(f"{label}: HTTP {status}{phrase}", status, parse_retry_after(headers, status))
     return SourceError(f"{label}: HTTP {status}{phrase}. {_ADVICE.get(status, '')}".strip(), status)
 
@@ -89,20 +89,3 @@ def version_of(headers: Headers, total: int | None) -> Version:
 def range_headers(start: int, end: int | None, held: Version) -> dict[str, str]:
     headers = {"range": f"bytes={start}-{'' if end is None else end - 1}"}
     return headers | {"if-range": held.proof} if held.proof else headers
-
-
-def codings(label: str, headers: Headers, names: tuple[str, ...]) -> list[str]:
-    """The codecs to undo, in that order. On a file named as gzip, the gzip is the file."""
-    listed = [
-        word
-        for part in headers.get("content-encoding", "").split(",")
-        if (word := part.strip().lower()) not in _NOT_CODINGS
-    ]
-    if len(listed) > 4 or not _CODINGS.keys() >= set(listed):
-        raise SourceError(
-            f"{label}: cannot undo Content-Encoding {', '.join(listed)[:80]!r}, which we did not ask for."
-        )
-    found = [_CODINGS[word] for word in listed]
-    if found[:1] == ["gzip"] and any(name.lower().endswith((".gz", ".tgz")) for name in names):
-        del found[0]
-    return found[::-1]

@@ -32,6 +32,7 @@ class Job:
     _backend: Backend | None = None  # at the state's location
     _timer: StallTimer
     _host: Host
+    _switched_at: str | None = None  # the last location that was asked for its other Content-Encoding
 
     def __init__(self, context: Context, state: DownloadState, name: str) -> None:
         self.schedule = loop.begin(context.settings, state.source, TransferSchedule)
@@ -57,9 +58,20 @@ class Job:
                     await self._prepare_next_attempt(step)
                     step = Step.REQUEST
             except Exception as error:
-                step = state.on_failure(step, error)
+                step = self._after_failure(step, error)
                 if step is Step.REQUEST:  # with no wait, in which a cancellation would be noticed
                     await stop_if_cancelled()
+
+    def _after_failure(self, step: Step, error: Exception) -> Step:
+        state = self._state
+        if step is Step.RETRY and self.schedule.cut_short:
+            state.postpone()
+        # A published checksum or size may be that of the compressed form, or of the other, whatever the name says.
+        encoding = getattr(self._backend, "encoding", None)
+        if encoding and self._switched_at != state.location and state.is_mismatch(step, error) and encoding.switch():
+            self._switched_at = state.location
+            return state.start_over()
+        return state.on_failure(step, error)
 
     async def _prepare_next_attempt(self, step: Step) -> None:
         state, schedule = self._state, self.schedule
@@ -72,6 +84,7 @@ class Job:
             dripping = self._backend is not None and self._timer.dripping
             if state.got_further(by=self._timer.min_rate * sizes.STALL_WINDOW if dripping else 1):
                 schedule.spent = 0
+            schedule.in_a_hurry = state.has_untried_mirror
             await schedule.wait_to_retry(state.error)
         await self._context.emit(Event("retry", state.source, state.received, state.size))
 

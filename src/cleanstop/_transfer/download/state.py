@@ -56,6 +56,7 @@ class DownloadState:
     error: Exception | None = None  # for RETRY and FAIL
     label = ""  # of the location, for errors
     _mirror = 0
+    _postponed: tuple[str, ...] = ()  # locations to go back to after the mirrors
     _errors: tuple[Exception, ...] = ()  # one for each location that has failed
     _mismatch: ChecksumError | None = None  # what `verify` last raised at this location
     _refetched = False
@@ -81,6 +82,25 @@ class DownloadState:
     def held(self) -> Version | None:
         """What to tell the backend that we have."""
         return self.version
+
+    @property
+    def has_untried_mirror(self) -> bool:
+        return self._mirror < len(self.source.mirrors)
+
+    def postpone(self) -> None:
+        """This location is busy or away. Come back to it if no mirror has the file."""
+        self._postponed += (self.location,)
+
+    def is_mismatch(self, step: Step, error: Exception) -> bool:
+        """Does ``error`` say that the bytes are not the expected ones, while others could still take their place?"""
+        ours = error is self._mismatch if step is Step.VERIFY else step is Step.REQUEST
+        return ours and self._refetch and isinstance(error, ChecksumError) and not self._placeholder
+
+    def start_over(self) -> Step:
+        """The same location will now give other bytes."""
+        self._forget()
+        self._furthest = 0
+        return Step.REQUEST
 
     def adopt(self, version: Version, held: list[tuple[int, int]]) -> None:
         """Go on from bytes that the sink already holds."""
@@ -236,10 +256,11 @@ class DownloadState:
         if isinstance(error, ChecksumError) and self._placeholder:
             error = placeholder_error(self.label, self._placeholder)
         self._errors += (error,)
-        if self._mirror == len(self.source.mirrors):
+        locations = (*self.source.mirrors, *self._postponed)
+        if self._mirror == len(locations):
             self.error = _main_error(self._errors)
             return Step.FAIL
-        self.location = self.source.mirrors[self._mirror]
+        self.location = locations[self._mirror]
         self._mirror += 1
         self.server, self._refetched, self._restarted, self._furthest = ServerCapabilities(), False, False, 0
         if self.version is not None:  # the next mirror's validators say nothing about this one's
