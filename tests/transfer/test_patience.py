@@ -1,0 +1,175 @@
+"""Waiting out a host's outages, and slowing down for one that throttles."""
+
+import pickle
+import socket
+import time
+
+import anyio
+import pytest
+from support.loops import on_every_loop
+
+from cleanstop import Source, SourceError, download, ingest, retrying, stream
+from cleanstop._backends.base import TransientError
+from cleanstop._transfer.hosts import Host
+from cleanstop.testing import Fault, instant_retries
+
+BUSY, NO_REPLY = Fault(status=503), Fault(raw=b"")
+
+
+@pytest.fixture
+def waits():
+    with instant_retries() as skipped:
+        yield skipped
+
+
+def for_a_minute(waits, fault):
+    return lambda request: fault if sum(waits) < 60 else None
+
+
+@pytest.mark.parametrize("status", [429, 500, 502, 503, 504])
+async def test_the_defaults_outlast_a_minute_of_busy_replies(server, tmp_path, waits, status):
+    server.put("f", b"content")
+    server.always("f", for_a_minute(waits, Fault(status=status)))
+    await download(server.url("f"), tmp_path / "f")
+    assert (tmp_path / "f").read_bytes() == b"content"
+    assert max(waits) <= 11
+
+
+@on_every_loop("asyncio", "trio")
+async def test_so_does_a_stream(server):
+    with instant_retries() as waits:
+        server.put("f", b"content")
+        server.always("f", for_a_minute(waits, BUSY))
+        async with stream(server.url("f")) as chunks:
+            assert [chunk async for chunk in chunks] == [b"content"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "attempts"),
+    [(retrying(attempts=5), 5), (retrying(attempts=2), 2), (retrying(wait=1), 5), (retrying(timeout=600), None)],
+)
+async def test_only_attempts_or_wait_end_the_patience(server, tmp_path, waits, policy, attempts):
+    server.always("f", BUSY)
+    with pytest.raises(SourceError, match="503"):
+        await download(server.url("f"), tmp_path / "f", retry=pickle.loads(pickle.dumps(policy)))
+    assert len(server.requests) == attempts if attempts else 70 < sum(waits) < 90
+
+
+async def test_the_attempts_of_an_enclosing_block_hold(server, tmp_path, waits):
+    server.always("f", BUSY)
+    async with retrying(attempts=5):
+        report = await ingest([server.url("f")], tmp_path, errors="continue")
+    assert report.failed[0].attempts == 5
+
+
+async def test_lost_connections_are_waited_out_only_for_a_host_that_has_answered(server, tmp_path, waits, engine):
+    server.put("a", b"a")
+    server.put("b", b"b")
+    server.always("b", for_a_minute(waits, NO_REPLY))
+    with pytest.raises(SourceError, match="5 attempts"):
+        await download(server.url("b"), tmp_path / "b", engine=engine)
+    assert (await ingest([server.url("a"), server.url("b")], tmp_path, concurrency=1, engine=engine)).ok
+
+
+async def test_a_name_that_has_answered_is_not_called_unknown(server, tmp_path, waits, monkeypatch):
+    real = socket.getaddrinfo
+
+    def getaddrinfo(host, *args, **kwargs):
+        if server.requests and sum(waits) < 60:
+            raise socket.gaierror(socket.EAI_NONAME, "offline")
+        return real("127.0.0.1", *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    server.put("f", b"content")
+    server.script("f", Fault(raw=b"HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\ncon"))
+    await download(server.url("f").replace("127.0.0.1", "files.test"), tmp_path / "f", engine="httpx")
+    assert sum(waits) >= 60
+
+
+async def test_a_host_that_stays_down_is_waited_for_once(server, tmp_path, waits):
+    for name in "abc":
+        server.always(name, BUSY)
+    report = await ingest([server.url(name) for name in "abc"], tmp_path, concurrency=1, errors="continue")
+    assert [result.attempts > 5 for result in report.failed] == [True, False, False]
+
+
+async def test_a_mirror_is_tried_before_an_outage_is_waited_out(server, tmp_path, waits):
+    server.put("f", b"content")
+    server.always("f", for_a_minute(waits, BUSY))
+    await download(Source(server.url("f"), mirrors=[server.url("missing")]), tmp_path / "f")
+    assert [request.name for request in server.requests[:7]] == ["f"] * 5 + ["missing", "f"]
+
+
+@pytest.mark.parametrize(
+    "announcement",
+    [
+        Fault(status=503, headers={"Retry-After": "0.2"}),
+        Fault(status=403, headers={"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "0.2"}),
+        Fault(headers={"RateLimit": '"files";r=0;t=0.2'}),
+    ],
+    ids=["503", "403", "200"],
+)
+async def test_the_next_file_obeys_an_announced_wait(server, tmp_path, announcement):
+    arrivals = []
+    for name, fault in [("a", announcement), ("b", None)]:
+        server.put(name, b"content")
+        server.always(name, lambda request, fault=fault: arrivals.append(time.monotonic()) or fault)
+    sources = [server.url("a"), server.url("b")]
+    await ingest(sources, tmp_path, concurrency=1, retry=retrying(attempts=1), errors="continue")
+    assert arrivals[1] - arrivals[0] > 0.18
+
+
+async def crowd(refuses, requests=400):
+    """16 workers against one host. Gives how many requests it was serving as each arrived, and how many it refused."""
+    host, left, seen, serving, refused = Host("host", 300), list(range(requests)), [], 0, 0
+
+    async def request():
+        nonlocal serving, refused
+        seen.append(serving)
+        if status := refuses(serving, len(seen)):
+            refused += 1
+            await anyio.lowlevel.checkpoint()
+            raise TransientError("busy", status)
+        serving += 1
+        for _ in range(10):
+            await anyio.lowlevel.checkpoint()
+        serving -= 1
+
+    async def worker():
+        while left:
+            item = left.pop()
+            try:
+                await host.call(request)
+            except TransientError:
+                left.append(item)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(16):
+            group.start_soon(worker)
+    return seen, refused
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_the_limit_finds_what_a_host_takes_at_once(status):
+    seen, refused = await crowd(lambda serving, count: serving >= 2 and status)
+    assert refused < 60
+    assert seen[-100:].count(1) > 30
+
+
+async def test_a_healthy_host_has_no_slow_start_and_stray_503s_cost_no_slot():
+    seen, _ = await crowd(lambda serving, count: count % 20 == 0 and 503)
+    assert seen[:16] == list(range(16))
+    assert max(seen[-40:]) >= 14
+
+
+async def test_a_cancelled_wait_for_a_slot_loses_none():
+    host = Host("host", 300)
+    await host.acquire()
+    host.release(TransientError("busy", 429))
+    await host.acquire()
+    with anyio.move_on_after(0.01) as scope:
+        await host.acquire()
+    assert scope.cancelled_caught
+    host.release(None)
+    with anyio.fail_after(30):
+        await host.acquire()
