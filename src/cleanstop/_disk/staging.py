@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Literal, Self
@@ -107,18 +107,25 @@ class StagedFile(Staged, OpenFile):
         mode: int | None = None,
         mtime_ns: int | None = None,
         sync_folder: bool = True,
+        annotate: Callable[[str | int, os.stat_result], None] | None = None,
     ) -> None:
-        """Give the file its final name. It keeps the old file's owner and, unless given one, its mode."""
+        """Give the file its final name. It keeps the old file's owner and, unless given one, its mode.
+
+        ``annotate`` sets extended attributes, given the file and its status. Its last call follows all our changes.
+        """
         if not self.space.used and self.fd >= 0:  # an empty file: no write has looked at the floor
             self.space.check_disk(target.folder, 0, self.what)
         check_cancelled()
         try:
             if self.fd < 0 and self.path is not None:
                 self.fd = open_to_sync(self.path)
-            if target.old is not None or mode is not None:
-                permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
             if mtime_ns is not None and sys.platform != "win32":
                 metadata.set_mtime(self.fd, mtime_ns)
+            info = None if annotate is None else os.fstat(self.fd)
+            if target.old is not None or mode is not None:
+                if annotate and info:  # a read-only mode would prevent it
+                    annotate(self.fd, info)
+                permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
             if self.durable:
                 system.sync(self.fd)
             if self.path is None:
@@ -128,6 +135,8 @@ class StagedFile(Staged, OpenFile):
                 try:  # only with a dir_fd does Python call linkat, which follows the link in /proc
                     os.link(f"/proc/self/fd/{self.fd}", target.path, dst_dir_fd=self.fd)
                     self.committed = True
+                    if annotate and info:
+                        annotate(self.fd, info)
                 except FileExistsError:
                     if not overwrite:
                         raise exists_error(target.path) from None
@@ -140,6 +149,9 @@ class StagedFile(Staged, OpenFile):
                     metadata.set_mtime(self.path, mtime_ns)
                 check_cancelled()
                 self._rename(self.path, target, overwrite)
+                with suppress(OSError):
+                    if annotate and info and os.path.samestat(info, now := os.lstat(target.path)):
+                        annotate(target.path, now)
             if self.durable and sync_folder:
                 system.sync_folder(target.folder)
         except OSError as error:

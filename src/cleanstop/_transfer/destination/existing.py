@@ -1,85 +1,216 @@
-"""Whether what is already in the destination is the source's current content."""
+"""Whether what is already in the destination is the source's current content.
+
+Its provenance record decides. Where it has none, its checksum does, or else its size and modification time.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable
-from functools import partial
+import stat
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+from ..._backends import local
 from ..._backends.base import Version
 from ..._core.threads.stop import check_cancelled
+from ..._core.urls import is_local, local_path
 from ..._disk.locks import retry_if_locked
 from ..._disk.target import Target, file_target, folder_target
 from ..._formats import checksums
 from ..._formats.names import Shape
 from ..report import Result
 from ..source import Source
-from . import links
+from . import links, provenance
 from .folder import Destination
+from .provenance import Provenance
 
 
 def in_the_way(path: str) -> FileExistsError:
     return FileExistsError(errno.EEXIST, 'Already there (if_exists="overwrite" replaces it)', path)
 
 
+@dataclass(slots=True)
+class Existing:
+    """A file or folder that may be current, though only the source can tell. Nothing here blocks."""
+
+    path: str
+    info: os.stat_result
+    steps: str
+    record: Provenance | None
+
+    def cached(self, location: str) -> Version | None:
+        """The version to make a request to ``location`` conditional on."""
+        record = self.record
+        if record is None or (record.tag is None and record.mtime_ns is None):
+            return None
+        return record.version if record.source == provenance.fingerprint(location) else None
+
+    def is_current(self, source: Source, location: str, version: Version) -> bool:
+        """Is it ``version`` of what is at ``location``? With no evidence, it is not."""
+        record = self.record
+        if record is None or not record.source:
+            sizes_agree = bool(self.steps) or version.size == self.info.st_size
+            return sizes_agree and version.mtime_ns is not None and _same_time(self.info.st_mtime_ns, version.mtime_ns)
+        if _differ(record.size, version.size):
+            return False
+        if record.source == provenance.fingerprint(location):
+            if record.tag is not None and version.tag is not None:
+                redated = version.tag.startswith("W/") and _differ(record.mtime_ns, version.mtime_ns)
+                return _bare(record.tag) == _bare(version.tag) and not redated
+        elif record.source not in map(provenance.fingerprint, (source.url, *source.mirrors)):
+            return False
+        return record.mtime_ns is not None and record.mtime_ns == version.mtime_ns  # mirrors share dates, not ETags
+
+    def check_replaceable(self, version: Version) -> None:
+        """A folder is never replaced, since the user may have added to it. Its archive may yet prove to be the same."""
+        if stat.S_ISDIR(self.info.st_mode) and (self.record is None or _differ(self.record.size, version.size)):
+            raise in_the_way(self.path)
+
+    def result(self, source: Source, shown: Path, size: int | None) -> Result:
+        if self.record is None:
+            return Result(source, shown, "skipped", size)
+        checksum = self.record.checksum
+        return Result(source, shown, "skipped", self.record.size, checksum if _comparable(checksum, source) else None)
+
+
 class Finding(NamedTuple):
     target: Target  # what a commit replaces
-    wanted: Callable[[Version], bool] | None = None  # if only the source's reply can tell
+    existing: Existing | None = None
     skipped: Result | None = None
 
 
-def look(destination: Destination, source: Source, shape: Shape, transformed: bool) -> Finding:
+def steps_of(codec: str | None, transformed: bool, extracted: bool) -> str:
+    """What is done to a source's bytes, as a record names it."""
+    if not (codec or transformed or extracted):
+        return ""
+    return "+".join(filter(None, [not extracted and codec, transformed and "transform", extracted and "extract"]))
+
+
+def look(destination: Destination, source: Source, shape: Shape, transformed: bool, shown: Path) -> Finding:
     """Apply ``if_exists``, as far as that needs no request. Blocks."""
     check_cancelled()
-    how, shown = destination.if_exists, destination.shown / shape.name
-    found, target = _find(destination, shape, str(shown))
-    old, as_sent = found.old, not (shape.codec or shape.archive or transformed)
-    if old is None or how == "overwrite" or (shape.archive and not retry_if_locked(os.listdir, found.path)):
+    how = destination.if_exists
+    found, target = _find(destination, shape, shown)
+    old = found.old
+    if old is None or how == "overwrite":
+        return Finding(target)
+    is_folder = stat.S_ISDIR(old.st_mode)
+    entries = len(retry_if_locked(os.listdir, found.path)) if is_folder else 0
+    record = provenance.read(found.path)
+    if is_folder and not entries and (record is None or record.local_size):
         return Finding(target)
     if how == "error":
         raise in_the_way(str(shown))
+    steps = steps_of(shape.codec, transformed, is_folder)
     if how == "skip":
-        return Finding(target, skipped=Result(source, shown, "skipped", old.st_size if as_sent else source.size))
-    if not (as_sent and source.checksum):
-        return Finding(target, partial(_needs_update, found, shape, transformed))
-    if (
-        source.size in (None, old.st_size)
-        and checksums.of_file(found.path, source.checksum).checksum == source.checksum
-    ):
-        return Finding(target, skipped=Result(source, shown, "skipped", old.st_size, source.checksum))
-    return Finding(target)
+        return Finding(target, skipped=Result(source, shown, "skipped", source.size if steps else old.st_size))
+
+    outdated = transformed  # nothing shows that a function is the one of the last run
+    if not steps and source.checksum:
+        if source.size in (None, old.st_size) and _has_checksum(found, source.checksum, record, target.old is not None):
+            return Finding(target, skipped=Result(source, shown, "skipped", old.st_size, source.checksum))
+        outdated = True
+    elif record is not None and not outdated:
+        outdated = not _fits(record, source, steps) or not (
+            entries >= record.local_size if is_folder else _is_intact(found, record, target.old is not None)
+        )
+    if outdated:
+        if is_folder:
+            raise in_the_way(str(shown))
+        return Finding(target)
+
+    existing = Existing(found.path, old, steps, record)
+    if record is not None and source.checksum is not None and source.checksum == record.checksum:
+        return Finding(target, skipped=existing.result(source, shown, source.size))
+    listed = _listed_version(source)
+    if listed is not None and source.size in (None, listed.size) and existing.is_current(source, source.url, listed):
+        return Finding(target, skipped=existing.result(source, shown, listed.size))
+    return Finding(target, existing)
 
 
-def _find(destination: Destination, shape: Shape, shown: str) -> tuple[Target, Target]:
+def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, Target]:
     """What a reader finds under the final name, and what a commit replaces."""
-    path, is_folder = destination.path(shape.name), bool(shape.archive)
+    path = destination.path(shape.name)
+    try:
+        info = os.lstat(path)
+        if stat.S_ISREG(info.st_mode) and not shape.archive:  # the usual case, in one system call
+            return Target(path, info), Target(path, info)
+    except OSError:
+        pass  # any cause but its absence comes up again below
+    # A source whose name does not say so may have turned out to be an archive.
+    is_folder = bool(shape.archive) or (destination.extracts and os.path.isdir(path))
     if destination.replaces_link(path):
         old = links.content_behind(path, folder=is_folder)
         if old is None and destination.if_exists in ("skip", "error"):  # nothing there is worth skipping for
-            raise in_the_way(shown)
+            raise in_the_way(str(shown))
         return Target(path, old), Target(path, None)
     found = (folder_target if is_folder else file_target)(path)
     # Only a link is resolved, so that the destination still sees a linked folder on the way.
     return found, found if links.is_link(path) else Target(path, found.old)
 
 
-def _needs_update(target: Target, shape: Shape, transformed: bool, version: Version) -> bool:
-    """Judged by time, and by size for a file that is as its source sent it. With no evidence, it does."""
-    old = target.old
-    assert old is not None
-    sizes_agree = bool(shape.codec or shape.archive) or version.size == old.st_size
-    if (
-        not transformed
-        and sizes_agree
-        and version.mtime_ns is not None
-        and _same_time(old.st_mtime_ns, version.mtime_ns)
-    ):
+def _fits(record: Provenance, source: Source, steps: str) -> bool:
+    """False if what the user says of the source rules the record out."""
+    if record.steps != steps or _differ(record.size, source.size):
         return False
-    if shape.archive:  # the user may have added to the folder
-        raise in_the_way(target.path)
+    if source.checksum is None or source.checksum == record.checksum:
+        return True
+    return steps == "extract" and not _comparable(record.checksum, source)  # a file is fetched, and so checked
+
+
+def _is_intact(file: Target, record: Provenance, may_write: bool) -> bool:
+    assert file.old is not None
+    if provenance.is_untouched(record, file.old):
+        return True
+    if record.steps or record.checksum is None or record.local_size != file.old.st_size:
+        return False
+    try:
+        return _has_checksum(file, record.checksum, record, may_write)
+    except (ValueError, ImportError, PermissionError):  # an algorithm that is not here, or a file we may only replace
+        return False
+
+
+def _has_checksum(file: Target, checksum: str, record: Provenance | None, may_write: bool) -> bool:
+    """The file is read only if its record cannot tell. Then the answer is recorded, for the next run."""
+    assert file.old is not None
+    if record is not None and record.steps:
+        record = None
+    untouched = record is not None and provenance.is_untouched(record, file.old)
+    if record is not None and untouched and record.checksum == checksum:
+        return True
+    if checksums.of_file(file.path, checksum).checksum != checksum:
+        return False
+    if record is None or not (untouched or record.checksum == checksum):
+        record = Provenance("", "", checksum, file.old.st_size)
+    with suppress(OSError):
+        now = os.stat(file.path)
+        if may_write and os.path.samestat(now, file.old) and now.st_ctime_ns == file.old.st_ctime_ns:
+            record._replace(checksum=checksum).write(file.path, now)
     return True
+
+
+def _listed_version(source: Source) -> Version | None:
+    """What is known of the source with no request: from a listing, or from the status of a local file."""
+    listed: Version | None = getattr(source, "_listed", None)
+    if listed is None and source._stream is None and is_local(source.url):
+        with suppress(OSError, ValueError):  # reading it gives the error
+            return local.version_of(os.stat(local_path(source.url)))
+    return listed
+
+
+def _comparable(checksum: str | None, source: Source) -> bool:
+    return checksum is not None and checksum.partition(":")[0] == (source.checksum or "sha256").partition(":")[0]
+
+
+def _differ(ours: int | None, theirs: int | None) -> bool:
+    return ours is not None and theirs is not None and ours != theirs
+
+
+def _bare(tag: str) -> str:
+    return tag.removeprefix("W/").strip('"')  # Azure's listings leave the quotes out
 
 
 def _same_time(stored: int, given: int) -> bool:

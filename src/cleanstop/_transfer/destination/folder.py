@@ -23,6 +23,7 @@ from ..._disk.tree import tree_size
 from ..options import Options
 from ..report import Result
 from . import links
+from .provenance import Provenance
 from .subfolders import Subfolders, remove_leftovers
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class Destination:
         self.writers = 0  # at work now
         self.space = options.space()
         self.if_exists, self.durable = options.if_exists, options.durable
+        self.extracts = options.extract
         self.folders = Subfolders(self.space, self._check_folder)
         self._all_or_nothing = options.all_or_nothing
         self._follows_links = follows_links
@@ -139,11 +141,11 @@ class Destination:
         with full_disk_as_space_error(target.path):
             return self.in_folder(target.folder, partial(staged.create, target.folder))
 
-    def commit_file(self, file: StagedFile, target: Target, mtime_ns: int | None) -> None:
+    def commit_file(self, file: StagedFile, target: Target, mtime_ns: int | None, record: Provenance) -> None:
         # The run syncs each folder once, unless a link led out of it.
         elsewhere = target.old is not None and not target.path.startswith(self.root + os.sep)
         overwrite = self.if_exists in ("update", "overwrite")
-        commit = partial(file.commit, target, overwrite=overwrite, mtime_ns=mtime_ns, sync_folder=elsewhere)
+        commit = partial(file.commit, target, overwrite=overwrite, mtime_ns=mtime_ns, sync_folder=elsewhere, annotate=record.write)
         if self._around_commit is None:
             return self.in_folder(file.folder, commit)
         with self._around_commit(target.path, file.space.used, file):
