@@ -1,4 +1,4 @@
-"""A file at an HTTP URL. No request is a HEAD."""
+"""A file at an HTTP URL."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from ..._core.errors import SourceError
 from ..._formats import placeholders
 from ..._retry.classify import RETRYABLE_STATUSES
-from ..base import Body, Version
+from ..base import Body, NotModified, Version
 from ..encoding import ContentEncoding
-from . import rules
+from . import conditional, rules
 from .engines.base import Response
 from .session import HttpSession, UserHeaders, dismiss
 from .url import HttpUrl, Origin
@@ -34,15 +34,15 @@ class HttpBackend:
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         headers, response = {"accept-encoding": self._accept}, None
-        if held is not None:
+        if held is not None and held.cached:
+            if (response := await conditional.get_if_changed(self._request, headers, held)) is None:
+                return NotModified(held)
+            held = None
+        elif held is not None:
             headers |= rules.range_headers(start, end, held)
             response = await self._ask_target(headers)
         if response is None:
-            response = await self.session.request(
-                "GET", self.url, headers, label=self.label, home=self.home, secrets=self.secrets
-            )
-            redirected = response.request.url is not self.url
-            self._target = response.request.url if redirected and response.status < 300 else None
+            response = await self._request("GET", headers)
         if "x-goog-stored-content-encoding" in response.headers and self._wants_stored_form(response):
             await dismiss(response)
             if self._accept == "gzip":
@@ -83,6 +83,14 @@ class HttpBackend:
             return False
         encoding = self._content_encoding()
         return encoding.keeps("gzip") and not (encoding.is_second_choice and self._accept == "gzip")
+
+    async def _request(self, method: str, headers: dict[str, str], target: HttpUrl | None = None) -> Response:
+        response = await self.session.request(
+            method, self.url, headers, label=self.label, home=self.home, secrets=self.secrets, target=target
+        )
+        redirected = response.request.url is not self.url
+        self._target = response.request.url if redirected and response.status < 300 else None
+        return response
 
     async def _ask_target(self, headers: dict[str, str]) -> Response | None:
         """None if there is no target, or it refuses. One that fails in any way is forgotten."""

@@ -34,7 +34,7 @@ def in_the_way(path: str) -> FileExistsError:
 
 @dataclass(slots=True)
 class Existing:
-    """A file or folder that may be current, though only the source can tell. Nothing here blocks."""
+    """A file or folder that may be current, though only the source can tell."""
 
     path: str
     info: os.stat_result
@@ -68,6 +68,15 @@ class Existing:
         """A folder is never replaced, since the user may have added to it. Its archive may yet prove to be the same."""
         if stat.S_ISDIR(self.info.st_mode) and (self.record is None or _differ(self.record.size, version.size)):
             raise in_the_way(self.path)
+
+    def came_from(self, archive: Provenance) -> bool:
+        """Was this folder extracted from the same bytes? If so, note their new source and validators. Blocks."""
+        record = self.record
+        if record is None or (record.steps, record.checksum) != (archive.steps, archive.checksum):
+            return False
+        if not links.is_link(self.path):
+            archive.write_on_folder(self.path, record.local_size)
+        return True
 
     def result(self, source: Source, shown: Path, size: int | None) -> Result:
         if self.record is None:

@@ -145,7 +145,9 @@ class Destination:
         # The run syncs each folder once, unless a link led out of it.
         elsewhere = target.old is not None and not target.path.startswith(self.root + os.sep)
         overwrite = self.if_exists in ("update", "overwrite")
-        commit = partial(file.commit, target, overwrite=overwrite, mtime_ns=mtime_ns, sync_folder=elsewhere, annotate=record.write)
+        commit = partial(
+            file.commit, target, overwrite=overwrite, mtime_ns=mtime_ns, sync_folder=elsewhere, annotate=record.write
+        )
         if self._around_commit is None:
             return self.in_folder(file.folder, commit)
         with self._around_commit(target.path, file.space.used, file):

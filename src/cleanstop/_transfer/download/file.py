@@ -7,12 +7,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from ..._backends.base import Version
 from ..._core.threads.calls import ThreadCall
 from ..._disk.target import Target
 from ..._formats.names import Shape
 from ..context import Context
 from ..destination import existing
 from ..destination.folder import Destination
+from ..destination.provenance import Provenance, fingerprint
 from ..report import Event, Result
 from ..source import Source
 from .job import Job
@@ -39,10 +41,10 @@ class FileDownload:
         context, destination, source, shape = self._context, self._destination, self.source, self._shape
         path, job, commit = destination.shown / shape.name, None, None
         try:
-            target, wanted = Target(destination.path(shape.name), None), None
+            target, old = Target(destination.path(shape.name), None), None
             if destination.may_hold(target.path):
-                look = partial(existing.look, destination, source, shape, context.transform is not None)
-                target, wanted, self.result = await ThreadCall(look, workers=context.disk_workers).result()
+                look = partial(existing.look, destination, source, shape, context.transform is not None, path)
+                target, old, self.result = await ThreadCall(look, workers=context.disk_workers).result()
                 if self.result is not None:
                     return
             if context.listening:
@@ -50,12 +52,13 @@ class FileDownload:
             if self._before_change is not None:
                 await self._before_change()
             one_try = source._stream is not None and context.settings.attempts == 1
-            state = DownloadState(source, wanted, refetch=not one_try)
+            state = DownloadState(source, old, refetch=not one_try)
             job = Job(context, state, self._name)
-            commit = Commit(destination, target, destination.label + shape.name, shape.archive is not None, source)
+            what, describe = destination.label + shape.name, partial(self._provenance, state)
+            commit = Commit(destination, target, what, shape.archive is not None, source, describe, old)
             await self._fill(job, state, commit)
-            if state.skipped:
-                self.result = Result(source, path, "skipped", state.size)
+            if old is not None and state.skipped:
+                self.result = old.result(source, path, state.size)
         except Exception as error:
             self.result = Result(source, path, "failed", attempts=job.schedule.attempt if job else 1, error=error)
         finally:
@@ -64,6 +67,12 @@ class FileDownload:
                 if commit.status == "done":
                     size = state.received if state.checksum else state.size
                     self.result = Result(source, path, "done", size, state.checksum, job.schedule.attempt)
+
+    def _provenance(self, state: DownloadState, extracted: bool) -> Provenance:
+        """Once the source's bytes are verified."""
+        version, source = state.version or Version(), fingerprint(state.location)
+        steps = existing.steps_of(self._shape.codec, self._context.transform is not None, extracted)
+        return Provenance(source, steps, state.checksum, state.received, version.mtime_ns, version.tag, version.proof)
 
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
         context, codec = self._context, self._shape.codec

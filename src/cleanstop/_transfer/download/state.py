@@ -9,14 +9,14 @@ Invariants:
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
-from ..._backends.base import Body, RestartDownload, TransientError, Version
+from ..._backends.base import Body, NotModified, RestartDownload, TransientError, Version
 from ..._core.errors import ChecksumError, SourceChanged, SourceError, add_note
 from ..._formats.checksums import Digest
 from ..._formats.placeholders import pointer
+from ..destination.existing import Existing
 from ..source import Source
 from .range_checks import (
     ServerCapabilities,
@@ -46,7 +46,7 @@ class CannotRestart(Exception):
 
 
 class DownloadState:
-    """``wanted`` may say of a version that it need not be fetched. With ``refetch``, wrong bytes get a second try."""
+    """``existing`` is what the destination has already. With ``refetch``, wrong bytes get a second try."""
 
     version: Version | None = None  # of the bytes that the sink holds
     received = 0
@@ -65,12 +65,12 @@ class DownloadState:
     _placeholder: str | None = None
     _at_edge = False  # the last reply stopped where our bytes do, and named no size
 
-    def __init__(self, source: Source, wanted: Callable[[Version], bool] | None = None, refetch: bool = True) -> None:
+    def __init__(self, source: Source, existing: Existing | None = None, refetch: bool = True) -> None:
         self.source = source
         self.location = source.url
         self.server = ServerCapabilities()
         self.spans = Spans([], [])
-        self._wanted = wanted
+        self._existing = existing
         self._refetch = refetch
 
     @property
@@ -81,6 +81,8 @@ class DownloadState:
     @property
     def held(self) -> Version | None:
         """What to tell the backend that we have."""
+        if self.version is None and self._existing is not None:
+            return self._existing.cached(self.location)
         return self.version
 
     @property
@@ -123,6 +125,9 @@ class DownloadState:
 
     def on_reply(self, span: Span, body: Body) -> Step:
         """The reply to ``next_request``: RECEIVE, RESTART or SKIP. Raises if it is of no use."""
+        if isinstance(body, NotModified):
+            self.skipped = True
+            return Step.SKIP
         held, step = self.version, Step.RECEIVE
         if held is not None and not ignores_range(body, held):
             self.on_segment_reply(span, body)
@@ -139,7 +144,10 @@ class DownloadState:
             span.start, span.position = 0, 0
             span.end = OPEN_END if body.version.size is None else body.version.size
         assert self.version is not None
-        self.skipped = self._wanted is not None and not self._wanted(self.version)
+        if self._existing is not None:
+            self.skipped = self._existing.is_current(self.source, self.location, self.version)
+            if not self.skipped:
+                self._existing.check_replaceable(self.version)
         return Step.SKIP if self.skipped else step
 
     def on_segment_reply(self, span: Span, body: Body) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +14,7 @@ from ...._disk.target import Target, folder_target
 from ...._disk.tree import same_content
 from ...destination import existing
 from ...destination.folder import Destination
+from ...destination.provenance import Provenance
 from ...source import Source
 
 
@@ -22,6 +25,8 @@ class Commit:
     what: str  # the final name, as the user would write it
     is_archive: bool
     source: Source
+    describe: Callable[[bool], Provenance]  # given whether the source is extracted
+    old: existing.Existing | None
     status: Literal["done", "skipped"] | None = None  # set in the thread, since a cancellation may follow at once
 
     def __call__(self, file: StagedFile, mtime_ns: int | None) -> None:
@@ -29,7 +34,7 @@ class Commit:
             if self.is_archive:
                 self._extract(file, mtime_ns)
             else:
-                self.destination.commit_file(file, self.target, mtime_ns)
+                self.destination.commit_file(file, self.target, mtime_ns, self.describe(False))
         except FileExistsError:
             if self.destination.if_exists != "skip":
                 raise
@@ -41,6 +46,10 @@ class Commit:
     def _extract(self, file: StagedFile, mtime_ns: int | None) -> None:
         from ...._formats.archives.extract import unpack
 
+        record = self.describe(True)
+        if self.old is not None and self.old.came_from(record):
+            self.status = "skipped"
+            return
         destination, staged, space = self.destination, StagedFolder(), Space(self.destination.space)
         target = self.target if destination.replaces_link(self.target.path) else folder_target(self.target.path)
         try:
@@ -48,6 +57,7 @@ class Commit:
                 archive.seek(0)
                 unpacked = destination.stage(staged, target)
                 unpack(archive, unpacked, space, str(self.source))
+                record.write_on_folder(unpacked, len(os.listdir(unpacked)))
                 try:
                     destination.commit_folder(staged, target, mtime_ns)
                 except FileExistsError:
