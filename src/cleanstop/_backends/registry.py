@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class BackendRegistry:
     def __init__(self, client: object, engine: str, store_options: Mapping[str, Any] | None) -> None:
         self.http = HttpSession(client, engine)
-        self.buckets = cloud.Buckets(store_options)
+        self.buckets = cloud.Buckets(store_options, engine)
         self._large_uploads: Slots | None = None
 
     def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Backend:
@@ -35,7 +35,7 @@ class BackendRegistry:
             if scheme in cloud.SCHEMES:
                 from .cloud.read import CloudBackend
 
-                return CloudBackend(self.buckets, location)
+                return CloudBackend(self.buckets, location, name)
             if scheme in ("http", "https"):
                 url = HttpUrl(location)
                 origin = url.origin if location == home else _origin_of(home)
@@ -60,7 +60,7 @@ class BackendRegistry:
             raise SourceError(f"{redact(url)} cannot be used: {error}.") from None
 
     async def aclose(self) -> None:
-        self.buckets.close()
+        await self.buckets.aclose()
         await self.http.aclose()
 
 

@@ -1,1 +1,1 @@
-"""S3, GCS and Azure, through obstore."""
+"""S3, GCS and Azure, through our own HTTP engines."""

@@ -1,4 +1,4 @@
-"""S3, GCS and Azure through obstore: a run's connections, and obstore's errors as ours."""
+"""The buckets that a run has opened."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -17,8 +17,14 @@ from ..._core.redact import scrub
 from ..._core.threads.calls import run_in_thread
 from ..._retry.classify import RETRYABLE_STATUSES
 from ..base import RestartDownload, TransientError
+from ..http.session import _choose as choose_engine
+
+if TYPE_CHECKING:
+    from .client import Bucket
+    from .connections import Connections
 
 SCHEMES = ("s3", "gs", "az")
+_NAME = re.compile(r"[\w$][\w.$-]*(@[\w.-]+)?", re.ASCII)
 
 # obstore's default, 30 s for a whole body, would end every large transfer. Reads are watched by min_rate instead.
 TIMEOUTS = {"read": timedelta(days=365), "write": timedelta(minutes=15)}
@@ -38,10 +44,39 @@ def split(url: str) -> tuple[str, str]:
 
 
 class Buckets:
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, options: Mapping[str, Any] | None, engine: str) -> None:
+        self._engine = engine
+        self._open: dict[str, Bucket] = {}
+        self._connections: dict[str, Connections] = {}  # by scheme
         self._options = dict(options or {})
         self._clients: dict[tuple[str, str], Any] = {}
         self._loading = anyio.Lock()
+
+    async def open(self, url: str, label: str) -> Bucket:
+        """The bucket at ``url``, which has no key. Nothing is sent yet."""
+        if url not in self._open:
+            if not _NAME.fullmatch(url.partition("://")[2]):
+                raise SourceError(
+                    f"{label} cannot be used: a bucket's URL takes a name, and no password or port. Give the "
+                    "credentials and the endpoint in the store's usual environment variables, or in store_options."
+                )
+            async with self._loading:
+                if url not in self._open:
+                    self._open[url] = await run_in_thread(self._load, url, choose_engine(self._engine), label)
+        return self._open[url]
+
+    def _load(self, url: str, engine: str, label: str) -> Bucket:
+        from .connections import Connections
+        from .settings import StoreSettings
+        from .stores import azure, gcs, s3
+
+        scheme, _, name = url.partition("://")
+        kind: type[Bucket] = {"s3": s3.S3Bucket, "gs": gcs.GcsBucket, "az": azure.AzureContainer}[scheme]
+        try:
+            settings = StoreSettings(scheme, self._options)
+            return kind(name, settings, self._connections.setdefault(scheme, Connections(engine, settings)))
+        except (ValueError, TypeError) as error:
+            raise SourceError(f"{label} cannot be used: {error}. Check store_options and the environment.") from None
 
     async def client(self, bucket: str, purpose: str, label: str) -> Any:
         if (bucket, purpose) not in self._clients:
@@ -79,7 +114,9 @@ class Buckets:
             for name, value in (environment | dict(self._options.get("config") or {}) | self._options).items()
         )
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        for connections in self._connections.values():
+            await connections.aclose()
         self._clients.clear()  # a client closes its connections when its last reference goes
 
 

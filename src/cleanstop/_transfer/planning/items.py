@@ -16,8 +16,7 @@ from ..._core.urls import is_local, local_path, scheme_of
 from ..._disk.target import StrPath
 from ..context import Context
 from ..options import Options
-from ..retries import begin, retried
-from ..source import Source, plain_source
+from ..source import Source, plain_source, set_listed
 from ..stall import StallTimer
 from . import braces, names
 from .plain import PlainUrls
@@ -120,26 +119,28 @@ class SourceExpander:
 
     async def listed(self, prefix: Source, context: Context) -> list[Item]:
         """The files beneath a cloud prefix."""
-        from ..._backends.cloud.read import Listing
+        from ..._backends.cloud.listing import Listing
 
         listing = Listing(context.backends.buckets, prefix.url)
 
-        async def attempt() -> None:
-            more = True
-            while more:
-                with StallTimer(listing.label, 1):  # a page in each window
-                    more = await listing.more()
+        async def read_page() -> bool:
+            with StallTimer(listing.label, 1):  # a page in each window
+                return await listing.more()
 
         def name_all() -> list[Item]:
             folder = f"{prefix.path}/" if prefix.path else ""
             if self._options.keep_paths and not folder:
                 folder = names.split(prefix.url)[1].removeprefix("/")
-            return [
-                item for url, name, size in listing.files() for item in self._named(_saved_as(url, folder + name), size)
-            ]
+            items: list[Item] = []
+            for url, name, version in listing.files():
+                source = _saved_as(url, folder + name)
+                set_listed(source, version)
+                items += self._named(source, version.size)
+            return items
 
         try:
-            await retried(begin(context.settings, listing.label), attempt)
+            while await context.request(listing.host, listing.label, read_page):
+                pass
         except (SourceError, ImportError) as error:
             return [Item(prefix, None, error)]
         nothing = SourceError(f"{prefix} holds no objects. Check the prefix.", 404)

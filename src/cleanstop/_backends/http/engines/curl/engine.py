@@ -65,6 +65,7 @@ class CurlEngine:
             transfer.easy.setopt(pycurl.URL, request.url.text)
             if not is_plain:
                 transfer.easy.setopt(pycurl.CUSTOMREQUEST, request.method)
+                transfer.easy.setopt(pycurl.NOBODY, request.method == "HEAD")
             upload = None if request.body is None else _Upload(transfer, request, request.body)
             multi.run(transfer)
 

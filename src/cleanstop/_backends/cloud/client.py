@@ -1,0 +1,192 @@
+"""One signed request to a bucket. A subclass for each store gives the address, the signature and the listing."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import AsyncIterable, Callable, Mapping
+from typing import ClassVar, NamedTuple
+from urllib.parse import quote, urljoin
+
+import anyio
+
+from ..._core.errors import SourceError
+from ..base import TransientError, Version
+from ..http.engines.base import Response
+from ..http.rules import MAX_REDIRECTS, REDIRECTS
+from ..http.session import checked_headers, dismiss
+from ..http.url import HttpUrl
+from . import replies
+from .connections import Connections, Content
+from .credentials import Credential, Credentials, from_provider
+from .settings import StoreSettings
+
+_HARMLESS = ("range", "if-match", "if-none-match", "accept-encoding", "user-agent")  # to another host
+_EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+
+
+class Reply(NamedTuple):
+    text: str
+    etag: str
+    headers: Mapping[str, str]
+
+
+class Page(NamedTuple):
+    objects: list[tuple[str, Version]]  # by key; that of a folder ends in a slash
+    following: dict[str, str] | None  # what to add to the query for the next page
+
+
+class Bucket:
+    """Making one may read files, and raises ``ValueError`` if its settings cannot be used."""
+
+    scheme: ClassVar[str]
+    accept_encoding = "identity"  # what makes the store send an object as it is stored
+
+    def __init__(self, name: str, settings: StoreSettings, connections: Connections) -> None:
+        self.name = name
+        self.settings = settings
+        self.signed = not settings.flag("skip_signature")
+        self.create_headers: dict[str, str] = {}  # for a request that creates an object
+        self.customer_key: dict[str, str] = {}  # for the other requests that touch its content
+        self._connections = connections
+        self._credentials = Credentials(self._credential)
+        self._base = ""  # the bucket's URL, with no final slash
+        own = {key: os.fsdecode(value) for key, value in dict(settings.value("default_headers") or {}).items()}
+        self._headers = checked_headers({"user-agent": settings.get("user_agent") or "cleanstop"} | own)
+        self._read_timeout = settings.seconds("read_timeout") or settings.timeout or math.inf
+        self._configure()
+        if HttpUrl(self._base).origin[0] == "http" and settings.get("allow_http") and not settings.flag("allow_http"):
+            raise ValueError("its endpoint is http://, and allow_http is off")
+
+    async def send(
+        self,
+        method: str,
+        key: str,
+        label: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        content: bytes | bytearray | memoryview | None = None,
+        body: Callable[[], AsyncIterable[bytes]] | None = None,
+    ) -> Reply:
+        """``request``, with the reply read whole. A ``body`` needs a content-length header."""
+        if content is not None:
+            headers = {**(headers or {}), "content-length": str(len(content))}
+        factory = body if content is None else lambda: Content(content)
+        response = await self.request(method, key, label, query or {}, headers or {}, factory)
+        return Reply(await replies.text_of(response), response.headers.get("etag", ""), response.headers)
+
+    async def request(
+        self,
+        method: str,
+        key: str,
+        label: str,
+        query: Mapping[str, str],
+        headers: Mapping[str, str],
+        body: Callable[[], AsyncIterable[bytes]] | None = None,
+    ) -> Response:
+        """A response with a 2xx status, which the caller closes. An empty ``key`` is the bucket itself.
+
+        It is repeated only for another region or for fresh credentials. Any other failure raises ``TransientError``
+        or ``SourceError``, with the status.
+        """
+        may_renew = may_move = True
+        while True:
+            credential = await self._credentials.get(label) if self.signed else None
+            place, sent = self._place(), {**self._headers, **headers}
+            try:
+                url = self._url(key, query)
+                if credential is not None:
+                    url = self._sign(method, url, query, sent, credential)
+            except (KeyError, ValueError):
+                raise SourceError(f"{label}: the name or the credentials are not valid for this store.") from None
+            response = await self._exchange(method, url, sent, label, body)
+            if response.status < 300:
+                return response
+            try:
+                text = await replies.text_of(response)
+            except TransientError:
+                text = ""  # the status says enough
+            if may_move and await self._moved(place, response, text):
+                may_move = False
+                continue
+            expired = response.status == 401 or replies.error_code(text) in _EXPIRED
+            if not (expired and may_renew and credential is not None and self._credentials.reject(credential)):
+                raise replies.refusal(label, response.status, response.headers, text, signed=self.signed)
+            may_renew = False
+
+    async def _exchange(
+        self,
+        method: str,
+        url: HttpUrl,
+        headers: dict[str, str],
+        label: str,
+        body: Callable[[], AsyncIterable[bytes]] | None,
+    ) -> Response:
+        if method not in ("GET", "HEAD"):
+            return await self._connections.send(method, url, headers, label, body and body())
+        for _ in range(MAX_REDIRECTS):  # gateways send readers on to a signed URL
+            response = await self._in_time(method, url, headers, label)
+            found = response.headers
+            if response.status not in REDIRECTS or "location" not in found or "x-amz-bucket-region" in found:
+                return response
+            await dismiss(response)
+            try:
+                origin, url = url.origin, HttpUrl(urljoin(url.text, found["location"]))
+            except ValueError:
+                break
+            if url.origin != origin:
+                headers = {name: headers[name] for name in _HARMLESS if name in headers}
+        raise SourceError(f"{label}: the store's redirects lead nowhere. Check the endpoint.")
+
+    async def _in_time(self, method: str, url: HttpUrl, headers: dict[str, str], label: str) -> Response:
+        with anyio.move_on_after(self._read_timeout):
+            return await self._connections.send(method, url, headers, label)
+        raise TransientError(f"{label}: no reply within {self._read_timeout:g} s")
+
+    def _url(self, key: str, query: Mapping[str, str]) -> HttpUrl:
+        path = "/" + quote(key, errors="surrogateescape") if key else ""
+        return HttpUrl(self._base + path + (f"?{query_string(query)}" if query else ""))
+
+    async def _credential(self, label: str) -> Credential:
+        provider = self.settings.provider
+        return await (self._find_credential(label) if provider is None else from_provider(provider))
+
+    async def page(self, prefix: str, position: Mapping[str, str], label: str) -> Page:
+        """The objects beneath ``prefix``, from the ``position`` that the page before gave."""
+        raise NotImplementedError
+
+    def _configure(self) -> None:
+        """Set ``_base`` and the headers from the settings."""
+        raise NotImplementedError
+
+    async def _find_credential(self, label: str) -> Credential:
+        raise NotImplementedError
+
+    def _sign(
+        self, method: str, url: HttpUrl, query: Mapping[str, str], headers: dict[str, str], credential: Credential
+    ) -> HttpUrl:
+        """Add to ``headers``, and return the URL to ask for."""
+        raise NotImplementedError
+
+    def _place(self) -> str:
+        """Where the bucket is thought to be."""
+        return ""
+
+    async def _moved(self, place: str, response: Response, text: str) -> bool:
+        """Learn from the refusal of a request to ``place``. True if the bucket is now known to be elsewhere."""
+        return False
+
+
+def query_string(query: Mapping[str, str]) -> str:
+    """In the canonical form of AWS signatures, which suits every store."""
+    return "&".join(f"{name}={quote(value, '', errors='surrogateescape')}" for name, value in sorted(query.items()))
+
+
+def whole(text: str, root: str, label: str) -> str:
+    """``text``, if it is a whole listing. A part of one must never pass for the last page."""
+    if f"</{root}>" in text or (f"<{root}" in text and text.rstrip().endswith("/>") and text.count("<") <= 2):
+        return text
+    if f"<{root}" in text or not text.strip() or replies.error_code(text) in replies.TRANSIENT_CODES:
+        raise TransientError(f"{label}: a page of the listing was cut short")
+    raise SourceError(f"{label}: the reply is not a listing. Check the endpoint.")

@@ -1,0 +1,1 @@
+"""What differs between the stores: addresses, signatures, listings, and where credentials are found."""
