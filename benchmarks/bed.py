@@ -80,9 +80,12 @@ class Bed:
         (path := self.root / name).write_text("".join(f"{line}\n" for line in lines))
         return str(path)
 
-    def run(self, command: Command, out: Path, expected: Mapping[str, str]) -> Run:
-        """Time a whole process, then check that ``out`` holds the ``expected`` SHA-256s and nothing else."""
-        out.mkdir()
+    def run(self, command: Command, out: Path, expected: Mapping[str, str], *, keep: bool = False) -> Run:
+        """Time a whole process, then check that ``out`` holds the ``expected`` SHA-256s and nothing else.
+
+        With ``keep``, the files stay there for the next run.
+        """
+        out.mkdir(exist_ok=True)
         os.sync()
         environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         environment |= {"SSL_CERT_FILE": self.ca, "SSL_CERT_DIR": ""}
@@ -91,7 +94,8 @@ class Bed:
         with self.output.open("wb") as output:  # not a pipe, whose reader would compete for the processor
             subprocess.run(list(map(str, timed)), cwd=out, env=environment, stdout=output, check=True)
         found = {path.relative_to(out).as_posix(): digest(path) for path in out.rglob("*") if path.is_file()}
-        shutil.rmtree(out)
+        if not keep:
+            shutil.rmtree(out)
         if found != expected:
             raise AssertionError(f"wrong output from {command}")
         seconds, peak = self.output.read_bytes()[-200:].split()[-2:]

@@ -99,6 +99,11 @@ def small_core(bed: Bed, out: Results) -> None:
     out.ratio("10,000 files of 16 KiB, core install", took[CORE], 0.4, "the usual loop", took[USUAL])
 
 
+def rerun(bed: Bed, out: Results) -> None:
+    took = transfers.rerun(bed)
+    out.ratio("10,000 unchanged files with checksums", took["second"], 0.5, "the first run", took["first"])
+
+
 def capped(bed: Bed, out: Results) -> None:
     out.race("256 MiB, capped", took := transfers.capped(bed))
     out.ratio("256 MiB with SHA-256, capped, `[fast]`", took[FAST], 1, "aria2 -x8", took["aria2 -x8"])
@@ -161,6 +166,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "large": large,
     "small": small,
     "small-core": small_core,
+    "rerun": rerun,
     "capped": capped,
     "dry-run": dry_run,
     "extract": extract,

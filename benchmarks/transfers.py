@@ -65,6 +65,18 @@ def small_core(bed: Bed) -> dict[str, float]:
     return bed.race(commands, bed.memory, expected, once=commands)  # both, since the best of three would flatter ours
 
 
+def rerun(bed: Bed) -> dict[str, float]:
+    """A first run with checksums, and a second one that finds every file there."""
+    _, expected = _small_files(bed)
+    sums = bed.listing([f"{sha256}  {name}" for name, sha256 in expected.items()], "SHA256SUMS")
+    command = fetch("--engine=fast", "-i", sums, "--base-url", bed.base + "small/")
+    pairs = []
+    for _ in range(bed.rounds):
+        first = bed.run(command, bed.disk, expected, keep=True).seconds
+        pairs.append((first, bed.run(command, bed.disk, expected).seconds))
+    return {"first": min(first for first, _ in pairs), "second": min(second for _, second in pairs)}
+
+
 def capped(bed: Bed) -> dict[str, float]:
     bed.serve("medium.bin", bed.scaled(256 * MIB))
     url, sha256 = bed.base + "capped/medium.bin", bed.sha256["medium.bin"]

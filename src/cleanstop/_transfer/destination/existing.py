@@ -40,28 +40,26 @@ class Existing:
     info: os.stat_result
     steps: str
     record: Provenance | None
+    origin: str | None  # the source's URL or mirror that the record names
 
     def cached(self, location: str) -> Version | None:
         """The version to make a request to ``location`` conditional on."""
         record = self.record
         if record is None or (record.tag is None and record.mtime_ns is None):
             return None
-        return record.version if record.source == provenance.fingerprint(location) else None
+        return record.version if location == self.origin else None
 
-    def is_current(self, source: Source, location: str, version: Version) -> bool:
+    def is_current(self, location: str, version: Version) -> bool:
         """Is it ``version`` of what is at ``location``? With no evidence, it is not."""
         record = self.record
         if record is None or not record.source:
             sizes_agree = bool(self.steps) or version.size == self.info.st_size
             return sizes_agree and version.mtime_ns is not None and _same_time(self.info.st_mtime_ns, version.mtime_ns)
-        if _differ(record.size, version.size):
+        if self.origin is None or _differ(record.size, version.size):
             return False
-        if record.source == provenance.fingerprint(location):
-            if record.tag is not None and version.tag is not None:
-                redated = version.tag.startswith("W/") and _differ(record.mtime_ns, version.mtime_ns)
-                return _bare(record.tag) == _bare(version.tag) and not redated
-        elif record.source not in map(provenance.fingerprint, (source.url, *source.mirrors)):
-            return False
+        if location == self.origin and record.tag is not None and version.tag is not None:
+            redated = version.tag.startswith("W/") and _differ(record.mtime_ns, version.mtime_ns)
+            return _bare(record.tag) == _bare(version.tag) and not redated
         return record.mtime_ns is not None and record.mtime_ns == version.mtime_ns  # mirrors share dates, not ETags
 
     def check_replaceable(self, version: Version) -> None:
@@ -131,11 +129,12 @@ def look(destination: Destination, source: Source, shape: Shape, transformed: bo
             raise in_the_way(str(shown))
         return Finding(target)
 
-    existing = Existing(found.path, old, steps, record)
+    origins = (url for url in (source.url, *source.mirrors) if record and record.source == provenance.fingerprint(url))
+    existing = Existing(found.path, old, steps, record, next(origins, None))
     if record is not None and source.checksum is not None and source.checksum == record.checksum:
         return Finding(target, skipped=existing.result(source, shown, source.size))
     listed = _listed_version(source)
-    if listed is not None and source.size in (None, listed.size) and existing.is_current(source, source.url, listed):
+    if listed is not None and source.size in (None, listed.size) and existing.is_current(source.url, listed):
         return Finding(target, skipped=existing.result(source, shown, listed.size))
     return Finding(target, existing)
 

@@ -145,7 +145,7 @@ class DownloadState:
             span.end = OPEN_END if body.version.size is None else body.version.size
         assert self.version is not None
         if self._existing is not None:
-            self.skipped = self._existing.is_current(self.source, self.location, self.version)
+            self.skipped = self._existing.is_current(self.location, self.version)
             if not self.skipped:
                 self._existing.check_replaceable(self.version)
         return Step.SKIP if self.skipped else step
