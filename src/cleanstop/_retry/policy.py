@@ -224,7 +224,8 @@ def retrying(
         on: The errors to retry: a class, a predicate, or a tuple or list of those. None means ``transient``.
         match: Substrings or compiled patterns, one of which the error's text must hold.
         until: A test of the result. When attempts run out, ``ResultRejected`` has the last result.
-        attempts: The most attempts, the first included; None for no limit.
+        attempts: The most attempts, the first included; None for no limit. If this and ``wait`` are left out, a
+            transfer also keeps trying for 75 s while its host is busy or has gone away.
         wait: A ``Backoff``, a duration, a list of durations whose last repeats, or ``wait(attempt_number, error)``.
             A server's ``Retry-After`` is the least.
         timeout: Bounds the whole call or block. Interrupts async code with ``TimeoutError``; in plain code,
