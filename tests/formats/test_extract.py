@@ -194,6 +194,11 @@ def test_a_zip_with_any_byte_changed_is_right_or_refused(unpacked, method):
     assert refused > 50
 
 
+def with_method(data, method):
+    at = data.index(b"PK\1\2") + 10
+    return data[:at] + bytes([method]) + data[at + 1 :]
+
+
 def changed(data, at):
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
@@ -206,7 +211,8 @@ def changed(data, at):
         (lambda: changed(tar(files=FILES, format=tarfile.GNU_FORMAT), 1025), "header in it is damaged"),
         (lambda: changed(gzip.compress(tar(files=FILES)), -6), "not valid gzip"),
         (lambda: changed(data := zipped(FILES), data.index(b"PK\1\2") + 8), "encrypted"),
-        (lambda: changed(data := zipped(FILES), data.index(b"PK\1\2") + 10), "method, number 9"),
+        (lambda: with_method(zipped(FILES), 98), "method, PPMd"),
+        (lambda: with_method(zipped(FILES), 77), "method, number 77"),
         (lambda: tar(entry("a", pax_headers={"comment": "x" * MIB})), "limit of 1 MiB"),
         (lambda: tar(entry("a", pax_headers={"GNU.sparse.major": "1"})), "sparse"),
         (lambda: tar(entry("a/" * 3000 + "b")), "longer than 4096"),
@@ -226,20 +232,46 @@ UNSAFE = {
     "dots in a folder": lambda out: tar(entry("../..", tarfile.DIRTYPE)),
     "backslashes": lambda out: zipped({"..\\..\\kept": b"x"}),
     "absolute": lambda out: tar(entry(str(out / "kept"))),
-    "drive": lambda out: zipped({"C:kept": b"x"}),
-    "device": lambda out: tar(entry("null", tarfile.CHRTYPE)),
-    "pipe": lambda out: tar(entry("pipe", tarfile.FIFOTYPE)),
+    "drive": lambda out: zipped({"C:\\kept": b"x"}),
+    "dots in a device": lambda out: tar(entry("../../kept", tarfile.CHRTYPE)),
+    "through a link": lambda out: tar(symlink("h", "."), symlink("a", "h/h/../.."), entry("a/kept")),
+    "through a link that is left out": lambda out: tar(symlink("a", str(out)), entry("a/kept")),
+    "hard link through a link": lambda out: tar(symlink("h", "."), symlink("a", "h/h/../.."), hardlink("b", "a/kept")),
+}
+LEFT_OUT = {
+    "device": lambda out: tar(entry("a", tarfile.CHRTYPE)),
+    "device in a zip": lambda out: zipped({"a": b""}, mode=stat.S_IFBLK),
+    "pipe, and a hard link to it": lambda out: tar(entry("a", tarfile.FIFOTYPE), hardlink("b", "a")),
     "absolute link": lambda out: tar(symlink("a", str(out))),
-    "link upwards": lambda out: tar(symlink("sub/a", "../../x")),
+    "link upwards": lambda out: tar(symlink("a", "../x")),
     "link in a zip": lambda out: zipped({"a": b"../../kept"}, mode=stat.S_IFLNK),
     "chain": lambda out: tar(symlink("here", "."), symlink("a", "here/..")),
     "chain closed later": lambda out: tar(symlink("a", "here/.."), symlink("here", ".")),
-    "through a link": lambda out: tar(symlink("h", "."), symlink("a", "h/h/../.."), entry("a/kept")),
-    "loop": lambda out: tar(symlink("a", "b"), symlink("b", "a")),
+    "loop": lambda out: tar(symlink("a", "a")),
     "hard link": lambda out: tar(hardlink("a", "../../kept")),
-    "hard link through a link": lambda out: tar(symlink("h", "."), symlink("a", "h/h/../.."), hardlink("b", "a/kept")),
-    "link moved by a hard link": lambda out: tar(symlink("sub/a", ".."), hardlink("b", "sub/a")),
+    "link moved by a hard link": lambda out: tar(symlink("sub/b", ".."), hardlink("a", "sub/b")),
 }
+
+
+@posix_only
+@pytest.mark.parametrize("case", LEFT_OUT)
+async def test_a_device_or_an_outward_link_is_left_out_with_a_warning_and_a_note(server, tmp_path, caplog, case):
+    (tmp_path / "kept").write_bytes(b"mine")
+    rest = {} if "zip" in case else {"rest": b"data"}
+    server.put("d.tar", LEFT_OUT[case](tmp_path) + (tar(files=rest) if rest else b""))
+    (result,) = (await ingest(server.url("d.tar"), tmp_path / "out", extract=True)).done
+    assert "member 'a' is left out" in result.notes[0]
+    assert [record.levelname for record in caplog.records if result.notes[0] in record.getMessage()] == ["WARNING"]
+    assert not os.path.lexists(result.path / "a")
+    assert {name: (result.path / name).read_bytes() for name in rest} == rest
+    assert sorted(os.listdir(tmp_path)) == ["kept", "out"]
+    assert (tmp_path / "kept").stat().st_nlink == 1
+
+
+def test_past_the_first_few_the_members_left_out_are_only_counted(tmp_path):
+    data = tar(*(entry(str(number), tarfile.FIFOTYPE) for number in range(50)))
+    notes = unpack(io.BytesIO(data), str(tmp_path), Space(), "the archive")
+    assert (len(notes), notes[-1]) == (21, "30 more parts of it are left out")
 
 
 @pytest.mark.parametrize("case", UNSAFE)

@@ -8,3 +8,4 @@ LEAST_SEGMENT = 1 << 20
 
 STALL_WINDOW = 30.0
 """The seconds over which ``min_rate`` is measured."""
+DECODER_MEMORY = 256 << 20  # what one decompressor may use, by default

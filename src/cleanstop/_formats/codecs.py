@@ -10,14 +10,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .._core.errors import requiring
+from .._core.sizes import DECODER_MEMORY
 from .._core.threads.calls import run_in_thread
 from .._core.threads.cores import on_spare_core
 from .._core.threads.stop import check_cancelled
-from .codecs_extra import SNAPPY_MAGIC, Brotli, Refused, Snappy, Unbroken
+from .codecs_extra import SNAPPY_MAGIC, Brotli, Deflate64, Refused, Snappy, Unbroken, Zstd, memory_refusal
 
 _OUT = 1 << 20
 _IN = 64 << 10  # a member's end copies what follows it, so feed little at a time
-XZ_MEMORY_LIMIT = 256 << 20
+_LONGEST_MAGIC = 10
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b",
@@ -56,13 +57,15 @@ def codec_of(head: bytes) -> str | None:
     return next((codec for codec, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 
-def _member(codec: str, head: bytes) -> Any:
+def _member(codec: str, head: bytes, memory: int) -> Any:
     if codec == "gzip":
         return _Zlib(31)
     if codec == "deflate":  # some servers leave out the zlib wrapper (RFC 9110, 8.4.1.2)
         return _Zlib(15 if head[0] & 0x0F == 8 else -15)
     if codec == "raw deflate":
         return _Zlib(-15)
+    if codec == "deflate64":
+        return Deflate64(optional("inflate64"))
     if codec == "brotli":
         return Brotli(optional("brotli"))
     if codec == "snappy":
@@ -70,15 +73,22 @@ def _member(codec: str, head: bytes) -> Any:
     if codec == "bz2":
         return importlib.import_module("bz2").BZ2Decompressor()
     if codec == "xz":
-        return importlib.import_module("lzma").LZMADecompressor(memlimit=XZ_MEMORY_LIMIT)
-    return optional("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd").ZstdDecompressor()
+        return importlib.import_module("lzma").LZMADecompressor(memlimit=min(memory, sys.maxsize))
+    return Zstd(optional("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"), memory)
 
 
 class Decoder:
-    """``feed`` it, then ``read`` until that gives nothing. Blocks."""
+    """``feed`` it, then ``read`` until that gives nothing. Blocks.
 
-    def __init__(self, codec: str) -> None:
+    With ``lenient``, what follows a whole member and is no other is passed over, and ``trailing`` says so.
+    """
+
+    def __init__(self, codec: str, memory: int = DECODER_MEMORY, *, lenient: bool = False) -> None:
         self.codec = codec
+        self.members = 0
+        self.trailing = False
+        self._memory = memory
+        self._lenient = lenient
         self._input = memoryview(b"")
         self._left_over = b""
         self._member: Any = None
@@ -89,7 +99,7 @@ class Decoder:
         self._input, self._ended = memoryview(data), not data
 
     def read(self) -> bytes:
-        """Up to about 2 MiB."""
+        """Up to about 2 MiB, or 16 MiB of Deflate64."""
         pieces, size = [], 0
         try:
             while size < _OUT and (piece := self._step()) is not None:
@@ -101,12 +111,16 @@ class Decoder:
         except Refused as error:
             raise DecodeError(str(error)) from None
         except Exception as error:  # each library has its own class
+            if self.codec == "xz" and "limit" in str(error):
+                raise DecodeError(str(memory_refusal(self._memory))) from None
             raise DecodeError(f"it is not valid {self.codec} data ({error})") from error
         if self._ended and not size and not (self._member and self._member.eof):
             raise DecodeError(f"its {self.codec} data is cut short")
         return b"".join(pieces)
 
     def _step(self) -> bytes | None:
+        if self.trailing:
+            return None
         member, data = self._member, b""
         if member is None or member.eof or member.needs_input:
             data, self._left_over = self._left_over, b""
@@ -119,17 +133,27 @@ class Decoder:
                 return None
             if member is not None and member.eof and not (data := data.lstrip(b"\0")):
                 return b""  # padding, as tapes and xz add
+            if self._lenient and member is not None and member.eof and codec_of(data) != self.codec:
+                if len(data) < _LONGEST_MAGIC and not self._ended:  # too little to tell
+                    more, self._input = bytes(self._input[:_IN]), self._input[_IN:]
+                    self._left_over = data + more
+                    return b"" if more else None
+                self.trailing = True
+                return None
             if member is None or member.eof:
-                member = self._member = _member(self.codec, data)
+                member = self._member = _member(self.codec, data, self._memory)
+                self.members += 1
         out: bytes = member.decompress(data, _OUT)
         if member.eof:
             self._left_over = member.unused_data
         return out
 
 
-def decoding(read: Callable[[], Awaitable[bytes]], codec: str) -> Callable[[], Awaitable[bytes]]:
+def decoding(
+    read: Callable[[], Awaitable[bytes]], codec: str, memory: int = DECODER_MEMORY
+) -> Callable[[], Awaitable[bytes]]:
     """``read`` with ``codec`` undone, in a thread. Both give ``b""`` at the end."""
-    decoder = Decoder(codec)
+    decoder = Decoder(codec, memory)
     hungry, ended = True, False
 
     async def read_decoded() -> bytes:

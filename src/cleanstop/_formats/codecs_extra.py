@@ -1,6 +1,6 @@
-"""Brotli and snappy in the shape of the standard library's decompressors.
+"""The codecs of the ``codecs`` extra, in the shape of the standard library's decompressors.
 
-Neither format has members, so each takes the whole input and is at ``eof`` only after ``finish``.
+Brotli and snappy have no members, so each takes the whole input and is at ``eof`` only after ``finish``.
 """
 
 from __future__ import annotations
@@ -18,6 +18,60 @@ _LONGEST_FRAME = 128 << 10  # it holds 64 KiB at most
 
 class Refused(Exception):
     """The data may be valid, but is past a limit."""
+
+
+def memory_refusal(limit: int, needed: int | None = None) -> Refused:
+    enough = f"{-(-needed >> 20)}MiB" if needed else "2GiB"
+    return Refused(
+        f"decoding it needs {format_size(needed) + ' of' if needed else 'more'} memory, and the limit is "
+        f'{format_size(limit)}; raise it with decoder_memory="{enough}"'
+    )
+
+
+class Zstd:
+    """One frame. Its window takes memory only as it fills, so a long one is refused only once ``limit`` has."""
+
+    needs_input, eof, unused_data = True, False, b""
+
+    def __init__(self, zstd: Any, limit: int) -> None:
+        longest = zstd.DecompressionParameter.window_log_max
+        self._inner = zstd.ZstdDecompressor(options={longest: longest.bounds()[1]})
+        self._limit, self._size, self._head = limit, 0, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        self._head += data[: 18 - len(self._head)]  # the longest frame header
+        inner = self._inner
+        out: bytes = inner.decompress(data, max_length)
+        self._size += len(out)
+        if self._size > self._limit and (window := self._window()) > self._limit:
+            raise memory_refusal(self._limit, window)
+        self.needs_input, self.eof, self.unused_data = inner.needs_input, inner.eof, inner.unused_data
+        return out
+
+    def _window(self) -> int:
+        """RFC 8878, 3.1.1.1."""
+        flags, window = self._head[4:6]
+        if not flags & 0x20:
+            return (8 + (window & 7)) << (7 + (window >> 3))
+        start, length = 5 + (0, 1, 2, 4)[flags & 3], 1 << (flags >> 6)  # one segment: the window is the content
+        return int.from_bytes(self._head[start : start + length], "little") + (256 if length == 2 else 0)
+
+
+class Deflate64:
+    """inflate64 cannot bound its output, so it is fed little at a time: a byte can become 29 kB."""
+
+    needs_input, eof, unused_data = True, False, b""
+
+    def __init__(self, inflate64: Any) -> None:
+        self._inner = inflate64.Inflater()
+        self._held = memoryview(b"")
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        held = memoryview(data) if data else self._held
+        out: bytes = self._inner.inflate(bytes(held[:512]))
+        self._held = held[512:]
+        self.needs_input, self.eof = not self._held, self._inner.eof
+        return out
 
 
 class Unbroken:

@@ -7,6 +7,7 @@ import re
 import sys
 from typing import NamedTuple
 
+from .._core.sizes import DECODER_MEMORY
 from .._disk.cleanup.leftovers import PREFIX
 
 WINDOWS = sys.platform == "win32"
@@ -21,18 +22,35 @@ PLAIN_NAME = re.compile(rf"{PLAIN_PART}(?:/{PLAIN_PART}){{0,15}}")
 CONTROL = re.compile(r"[\0-\x1f\x7f]")
 _DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$) *([.:].*)?", re.IGNORECASE)
 
+# What is left must be a name of its own: "...zip" would leave "..".
+ARCHIVE_SUFFIX = re.compile(
+    r"(?<=[^/. ])\.(zipx?|t(gz|bz2?|b2|xz|zst|lz|az)|tar(\.(gz|gzip|bz2?|xz|zstd?|lzma|br|sz|lz[4o]?|z))?)$",
+    re.IGNORECASE,
+)
+# Formats that are archives inside, but that programs open as one file.
+PACKAGE_SUFFIX = re.compile(
+    r"\.(npz|pt[2hl]?|ckpt|keras|nemo|mar|skops|qz[av]|(doc|xls|ppt)[xm]|xlsb|od[gpst]|epub|kmz|3mf|usdz"
+    r"|[ejw]ar|aar|apk|ipa|whl|egg|conda|nupkg|gem|crate|deb|a|lib|ova)$",
+    re.IGNORECASE,
+)
+_NOT_DECODED = re.compile("[\udc80-\udcff]")
+
 
 def safe_name(name: str) -> str:
     """``name`` as a relative path with ``/``, or a ``ValueError`` that says what is wrong with it.
 
-    What would lead elsewhere on any system is refused on all, so that a list that works here is safe there.
+    A name that leads out of its folder is refused on every system; any other only where it cannot be made.
     """
     if PLAIN_NAME.fullmatch(name):
         return name
     path = name.replace("\\", "/")
     parts = [part for part in path.split("/") if part not in ("", ".")]
-    if path.startswith("/") or re.match("[a-zA-Z]:", path):
+    if path.startswith("/") or re.match("[a-zA-Z]:" if WINDOWS else "[a-zA-Z]:/", path):
         raise ValueError("it is absolute or names a drive")
+    if ".." in parts:
+        raise ValueError("it holds '..'")
+    if not WINDOWS and _NOT_DECODED.search(name):  # in Shift-JIS or Big5, a backslash may be half of a character
+        path, parts = name, [part for part in name.split("/") if part not in ("", ".")]
     if not parts or path.endswith("/"):
         raise ValueError("it names no file")
     if len(parts) > MAX_DEPTH:
@@ -40,12 +58,10 @@ def safe_name(name: str) -> str:
     path = "/".join(parts)
     if _length(path) > MAX_LENGTH:
         raise ValueError(f"it is too long: it has more than {MAX_LENGTH:,} bytes")
-    if CONTROL.search(path):
+    if "\0" in path or (WINDOWS and min(path) < " "):
         raise ValueError("it holds a control character")
     for part in parts:
-        if part == "..":
-            raise ValueError("it holds '..'")
-        if _DEVICE.fullmatch(part):
+        if WINDOWS and _DEVICE.fullmatch(part):
             raise ValueError(f"{part!r} is a device on Windows")
         if part.startswith(PREFIX):
             raise ValueError(f"names that begin with {PREFIX} are for temp files")
@@ -75,3 +91,5 @@ class Shape(NamedTuple):
     name: str
     codec: str | None = None
     archive: str | None = None
+    sniff: bool = False  # it is extracted if it turns out to be an archive
+    memory: int = DECODER_MEMORY  # the most that its decoder may use

@@ -11,6 +11,7 @@ import os
 import re
 import stat
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -22,14 +23,19 @@ from ..._disk.space.quota import Space
 from ..._disk.system import O_BINARY
 from ..._disk.tree import is_real_folder
 from .. import names
-from .member import MAX_NAME, SMALL_MEMBER, Member, refusal
+from .member import CHUNK, MAX_NAME, SMALL_MEMBER, BadArchive, Member, Notes, refusal
 
 ENTRY_SIZE = 4096
 """The least that a file, folder or link counts for."""
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | O_BINARY
 _BAD_TIME = (OverflowError, ValueError, OSError)  # one that this disk cannot hold
 _MAX_HOPS = 40
+_MAX_LEFT_OUT = 1_000_000
 _OUTSIDE = "it is a link that leads outside the archive"
+
+
+class _LeftOut(Exception):
+    """The member is not made, and the rest are. The message says why."""
 
 
 def _lstat(path: str) -> os.stat_result | None:
@@ -51,14 +57,15 @@ def _split(name: str) -> tuple[str, str]:
 
 def _set_time(path: str, mtime: float) -> None:
     with suppress(*_BAD_TIME):
-        retry_if_locked(os.utime, path, (mtime, mtime))
+        retry_if_locked(os.utime, path, (time.time(), mtime))
 
 
 class Folder:
     """The folder that an archive is extracted into. Call ``add`` for each member, then ``finish``."""
 
-    def __init__(self, root: str, space: Space, what: str) -> None:
-        self._root, self._space, self._what = root, space, what
+    def __init__(self, root: str, space: Space, what: str, notes: Notes) -> None:
+        self._root, self._space, self._what, self._notes = root, space, what, notes
+        self._left_out: set[int] = set()  # the hashes of their paths, which may be long
         self._entries = 0
         self._checked: list[str] = []  # the last path found to be all real folders
         # The folder that is being filled. Its time is put back on leaving it, which spares a list of all folders.
@@ -78,14 +85,24 @@ class Folder:
             path = self._current_path + os.sep + name
             if member.kind == "file":
                 self._add_file(path, member)
+            elif member.kind == "special":
+                raise _LeftOut("it is a device or a pipe")
             else:
                 self._add_link(path, member, depth=parent.count("/") + 1 if parent else 0)
+        except _LeftOut as why:
+            self._leave_out(path, member.name, why)
         except ValueError as error:
             raise refusal(member.name, error) from None
         except OSError as error:
             if error.errno not in (errno.ENAMETOOLONG, errno.EILSEQ):
                 raise
             raise refusal(member.name, f"this disk cannot hold its name ({error.strerror})") from None
+
+    def _leave_out(self, path: str, name: str, why: _LeftOut) -> None:
+        self._notes.add(f"its member {name[:200]!r} is left out, as {why}")
+        self._left_out.add(hash(path))
+        if len(self._left_out) > _MAX_LEFT_OUT:
+            raise BadArchive(f"it has more devices and outward links than the limit of {_MAX_LEFT_OUT:,}")
 
     def _enter(self, folder: str) -> None:
         self._leave()
@@ -100,7 +117,8 @@ class Folder:
     def _add_folder(self, member: Member) -> None:
         if member.name.strip("./") or ".." in member.name:  # else it is the root
             self._leave()
-            _set_time(self._real_folder("/".join(_split(member.name.rstrip("/\\"))).lstrip("/")), member.mtime)
+            name = member.name.rstrip("/" if member.name.endswith("/") else "/\\")
+            _set_time(self._real_folder("/".join(_split(name)).lstrip("/")), member.mtime)
 
     def _real_folder(self, folder: str, create: bool = True) -> str:
         """The path of ``folder``, after checking that no step of it is a link or a file."""
@@ -112,7 +130,7 @@ class Folder:
             if known:
                 continue
             info = _lstat(path)
-            if info is None and create:
+            if info is None and create and hash(path) not in self._left_out:
                 mtime = retry_if_locked(os.stat, parent).st_mtime
                 self._create(os.mkdir, path)
                 if depth:
@@ -158,15 +176,15 @@ class Folder:
         try:
             self._entries += 1
             for chunk in member.chunks:
-                if has_room:
+                if isinstance(chunk, int):
+                    self._add_hole(fd, chunk)
+                elif has_room:
                     _write_all(fd, chunk)
                 else:
-                    check_cancelled()
-                    self._space.reserve(self._root, self._what, size=len(chunk))
-                    self._space.above_floor(self._root, self._what, partial(_write_all, fd, chunk), size=len(chunk))
+                    self._write(fd, chunk)
             if sys.platform != "win32":
                 try:  # noqa: SIM105 - suppress() costs as much as the call
-                    os.utime(fd, (member.mtime, member.mtime))
+                    os.utime(fd, (time.time(), member.mtime))
                 except _BAD_TIME:
                     pass
         except BaseException:
@@ -177,6 +195,26 @@ class Folder:
             os.close(fd)
         if sys.platform == "win32":  # closing would set the time again
             _set_time(path, member.mtime)
+
+    def _write(self, fd: int, chunk: bytes) -> None:
+        check_cancelled()
+        self._space.reserve(self._root, self._what, size=len(chunk))
+        self._space.above_floor(self._root, self._what, partial(_write_all, fd, chunk), size=len(chunk))
+
+    def _add_hole(self, fd: int, size: int) -> None:
+        """It counts as written, since not every disk has holes."""
+        check_cancelled()
+        self._space.reserve(self._root, self._what, size=size)
+        try:
+            grow = partial(os.ftruncate, fd, os.lseek(fd, 0, os.SEEK_CUR) + size)
+            self._space.above_floor(self._root, self._what, grow, size=size)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.ESPIPE):
+                raise
+            for done in range(0, size, CHUNK):  # a mount that takes only sequential writes
+                self._write(fd, bytes(min(CHUNK, size - done)))
+        else:
+            os.lseek(fd, size, os.SEEK_CUR)
 
     def _open(self, path: str, member: Member) -> tuple[int, bool]:
         """Count a file and create it. Returns its descriptor, and whether all of it fits far above the floor."""
@@ -197,9 +235,11 @@ class Folder:
         try:
             parent, name = _split(member.target)
         except ValueError:
-            raise ValueError(_OUTSIDE) from None
+            raise _LeftOut(_OUTSIDE) from None
         original = os.path.join(self._real_folder(parent, create=False), name)
         info = _lstat(original)
+        if info is None and hash(original) in self._left_out:
+            raise _LeftOut("it is a hard link to a member that is left out")
         if info is None or stat.S_ISDIR(info.st_mode):
             raise ValueError("it is a hard link to no earlier file")
         if stat.S_ISLNK(info.st_mode):  # os.link might follow it
@@ -207,8 +247,8 @@ class Folder:
         return self._create(os.link, original, path)
 
     def _symlink(self, path: str, target: str, depth: int) -> None:
-        if re.match(r"[/\\]|[a-zA-Z]:", target) or os.path.normpath(target).split(os.sep).count("..") > depth:
-            raise ValueError(_OUTSIDE)
+        if re.match(r"[/\\]|[a-zA-Z]:[/\\]", target) or os.path.normpath(target).split(os.sep).count("..") > depth:
+            raise _LeftOut(_OUTSIDE)
         if not target or "\0" in target:
             raise ValueError("it is a link with no valid target")
         if names.WINDOWS:
@@ -216,7 +256,7 @@ class Folder:
         self._create(os.symlink, target, path)
 
     def finish(self) -> None:
-        """Check that every entry is still there, and that no link leads outside."""
+        """Check that every entry is still there, and remove the links that lead outside."""
         self._leave()
         found, folders = 0, [self._root]
         while folders:
@@ -225,11 +265,22 @@ class Folder:
                     check_cancelled()
                     found += 1
                     if entry.is_symlink():
-                        self._follow(os.path.relpath(entry.path, self._root))
+                        self._check_link(entry.path)
                     elif entry.is_dir():
                         folders.append(entry.path)
         if found < self._entries or not os.path.isdir(self._root):
             raise CleanstopError(f"Files of {self._what} vanished while it was extracted. Run it again.")
+
+    def _check_link(self, path: str) -> None:
+        """Removing one cannot turn a link that has passed outward: none that leads through it has passed."""
+        name = os.path.relpath(path, self._root)
+        try:
+            self._follow(name)
+        except _LeftOut as why:
+            mtime = retry_if_locked(os.stat, parent := os.path.dirname(path)).st_mtime
+            retry_if_locked(os.unlink, path)
+            _set_time(parent, mtime)
+            self._leave_out(path, name, why)
 
     def _follow(self, link: str) -> None:
         """Unlike ``realpath``, refuses to leave and come back, which would end elsewhere once the folder is moved."""
@@ -239,7 +290,7 @@ class Folder:
             check_cancelled()
             if (part := ahead.pop()) == "..":
                 if not here:
-                    raise refusal(link, _OUTSIDE)
+                    raise _LeftOut(_OUTSIDE)
                 here.pop()
             elif part not in ("", "."):
                 try:
@@ -249,7 +300,7 @@ class Folder:
                 if info is None or not stat.S_ISLNK(info.st_mode):
                     here.append(part)
                 elif (hops := hops + 1) > _MAX_HOPS:
-                    raise refusal(link, f"it is a loop of links, or a chain of more than {_MAX_HOPS}")
+                    raise _LeftOut(f"it is a loop of links, or a chain of more than {_MAX_HOPS}")
                 else:
                     ahead += reversed(os.readlink(path).split("/"))
 

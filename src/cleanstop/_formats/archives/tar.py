@@ -8,93 +8,60 @@ from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from ..._core.threads.stop import check_cancelled
-from .member import SMALL_MEMBER, BadArchive, Kind, Member, refusal
+from . import sparse
+from .blocks import BLOCK, CUT_SHORT, Input, number
+from .code_pages import decode_name, guess_encoding
+from .member import SMALL_MEMBER, BadArchive, Kind, Member, Notes, refusal
 
-BLOCK = 512
+TRAILING = "the bytes after its end are left out"
 MAX_HEADER = 1 << 20
 
-_ERRORS = "replace" if sys.platform == "win32" else "surrogateescape"
+_NEEDS_UNICODE = sys.platform in ("win32", "darwin")  # elsewhere a name may be any bytes
 _HEADER = struct.Struct("100s8s16x12s12s8sc100s8s80x155s12x")
 _GNU_MAGIC = b"ustar  \0"
 _GNU_FOLDER = b"D"  # with a list of its names, from GNU tar's incremental mode
 _GNU_SPARSE = b"S"
-_KINDS: dict[bytes, Kind] = {
+_GNU_CONTINUED = b"M"
+_KINDS: dict[bytes, Kind] = {  # any other is a file, as POSIX says
     b"0": "file",
     b"\0": "file",
     b"7": "file",
     b"1": "hardlink",
     b"2": "symlink",
+    b"3": "special",
+    b"4": "special",
     b"5": "folder",
+    b"6": "special",
     _GNU_FOLDER: "folder",
 }
 _LONG = {b"L": "path", b"K": "linkpath"}
 _PAX = (b"x", b"X")
+_SPARSE_PAIR = (f"{sparse.PREFIX}offset", f"{sparse.PREFIX}numbytes")
+_KEYS = {"path", "linkpath", "size", "mtime"}
+_KEYS |= {sparse.PREFIX + key for key in ("major", "minor", "name", "size", "realsize", "map")}
 _NOT_MEMBERS = {*_LONG, *_PAX, b"g", b"V"}  # the last two are about the whole archive
 
 _Header: TypeAlias = tuple[bytes, Member]
 """The type flag, and the fields."""
 
 
-class _Input:
-    """A stream of chunks, read in other sizes."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._chunk = b""
-        self._position = 0
-
-    def has_more(self) -> bool:
-        if self._position == len(self._chunk):
-            check_cancelled()
-            self._chunk, self._position = next(self._chunks, b""), 0
-        return bool(self._chunk)
-
-    def pieces(self, size: int) -> Iterator[bytes]:
-        while size:
-            if not self.has_more():
-                raise BadArchive("it is cut short, or is no zip or tar archive")
-            piece = self._chunk[self._position : self._position + size]
-            self._position += len(piece)
-            size -= len(piece)
-            yield piece
-
-    def read(self, size: int) -> bytes:
-        start, end = self._position, self._position + size
-        if end > len(self._chunk):
-            return b"".join(self.pieces(size))
-        self._position = end
-        return self._chunk[start:end]
-
-    def read_padding(self) -> bytes:
-        """A block, or less at the end: what follows the end marker may have any length."""
-        block = b""
-        while len(block) < BLOCK and self.has_more():
-            block += next(self.pieces(BLOCK - len(block)))
-        return block
-
-
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # base 256, for what octal cannot hold
-        return int.from_bytes(field[1:])
-    if field[0] == 0xFF:
-        return int.from_bytes(field, signed=True)
-    return int(field.partition(b"\0")[0].strip() or b"0", 8)
-
-
 def _text(field: bytes) -> str:
-    return field.partition(b"\0")[0].decode("utf-8", _ERRORS)
+    raw = field.partition(b"\0")[0]
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return decode_name(raw, guess_encoding([raw])) if _NEEDS_UNICODE else raw.decode("utf-8", "surrogateescape")
 
 
 def _parse(block: bytes) -> _Header | None:
     """None unless ``block`` is an undamaged header."""
     try:
         name, mode, size, mtime, checksum, flag, target, magic, prefix = _HEADER.unpack(block)
-        member = Member(_text(name), _KINDS.get(flag, "file"), _number(mode), _number(mtime), _number(size))
-        stated = _number(checksum)
+        member = Member(_text(name), _KINDS.get(flag, "file"), number(mode), number(mtime), number(size))
+        stated = number(checksum)
     except (struct.error, ValueError):
         return None
     total = sum(block) - sum(checksum) + 256  # the checksum's own field counts as spaces
@@ -113,18 +80,25 @@ def is_header(block: bytes) -> bool:
     return _parse(block) is not None
 
 
-def members(chunks: Iterator[bytes]) -> Iterator[Member]:
-    """Reads on past the end marker, so that a codec's checksum is checked and joined archives lose nothing."""
-    source, ended, problem = _Input(chunks), False, "it is no zip or tar archive"
+def members(chunks: Iterator[bytes], is_whole: Callable[[], bool], notes: Notes) -> Iterator[Member]:
+    """Reads on past the end marker, so that a codec's checksum is checked and joined archives lose nothing.
+
+    ``is_whole`` is asked at the end of the input, if the tar itself does not show that nothing was cut off.
+    """
+    source, problem = Input(chunks), "it is no zip or tar archive"
     extended: dict[str, str] = {}
-    while block := source.read_padding() if ended else source.read(BLOCK):
-        ended = not block[0] and not block.strip(b"\0") and not extended
-        if ended:
+    blank, begun = 0, False  # the zero bytes since the last member, and whether there was one
+    while block := source.read_block():
+        if not block[0] and not block.strip(b"\0") and not extended:
+            blank += len(block)
             continue
         header = _parse(block)
         if header is None:
-            raise BadArchive(problem)
-        problem = "a tar header in it is damaged"
+            if begun and blank and _skip_trailing(source, block) and (blank >= 2 * BLOCK or is_whole()):
+                notes.add(TRAILING)
+                return
+            raise BadArchive(problem if len(block) == BLOCK or blank else CUT_SHORT)
+        blank, begun, problem = 0, True, "a tar header in it is damaged"
         flag, member = header
         if flag in _NOT_MEMBERS:
             size = member.size
@@ -132,16 +106,32 @@ def members(chunks: Iterator[bytes]) -> Iterator[Member]:
         else:
             if extended or flag not in _KINDS or member.size >> 63:
                 _extend_and_check(member, flag, extended)
-                extended = {}
             size = member.size if member.kind == "file" or flag == _GNU_FOLDER else 0
-            member.chunks = (source.read(size),) if size <= SMALL_MEMBER else source.pieces(size)
+            if flag == _GNU_SPARSE or ("sparse" in extended and member.kind == "file"):
+                sparse.expand(member, source, block if flag == _GNU_SPARSE else None, extended)
+            else:
+                member.chunks = (source.read(size),) if size <= SMALL_MEMBER else source.pieces(size)
+            extended = {}
             yield member
             for _ in member.chunks:
                 pass
-        source.read(-size % BLOCK)
+        source.read_block(-size % BLOCK)
+    if blank < BLOCK and (extended or not begun):
+        raise BadArchive(CUT_SHORT)
+    if blank < BLOCK and not is_whole():
+        raise BadArchive("it has no end marker, so it may be cut short (if it is whole, give its checksum)")
 
 
-def _extended_header(source: _Input, flag: bytes, size: int) -> dict[str, str]:
+def _skip_trailing(source: Input, block: bytes) -> bool:
+    """Read to the end. False if there is a header on the way: then this is damage, with members behind it."""
+    while block:
+        if block[257:262] == b"ustar":
+            return False
+        block = source.read_block()
+    return True
+
+
+def _extended_header(source: Input, flag: bytes, size: int) -> dict[str, str]:
     """The fields that it sets for the next member."""
     if size > MAX_HEADER:
         raise BadArchive(f"a tar header in it is longer than the limit of {MAX_HEADER >> 20} MiB")
@@ -154,27 +144,31 @@ def _extended_header(source: _Input, flag: bytes, size: int) -> dict[str, str]:
 def _pax_records(data: bytes) -> Iterator[tuple[str, str]]:
     """The ones that we use, of records that read ``LENGTH KEY=VALUE\\n``."""
     start = 0
+    pairs: list[str] = []
     while start < len(data) and data[start]:
         digits = data[start : start + 12].partition(b" ")[0]
         end = start + int(digits) if digits.isdigit() else start
         record = data[start + len(digits) + 1 : end]
         if end > len(data) or not record.endswith(b"\n"):
             raise BadArchive("a pax header in it is damaged")
-        key, _, value = record[:-1].decode("utf-8", _ERRORS).partition("=")
-        if key.startswith("GNU.sparse."):
-            yield "sparse", key
-        elif value and key in ("path", "linkpath", "size", "mtime"):
-            yield key, value
+        raw_key, _, raw_value = record[:-1].partition(b"=")
+        key = raw_key.decode("ascii", "replace")
+        if key in _SPARSE_PAIR:  # form 0.0 repeats these, where 0.1 has one list
+            pairs.append(_text(raw_value))
+        elif raw_value and key in _KEYS:
+            yield key, _text(raw_value)
+            if key.startswith(sparse.PREFIX):
+                yield "sparse", key
         start = end
+    if pairs:
+        yield f"{sparse.PREFIX}map", ",".join(pairs)
 
 
 def _extend_and_check(member: Member, flag: bytes, extended: dict[str, str]) -> None:
     member.name = extended.get("path", member.name)
     member.target = extended.get("linkpath", member.target)
-    if "sparse" in extended or flag == _GNU_SPARSE:
-        raise refusal(member.name, "it is stored as a sparse file")
-    if flag not in _KINDS:
-        raise refusal(member.name, "it is a device, a pipe or another special file")
+    if flag == _GNU_CONTINUED:
+        raise refusal(member.name, "it continues a file from another volume")
     try:
         member.size = int(extended.get("size", member.size))
         member.mtime = float(extended.get("mtime", member.mtime))

@@ -10,13 +10,15 @@ import stat
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from typing import IO, NamedTuple
 
 from ..._core.threads.stop import check_cancelled
+from ..codecs import Decoder
+from .code_pages import decode_name, guess_encoding
 from .member import CHUNK, MAX_NAME, SMALL_MEMBER, BadArchive, Member, check_count, decoded, refusal
 
 _END = struct.Struct("<4sH4xHIIH")  # mark, disk, entries, the directory's size and offset, the comment's size
@@ -29,8 +31,11 @@ _STORED, _DEFLATED, _LZMA = 0, 8, 14
 _UNIX = 3
 _ZIP64, _UNICODE_PATH, _TIMESTAMP = 0x1, 0x7075, 0x5455  # extra fields
 _LONGEST_ENTRY = _ENTRY.size + 2 * 0xFFFF  # without its comment
-_CODECS = {_DEFLATED: "raw deflate", 12: "bz2", _LZMA: "xz", 93: "zstd", 95: "xz"}
-_ENCRYPTED, _HAS_END_MARK = 0x1, 0x2
+_CODECS = {_DEFLATED: "raw deflate", 9: "deflate64", 12: "bz2", _LZMA: "xz", 20: "zstd", 93: "zstd", 95: "xz"}
+_OTHER_METHODS = {1: "Shrink", 6: "Implode", 94: "MP3", 96: "JPEG", 97: "WavPack", 98: "PPMd"}
+_OTHER_METHODS |= dict.fromkeys(range(2, 6), "Reduce")
+_ENCRYPTED, _HAS_END_MARK, _UTF8 = 0x1, 0x2, 0x800
+_ENOUGH_NAMES = 256 << 10  # bytes, to guess their encoding from
 _DAMAGED = "its zip directory is damaged or missing, as when the file is cut short or is one part of several"
 
 
@@ -58,8 +63,15 @@ def _read(file: IO[bytes], offset: int, size: int) -> bytes:
     return data
 
 
-def _directory(file: IO[bytes]) -> tuple[int, int, int]:
-    """Where it starts and ends, and how many entries it claims."""
+class Directory(NamedTuple):
+    start: int
+    end: int
+    claimed: int  # entries
+    shift: int  # bytes before the zip that its offsets do not count
+
+
+def find_directory(file: IO[bytes], *, prefixed: bool = False) -> Directory:
+    """With ``prefixed``, something may stand before the zip, as in one that extracts itself."""
     length = file.seek(0, os.SEEK_END)
     base = max(0, length - _END.size - 0xFFFF)
     tail = _read(file, base, length - base)
@@ -71,13 +83,31 @@ def _directory(file: IO[bytes]) -> tuple[int, int, int]:
             if mark == b"PK\6\7" and end64 + _END64.size <= end:
                 _, disk, count, size, start = _END64.unpack(_read(file, end := end64, _END64.size))
         # Exactly, or a cut archive would pass for a zip that is stored inside it.
-        if start + size == end and not disk:
-            return start, end, count
+        if not disk and (start + size == end or (prefixed and size and start + size < end)):
+            return Directory(end - size, end, count, end - size - start)
     raise BadArchive(_DAMAGED)
 
 
-def members(file: IO[bytes]) -> Iterator[Member]:
-    start, end, claimed = _directory(file)
+def members(file: IO[bytes], directory: Directory, memory: int) -> Iterator[Member]:
+    encoding = cache(lambda: guess_encoding(_unmarked_names(file, directory)))
+    for entry, raw_name, extras in _entries(file, directory):
+        yield _member(file, entry, _name(entry, raw_name, extras, encoding), raw_name, extras, memory)
+
+
+def _unmarked_names(file: IO[bytes], directory: Directory) -> Iterator[bytes]:
+    size = 0
+    for entry, name, _ in _entries(file, directory):
+        check_cancelled()
+        if not (name.isascii() or entry.flags & _UTF8):
+            yield name
+            size += len(name)
+            if size > _ENOUGH_NAMES:
+                return
+
+
+def _entries(file: IO[bytes], directory: Directory) -> Iterator[tuple[_Entry, bytes, dict[int, bytes]]]:
+    """Each with its name and its extra fields."""
+    start, end, claimed, shift = directory
     check_count(claimed)
     position, count, packed = start, 0, 0
     window, window_start, refill_at = b"", start, start  # a part of the directory
@@ -96,10 +126,12 @@ def members(file: IO[bytes]) -> Iterator[Member]:
         name, extras = window[name_at:extra_at], _extras(window[extra_at : extra_at + entry.extra_size])
         if _ZIP64 in extras:
             entry = _widened(entry, extras[_ZIP64])
+        if shift:
+            entry = entry._replace(offset=entry.offset + shift)
         count, packed = count + 1, packed + entry.packed
         if packed > start or entry.offset + entry.packed > start or entry.size >> 63:
             raise BadArchive("its members overlap, or its zip directory is damaged")
-        yield _member(file, entry, name, extras)
+        yield entry, name, extras
     if (count - claimed) % 0x10000:  # some writers let the count wrap
         raise BadArchive(_DAMAGED)
 
@@ -121,13 +153,13 @@ def _widened(entry: _Entry, zip64: bytes) -> _Entry:
     return entry._replace(size=size, packed=packed, offset=offset)
 
 
-def _name(raw: bytes, unicode_path: bytes) -> str:
-    if unicode_path and unicode_path[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
-        raw = unicode_path[5:] or raw
-    try:
-        return raw.decode()  # many writers use UTF-8 without setting its flag
-    except UnicodeDecodeError:
-        return raw.decode("cp437")
+def _name(entry: _Entry, raw: bytes, extras: dict[int, bytes], encoding: Callable[[], str | None]) -> str:
+    unicode_path = extras.get(_UNICODE_PATH, b"")
+    if len(unicode_path) > 5 and unicode_path[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
+        return decode_name(unicode_path[5:], None)
+    if raw.isascii():
+        return raw.decode()
+    return decode_name(raw, None if entry.flags & _UTF8 else encoding())
 
 
 @lru_cache(maxsize=64)  # mktime reads the time zone's file each time
@@ -145,12 +177,14 @@ def _mtime(entry: _Entry, stamp: bytes) -> float:
     return _local_time(entry.date, entry.time) or time.time()
 
 
-def _member(file: IO[bytes], entry: _Entry, raw_name: bytes, extras: dict[int, bytes]) -> Member:
-    name = _name(raw_name, extras.get(_UNICODE_PATH, b""))
+def _member(
+    file: IO[bytes], entry: _Entry, name: str, raw_name: bytes, extras: dict[int, bytes], memory: int
+) -> Member:
     if entry.flags & _ENCRYPTED:
         raise refusal(name, "it is encrypted")
     if entry.method != _STORED and entry.method not in _CODECS:
-        raise refusal(name, f"its compression method, number {entry.method}, is not supported")
+        method = _OTHER_METHODS.get(entry.method, f"number {entry.method}")
+        raise refusal(name, f"its compression method, {method}, is not supported")
     header = _read(file, entry.offset, _LOCAL.size + len(raw_name))
     mark, name_size, extra_size = _LOCAL.unpack_from(header)
     local_name = header[_LOCAL.size :]
@@ -158,17 +192,17 @@ def _member(file: IO[bytes], entry: _Entry, raw_name: bytes, extras: dict[int, b
     if mark != b"PK\3\4" or name_size != len(raw_name) or not same_name:
         raise refusal(name, "its header is damaged")
     start = entry.offset + len(header) + extra_size
-    chunks = _small_content(file, entry, start) or _content(file, entry, start, name)
+    chunks = _small_content(file, entry, start) or _content(file, entry, start, name, memory)
     mode = entry.attributes >> 16 if entry.system == _UNIX else 0
     member = Member(name, "file", mode, _mtime(entry, extras.get(_TIMESTAMP, b"")), entry.size, chunks)
-    if name.endswith(("/", "\\")) or (stat.S_ISDIR(mode) and not entry.size):
+    if name.endswith("/") or (not entry.size and (name.endswith("\\") or stat.S_ISDIR(mode))):
         member.kind = "folder"
     elif stat.S_ISLNK(mode):
         if entry.size > MAX_NAME:
             raise refusal(name, "the link is too long")
         member.kind, member.target = "symlink", b"".join(chunks).decode("utf-8", "surrogateescape")
     elif stat.S_ISCHR(mode) or stat.S_ISBLK(mode):  # not a pipe: that is how zip marks what it read from stdin
-        raise refusal(name, "it is a device")
+        member.kind = "special"
     return member
 
 
@@ -188,14 +222,14 @@ def _small_content(file: IO[bytes], entry: _Entry, start: int) -> tuple[bytes] |
     return (data,) if len(data) == entry.size and zlib.crc32(data) == entry.crc else None
 
 
-def _content(file: IO[bytes], entry: _Entry, start: int, name: str) -> Iterator[bytes]:
+def _content(file: IO[bytes], entry: _Entry, start: int, name: str, memory: int) -> Iterator[bytes]:
     end, head = start + entry.packed, []
     if entry.method == _LZMA:  # rewritten as the header of a .lzma file
         length = b"\xff" * 8 if entry.flags & _HAS_END_MARK else entry.size.to_bytes(8, "little")
         head, start = [_read(file, start + 4, 5) + length], start + 9
     chunks: Iterator[bytes] = chain(head, (_read(file, at, min(CHUNK, end - at)) for at in range(start, end, CHUNK)))
     if entry.method != _STORED and entry.packed:
-        chunks = decoded(chunks, _CODECS[entry.method])
+        chunks = decoded(chunks, Decoder(_CODECS[entry.method], memory))
     size = crc = 0
     for chunk in chunks:
         check_cancelled()
