@@ -14,6 +14,7 @@ import anyio
 import cramjam
 import pytest
 from support import names_under, on_every_loop, open_files
+from support.archives import WHEN, entry, hardlink, symlink, tar, zipped
 from support.ingestion import QUICK, contents, noise
 from support.scenes import leaves_only_whole_files
 
@@ -26,42 +27,8 @@ from cleanstop._formats.archives.extract import unpack
 from cleanstop.testing import cancel_everywhere
 
 MIB = 1 << 20
-WHEN = 1_600_000_000
 FILES = {"a.txt": b"first", "empty": b"", "sub/deep/é.bin": noise(700), "sub/" + "n" * 101: b"long"}
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links or modes")
-
-
-def entry(name, kind=tarfile.REGTYPE, content=b"", **fields):
-    info = tarfile.TarInfo(name)
-    info.type, info.size, info.mtime = kind, len(content), WHEN
-    for field, value in fields.items():
-        setattr(info, field, value)
-    return info, io.BytesIO(content)
-
-
-def symlink(name, target):
-    return entry(name, tarfile.SYMTYPE, linkname=target)
-
-
-def hardlink(name, target):
-    return entry(name, tarfile.LNKTYPE, linkname=target)
-
-
-def tar(*entries, files=None, format=tarfile.PAX_FORMAT):
-    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w", format=format, encoding="utf-8") as archive:
-        for pair in [*entries, *(entry(name, content=content) for name, content in (files or {}).items())]:
-            archive.addfile(*pair)
-    return out.getvalue()
-
-
-def zipped(files, method=zipfile.ZIP_DEFLATED, mode=0o644):
-    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
-        for name, content in files.items():
-            info = zipfile.ZipInfo(name, (2020, 9, 13, 12, 26, 40))
-            info.create_system, info.external_attr = 3, mode << 16
-            archive.writestr(info, content, method)
-        archive.comment = b"a comment"
-    return out.getvalue()
 
 
 FORMS = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 
@@ -34,6 +34,7 @@ class Version:
     proof: str | None = None  # what to ask for to get this very version: a strong tag, or a date
     resumable: bool = True  # offsets mean the same in the next reply
     cached: bool = False  # the destination has all of it, so the whole file is wanted only if it has changed
+    disposition: str | None = field(default=None, compare=False)  # its Content-Disposition, unparsed
 
 
 def compare(held: Version, seen: Version) -> Literal["same", "changed", "unproven"]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeAlias
 
 from .._backends.http.session import UserHeaders, checked_headers
-from .._core import units
+from .._core import sizes, units
 from .._disk.space.floor import MinFree
 from .._disk.space.quota import Space
 from .._retry.block import inherit
@@ -41,6 +41,7 @@ class Options:
     allow_placeholders: bool = False
     all_or_nothing: bool = False
     decompress: bool = False
+    decoder_memory: units.Size = sizes.DECODER_MEMORY
     extract: bool = False
     transform: Transform | None = None
     quota: units.Size | None = None
@@ -68,6 +69,7 @@ class Options:
         units.choice(self.errors, "errors", "raise", "continue")
         self.space()
         self.min_rate = units.size(self.min_rate or 0, "min_rate")
+        self.decoder_memory = units.count(units.size(self.decoder_memory, "decoder_memory"), "decoder_memory")
         if self.max_rate is not None:
             self.max_rate = units.count(units.size(self.max_rate, "max_rate"), "max_rate")
         if self.keep_partial and self.all_or_nothing:

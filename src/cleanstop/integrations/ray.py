@@ -42,6 +42,7 @@ async def ingest(
     errors: Errors = "raise",
     keep_partial: bool = False,
     decompress: bool = False,
+    decoder_memory: Size = "256MiB",
     extract: bool = False,
     transform: Transform | None = None,
     quota: Size | None = None,

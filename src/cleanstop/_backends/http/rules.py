@@ -81,9 +81,8 @@ def version_of(headers: Headers, total: int | None) -> Version:
         proof = None if tag.upper().startswith("W/") or not tag.isascii() else tag
     elif modified is not None and (_parse_date(headers.get("date")) or 0) > modified:
         proof = headers["last-modified"]  # strong only once its second is over (8.8.2.2), and with no tag (13.1.5)
-    return Version(
-        total, modified and modified * 10**9, tag, proof if proof and proof.isascii() and proof.isprintable() else None
-    )
+    proof = proof if proof and proof.isascii() and proof.isprintable() else None
+    return Version(total, modified and modified * 10**9, tag, proof, disposition=headers.get("content-disposition"))
 
 
 def range_headers(start: int, end: int | None, held: Version) -> dict[str, str]:

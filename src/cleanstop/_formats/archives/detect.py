@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from email.message import Message
 from functools import partial
@@ -10,7 +9,7 @@ from typing import IO
 
 from ..._disk.locks import retry_if_locked
 from ..codecs import DecodeError, Decoder, codec_of
-from ..names import ARCHIVE_SUFFIX, PACKAGE_SUFFIX, Shape
+from ..names import ARCHIVE_SUFFIX, PACKAGE_SUFFIX
 from . import tar
 from .blocks import BLOCK, Input
 from .member import Notes, decoded
@@ -66,7 +65,7 @@ def is_archive(file: IO[bytes], disposition: str | None, memory: int, notes: Not
     if tar.is_header(head) or _match(_UNREADABLE, head):
         return True
     if is_zip(head):
-        if not _PACKAGE_MEMBER.fullmatch(head[30 : 30 + int.from_bytes(head[26:28], "little")]):
+        if not _PACKAGE_MEMBER.fullmatch(_first_member(head)):
             return True
         notes.add("it is not extracted, as it is a document or a model in zip form")
     elif kind := _match(_UNREADABLE_CODECS, head):
@@ -84,10 +83,15 @@ def is_archive(file: IO[bytes], disposition: str | None, memory: int, notes: Not
     return False
 
 
-def shape_at(path: str, shape: Shape) -> Shape:
-    """``shape`` as that of an archive, if an earlier run left a folder or an archive at ``path``. Blocks."""
-    found = os.path.isdir(path)
-    if not found and os.path.isfile(path):
-        with retry_if_locked(open, path, "rb") as file:
-            found = is_archive(file, None, shape.memory, Notes())
-    return shape._replace(archive="any", sniff=False) if found else shape
+def holds_archive(path: str, memory: int) -> bool:
+    """Is the file at ``path`` an archive that was saved as it is? Blocks."""
+    with retry_if_locked(open, path, "rb") as file:
+        head = file.read(BLOCK)
+        if is_zip(head) and _first_member(head).endswith(b".npy"):
+            return False  # its server will have called it .npz
+        file.seek(0)
+        return is_archive(file, None, memory, Notes())
+
+
+def _first_member(head: bytes) -> bytes:
+    return head[30 : 30 + int.from_bytes(head[26:28], "little")]

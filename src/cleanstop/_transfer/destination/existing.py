@@ -115,6 +115,11 @@ def look(destination: Destination, source: Source, shape: Shape, transformed: bo
     if how == "skip":
         return Finding(target, skipped=Result(source, shown, "skipped", source.size if steps else old.st_size))
 
+    if shape.sniff and not is_folder:
+        from ..._formats.archives.detect import holds_archive
+
+        if holds_archive(found.path, shape.memory):
+            return Finding(target)
     outdated = transformed  # nothing shows that a function is the one of the last run
     if not steps and source.checksum:
         if source.size in (None, old.st_size) and _has_checksum(found, source.checksum, record, target.old is not None):

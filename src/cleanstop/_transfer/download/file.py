@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..._backends.base import Version
+from ..._core.signals import logger
 from ..._core.threads.calls import ThreadCall
 from ..._disk.target import Target
 from ..._formats.names import Shape
@@ -55,7 +56,7 @@ class FileDownload:
             state = DownloadState(source, old, refetch=not one_try)
             job = Job(context, state, self._name)
             what, describe = destination.label + shape.name, partial(self._provenance, state)
-            commit = Commit(destination, target, what, shape.archive is not None, source, describe, old)
+            commit = Commit(destination, target, what, shape, source, describe, old)
             await self._fill(job, state, commit)
             if old is not None and state.skipped:
                 self.result = old.result(source, path, state.size)
@@ -66,7 +67,10 @@ class FileDownload:
                 self.result = Result(source, path, "skipped")
                 if commit.status == "done":
                     size = state.received if state.checksum else state.size
-                    self.result = Result(source, path, "done", size, state.checksum, job.schedule.attempt)
+                    attempts = job.schedule.attempt
+                    self.result = Result(source, path, "done", size, state.checksum, attempts, None, commit.notes)
+                    for note in commit.notes:
+                        logger.warning("%s: %s", path, note)
 
     def _provenance(self, state: DownloadState, extracted: bool) -> Provenance:
         """Once the source's bytes are verified."""
@@ -75,12 +79,12 @@ class FileDownload:
         return Provenance(source, steps, state.checksum, state.received, version.mtime_ns, version.tag, version.proof)
 
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
-        context, codec = self._context, self._shape.codec
-        piped = codec is not None or context.transform is not None
+        context, shape = self._context, self._shape
+        piped = shape.codec is not None or context.transform is not None
         if piped:
             from .sinks.pipeline import pipeline
         if piped and not context.keep_partial:
-            async with pipeline(FileSink(commit, None), self.source, state.verify, codec, context.transform) as stages:
+            async with pipeline(FileSink(commit, None), self.source, state.verify, shape, context.transform) as stages:
                 return await job.run(stages)
             return None
         # Only the source's own bytes can be resumed, so with keep_partial the stages run once they are all in.
@@ -91,7 +95,7 @@ class FileDownload:
                 state.adopt(sink.version, held)
             await job.run(sink)
             if piped and not state.skipped:
-                async with pipeline(FileSink(commit, None), self.source, None, codec, context.transform) as stages:
+                async with pipeline(FileSink(commit, None), self.source, None, shape, context.transform) as stages:
                     await sink.copy_to(stages)
         finally:
             await sink.aclose(sys.exception())

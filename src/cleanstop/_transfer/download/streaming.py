@@ -9,6 +9,7 @@ import anyio
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import SourceChanged, SourceError
 from ..._core.tasks import in_background
+from ..._formats.names import Shape
 from ..context import Context
 from ..options import Options
 from ..planning import names
@@ -35,7 +36,7 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
         try:
             with scope:
                 async with showing(context.tally):
-                    await out.fill(lambda: _deliver(context, source, name, names.shape(name, options).codec, out))
+                    await out.fill(lambda: _deliver(context, source, name, names.shape(name, options), out))
         finally:
             out.end(SourceError(f"the stream of {source} was interrupted"))
             with anyio.CancelScope(shield=True):
@@ -49,13 +50,13 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
             abort(RuntimeError(f"the stream of {source} is closed: read it inside its `async with` block"))
 
 
-async def _deliver(context: Context, source: Source, name: str, codec: str | None, out: Channel) -> None:
+async def _deliver(context: Context, source: Source, name: str, shape: Shape, out: Channel) -> None:
     state = DownloadState(source, refetch=False)
     job = Job(context, state, name)
     await context.emit(Event("started", source, 0, source.size))
     try:
         try:
-            async with pipeline(out, source, state.verify, codec, context.transform) as stages:
+            async with pipeline(out, source, state.verify, shape, context.transform) as stages:
                 await job.run(stages)
         except CannotRestart:
             raise SourceChanged(

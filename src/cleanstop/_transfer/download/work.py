@@ -66,5 +66,7 @@ class Download(Ingestion):
         if not (options.decompress or options.extract):
             return FileDownload(context, self._destination, item.source, item.name, Shape(item.name))
         own = names.own_name(item.source)  # its suffix tells the codec, which the final name no longer does
-        shape = names.shape(own, options)._replace(name=item.name, archive="any" if options.extract else None)
+        shape = names.shape(own, options)._replace(
+            name=item.name, archive="any" if options.extract else None, sniff=False
+        )
         return FileDownload(context, self._destination, item.source, own, shape)

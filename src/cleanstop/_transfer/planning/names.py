@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._core.errors import SourceError
 from ..._core.urls import local_path, scheme_of
-from ..._formats.names import FOLDS_CASE, PLAIN_NAME, WINDOWS, Shape, quoted, safe_name
+from ..._formats.names import ARCHIVE_SUFFIX, FOLDS_CASE, PACKAGE_SUFFIX, PLAIN_NAME, WINDOWS, Shape, quoted, safe_name
 from ..options import Options
 from ..source import Source
 
@@ -17,7 +17,6 @@ _CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd",
 _CODECS |= {"snappy": "snappy", "sz": "snappy"}
 # What is left must be a name of its own: "...zip" would leave "..".
 _CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(_CODECS)})$", re.IGNORECASE)
-_ARCHIVE = re.compile(r"(?<=[^/. ])\.(zip|tgz|tar(\.(gz|bz2|xz|zstd?))?)$", re.IGNORECASE)
 
 
 def resolve(source: Source, base_url: str | None) -> Source:
@@ -98,13 +97,14 @@ def shape(name: str, options: Options) -> Shape:
     if not (options.decompress or options.extract):
         return Shape(name)
     codec = _CODEC.search(name) if options.decompress else None
-    archive = _ARCHIVE.search(name) if options.extract else None
+    archive = ARCHIVE_SUFFIX.search(name) if options.extract else None
     if archive and options.transform is None:
         codec = None  # unpacking undoes it
     final = name[: archive.start()] if archive else name
     if codec and not archive:
         final = name[: codec.start()] + (".tar" if codec[1].lower() == "tgz" else "")
-    return Shape(final, codec and _CODECS[codec[1].lower()], archive and archive[0])
+    sniff = options.extract and not archive and not PACKAGE_SUFFIX.search(final)
+    return Shape(final, codec and _CODECS[codec[1].lower()], archive and archive[0], sniff, int(options.decoder_memory))
 
 
 def _folded(name: str) -> str:

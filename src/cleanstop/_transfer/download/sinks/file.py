@@ -89,7 +89,7 @@ class FileSink(Sink):
         if self._call is not None:
             await self._wait_for_thread()
         self._enqueue()
-        if small and not self._commit.is_archive:
+        if small and not self._commit.shape.archive:
             await ThreadCall(self._finish, workers=self._workers).result()
         else:
             await run_in_thread(self._finish)
@@ -147,7 +147,7 @@ class FileSink(Sink):
         space.check_disk(folder, size, self._commit.what)
 
     def _new_file(self) -> StagedFile:
-        space, durable = self._destination.space, self._destination.durable and not self._commit.is_archive
+        space, durable = self._destination.space, self._destination.durable and not self._commit.shape.archive
         self._file = StagedFile(Space(space), self._commit.what, durable=durable, keeper=space)
         return self._file
 
@@ -199,4 +199,4 @@ class FileSink(Sink):
                 self._close(error)
                 raise
         if self._commits:
-            self._commit(file, self.version.mtime_ns)
+            self._commit(file, self.version)

@@ -10,6 +10,7 @@ import hashlib
 import os
 import time
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import BinaryIO
@@ -24,6 +25,7 @@ from ...._disk.cleanup.partial_names import PARTIAL_NAME, PARTIAL_PREFIX
 from ...._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ...._disk.space.floor import full_disk_as_space_error
 from ...._disk.staging import StagedFile
+from ...._formats.names import ARCHIVE_SUFFIX
 from . import record
 from .file import FileSink
 
@@ -50,8 +52,20 @@ class PartialSink(FileSink):
 
     # The rest runs in the thread.
 
-    def _key(self) -> str:
-        return hashlib.sha256(os.fsencode(os.path.basename(self._commit.target.path))).hexdigest()[:16]
+    def _key(self, path: str | None = None) -> str:
+        return hashlib.sha256(os.fsencode(os.path.basename(path or self._commit.target.path))).hexdigest()[:16]
+
+    def _kept_by_extract(self, folder: str) -> Iterator[str]:
+        """This source's partials under its folder's name, from a run that could not extract it."""
+        path = self._commit.target.path
+        if not (suffix := ARCHIVE_SUFFIX.search(path)):
+            return
+        for name in self._destination.partials(folder).get(self._key(path[: suffix.start()]), ()):
+            match = PARTIAL_NAME.fullmatch(name)
+            assert match is not None
+            with suppress(OSError), open(_path(folder, f"{match['base']}.record"), "rb") as lines:
+                if record.read_header(lines, self._commit.source) is not None:
+                    yield name
 
     def _create(self) -> StagedFile:
         if not self._worth_keeping():
@@ -83,7 +97,7 @@ class PartialSink(FileSink):
     def _adopt(self) -> list[tuple[int, int]]:
         held: list[tuple[int, int]] = []
         folder = self._commit.target.folder
-        for name in self._destination.partials(folder).pop(self._key(), ()):
+        for name in (*self._destination.partials(folder).pop(self._key(), ()), *self._kept_by_extract(folder)):
             match, path = PARTIAL_NAME.fullmatch(name), _path(folder, name)
             assert match is not None
             base = _path(folder, match["base"])

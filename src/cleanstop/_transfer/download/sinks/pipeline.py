@@ -21,6 +21,7 @@ from ...._core.threads.calls import run_in_thread
 from ...._core.threads.cores import on_spare_core
 from ...._formats.checksums import Digest
 from ...._formats.codecs import DecodeError, decoding
+from ...._formats.names import Shape
 from ...hook_errors import failing_on_stray_cancellation
 from ...options import Transform
 from ...source import Source
@@ -36,12 +37,12 @@ _HASH_ON_LOOP = 32 << 10  # quicker than a thread call
 
 @asynccontextmanager
 async def pipeline(
-    last: Sink, source: Source, verify: Verify | None, codec: str | None, transform: Transform | None
+    last: Sink, source: Source, verify: Verify | None, shape: Shape, transform: Transform | None
 ) -> AsyncIterator[Sink]:
     """A sink that feeds ``last``, and closes it. The block is cut short if a stage fails or needs no more."""
     try:
         async with task_group() as group:
-            stages = _Pipeline(group, last, source, verify, codec, transform)
+            stages = _Pipeline(group, last, source, verify, shape, transform)
             try:
                 with stages.feeding:
                     yield stages
@@ -65,7 +66,7 @@ class _Pipeline(Sink):
         last: Sink,
         source: Source,
         verify: Verify | None,
-        codec: str | None,
+        shape: Shape,
         transform: Transform | None,
     ) -> None:
         self.feeding = anyio.CancelScope()
@@ -73,7 +74,7 @@ class _Pipeline(Sink):
         self._last = last
         self._source = source
         self._verify = verify
-        self._codec = codec
+        self._codec, self._memory = shape.codec, shape.memory
         self._transform = transform
         self._input = Channel()
         self._running: tuple[anyio.CancelScope, anyio.Event] | None = None
@@ -151,7 +152,7 @@ class _Pipeline(Sink):
 
     async def _decode(self, read: Read, out: Sink) -> None:
         try:
-            await _copy(read if self._codec is None else decoding(read, self._codec), out)
+            await _copy(read if self._codec is None else decoding(read, self._codec, self._memory), out)
         except DecodeError as error:
             await self._read_to_verify(read)  # damage on the way deserves another try; a bad file does not
             raise SourceError(f"{self._source} cannot be decompressed: {error}.") from error
