@@ -2,192 +2,178 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 from . import shards, stored
-from .entries import Entry, columns, field_of, from_fields, names_a_file
-from .text import MAX_LINE, Text, clean, is_comment
+from .entries import Entry, columns, field_of, from_fields, names_a_file, without_own_checksum
+from .foreign import descriptions
+from .scanner import Scanner
+from .text import Text
 
-_GAP = re.compile(r"[\s\ufeff\x1a]*")
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
-_DECODER = json.JSONDecoder()
+Convert = Callable[[Text, int, Any], Iterable[Entry]]
+
+_ENVELOPES = ("result", "files", "data")  # objects that may hold the list, as in CKAN's and InvenioRDM's replies
+_MAX_DEPTH = 3
+_FEW = 1000
+_NOT_A_LIST = "List the files' URLs instead"
 
 
-def _plain(line: int, value: Any) -> Iterator[Entry]:
+@lru_cache(16)
+def _may_nest(keys: tuple[str, ...]) -> bool:
+    return not descriptions.MARKS.isdisjoint(keys)
+
+
+def _plain(text: Text, line: int, value: Any) -> Iterator[Entry]:
     if isinstance(value, str):
         value = {"url": value}
     if not isinstance(value, dict):
         raise ValueError("an entry must be a URL, or an object with a url")
-    values = list(value.values())
-    yield from_fields(line, {field: values[at] for field, at in columns(tuple(value)).items()})
+    keys, values = tuple(value), list(value.values())
+    if _may_nest(keys) and descriptions.is_description(value):
+        kind = descriptions.kind_of(keys) or "a dataset's description"
+        raise ValueError(f"this entry is {kind}, not a file. Give one record with its files, or list their URLs")
+    if reader := descriptions.reader_for(keys):
+        yield from _described(reader, text, line, value)
+        return
+    text.warn_of_unused(keys)
+    fields = {field: values[at] for field, at in columns(keys).items()}
+    if "source" in value and "url" not in fields:
+        fields = without_own_checksum(fields, str(fields.get("name")))
+    yield from_fields(line, fields)
 
 
-def _shard(line: int, value: Any) -> Iterator[Entry]:
-    return shards.entries(line, value) if shards.is_shard(value) else _plain(line, value)
+def _described(reader: descriptions.Reader, text: Text, line: int, value: Any) -> Iterator[Entry]:
+    text.files_are_beside = True
+    for fields in reader(text, value) if isinstance(value, dict) else [{"url": value}]:
+        yield from_fields(line, fields)
 
 
-Convert = Callable[[int, Any], Iterable[Entry]]
+def _shard(text: Text, line: int, value: Any) -> Iterator[Entry]:
+    return shards.entries(line, value) if shards.is_shard(value) else _plain(text, line, value)
+
 
 # The keys under which an object may hold its list, each with what turns an element into entries.
 LISTS: dict[str, Convert] = dict.fromkeys(("files", "sources", "urls", "entries", "items", "data"), _plain)
 LISTS["shards"] = _shard
+_DESCRIBED: dict[str, Convert] = {key: partial(_described, reader) for key, reader in descriptions.LISTS.items()}
 
 
 def entries(text: Text) -> Iterator[Entry]:
-    scanner = _Scanner(text)
+    scanner, first = Scanner(text), True
     while mark := scanner.peek():
-        if mark == "[":
-            yield from _array(scanner, _plain)
-            continue
         line = scanner.line
         whole = scanner.small_object() if mark == "{" else None
-        if whole is not None and stored.MARK in whole:
+        if mark == "[":
+            yield from _array(scanner, _plain)
+        elif whole is not None and stored.MARK in whole:
             yield from stored.entries(text, scanner.value(), scanner.values())
         elif mark != "{" or (whole is not None and _is_entry(whole)):
-            yield from _converted(text, _plain, line, scanner.value())
+            value = scanner.value()
+            if first and whole and not scanner.peek() and descriptions.may_be_description(whole):
+                kind = descriptions.kind_of(whole) or "a dataset's description"
+                cause = f'it looks like {kind}, whose "url" is no file. {_NOT_A_LIST}, or put it in [ ] if it is one'
+                raise text.error(cause, line)
+            yield from _converted(text, _plain, line, value)
+        elif whole is not None and descriptions.is_resource(whole):
+            yield from _converted(text, _DESCRIBED["resources"], line, scanner.value())
         else:
-            yield from _wrapper(scanner)
+            yield from _Wrapper(scanner).entries()
+        first = False
 
 
 def _is_entry(value: dict[str, Any]) -> bool:
-    holds_list = any(type(inner) is list and key.strip().lower() in LISTS for key, inner in value.items())
-    return not holds_list and names_a_file({field: None for field in map(field_of, value) if field})
+    if any(type(inner) is list and key.strip().lower() in LISTS for key, inner in value.items()):
+        return False
+    keys = tuple(value)
+    if _may_nest(keys) and (descriptions.is_description(value) or descriptions.is_resource(value)):
+        return False
+    return names_a_file({field: None for field in map(field_of, keys) if field}) or bool(descriptions.reader_for(keys))
 
 
 def _converted(text: Text, convert: Convert, line: int, value: Any) -> list[Entry]:
     try:
-        return list(convert(line, value))
+        return list(convert(text, line, value))
     except ValueError as error:
         raise text.error(error, line) from None
 
 
-def _array(scanner: _Scanner, convert: Convert) -> Iterator[Entry]:
+def _array(scanner: Scanner, convert: Convert) -> Iterator[Entry]:
     for _ in scanner.members("[]"):
         yield from _converted(scanner.text, convert, scanner.line, scanner.value())
 
 
-def _wrapper(scanner: _Scanner) -> Iterator[Entry]:
-    line, found, has_url = scanner.line, False, False
-    is_index, version = False, None
-    for _ in scanner.members("{}"):
-        key = str(scanner.value())
-        convert, has_url = LISTS.get(key.strip().lower()), has_url or field_of(key) == "url"
-        scanner.take(":")
-        if convert and scanner.peek() == "[":
-            found = True
-            for entry in _array(scanner, convert):
-                is_index |= entry.shard
-                yield entry
-        elif key == "version":
-            version = scanner.value()
-        else:
-            scanner.value()
-    if is_index:
-        shards.check_version(version)
-    if not found and has_url:
-        raise scanner.text.error("the entry has a comma before its }, or is longer than 64 KiB", line)
-    if not found:
-        raise scanner.text.error('the object has no "url", and no list under "files"', line)
+class _Wrapper:
+    """An object that holds lists of files. Its own ``url`` is never one of them."""
 
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+        self._keys: set[str] = set()
+        self._found = self._described = False
+        self._version: Any = None
+        self._sources: list[tuple[int, Any]] = []  # in a description these are its references, so they wait
 
-def _uncommented(text: Text) -> Iterator[str]:
-    """No JSON string spans lines, so a line that begins as a comment is one."""
-    begins = True
-    for piece in text.pieces():
-        comment = (
-            begins
-            and piece[0] != "{"
-            and len(piece) <= MAX_LINE
-            and is_comment(clean(piece))
-            and not piece.lstrip().startswith('"')
-        )
-        yield "\n" if comment else piece
-        begins = piece.endswith("\n")
+    def entries(self) -> Iterator[Entry]:
+        text, line = self._scanner.text, self._scanner.line
+        is_index, count = False, 0
+        for entry in self._members(0):
+            is_index, count = is_index or entry.shard, count + 1
+            yield entry
+        if is_index:
+            shards.check_version(self._version)
+        if self._sources and not self._described:
+            yield from self._held_sources()
+        elif (kind := descriptions.kind_of(self._keys)) and not count:
+            raise text.error(f"it is {kind}, with no files in a form that is read. {_NOT_A_LIST}", line)
+        elif not self._found and not descriptions.MARKS.isdisjoint(self._keys):
+            raise text.error(f"it is a dataset's description with no list of files. {_NOT_A_LIST}", line)
+        elif not self._found and "url" in map(field_of, self._keys):
+            raise text.error("the entry has a comma before its }, or is longer than 64 KiB", line)
+        elif not self._found:
+            raise text.error('the object has no "url", and no list under "files"', line)
 
+    def _members(self, depth: int) -> Iterator[Entry]:
+        scanner = self._scanner
+        for _ in scanner.members("{}"):
+            given = str(scanner.value())
+            if len(self._keys) < _FEW:
+                self._keys.add(given[:50])
+            scanner.take(":")
+            key, mark = given.strip().lower(), scanner.peek()
+            if mark == "[" and (key in LISTS or key in _DESCRIBED):
+                self._found = True
+                self._described |= key in _DESCRIBED
+                yield from self._later() if key == "sources" else _array(scanner, LISTS.get(key) or _DESCRIBED[key])
+            elif mark == "{" and key.endswith("distribution") and key in _DESCRIBED:
+                self._found = self._described = True
+                yield from _converted(scanner.text, _DESCRIBED[key], scanner.line, scanner.value())
+            elif mark == "{" and key == "entries" and depth:
+                self._found = True
+                yield from self._by_name()
+            elif mark == "{" and key in _ENVELOPES and depth < _MAX_DEPTH:
+                yield from self._members(depth + 1)
+            elif key == "version" and not depth:
+                self._version = scanner.value()
+            else:
+                scanner.skip()
 
-class _Scanner:
-    """Holds little more than one entry's worth of text. After ``peek``, ``line`` is that of the next value."""
+    def _by_name(self) -> Iterator[Entry]:
+        scanner, convert = self._scanner, partial(_described, descriptions.zenodo)
+        for _ in scanner.members("{}"):
+            line, name = scanner.line, scanner.value()
+            scanner.take(":")
+            file = scanner.value()
+            yield from _converted(scanner.text, convert, line, {"key": name} | file if isinstance(file, dict) else file)
 
-    def __init__(self, text: Text) -> None:
-        self.text = text
-        self.line = 1
-        self._pieces = _uncommented(text)
-        self._buffer = ""
-        self._at = 0
-        self._ahead: tuple[Any, int] | None = None  # what ``small_object`` read, and where it ends
+    def _later(self) -> Iterator[Entry]:
+        scanner = self._scanner
+        for _ in scanner.members("[]"):
+            self._sources.append((scanner.line, scanner.value()))
+            if len(self._sources) == _FEW:
+                yield from self._held_sources()
 
-    def _fill(self) -> None:
-        if len(self._buffer) - self._at <= MAX_LINE:
-            parts, size = [self._buffer[self._at :]], 0
-            for piece in self._pieces:
-                parts.append(piece)
-                if (size := size + len(piece)) > 2 * MAX_LINE:
-                    break
-            if size:
-                self._buffer, self._at = "".join(parts), 0
-
-    def _move(self, to: int) -> None:
-        self.line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def peek(self) -> str:
-        """The next character that means something; empty at the end."""
-        while True:
-            self._fill()
-            gap = _GAP.match(self._buffer, self._at)
-            if not gap or gap.end() == self._at:
-                return self._buffer[self._at : self._at + 1]
-            self._move(gap.end())
-
-    def take(self, mark: str) -> None:
-        if (found := self.peek()) != mark:
-            cause = f"expected {mark!r}" if found else "it ends too early"
-            raise self.text.error(f"it is not valid JSON: {cause}", min(self.line, self.text.line))
-        self._at, self._ahead = self._at + 1, None
-
-    def members(self, brackets: str) -> Iterator[None]:
-        """Stops before each member, for the caller to read it. A comma may follow the last."""
-        self.take(brackets[0])
-        while self.peek() not in (brackets[1], ""):
-            yield
-            if self.peek() != brackets[1]:
-                self.take(",")
-        self.take(brackets[1])
-
-    def small_object(self) -> dict[str, Any] | None:
-        """The object ahead, without moving on; None if it cannot be read in one go."""
-        try:
-            value, end = _DECODER.raw_decode(self._buffer, self._at)
-        except (ValueError, RecursionError):
-            return None
-        self._ahead = (value, end) if end - self._at <= MAX_LINE else None
-        return value if self._ahead else None
-
-    def value(self) -> Any:
-        ahead, self._ahead = self._ahead, None
-        if ahead is None:
-            self.peek()
-        too_long = "an entry is longer than 64 KiB"
-        try:
-            value, end = ahead or _DECODER.raw_decode(self._buffer, self._at)
-        except json.JSONDecodeError as error:
-            open_end = error.msg.startswith("Unterminated") and len(self._buffer) - self._at > MAX_LINE
-            if open_end or error.pos - self._at > MAX_LINE:
-                raise self.text.error(too_long, self.line) from None
-            line = min(self.line + self._buffer.count("\n", self._at, error.pos), self.text.line)
-            raise self.text.error(f"it is not valid JSON: {error.msg.removesuffix(' at')}", line) from None
-        except (ValueError, RecursionError):
-            raise self.text.error("it is nested too deeply, or holds too long a number", self.line) from None
-        if end - self._at > MAX_LINE:
-            raise self.text.error(too_long, self.line)
-        if not self._buffer.isascii() and _NOT_UTF8.search(self._buffer, self._at, end):
-            raise self.text.error("it is not UTF-8; save it as that", self.line)
-        self._move(end)
-        return value
-
-    def values(self) -> Iterator[tuple[int, Any]]:
-        while self.peek():
-            yield self.line, self.value()
+    def _held_sources(self) -> Iterator[Entry]:
+        held, self._sources = self._sources, []
+        for line, value in () if self._described else held:
+            yield from _converted(self._scanner.text, _plain, line, value)

@@ -22,6 +22,10 @@ _SPELLINGS = {
 _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
 CHECKSUMS = ("checksum", *_ALGORITHMS)
 _CHECKSUM = re.compile(r"([\w-]{1,20} ?[:=] ?)?[0-9a-fA-F]+")
+_LIKE_CHECKSUM = (
+    r"md5|sha[- ]?\d|che?c?k ?sum|cksum|digest|blake\d|xxh|adler32|whirlpool"
+    r"|\b(?:sha|(?:file|content)?hash(?:es|value|sum)?|crc(?:\d+c?)?|e ?tag|integrity|fingerprint|fixity|tiger)\b"
+)
 _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}
 
 
@@ -81,6 +85,20 @@ def from_fields(line: int, fields: Mapping[str, object]) -> Entry:
     if not isinstance(mirrors, list) or (mirrors and not all(isinstance(mirror, str) for mirror in mirrors)):
         raise ValueError("mirrors must be a list of URLs")
     return Entry(line, url, path, sums[0] if sums else None, _size(fields.get("size")), tuple(mirrors))
+
+
+def without_own_checksum(fields: dict[str, object], name: str) -> dict[str, object]:
+    """The Internet Archive lists the list itself, with a checksum that is not of its bytes."""
+    return {"path": name} if name.endswith("_files.xml") and "/" not in name else fields
+
+
+@lru_cache(16)
+def unused_checksum(labels: tuple[str, ...]) -> str | None:
+    """A label that seems to be a checksum's, where none is one that we read."""
+    if any(field_of(label) in CHECKSUMS for label in labels):
+        return None
+    words = (re.sub("(?<=[a-z])(?=[A-Z])|_", " ", label[:100]).lower() for label in labels)
+    return next((label for label, spaced in zip(labels, words, strict=True) if re.search(_LIKE_CHECKSUM, spaced)), None)
 
 
 def checksum(text: str, algorithm: str | None = None) -> str:

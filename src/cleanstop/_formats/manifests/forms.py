@@ -22,5 +22,16 @@ def entries(text: Text) -> Iterator[Entry]:
         from . import documents
 
         return documents.entries(text)
-    header = tables.find_header(text)
-    return tables.entries(text, header) if header else lists.entries(text)
+    first = next((line.strip() for _, line in text.head if not is_comment(line)), "")
+    if re.match(r"(?i)<(?:!doctype\s+html|html)", first):
+        raise text.error("it is a web page (HTML), not a list of sources; find the direct link, or send credentials")
+    if re.match(r"<(?:[?!]|[\w:.-]+(?:[\s>]|/>|$))", first):
+        from .foreign import markup
+
+        return markup.entries(text)
+    header = None if first.startswith("%%%% ") else tables.find_header(text)
+    if header:
+        return tables.entries(text, header)
+    from .foreign import downloaders
+
+    return (downloaders.parser_for(text) or lists.entries)(text)

@@ -30,6 +30,8 @@ def entries(text: Text) -> Iterator[Entry]:
     summed = any(_with_checksum(line.strip()) for _, line in text.head if not is_comment(line))
     armour = ""  # of a PGP clear signature, which is not checked
     for padded in text.lines():
+        if "=" in padded and padded.lstrip().startswith(("out=", "dir=", "checksum=")):
+            raise ValueError("it is an aria2 option, but the first lines have none; put one under the first URL too")
         if not (summed or armour) and _ONE_WORD.fullmatch(padded):
             yield Entry(text.line, padded)
             continue

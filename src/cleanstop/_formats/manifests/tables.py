@@ -80,6 +80,7 @@ class _Table:
         self._labels = [label.strip() for label in labels]
         self._delimiter = delimiter
         self._places = columns(tuple(labels))
+        text.warn_of_unused(tuple(labels))
         self._padding = re.compile(rf'" ++(?={re.escape(delimiter)})')
 
     def entries(self) -> Iterator[Entry]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any, Protocol
@@ -12,11 +13,16 @@ from typing import IO, Any, Protocol
 from ..._core.errors import ManifestError
 from ..._core.redact import scrub
 from ..._core.threads.stop import check_cancelled
+from ..codecs import codec_of
+from .compressed import Decompressed
+from .entries import unused_checksum
 
 MAX_LINE = 64 << 10
 HEAD = 30  # the lines that tell the form, not counting blank ones
 WORD = "[a-zA-Z0-9][a-zA-Z0-9_.~%=+:/?&-]*+"  # a value with no remark, quote, space or delimiter in it
 
+_MAGIC = 10  # bytes
+_MAX_WARNINGS = 20
 _BLOCK = 16 << 10
 _SURELY_SHORT = MAX_LINE // 4  # characters, of up to 4 bytes each
 _MARKS = (
@@ -27,7 +33,9 @@ _MARKS = (
 )
 _NOT_TEXT = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip file; save it as CSV",
-    (b"\x1f\x8b", b"\xfd7zX", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
+    (b"\x1f\x8b", b"\xfd7zX", b"\x28\xb5\x2f\xfd"): "compressed twice; unpack it first",
+    (b"PAR1\x15", b"ARROW1\0", b"SQLite for"): "a Parquet, Arrow or SQLite table; save its URLs as CSV",
+    (b"d8:announc", b"d4:infod", b"d10:create"): "a torrent; use a BitTorrent client",
     (b"{\\rt",): "rich text; save it as plain text",
 }
 _PADDING = " \n\xa0\ufeff\u200b\x1a"  # the invisible ones are left by joining files, by copying from a page, and by DOS
@@ -45,7 +53,13 @@ class Text:
         self.name = name
         self.line = 0
         self.may_be_empty = False
-        start = file.read(4)
+        self.files_are_beside = False  # its format says that a relative entry starts at the manifest's folder
+        self._warned: set[str] = set()
+        start = file.read(_MAGIC)
+        self.codec = codec_of(start)
+        if self.codec:
+            file = Decompressed(self.codec, start, file.read, self.error)
+            start = file.read(_MAGIC)
         for marks, what in _NOT_TEXT.items():
             if start.startswith(marks):
                 raise self.error(f"it is {what}", 1)
@@ -90,9 +104,24 @@ class Text:
                 yield line
 
     def error(self, cause: object, line: int | None = None) -> ManifestError:
-        safe = scrub(str(cause))  # before it is shortened, which could cut a URL in two
-        safe = safe if len(safe) < 1000 else f"{safe[:500]}...{safe[-300:]}"
-        return ManifestError(f"{self.name}, line {line or self.line or 1}: {safe}")
+        return ManifestError(f"{self.name}, line {line or self.line or 1}: {_shown(cause)}")
+
+    def warn(self, topic: str, message: str) -> None:
+        """Once for each topic, and only for the first few."""
+        if topic not in self._warned and len(self._warned) <= _MAX_WARNINGS:
+            last = len(self._warned) == _MAX_WARNINGS
+            self._warned.add(topic)
+            warnings.warn(f"{self.name}: {_shown(message)}{'. No more are shown' if last else ''}", stacklevel=2)
+
+    def warn_of_unused(self, labels: tuple[str, ...]) -> None:
+        if (label := unused_checksum(labels)) is not None:
+            advice = "If it is the files' checksum, name it sha256, sha1, md5 or checksum"
+            self.warn(label, f"{label.strip()[:100]!r} is not used, so the files are not checked against it. {advice}")
+
+
+def _shown(cause: object) -> str:
+    safe = scrub(str(cause))  # before it is shortened, which could cut a URL in two
+    return safe if len(safe) < 1000 else f"{safe[:500]}...{safe[-300:]}"
 
 
 def clean(piece: str) -> str:

@@ -161,7 +161,8 @@ def _is_repeat(first: Source, second: Source) -> bool:
         for source in (first, second)
     )
     spelled_alike = None in (first.path, second.path) or first.path == second.path  # a disk may fold two into one
-    return one == other and spelled_alike and (first.headers, first._stream) == (second.headers, second._stream)
+    read_alike = (first.headers, first._stream, first._last) == (second.headers, second._stream, second._last)
+    return one == other and spelled_alike and read_alike
 
 
 def _clash(first: Source, second: Source, name: str) -> SourceError:

@@ -43,13 +43,30 @@ def read_manifest(
 ) -> list[Source]:
     """The sources that the file or URL ``path`` lists. Its form is recognised from its content.
 
-    It may be a URL a line, the output of ``sha256sum`` or its kin, a pooch registry, CSV, TSV, JSON, JSON Lines or an
-    MDS index, which is itself the last source. Relative entries resolve against ``base_url`` and keep their folders.
-    For a URL or an MDS index that defaults to the folder it is in. Otherwise they stay relative: to the ``base_url``
-    of the run if it has one, else to the current directory. The other keywords serve only to read a URL.
+    It may be a URL a line, a list of checksums, CSV, TSV, JSON, JSON Lines, a dataset's description (Croissant,
+    Frictionless, Zenodo, figshare, CKAN, a GitHub release), Metalink, another downloader's list, or an MDS index,
+    which is itself the last source. It may be compressed. A checksum or an entry that is not used gives a
+    ``UserWarning``.
 
-    Raises ``ManifestError`` with the file, the line and the cause. It blocks; under ``run_in_thread`` it stops
-    within 16 KiB when cancelled.
+    It blocks; under ``run_in_thread`` it stops within 16 KiB when cancelled.
+
+    Args:
+        path: A local file, or an ``http``, ``https``, ``s3``, ``gs`` or ``az`` URL.
+        base_url: Where relative entries are; they keep their folders. For a URL, a description or an MDS index it
+            defaults to the manifest's folder. Otherwise they stay relative: to the ``base_url`` of the run if it has
+            one, else to the current directory.
+        keep_paths: Name a remote source that has no path by its URL's whole path.
+        errors: With ``"continue"``, a source whose name is taken is returned too, for the run to fail it alone.
+        retry: The policy for reading a URL.
+        headers: Sent with the request for a URL.
+        store_options: For a manifest in a cloud store.
+
+    Raises:
+        ManifestError: With the file, the line and the cause.
+
+    Example::
+
+        await ingest(read_manifest("datapackage.json"), "data")
     """
     options = Options(keep_paths=keep_paths, errors=errors, retry=retry, headers=headers, store_options=store_options)
     return [source for _, source in read(os.fsdecode(path), base_url, options=options)]
@@ -102,11 +119,13 @@ def _sources(origin: Origin, name: str, base: str | None, options: Options) -> I
                         yield entry, source
                     continue
                 is_index |= entry.shard
-                home = base or origin.folder if entry.shard else base
+                home = base or origin.folder if entry.shard or text.files_are_beside else base
                 if other := _claimed(_source(entry, home, origin.is_remote), home, taken, options):
                     yield entry, other
             except (ValueError, SourceError) as error:
                 raise _blamed(text, error, entry.line) from None
+        if is_index and text.codec:
+            raise ValueError("it is a compressed MDS index, which a reader of the dataset cannot use; unpack it first")
         if is_index:
             taken.claim(INDEX, index := origin.as_index())
             yield Entry(text.line, None, INDEX, index.checksum, index.size, last=True), index

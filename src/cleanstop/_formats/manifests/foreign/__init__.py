@@ -1,0 +1,1 @@
+"""Lists in the formats of other programs and services."""
