@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 from email.message import Message
 from functools import partial
@@ -85,7 +86,7 @@ def is_archive(file: IO[bytes], disposition: str | None, memory: int, notes: Not
 
 def holds_archive(path: str, memory: int) -> bool:
     """Is the file at ``path`` an archive that was saved as it is? Blocks."""
-    with retry_if_locked(open, path, "rb") as file:
+    with io.BufferedReader(retry_if_locked(io.FileIO, path)) as file:
         head = file.read(BLOCK)
         if is_zip(head) and _first_member(head).endswith(b".npy"):
             return False  # its server will have called it .npz

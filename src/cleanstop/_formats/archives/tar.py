@@ -10,6 +10,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
+from zlib import adler32
 
 from . import sparse
 from .blocks import BLOCK, CUT_SHORT, Input, number
@@ -64,7 +65,9 @@ def _parse(block: bytes) -> _Header | None:
         stated = number(checksum)
     except (struct.error, ValueError):
         return None
-    total = sum(block) - sum(checksum) + 256  # the checksum's own field counts as spaces
+    # Adler-32's low half is 1 more than the sum of up to 256 bytes, and far quicker than sum().
+    total = (adler32(block[:256]) & 0xFFFF) + (adler32(block[256:]) & 0xFFFF) - 2
+    total += 256 - sum(checksum)  # the checksum's own field counts as spaces
     if stated != total and stated != total - 256 * sum(byte > 127 for byte in block):  # some tars add signed bytes
         return None
     if flag == b"\0" and member.name.endswith("/"):  # the oldest format has no flag for a folder

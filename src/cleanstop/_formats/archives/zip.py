@@ -157,9 +157,7 @@ def _name(entry: _Entry, raw: bytes, extras: dict[int, bytes], encoding: Callabl
     unicode_path = extras.get(_UNICODE_PATH, b"")
     if len(unicode_path) > 5 and unicode_path[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
         return decode_name(unicode_path[5:], None)
-    if raw.isascii():
-        return raw.decode()
-    return decode_name(raw, None if entry.flags & _UTF8 else encoding())
+    return raw.decode() if raw.isascii() else decode_name(raw, None if entry.flags & _UTF8 else encoding())
 
 
 @lru_cache(maxsize=64)  # mktime reads the time zone's file each time

@@ -7,7 +7,7 @@ import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import IO, Literal
 
 from ...._backends.base import Version
 from ...._disk.space.quota import Space
@@ -86,7 +86,7 @@ class Commit:
                 self.status = "done"
 
 
-def _reader(file: StagedFile) -> io.BufferedReader:
+def _reader(file: StagedFile) -> IO[bytes]:
     reader = io.BufferedReader(io.FileIO(file.fd, closefd=False))
     reader.seek(0)
     return reader
