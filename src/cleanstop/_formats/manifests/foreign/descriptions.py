@@ -149,8 +149,9 @@ def _resource(text: Text, resource: dict[str, Any]) -> Iterator[Fields]:
     elif str(resource.get("format")).lower() in _SERVICES:
         _leave_out(text, resource, "it is a web page or a service")
     else:
-        # CKAN measures only what was uploaded to it. Any other size was typed in.
-        size = resource.get("size") if resource.get("url_type") == "upload" else resource.get("bytes")
+        # CKAN measures only what was uploaded to it. The size of a link, which has no type, was typed in.
+        kind = resource.get("url_type")
+        size = resource.get("size") if kind and kind not in ("datastore", "api") else resource.get("bytes")
         name = _file_name(resource.get("name"), url)
         yield {"url": url, "path": name, "size": size or None, "checksum": _checksum(text, resource, "hash")}
 

@@ -151,7 +151,9 @@ def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
     for value in filter(None, (entry.url, entry.path, *entry.mirrors)):
         if not entry.exact and _NOT_UTF8.search(value):
             raise ValueError("it is not UTF-8; save it as that (in a spreadsheet, as CSV UTF-8)")
-        if CONTROL.search(value):
+        is_name = value is entry.path or is_local(value)
+        # In a name that we did not write it is a sign of damage, but macOS has a file called "Icon\r".
+        if CONTROL.search(value.removesuffix("\r") if is_name else value) and not (is_name and entry.exact):
             raise ValueError("a name or URL holds a control character")
     if entry.path is not None and scheme_of(entry.path):
         raise ValueError("its path is a URL, not a name to save it under. To send files to a store, use upload")
