@@ -1,7 +1,4 @@
-import sys
-
 import pytest
-import trio
 from support.cloud import SMALL, large
 from support.cloud_proxy import CUT, DROP
 from support.cloud_servers import KEY, SECRET
@@ -15,7 +12,7 @@ from cleanstop import IngestError, Source, SourceError, download, ingest, retryi
 DATA = noise(400_000)
 
 
-@on_every_loop("asyncio", "uvloop", "eager")
+@on_every_loop()
 async def test_a_prefix_keeps_relative_names_and_a_rerun_skips(bucket, via, tmp_path):
     for name, content in SMALL.items():
         bucket.put(f"set/{name}", content)
@@ -142,14 +139,21 @@ async def test_a_long_key_does_not_hide_a_broken_connection(bucket, proxy, via, 
     assert contents(tmp_path) == {"a": b"1"}
 
 
-@pytest.mark.parametrize("key", ["a", "a/"])
-async def test_without_the_extra_the_error_says_how_to_install_it(bucket, via, tmp_path, monkeypatch, key):
-    monkeypatch.setitem(sys.modules, "obstore.store", None)
-    with pytest.raises(IngestError, match=r"pip install 'cleanstop\[cloud\]'"):
-        await ingest(bucket.url(key), tmp_path, **via)
+@pytest.mark.parametrize("engine", ["fast", "httpx"])
+async def test_any_key_is_signed_and_listed_as_the_store_has_it(bucket, tmp_path, engine):
+    names = ["a b+c", "100%25", "é&<'>", "q?x=1#y", "[(*,;=:@!$~^|)]"]
+    for name in names:
+        bucket.put(f"a +é/{name}", name.encode())
+    await ingest(bucket.url("a +é/"), tmp_path, engine=engine, store_options=bucket.options())
+    assert contents(tmp_path) == {name: name.encode() for name in names}
 
 
-def test_trio_is_told_what_to_use_instead(bucket, via, big, tmp_path):
-    for call in (lambda: ingest(bucket.url("a/"), tmp_path, **via), lambda: upload(big, bucket.url(), **via)):
-        with pytest.raises(IngestError, match=r"need asyncio.*cleanstop\.sync"):
-            trio.run(call)
+async def test_a_rerun_makes_no_request_for_a_listed_object_until_it_changes(bucket, proxy, via, tmp_path):
+    bucket.put("set/a", b"1")
+    bucket.put("set/b", b"1")
+    await ingest(bucket.url("set/"), tmp_path, **via)
+    bucket.put("set/b", b"2")
+    proxy.seen.clear()
+    await ingest(bucket.url("set/"), tmp_path, **via)
+    assert contents(tmp_path) == {"a": b"1", "b": b"2"}
+    assert [seen.key for seen in proxy.of("get", "head")] == ["set/b"]
