@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
 # Cloud sources and uploads, against SeaweedFS (S3) and Azurite (Azure). Arguments go to pytest.
 set -euo pipefail
+source .ci/lib.sh
+
+need ip iproute2
+need unshare util-linux
 
 home="$CACHE/cloud"
 if [[ ! -e "$home/.complete" ]]; then
@@ -19,4 +23,6 @@ export PATH="$home/env/bin:$PATH" # Azurite needs its node
 export CLEANSTOP_TEST_WEED="$home/env/bin/weed"
 export CLEANSTOP_TEST_AZURITE="$home/azurite/node_modules/.bin/azurite-blob"
 export AWS_EC2_METADATA_DISABLED=true
-"$VENV/bin/python" -m pytest -n 2 --dist worksteal --full tests/cloud "$@"
+# A search for credentials may end at a metadata address, so the tests get a network with nothing but loopback.
+unshare -n sh -c 'ip link set lo up && exec "$@"' sh \
+    "$VENV/bin/python" -m pytest -n 2 --dist worksteal --full tests/cloud "$@"

@@ -16,6 +16,7 @@ _CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 _AFTER_SCHEME = r"(?<=\w\w)(://?)"  # one letter is a Windows drive, and pathlib drops the second slash
 _LOGIN = r"[^/?]*@|[^/?:\[]*:(?!\d*[/?])[^@]*@(?:[^/?]*@)?"  # a password may hold an unquoted / or ?
 _LOGIN_WITHOUT_SCHEME = r"""\A(['"(]*)[\w.%-]+:[^/\\]+@(?=[\w.-]+[:/])"""
+_AZURE_CONTAINER = r"[a-z0-9$-]{1,63}@[\w.-]+(?:/|\Z)"  # az://container@account is no login
 _FIELD = r"[?&][^?&=]+="
 _CLOSING = "'`)]},.:;"
 _NAMED_SECRET = r"""(?ix)
@@ -73,7 +74,8 @@ def _without_logins(text: str) -> str:
     first, *rest = re.split(_AFTER_SCHEME, text)
     pieces = [re.sub(_LOGIN_WITHOUT_SCHEME, r"\1", first)]
     for piece in rest:
-        login = re.match(_LOGIN, piece)
+        is_container = "".join(pieces[-2:]).endswith("az://") and re.match(_AZURE_CONTAINER, piece)
+        login = None if is_container else re.match(_LOGIN, piece)
         pieces.append(piece[login.end() :] if login else piece)
     return "".join(pieces)
 

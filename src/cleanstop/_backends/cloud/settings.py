@@ -40,6 +40,8 @@ _STORES = {
         fabric_session_token fabric_cluster_identifier
     """,
 }
+# Variables that people set for a provider's other services.
+_FOREIGN = re.compile("AZURE_(KEY|ACCESS_KEY|ACCOUNT|(BEARER_)?TOKEN|CONNECTION_STRING)|GOOGLE_ENDPOINT")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *(?:(ms)(?:ec)?|(m)illis\w*|([smhd])[a-z]*)? *")
 
@@ -54,7 +56,7 @@ class StoreSettings:
         nested = [getattr(self.provider, "config", None), options.pop("config", None)]
         nested.append(options.pop("client_options", None))
 
-        prefix = re.compile(_PREFIXES[scheme])
+        prefix = re.compile(f"^{_PREFIXES[scheme]}")
         words = (_STORES[scheme] + _CLIENT + _WITHOUT_EFFECT).split()
         names = {alias: word.partition("=")[0] for word in words for alias in word.split("=")}
         self.given: dict[str, Any] = {}
@@ -68,7 +70,7 @@ class StoreSettings:
         self.environment: dict[str, Any] = {}
         for key, value in os.environ.items():
             found = prefix.match(key.lower())
-            if found and value and (name := names.get(key[found.end() :].lower())):
+            if found and value and not _FOREIGN.fullmatch(key) and (name := names.get(key[found.end() :].lower())):
                 self.environment[name] = value
         self.fallback: dict[str, Any] = {}  # from a profile or a connection string
         self.timeout = self.seconds("timeout")

@@ -35,7 +35,10 @@ async def find(settings: StoreSettings, connections: Connections, label: str) ->
     kind = settings.get("credential_type") or "auto"
     if kind == "auto":
         layers = settings.given, settings.environment, settings.fallback
-        kind = next((kind for layer in layers for kind, name in _KINDS.items() if name in layer), "auto")
+        kinds = [kind for layer in layers for kind, name in _KINDS.items() if name in layer]
+        if not (settings.get("client_id") and settings.get("tenant_id")):
+            kinds = [kind for kind in kinds if kind not in ("workload_identity", "client_secret")]
+        kind = kinds[0] if kinds else "auto"
     if kind == "azure_cli" or (kind == "auto" and settings.flag("use_azure_cli")):
         return await run_in_thread(_from_cli, label)
     if kind in ("auto", "managed_identity"):
