@@ -7,7 +7,7 @@ from support.cloud import folder_of, large
 from support.cloud_proxy import LOSE
 from support.ingestion import sha256
 
-from cleanstop import IngestError, SourceError, upload
+from cleanstop import IngestError, upload
 
 both_sizes = pytest.mark.parametrize("in_parts", [False, True])
 NAME = "a é+%41#&=.bin"
@@ -29,16 +29,14 @@ async def test_an_object_that_the_look_missed_survives(bucket, proxy, via, tmp_p
 
 
 @both_sizes
-@pytest.mark.parametrize("looks", [[], [404, 404]])
-async def test_a_put_whose_reply_was_lost_is_done(bucket, proxy, via, tmp_path, engine, in_parts, looks):
+async def test_a_put_whose_reply_was_lost_is_done(bucket, proxy, via, tmp_path, engine, in_parts):
     file = file_of(tmp_path, in_parts)
-    proxy.script("head", *looks)
     proxy.script("complete" if in_parts else "put", LOSE)
     (result,) = (await upload(file, bucket.url(), if_exists="error", engine=engine, **via)).done
     assert (sha256(bucket.get(NAME)), bucket.uploads()) == (result.checksum, [])
 
 
-@pytest.mark.parametrize(("kind", "fault"), [("create", LOSE), ("part", 503), ("complete", 503)])
+@pytest.mark.parametrize(("kind", "fault"), [("create", 503), ("part", 503), ("complete", 503)])
 async def test_a_failed_attempt_leaves_no_multipart_upload(bucket, proxy, via, big, kind, fault):
     proxy.script(kind, fault)
     (result,) = (await upload(big, bucket.url("a"), if_exists="skip", **via)).done
@@ -54,13 +52,15 @@ async def test_an_earlier_marker_survives(bucket, proxy, via, tmp_path, seen):
     assert (bucket.get("DONE"), "a" in bucket.names()) == (b"precious", not seen)
 
 
-async def test_without_signed_urls_a_file_goes_in_one_put_or_is_refused(bucket, proxy, via, big, sizes):
-    via["store_options"]["checksum_algorithm"] = "sha256"
-    await upload(big, bucket.url("a"), if_exists="error", **via)
-    assert [each.headers["if-none-match"] for each in proxy.of("put", "create")] == ["*"]
-    sizes(single_put=1 << 20)
-    (result,) = (await upload(big, bucket.url("b"), if_exists="error", errors="continue", **via)).failed
-    assert isinstance(result.error, SourceError) and bucket.names() == ["a"]
+@both_sizes
+@pytest.mark.parametrize("options", [{}, {"checksum_algorithm": "sha256"}, {"unsigned_payload": True}], ids=str)
+async def test_a_later_update_knows_the_object_by_its_checksum(bucket, proxy, via, tmp_path, in_parts, options):
+    via["store_options"] |= options
+    file = file_of(tmp_path, in_parts)
+    (result,) = (await upload(file, bucket.url(), if_exists="error", **via)).done
+    assert [each.headers["if-none-match"] for each in proxy.of("put", "complete")] == ["*"]
+    assert sha256(bucket.get(NAME)) == result.checksum
+    assert (await upload(file, bucket.url(), **via)).skipped
 
 
 @both_sizes

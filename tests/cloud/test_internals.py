@@ -5,7 +5,7 @@ from support.cloud import MIB
 
 from cleanstop import SourceError
 from cleanstop._backends.cloud.buckets import translate
-from cleanstop._backends.cloud.write import part_size
+from cleanstop._backends.cloud.multipart.writer import part_size
 
 
 @pytest.mark.parametrize("path", ["latest/api/token", "computeMetadata/v1/instance", "metadata/identity/oauth2/token"])

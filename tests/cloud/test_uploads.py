@@ -26,6 +26,7 @@ async def test_a_checkpoint_goes_up_and_comes_back_by_its_marker(bucket, proxy, 
     if faulty:
         for kind in ("head", "get", "uploads", "abort", *CHANGES):
             proxy.script(kind, 503, DROP if kind == "complete" else LOSE, CUT)
+        proxy.script("create", 503, DROP)
     await upload(folder, bucket.url("step"), marker="DONE", **via)
     await download(bucket.url("step/DONE"), tmp_path / "DONE", **via)
     sources = await asyncio.to_thread(read_manifest, tmp_path / "DONE", base_url=bucket.url("step/"))
@@ -60,15 +61,13 @@ async def test_a_failed_file_means_no_marker(bucket, proxy, via, tmp_path):
 @pytest.mark.parametrize(
     "faults",
     [
-        {"create": [LOSE]},
-        {"create": [GATEWAY]},
-        {"create": [CUT]},
+        {"create": [DROP]},
+        {"create": [503]},
         {"part": [DROP]},
         {"part": [None, None, 503]},
-        {"part": [503], "abort": [503, DROP, 503]},
+        {"part": [LOSE]},
         {"complete": [503]},
-        {"complete": [DROP], "abort": [503]},
-        {"complete": [LOSE]},
+        {"complete": [DROP]},
     ],
     ids=str,
 )
@@ -85,12 +84,29 @@ async def test_a_lost_reply_to_complete_does_not_send_the_file_again(bucket, pro
     assert len(proxy.of("create")) == 1
 
 
-async def test_somebody_elses_multipart_upload_is_left_alone(bucket, proxy, via, big):
-    bucket.call("POST", "a", "uploads=")
-    theirs = bucket.uploads()
-    proxy.script("create", LOSE)
-    await upload(big, bucket.url("a"), **via)
-    assert bucket.uploads() == theirs != []
+@pytest.mark.parametrize("fault", [LOSE, GATEWAY, CUT, DROP])
+async def test_an_upload_begun_by_somebody_else_at_the_same_moment_is_left_alone(bucket, proxy, via, big, fault):
+    theirs = []
+
+    def cross(_):
+        bucket.call("POST", "a", "uploads=")
+        theirs.extend(bucket.uploads())
+        return fault
+
+    proxy.script("create", cross)
+    with pytest.warns(RuntimeWarning, match="may have left") as caught:
+        await upload(big, bucket.url("a"), **via)
+    assert theirs[0] in bucket.uploads() and proxy.of("abort") == []
+    assert all(each in str(caught[0].message) for each in bucket.uploads())
+    assert sha256(bucket.get("a")) == sha256(large())
+
+
+async def test_an_abort_is_retried(bucket, proxy, via, big):
+    proxy.script("part", 403)
+    proxy.script("abort", 503, DROP, 503)
+    with pytest.raises(IngestError, match="403"):
+        await upload(big, bucket.url("a"), **via)
+    assert bucket.uploads() == bucket.names() == []
 
 
 @pytest.mark.parametrize("fault", [DROP, 403])
@@ -130,7 +146,7 @@ async def test_a_cancellation_ends_though_the_store_hangs_and_the_warning_has_th
 async def test_a_store_that_was_never_reached_gives_no_warning(bucket, proxy, big):
     proxy.shutdown()
     proxy.server_close()
-    with pytest.raises(IngestError, match="connection failed"):
+    with pytest.raises(IngestError, match="Gave up after 2"):
         await upload(
             big,
             bucket.url("a"),
@@ -146,12 +162,10 @@ async def test_a_denial_is_not_retried(bucket, proxy, big):
     assert len(proxy.of("create")) == 1
 
 
-@pytest.mark.parametrize(("options", "creates"), [({}, 2), ({"retry_config": {"max_retries": 3}}, 1)])
-async def test_a_failed_part_restarts_the_file_unless_obstore_may_retry(bucket, proxy, via, big, options, creates):
-    via["store_options"] |= options
+async def test_a_failed_part_is_sent_again_alone(bucket, proxy, big):
     proxy.script("part", 503)
-    await upload(big, bucket.url("a"), **via)
-    assert (len(proxy.of("create")), sha256(bucket.get("a"))) == (creates, sha256(large()))
+    await upload(big, bucket.url("a"), store_options=bucket.options(proxy.port))
+    assert (len(proxy.of("create")), len(proxy.of("part")), sha256(bucket.get("a"))) == (1, 4, sha256(large()))
 
 
 async def test_a_file_that_changes_during_its_upload_is_sent_again(bucket, proxy, via, big):

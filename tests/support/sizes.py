@@ -10,7 +10,6 @@ _ELSEWHERE = {
     "cleanup_grace": "_disk.cleanup.leftovers.CLEANUP_GRACE",
     "remote_manifest": "_transfer.planning.manifest.remote.LIMIT",
     "short_range": "_transfer.planning.braces.FEW",
-    "single_put": "_backends.cloud.write.MAX_SINGLE_PUT",
     "write_chunk": "_disk.open_file.CHUNK",
 }
 

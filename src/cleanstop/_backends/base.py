@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class TransientError(ConnectionError):
@@ -102,23 +104,29 @@ class AlreadyExists(Exception):
     """The store refused a put that was not to overwrite, since something has that name."""
 
 
+Watch = Callable[[int], None]
+"""Told of bytes as they move, so that a stall can be noticed."""
+
+
+class Retry(Protocol):
+    def __call__(self, request: Callable[[Watch], Awaitable[T]], *, watched: bool = True) -> Awaitable[T]:
+        """Retry one request, within its host's limit. If ``watched``, it fails when too few bytes move."""
+
+
 class Payload(Protocol):
     size: int
     checksum: str
+    retry: Retry
 
     async def open(self) -> Body:
         """Its bytes from the start. Reading raises before the last of them if they are not what was hashed."""
-
-
-Watch = Callable[[int], None]
-"""Told of bytes as they come in, so that a stall can be noticed."""
 
 
 class UploadBackend(Protocol):
     label: str
     host: str
     stored: bool  # set as soon as the store has accepted it, since a cancellation may follow
-    watchable: bool  # it takes bytes as the network does, so min_rate can judge it
+    retries_requests: bool  # `put` sends each through the payload's `retry`; if not, `put` is itself one request
 
     async def look(self, size: int, watch: Watch) -> tuple[bool, str | None]:
         """Whether something is there, and its SHA-256 if that can be known and it has this ``size``."""

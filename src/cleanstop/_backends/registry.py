@@ -51,7 +51,7 @@ class BackendRegistry:
 
         if scheme_of(url) in cloud.SCHEMES:
             self._large_uploads = self._large_uploads or Slots(LARGE_AT_ONCE)
-            return CloudUploadBackend(self.buckets, self.http, url, self._large_uploads)
+            return CloudUploadBackend(self.buckets, url, self._large_uploads)
         if scheme_of(url) not in ("http", "https"):
             raise _unknown_scheme(redact(url))
         try:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from typing import Self
+from typing import Self, TypeAlias
 
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_in_thread
@@ -15,11 +15,13 @@ from .rules import refusal
 from .session import HttpSession, UserHeaders, dismiss
 from .url import HttpUrl
 
+_NewBody: TypeAlias = Callable[[], AsyncIterable[bytes]]
+
 
 class HttpUploadBackend:
     """``PUT``, with the length stated, so that a server can tell a body that was cut."""
 
-    watchable = True
+    retries_requests = False
 
     def __init__(self, session: HttpSession, url: HttpUrl, label: str, secrets: Sequence[UserHeaders]) -> None:
         self.label, self.host, self.stored = label, url.host, False
@@ -47,26 +49,13 @@ class HttpUploadBackend:
 
     async def put(self, payload: Payload, *, overwrite: bool) -> None:
         headers = {"content-length": str(payload.size)} | ({} if overwrite else {"if-none-match": "*"})
-        async with AsyncExitStack() as bodies:
-            sendings: list[_Sending] = []
-
-            def sending() -> _Sending:
-                sendings.append(_Sending(payload, bodies))
-                return sendings[-1]
-
-            try:
-                await self._request("PUT", headers, sending)
-            except SourceError as error:
-                if error.status == 412 and not overwrite:
-                    raise AlreadyExists from None
-                raise
-            except TransientError:
-                if sendings and sendings[-1].error is not None:  # an engine takes it for a broken connection
-                    raise sendings[-1].error from None
-                raise
-            if sendings[-1].sent < payload.size:
-                raise TransientError(f"{self.label}: the server answered before it had the whole file")
-            self.stored = True
+        try:
+            await put_streamed(lambda body: self._request("PUT", headers, body), payload, self.label)
+        except SourceError as error:
+            if error.status == 412 and not overwrite:
+                raise AlreadyExists from None
+            raise
+        self.stored = True
 
     async def remove(self) -> None:
         try:
@@ -75,7 +64,7 @@ class HttpUploadBackend:
             if error.status not in (404, 410):
                 raise
 
-    async def _request(self, method: str, headers: dict[str, str], body: Callable[[], _Sending] | None) -> None:
+    async def _request(self, method: str, headers: dict[str, str], body: _NewBody | None) -> None:
         response = await self._session.request(
             method, self._url, headers, label=self.label, home=self._url.origin, secrets=self._secrets, body=body
         )
@@ -84,14 +73,36 @@ class HttpUploadBackend:
             raise refusal(self.label, response.status, response.headers)
 
 
+async def put_streamed(
+    request: Callable[[_NewBody], Awaitable[object]], payload: Payload, label: str, watch: Watch | None = None
+) -> None:
+    """Make a request whose body is read from ``payload`` as it goes out, anew after each redirect."""
+    async with AsyncExitStack() as bodies:
+        sendings: list[_Sending] = []
+
+        def sending() -> _Sending:
+            sendings.append(_Sending(payload, bodies, watch))
+            return sendings[-1]
+
+        try:
+            await request(sending)
+        except TransientError:
+            if sendings and sendings[-1].error is not None:  # an engine takes it for a broken connection
+                raise sendings[-1].error from None
+            raise
+        if sendings[-1].sent < payload.size:
+            raise TransientError(f"{label}: the server answered before it had the whole file")
+
+
 class _Sending:
     """Not a generator: engines drop a body that they could not send."""
 
-    def __init__(self, payload: Payload, bodies: AsyncExitStack) -> None:
+    def __init__(self, payload: Payload, bodies: AsyncExitStack, watch: Watch | None) -> None:
         self.sent = 0
         self.error: Exception | None = None
         self._payload = payload
         self._bodies = bodies
+        self._watch = watch
         self._body: Body | None = None
 
     def __aiter__(self) -> Self:
@@ -109,4 +120,6 @@ class _Sending:
         if not chunk:
             raise StopAsyncIteration
         self.sent += len(chunk)
+        if self._watch is not None:
+            self._watch(len(chunk))
         return chunk

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from ..._backends.base import AlreadyExists, Body, RestartDownload, TransientError, UploadBackend, Version
+from ..._backends.base import AlreadyExists, Body, RestartDownload, Retry, UploadBackend, Version, Watch
 from ..._backends.local import LocalBackend, version_of
 from ..._core.cancel import now
 from ..._core.errors import SourceError, add_note
@@ -23,7 +24,9 @@ from ..retries import begin, retried
 from ..source import Source
 from ..stall import StallTimer
 
-_PIECE = 64 << 10  # for a watched backend: small enough for min_rate to see a slow link move
+T = TypeVar("T")
+
+_PIECE = 64 << 10  # small enough for min_rate to see a slow link move
 
 
 class Content:
@@ -82,46 +85,91 @@ class UploadJob:
         self._if_exists = if_exists
         self._look = look and if_exists != "overwrite"
         self._content = Content(source)
-        self._schedule = begin(context.settings, backend.label)
+        self._host = context.host(backend.host)
+        self._schedule = begin(context.settings, backend.label, self._host)
         self._tried = False
+        self._repeats = 0  # of single requests
+        self._given_up: list[Exception] = []  # from single requests, which have had all of their attempts
+        self._payload: _MeteredPayload | None = None
 
     async def run(self) -> None:
         """Raises nothing but a cancellation."""
         try:
             await self._content.measure()  # here too, where it costs no attempt its time
-            await retried(self._schedule, self._attempt)
+            if (failure := await retried(self._schedule, self._attempt)) is not None:
+                raise failure
         except Exception as error:
-            self.result = Result(self._source, self._path, "failed", attempts=self._schedule.attempt, error=error)
+            self.result = Result(self._source, self._path, "failed", attempts=self._attempts, error=error)
         finally:
             if self._backend.stored:
                 self._end("done")
 
-    async def _attempt(self) -> None:
-        context, content, backend = self._context, self._content, self._backend
+    @property
+    def _attempts(self) -> int:
+        return self._schedule.attempt + self._repeats
+
+    async def _attempt(self) -> Exception | None:
+        """Returns an error that must not be retried again."""
+        content = self._content
         await content.measure()
-        await context.emit(Event("started" if self._schedule.attempt == 1 else "retry", self._source, 0, content.size))
-        await context.wait_for_host(backend.host)
+        event = Event("started" if self._schedule.attempt == 1 else "retry", self._source, 0, content.size)
+        await self._context.emit(event)
         try:
-            if self._look and await self._is_settled():
-                return
-            await self._before_change()
-            await self._put()
-        except RestartDownload:
-            content.forget()
+            if not ((self._look or self._repeats) and await self._is_settled()):
+                await self._before_change()
+                await self._put()
+        except RestartDownload as error:
+            if error.changed:
+                content.forget()
             raise
-        except TransientError as error:
-            context.record_retry_after(backend.host, error)
+        except Exception as error:
+            if error not in self._given_up:
+                raise
+            return error
+        return None
+
+    async def _send(self, *, overwrite: bool) -> None:
+        backend = self._backend
+        with self._stall_timer(not backend.retries_requests) as timer:
+            self._payload = _MeteredPayload(self._content, Meter(self._context, self._source), timer, self._retry)
+            await backend.put(self._payload, overwrite=overwrite)
+
+    async def _retry(self, request: Callable[[Watch], Awaitable[T]], *, watched: bool = True) -> T:
+        """Retry one request of the backend's, with a count of attempts of its own."""
+        tried = False
+
+        async def attempt() -> T | AlreadyExists | RestartDownload:
+            nonlocal tried
+            if tried and self._payload is not None:
+                self._repeats += 1
+                await self._context.emit(Event("retry", self._source, self._payload.sent, self._content.size))
+            tried = True
+            try:
+                return await self._host.call(partial(self._watching, request, watched))
+            except (AlreadyExists, RestartDownload) as answer:  # no policy may repeat the request for these
+                return answer
+
+        try:
+            outcome = await retried(begin(self._context.settings, self._backend.label, self._host), attempt)
+        except Exception as error:
+            self._given_up.append(error)
             raise
+        if isinstance(outcome, AlreadyExists | RestartDownload):
+            raise outcome
+        return outcome
+
+    async def _watching(self, request: Callable[[Watch], Awaitable[T]], watched: bool = True) -> T:
+        with self._stall_timer(watched) as timer:
+            return await request(lambda size: timer.count(size, now()))
 
     async def _put(self) -> None:
-        how, tried_before = self._if_exists, self._tried
+        how, tried_before, repeats = self._if_exists, self._tried, self._repeats
         self._tried = True
+        send = partial(self._send, overwrite=how in ("update", "overwrite"))
         try:
-            with self._stall_timer() as timer:
-                payload = _MeteredPayload(self._content, Meter(self._context, self._source), timer)
-                return await self._backend.put(payload, overwrite=how in ("update", "overwrite"))
+            return await (send() if self._backend.retries_requests else self._host.call(send))
         except AlreadyExists:
-            pass
+            tried_before = tried_before or self._repeats > repeats
         if tried_before and await self._is_settled():  # it may be our own, from a put whose reply was lost
             return None
         if how == "skip":
@@ -132,8 +180,8 @@ class UploadJob:
         raise error
 
     async def _is_settled(self) -> bool:
-        with self._stall_timer() as timer:
-            there, checksum = await self._backend.look(self._content.size, lambda size: timer.count(size, now()))
+        look = partial(self._backend.look, self._content.size)
+        there, checksum = await self._host.call(partial(self._watching, look))
         how, same = self._if_exists, checksum == self._content.checksum
         if same and self._tried:
             self._end("done")  # only the reply was lost
@@ -143,38 +191,46 @@ class UploadJob:
             self._end("skipped")
         return self.result is not None
 
-    def _stall_timer(self) -> StallTimer:
-        return StallTimer(self._backend.label, self._context.min_rate if self._backend.watchable else 0)
+    def _stall_timer(self, watched: bool) -> StallTimer:
+        return StallTimer(self._backend.label, self._context.min_rate if watched else 0)
 
     def _end(self, status: Literal["done", "skipped"]) -> None:
-        attempts = self._schedule.attempt if status == "done" else 0
+        attempts = self._attempts if status == "done" else 0
         self.result = Result(self._source, self._path, status, self._content.size, self._content.checksum, attempts)
 
 
 class _MeteredPayload:
     """The file to send. Its bytes count towards ``max_rate``, ``min_rate`` and progress."""
 
-    def __init__(self, content: Content, meter: Meter, timer: StallTimer) -> None:
-        self.size, self.checksum = content.size, content.checksum
+    def __init__(self, content: Content, meter: Meter, timer: StallTimer, retry: Retry) -> None:
+        self.size, self.checksum, self.retry = content.size, content.checksum, retry
+        self._body: _MeteredBody | None = None
         self._content, self._meter, self._timer = content, meter, timer
 
     async def open(self) -> Body:
-        return _MeteredBody(await self._content.open(), self._meter, self._timer)
+        self._body = _MeteredBody(await self._content.open(), self._meter, self._timer)
+        return self._body
+
+    @property
+    def sent(self) -> int:
+        return 0 if self._body is None else self._body.sent
 
 
 class _MeteredBody(Body):
     def __init__(self, body: Body, meter: Meter, timer: StallTimer) -> None:
         self._body, self._meter, self._timer = body, meter, timer
         self._left = memoryview(b"")
-        self._sent = 0
+        self.sent = 0
 
     async def read(self) -> bytes:
-        self._left = self._left or memoryview(await self._body.read())
-        most = _PIECE if self._timer.min_rate else len(self._left)
-        chunk, self._left = bytes(self._left[:most]), self._left[most:]
-        self._sent += len(chunk)
+        if self._timer.min_rate:
+            self._left = self._left or memoryview(await self._body.read())
+            chunk, self._left = bytes(self._left[:_PIECE]), self._left[_PIECE:]
+        else:
+            chunk = await self._body.read()
+        self.sent += len(chunk)
         self._timer.count(len(chunk), now())
-        await self._meter.moved(len(chunk), self._sent, self._body.version.size, self._timer)
+        await self._meter.moved(len(chunk), self.sent, self._body.version.size, self._timer)
         return chunk
 
     async def aclose(self) -> None:

@@ -85,14 +85,23 @@ class Upload:
         """
         items = self._files()
         options, target = self._options, self._target
+        backends = BackendRegistry(options.client, options.engine, options.store_options)
+
+        def plan(item: Item) -> Planned:
+            if item.name is None:
+                return Planned(item.source, None, item.size, item.error)
+            url = target.url_of(item.name)
+            try:
+                return Planned(item.source, redact(url) if target.local else backends.outlet(url, []).label, item.size)
+            except SourceError as error:
+                return Planned(item.source, None, item.size, error)
+
         if not target.local:
-            BackendRegistry(options.client, options.engine, options.store_options).outlet(self._url, [])
-        if self._marker is not None and not any(item.error for item in items):
-            items.append(Item(Source(self._marker), self._marker))
-        return [
-            Planned(item.source, item.name and redact(target.url_of(item.name)), item.size, item.error)
-            for item in items
-        ]
+            backends.outlet(self._url, [])
+        planned = [plan(item) for item in items]
+        if self._marker is not None and not any(each.error for each in planned):
+            planned.append(plan(Item(Source(self._marker), self._marker)))
+        return planned
 
     def _plan(self) -> None:
         self._items = self._files()
@@ -113,6 +122,7 @@ class Upload:
             found = [Item(source, target.name, size=os.path.getsize(source.url))]
         else:
             found = list(SourceExpander(self._options, lambda: target.folder if target.local else "").items(source))
+        found = [item._replace(error=_for_upload(item.error)) if item.error else item for item in found]
         files = [item for item in found if item.error or item.name != self._marker]  # a fetched folder has its marker
         if not files and not self._is_folder:
             raise ValueError(f"marker must not have the name of the file, {self._marker!r}")
@@ -158,12 +168,13 @@ class Upload:
                 await run_in_thread(self._unmark_folder, self._destination, self._marker)
             elif self._options.if_exists == "error":
                 outlet = self._outlet(self._marker)
-                there, _ = await outlet.look(0, lambda size: None)
+                there, _ = await self._context.host(outlet.host).call(lambda: outlet.look(0, lambda size: None))
                 if there:
                     raise existing.in_the_way(outlet.label)
             else:
                 try:
-                    await self._outlet(self._marker).remove()
+                    outlet = self._outlet(self._marker)
+                    await self._context.host(outlet.host).call(outlet.remove)
                 except SourceError as error:  # its checksums still give a mix away
                     logger.warning("an earlier marker could not be removed: %s", error)
             self._unmarked = True
@@ -205,6 +216,12 @@ class Upload:
         with self._scratch:
             if self._destination is not None:
                 self._destination.close(complete=complete)
+
+
+def _for_upload(error: Exception) -> Exception:
+    """A bad name's error, with advice that ``upload`` can follow."""
+    problem, found, _ = str(error).partition(" Give it a name with ")
+    return SourceError(f"{problem} Rename it.") if found else error
 
 
 class _Recorded:

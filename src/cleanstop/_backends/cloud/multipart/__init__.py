@@ -1,0 +1,1 @@
+"""Storing an object in parts: the writer, and what each store calls its steps."""

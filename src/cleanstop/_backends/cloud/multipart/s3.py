@@ -1,0 +1,175 @@
+"""S3's uploads, which GCS's XML API has too.
+
+Only an upload whose id the store gave to us is ever aborted: nothing in a listing tells ours from another writer's.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+import anyio
+
+from ...._core.errors import SourceError
+from ...._core.signals import logger, notify
+from ...._core.threads.calls import run_in_thread
+from ...._disk.cleanup.leftovers import warn
+from ...._retry import loop
+from ...._retry.backoff import Backoff
+from ...._retry.classify import transient
+from ...._retry.settings import Settings
+from ...base import AlreadyExists, RestartDownload, TransientError, Watch
+from ..client import Reply
+from ..replies import TRANSIENT_CODES, elements, error_code, field
+from .requests import Part, Requests, size_of
+
+_INSIST = Settings(transient, math.inf, Backoff(0.05, cap=0.5), name="aborting a multipart upload")
+_HASHED_IN_PLACE = 64 << 10  # quicker than a trip to a thread
+_WAY_OUT = "Abort it with the store's own tools, or by a lifecycle rule."
+_STATUS_OF = {"PreconditionFailed": 412, "NoSuchUpload": 404, "ConditionalRequestConflict": 409}
+
+
+class MultipartUpload:
+    """On GCS, only ``put`` can refuse to overwrite."""
+
+    def __init__(self, requests: Requests, metadata: Mapping[str, str], *, overwrite: bool) -> None:
+        bucket = requests.bucket
+        is_s3 = bucket.scheme == "s3"
+        prefix = "x-amz-meta-" if is_s3 else "x-goog-meta-"
+        self.id: str | None = None
+        self.headers = bucket.create_headers | {prefix + name: text for name, text in metadata.items()}
+        self.condition: dict[str, str] = {}
+        if not overwrite:
+            self.condition = {"if-none-match": "*"} if is_s3 else {"x-goog-if-generation-match": "0"}
+        self._requests = requests
+        self._signs_content = is_s3 and bucket.signed and not bucket.settings.flag("unsigned_payload")
+        self._keeps_checksums = is_s3 and bool(bucket.settings.get("checksum_algorithm"))
+        self._parts: dict[int, str] = {}  # each as the request to complete must describe it
+        self._unanswered = 0  # requests to begin that may have had their effect
+
+    async def put(self, whole: Part, watch: Watch) -> None:
+        headers = self.headers | self.condition | await self._digests(whole)
+        try:
+            await self._requests.send_bytes("PUT", {}, headers, whole, watch)
+        except SourceError as error:
+            raise self.put_error(error) from None
+
+    def put_error(self, error: SourceError) -> Exception:
+        if error.status == 412 and self.condition:
+            return AlreadyExists()
+        if self._requests.says(error, "ConditionalRequestConflict", "OperationAborted"):  # the other may yet fail
+            return TransientError(f"{self._requests.label}: another request to this name was under way", 409)
+        return error
+
+    async def begin(self, watch: Watch) -> None:
+        headers = self.headers | ({"x-amz-checksum-algorithm": "SHA256"} if self._keeps_checksums else {})
+        self._unanswered += 1
+        try:
+            reply = await self._requests.send_bytes("POST", {"uploads": ""}, headers, [], watch)
+        except (SourceError, TransientError) as error:
+            if error.status not in (None, 500, 502, 504):  # a refusal, and not a server's or a gateway's own failure
+                self._unanswered -= 1
+            raise
+        self.id = field(reply.text, "UploadId") or None
+        if self.id is None:
+            raise TransientError(f"{self._requests.label}: the store gave the upload no id")
+        self._unanswered -= 1
+
+    async def send_part(self, number: int, part: Part, watch: Watch) -> None:
+        digests = await self._digests(part)
+        reply = await self._continue("PUT", {"partNumber": str(number)}, digests, part, watch)
+        if not reply.etag:
+            raise TransientError(f"{self._requests.label}: the store gave part {number:,} no ETag")
+        fields = f"<PartNumber>{number}</PartNumber><ETag>{html.escape(reply.etag, quote=False)}</ETag>"
+        if self._keeps_checksums:
+            fields += f"<ChecksumSHA256>{digests['x-amz-checksum-sha256']}</ChecksumSHA256>"
+        self._parts[number] = f"<Part>{fields}</Part>"
+
+    async def complete(self, watch: Watch) -> None:
+        parts = "".join(text for _, text in sorted(self._parts.items()))
+        document = memoryview(f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode())
+        headers = self.condition | {"content-type": "application/xml"}
+        text = (await self._continue("POST", {}, headers, [document], watch)).text
+        label = self._requests.label
+        code = error_code(text) if "<Error" in text else ""  # S3 sends its 200 before it knows the outcome
+        if code and code not in {*TRANSIENT_CODES, "ServiceUnavailable"}:
+            refusal = f"{label}: the store did not complete the upload ({code}). Run it again."
+            raise self._upload_error(SourceError(refusal, _STATUS_OF.get(code)))
+        if code or not re.search("</(ETag|CompleteMultipartUploadResult)>", text):
+            raise TransientError(f"{label}: the store did not complete the upload")
+
+    async def _continue(
+        self, method: str, query: dict[str, str], headers: dict[str, str], content: Part, watch: Watch
+    ) -> Reply:
+        assert self.id is not None
+        headers = headers | self._requests.bucket.customer_key
+        try:
+            return await self._requests.send_bytes(method, query | {"uploadId": self.id}, headers, content, watch)
+        except SourceError as error:
+            raise self._upload_error(error) from None
+
+    def _upload_error(self, error: SourceError) -> Exception:
+        if error.status in (404, 409):  # it was aborted, or another writer's request crossed ours
+            return RestartDownload(f"{self._requests.label}: the store no longer accepts this upload")
+        return AlreadyExists() if error.status == 412 and self.condition else error
+
+    async def _digests(self, part: Part) -> dict[str, str]:
+        """The headers by which the store checks what arrives."""
+        if not (self._signs_content or self._keeps_checksums):
+            return {}
+        digest = _sha256(part) if size_of(part) <= _HASHED_IN_PLACE else await run_in_thread(_sha256, part)
+        headers = {"x-amz-content-sha256": digest.hex()} if self._signs_content else {}
+        if self._keeps_checksums:
+            headers["x-amz-checksum-sha256"] = base64.b64encode(digest).decode()
+        return headers
+
+    async def clean_up(self, completed: bool, seconds: float) -> None:
+        deadline = anyio.current_time() + seconds
+        if self.id is not None and not completed:
+            await self._abort(self.id, deadline)
+        if self._unanswered:
+            await self._report_unknown(deadline)
+
+    async def _abort(self, upload_id: str, deadline: float) -> None:
+        label = self._requests.label
+
+        async def attempt() -> None:
+            try:
+                await self._requests.send("DELETE", {"uploadId": upload_id})
+            except SourceError as error:
+                if error.status != 404:
+                    raise
+
+        with anyio.CancelScope(deadline=deadline), suppress(Exception):
+            await loop.run(loop.begin(_INSIST, label), attempt)
+            notify("cleanup", outcome="removed")
+            return
+        notify("cleanup", outcome="left")
+        warn(f"could not abort the multipart upload {upload_id} to {label}. {_WAY_OUT}")
+
+    async def _report_unknown(self, deadline: float) -> None:
+        """Name the uploads that a lost reply may have left. One of ours holds no parts, so it costs nothing."""
+        bucket, key, label = self._requests.bucket, self._requests.key, self._requests.label
+        with anyio.CancelScope(deadline=deadline), suppress(Exception):
+            reply = await bucket.send("GET", "", label, query={"prefix": key, "uploads": ""})
+            ids = {field(each, "UploadId") for each in elements(reply.text, "Upload") if field(each, "Key") == key}
+            if unknown := ", ".join(sorted(ids - {self.id or ""})):
+                notify("cleanup", outcome="left")
+                warn(
+                    f"may have left an empty multipart upload to {label}, since the reply with its id was lost. "
+                    f"Another writer's cannot be told from it, so none of these was aborted: {unknown}. {_WAY_OUT}"
+                )
+            return
+        logger.warning("%s: if a request that got no reply began a multipart upload, it is left empty", label)
+
+
+def _sha256(part: Part) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in part:
+        digest.update(chunk)
+    return digest.digest()

@@ -1,0 +1,258 @@
+"""Uploads in parts against a small store in memory, which speaks for S3, GCS and Azure."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections import defaultdict, deque
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote
+
+import pytest
+from support.ingestion import noise
+
+from cleanstop import retrying, upload
+from cleanstop._backends.base import Body
+from cleanstop._backends.cloud.multipart import writer
+from cleanstop.testing import instant_retries
+
+PART = 1000
+DATA = noise(6 * PART + 1)
+LOSE, HANG = "the store acts, and its reply is lost", "no reply comes"
+every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+
+
+class Store(ThreadingHTTPServer):
+    """A fault is a status, a status and a body, or one of the constants above."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.objects, self.parts, self.begun = {}, {}, {}
+        self.seen, self.faults = defaultdict(list), defaultdict(deque)
+        self.over = threading.Event()
+
+    def options(self, scheme):
+        endpoint = f"http://127.0.0.1:{self.server_port}"
+        return {
+            "s3": {"endpoint": endpoint, "region": "us-east-1", "access_key_id": "a", "secret_access_key": "b"},
+            "gs": {"base_url": endpoint, "skip_signature": True},
+            "az": {"endpoint": endpoint, "account_name": "a", "account_key": "Yg=="},
+        }[scheme]
+
+    def act(self, kind, key, query, headers, body):
+        metadata = {name: text for name, text in headers.items() if "-meta-" in name}
+        upload_id = query.get("uploadId")
+        if upload_id and upload_id not in self.begun:
+            return 404, {}, "<Error><Code>NoSuchUpload</Code></Error>"
+        if kind == "head" and key in self.objects:
+            return 200, self.objects[key][1] | {"content-length": len(self.objects[key][0])}, ""
+        if kind == "head":
+            return 404, {}, ""
+        if kind == "create":
+            self.begun[upload_id := f"id/{len(self.seen[kind])}+"] = metadata
+            return 200, {}, f"<R><UploadId>{upload_id}</UploadId></R>"
+        if kind == "part":
+            self.parts[name := query.get("blockid") or upload_id + query["partNumber"]] = body
+            return 200, {"etag": f'"{name}"'}, ""
+        if kind == "abort":
+            del self.begun[upload_id]
+            return 204, {}, ""
+        if key in self.objects and ("if-none-match" in headers or "x-goog-if-generation-match" in headers):
+            return (409, {}, "<Code>BlobAlreadyExists</Code>") if "x-ms-version" in headers else (412, {}, "")
+        if kind == "complete":
+            body = b"".join(self.parts[name] for name in re.findall('<(?:Latest>|ETag>")([^<"]+)', body.decode()))
+        self.objects[key] = body, self.begun.pop(upload_id, metadata)
+        return 200, {}, "<CompleteMultipartUploadResult></CompleteMultipartUploadResult>"
+
+
+def kind_of(method, query):
+    if "uploadId" in query:
+        return {"PUT": "part", "POST": "complete", "DELETE": "abort"}[method]
+    return {"block": "part", "blocklist": "complete"}.get(query.get("comp"), method.lower().replace("post", "create"))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def answer(self):
+        store, (path, _, query) = self.server, self.path.partition("?")
+        headers = {name.lower(): text for name, text in self.headers.items()}
+        body = self.rfile.read(int(headers.get("content-length", 0)))
+        kind = kind_of(self.command, query := dict(parse_qsl(query, keep_blank_values=True)))
+        store.seen[kind].append(headers)
+        fault = store.faults[kind].popleft() if store.faults[kind] else None
+        if fault == HANG:
+            store.over.wait()
+            return
+        if fault in (None, LOSE):
+            status, fields, text = store.act(kind, unquote(path).split("/", 2)[2], query, headers, body)
+        else:
+            (status, text), fields = (fault, "") if isinstance(fault, int) else fault, {}
+        if fault != LOSE:
+            self.send_response(status)
+            for name, value in ({"content-length": len(text)} | fields).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+
+@pytest.fixture
+def store(monkeypatch):
+    monkeypatch.setattr(writer, "part_size", lambda size, number=1: PART)
+    monkeypatch.setattr("cleanstop._backends.cloud.write.part_size", writer.part_size)
+    monkeypatch.setattr(writer, "_IN_FLIGHT", 3 * PART)
+    with Store() as store:
+        store.handle_error = lambda *_: None
+        thread = threading.Thread(target=store.serve_forever, args=[0.005])
+        thread.start()
+        yield store
+        store.over.set()
+        store.shutdown()
+        thread.join()
+
+
+@pytest.fixture
+def send(store, tmp_path):
+    async def send(scheme="s3", content=DATA, options=None, **more):
+        (tmp_path / "a").write_bytes(content)
+        options = store.options(scheme) | (options or {})
+        with instant_retries():
+            report = await upload(tmp_path / "a", f"{scheme}://box/a", store_options=options, errors="continue", **more)
+        return (*report.done, *report.skipped, *report.failed)[0]
+
+    return send
+
+
+@every_store
+async def test_a_failed_part_is_sent_again_alone_and_a_rerun_sends_nothing(store, send, scheme):
+    store.faults["part"] += [None, 503, LOSE, None, 500]
+    result = await send(scheme)
+    assert (result.status, result.attempts, store.objects["a"][0]) == ("done", 4, DATA)
+    assert (await send(scheme)).status == "skipped"
+    assert (len(store.seen["part"]), store.begun) == (7 + 3, {})
+
+
+@pytest.mark.parametrize(("size", "parts"), [(0, 0), (PART, 0), (PART + 1, 2), (2 * PART, 2)])
+async def test_no_part_is_empty(store, send, size, parts):
+    await send(content=DATA[:size])
+    assert (store.objects["a"][0], len(store.seen["part"])) == (DATA[:size], parts)
+
+
+async def test_a_spell_of_throttling_is_outlasted(store, send):
+    store.faults["complete"] += [503] * 8
+    assert ((await send()).status, len(store.seen["part"])) == ("done", 7)
+
+
+async def test_attempts_are_not_multiplied_and_the_upload_is_aborted(store, send):
+    store.faults["complete"] += [503] * 9
+    gave_up = []
+    result = await send(retry=retrying(on=Exception, attempts=3, on_giveup=gave_up.append))
+    assert (result.status, result.attempts, len(store.seen["complete"]), len(gave_up)) == ("failed", 3, 3, 1)
+    assert store.objects == store.begun == {}
+
+
+async def test_a_part_that_stalls_is_sent_again(store, send, sizes):
+    sizes(stall_window=0.3)
+    store.faults["part"] += [HANG]
+    await send(retry=retrying(attempts=20))
+    assert (store.objects["a"][0], len(store.seen["create"])) == (DATA, 1)
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "creates"),
+    [("InternalError", "done", 1), ("NoSuchUpload", "done", 2), ("InvalidPart", "failed", 1)],
+)
+async def test_an_error_inside_a_200_is_an_error(store, send, code, status, creates):
+    store.faults["complete"] += [(200, f"  <Error><Code>{code}</Code></Error>")]
+    assert ((await send()).status, len(store.seen["create"]), store.begun) == (status, creates, {})
+    assert ("a" in store.objects) == (status == "done")
+
+
+@every_store
+@pytest.mark.parametrize("how", ["overwrite", "error"])
+async def test_a_lost_last_reply_does_not_send_the_parts_again(store, send, scheme, how):
+    store.faults["complete"] += [LOSE]
+    store.faults["put"] += [LOSE]
+    assert ((await send(scheme, if_exists=how)).status, store.objects["a"][0]) == ("done", DATA)
+    assert len(store.seen["part"]) <= 7
+
+
+@every_store
+@pytest.mark.parametrize("size", [1, len(DATA)])
+async def test_an_object_that_the_look_missed_survives(store, send, scheme, size):
+    store.objects["a"] = b"precious", {}
+    store.faults["head"] += [403]
+    result = await send(scheme, DATA[:size], if_exists="skip")
+    assert (result.status, store.objects["a"][0], store.begun) == ("skipped", b"precious", {})
+
+
+async def test_encryption_settings_reach_the_request_that_begins(store, send):
+    await send(options={"server_side_encryption": "aws:kms", "sse_kms_key_id": "k"}, if_exists="error")
+    assert store.seen["create"][0]["x-amz-server-side-encryption-aws-kms-key-id"] == "k"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems cannot make such names")
+async def test_a_name_that_cannot_be_a_key_fails_alone(store, tmp_path):
+    fine = ["é", "a b+%2F?#", "end.", "<&>", "new\nline"]
+    (tmp_path / "/".join(["d" * 250] * 4)).mkdir(parents=True)
+    for name in [*fine, os.fsdecode(b"caf\xe9"), "/".join(["d" * 250] * 5)]:
+        (tmp_path / name).write_bytes(b"x")
+    report = await upload(tmp_path, "s3://box/", store_options=store.options("s3"), errors="continue")
+    assert sorted(store.objects) == sorted(fine)
+    assert ["Rename it" in str(each.error) for each in report.failed] == [True, True]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_uploads_after_its_parent_has(store, tmp_path):
+    (tmp_path / "a").write_bytes(DATA)
+    script = f"""
+import os, signal, cleanstop.sync
+def send(name):
+    for scheme, options in { {scheme: store.options(scheme) for scheme in ("s3", "gs", "az")} }.items():
+        cleanstop.sync.upload("a", f"{{scheme}}://box/{{name}}-{{scheme}}", store_options=options)
+send("parent")
+if os.fork() == 0:
+    signal.alarm(50)
+    send("child")
+else:
+    assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], cwd=tmp_path, check=True, timeout=60)
+    assert [content for content, _ in store.objects.values()] == [DATA] * 6
+
+
+async def test_a_stream_of_unknown_length_is_read_no_faster_than_it_is_sent(store):
+    class Stream(Body):
+        given = most_held = 0
+
+        async def read(self):
+            chunk = DATA[self.given : self.given + 70]
+            self.given += len(chunk)
+            self.most_held = max(self.most_held, self.given - sum(map(len, parts.values())))
+            return chunk
+
+    class Upload:
+        async def send_part(self, number, part, watch):
+            for _ in range(20 - number):
+                await asyncio.sleep(0)
+            parts[number] = b"".join(part)
+
+        async def begin(self, *args):
+            pass
+
+        complete = clean_up = begin
+
+    parts, stream = {}, Stream()
+    await writer.ObjectWriter(Upload(), lambda request, **_: request(None)).write(stream, None)
+    assert b"".join(part for _, part in sorted(parts.items())) == DATA
+    assert 2 * PART < stream.most_held <= 3 * PART + 70
+
+
+def test_parts_of_a_stream_reach_the_largest_object():
+    sizes = [writer.part_size(None, number) for number in range(1, 10_001)]
+    assert sum(sizes) > 5 << 40 and 5 << 20 <= min(sizes) <= max(sizes) <= 4000 << 20
