@@ -203,7 +203,7 @@ async def test_a_google_service_account_signs_its_own_token(fetch, monkeypatch):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", at_home("key.json", account))
     claims = json.loads(base64.urlsafe_b64decode((await fetch("gs")).headers["authorization"].split(".")[1] + "=="))
     assert claims["iss"] == "me@example.com" and claims["scope"].endswith("/cloud-platform")
-    monkeypatch.setitem(sys.modules, "google.auth", None)
+    monkeypatch.setitem(sys.modules, "google.auth.jwt", None)
     with pytest.raises(ImportError, match=r"pip install 'cleanstop\[cloud\]'"):
         await fetch("gs")
 

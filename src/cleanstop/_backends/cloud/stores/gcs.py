@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 from collections.abc import Mapping
@@ -91,20 +92,29 @@ class GcsBucket(Bucket):
 
 def _from_google_auth(account: dict[str, Any]) -> Credential:
     """Service accounts, impersonation and workload identity federation. Blocks."""
-    import importlib
-
     kind = account.get("type", "service_account")
+    if kind == "service_account":  # it signs its own token, with no request
+        credentials = _google_auth("jwt").Credentials.from_service_account_info(
+            account, audience=None, additional_claims={"scope": _SCOPE}
+        )
+    elif kind == "impersonated_service_account":
+        impersonated = _google_auth("impersonated_credentials").Credentials
+        credentials = impersonated.from_impersonated_service_account_info(account, scopes=[_SCOPE])
+    elif kind == "external_account_authorized_user":
+        credentials = _google_auth(kind).Credentials.from_info(account)
+    elif kind == "external_account":
+        source = account["credential_source"]
+        module = "aws" if "environment_id" in source else "pluggable" if "executable" in source else "identity_pool"
+        credentials = _google_auth(module).Credentials.from_info(account, scopes=[_SCOPE])
+    else:
+        raise ValueError(f"their type, {kind!r}, is not known")
+    if kind == "service_account":
+        credentials.refresh(None)
+    else:
+        credentials.refresh(partial(_google_auth("transport.requests").Request(), timeout=20))
+    return {"token": os.fsdecode(credentials.token), "expires_at": credentials.expiry}
+
+
+def _google_auth(module: str) -> Any:
     with requiring("cloud"):
-        auth = importlib.import_module("google.auth")
-        if kind == "service_account":  # it signs its own token, with no request
-            jwt = importlib.import_module("google.auth.jwt")
-            credentials = jwt.Credentials.from_service_account_info(
-                account, audience=None, additional_claims={"scope": _SCOPE}
-            )
-            credentials.refresh(None)
-            return {"token": os.fsdecode(credentials.token), "expires_at": credentials.expiry}
-        transport = importlib.import_module("google.auth.transport.requests")
-    request = partial(transport.Request(), timeout=20)
-    credentials, _ = auth.load_credentials_from_dict(account, scopes=[_SCOPE], request=request)
-    credentials.refresh(request)
-    return {"token": credentials.token, "expires_at": credentials.expiry}
+        return importlib.import_module(f"google.auth.{module}")
