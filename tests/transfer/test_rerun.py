@@ -236,3 +236,10 @@ async def test_the_access_time_is_now(server, tmp_path):
     await status(server.url("f"), tmp_path / "f")
     info = (tmp_path / "f").stat()
     assert info.st_mtime == 1445412480 and time.time() - info.st_atime < 600
+
+
+async def test_an_archive_that_only_its_content_shows_is_extracted_once(server, path):
+    server.put("f", tar_of(a=b"1"), modified=None)
+    reports = [await ingest(server.url("f"), path.parent, extract=True) for _ in range(2)]
+    assert ([len(report.skipped) for report in reports], contents(path)) == ([0, 1], {"a": b"1"})
+    assert "if-none-match" in server.requests[1].headers

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from .._core import units
@@ -101,7 +102,8 @@ class _InTransaction(local.LocalFileOpener):  # type: ignore[misc]
     def commit(self) -> None:
         # fsspec's own takes a locked destination for a success, and leaves the old content there.
         self.f.close()
-        os.chmod(self.temp, 0o666 & ~umask())
+        with suppress(OSError):  # some mounts have no modes
+            os.chmod(self.temp, 0o666 & ~umask())
         sync.move(self.temp, self.path, min_free=0, lock_timeout=self.fs.lock_timeout)
 
     def discard(self) -> None:

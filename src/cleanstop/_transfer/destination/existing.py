@@ -93,7 +93,8 @@ def steps_of(codec: str | None, transformed: bool, extracted: bool) -> str:
     """What is done to a source's bytes, as a record names it."""
     if not (codec or transformed or extracted):
         return ""
-    return "+".join(filter(None, [not extracted and codec, transformed and "transform", extracted and "extract"]))
+    steps = [None if extracted else codec, "transform" if transformed else None, "extract" if extracted else None]
+    return "+".join(filter(None, steps))
 
 
 def look(destination: Destination, source: Source, shape: Shape, transformed: bool, shown: Path) -> Finding:

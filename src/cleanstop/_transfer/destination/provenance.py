@@ -12,7 +12,7 @@ import os
 import re
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._backends.base import Version
 from ..._core.urls import is_local
@@ -73,7 +73,7 @@ class Provenance(NamedTuple):
 
 _KEYS = ("format", *Provenance._fields)
 _TEXT, _NUMBER = (str, type(None)), (int, type(None))
-_TYPES = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int)
+_TYPES: tuple[Any, ...] = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int)
 
 
 def read(path: str) -> Provenance | None:
