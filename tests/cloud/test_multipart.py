@@ -1,6 +1,5 @@
 """Uploads in parts against a small store in memory, which speaks for S3, GCS and Azure."""
 
-import asyncio
 import os
 import re
 import subprocess
@@ -10,8 +9,10 @@ from collections import defaultdict, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote
 
+import anyio
 import pytest
 from support.ingestion import noise
+from support.loops import on_every_loop
 
 from cleanstop import retrying, upload
 from cleanstop._backends.base import Body
@@ -128,6 +129,7 @@ def send(store, tmp_path):
     return send
 
 
+@on_every_loop("asyncio", "trio")
 @every_store
 async def test_a_failed_part_is_sent_again_alone_and_a_rerun_sends_nothing(store, send, scheme):
     store.faults["part"] += [None, 503, LOSE, None, 500]
@@ -191,6 +193,14 @@ async def test_an_object_that_the_look_missed_survives(store, send, scheme, size
     assert (result.status, store.objects["a"][0], store.begun) == ("skipped", b"precious", {})
 
 
+@every_store
+@pytest.mark.parametrize("size", [1, len(DATA)])
+async def test_the_default_content_type_is_the_objects(store, send, scheme, size):
+    await send(scheme, DATA[:size], {"client_options": {"default_content_type": "text/csv"}})
+    (headers,) = store.seen["put"] or store.seen["create"] or store.seen["complete"]
+    assert headers["x-ms-blob-content-type" if scheme == "az" else "content-type"] == "text/csv"
+
+
 async def test_encryption_settings_reach_the_request_that_begins(store, send):
     await send(options={"server_side_encryption": "aws:kms", "sse_kms_key_id": "k"}, if_exists="error")
     assert store.seen["create"][0]["x-amz-server-side-encryption-aws-kms-key-id"] == "k"
@@ -239,7 +249,7 @@ async def test_a_stream_of_unknown_length_is_read_no_faster_than_it_is_sent(stor
     class Upload:
         async def send_part(self, number, part, watch):
             for _ in range(20 - number):
-                await asyncio.sleep(0)
+                await anyio.lowlevel.checkpoint()
             parts[number] = b"".join(part)
 
         async def begin(self, *args):

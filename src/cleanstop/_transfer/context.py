@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import anyio
 
-from .._backends.base import Backend, TransientError
+from .._backends.base import Backend
 from .._backends.registry import BackendRegistry
 from .._backends.stream import StreamBackend
 from .._core.cancel import native_task
@@ -71,12 +71,6 @@ class Context:
         """
         known = self.host(host)
         return await retried(begin(self.settings, label, known), lambda: known.call(send))
-
-    async def wait_for_host(self, host: str | None) -> None:
-        await self.host(host).wait()
-
-    def record_retry_after(self, host: str | None, error: TransientError) -> None:
-        self.host(host).record_failure(error)
 
     def expect(self, files: int) -> None:
         if self.tally is not None:

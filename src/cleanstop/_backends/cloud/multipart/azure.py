@@ -16,6 +16,8 @@ class BlockUpload:
         self._requests = requests
         self._overwrite = overwrite
         self._headers = requests.bucket.create_headers | {f"x-ms-meta-{name}": text for name, text in metadata.items()}
+        if kind := requests.bucket.settings.get("default_content_type"):
+            self._headers["x-ms-blob-content-type"] = kind
         if not overwrite:
             self._headers["if-none-match"] = "*"
         self._token = os.urandom(12)  # all writers of a blob share one set of block ids

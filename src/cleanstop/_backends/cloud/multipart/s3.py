@@ -43,6 +43,8 @@ class MultipartUpload:
         prefix = "x-amz-meta-" if is_s3 else "x-goog-meta-"
         self.id: str | None = None
         self.headers = bucket.create_headers | {prefix + name: text for name, text in metadata.items()}
+        if kind := bucket.settings.get("default_content_type"):
+            self.headers["content-type"] = kind
         self.condition: dict[str, str] = {}
         if not overwrite:
             self.condition = {"if-none-match": "*"} if is_s3 else {"x-goog-if-generation-match": "0"}
