@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from support.cloud import SMALL, large
 from support.cloud_proxy import CUT, DROP
@@ -66,7 +68,9 @@ async def test_an_object_replaced_midway_is_never_mixed(bucket, proxy, via, tmp_
 async def test_segments_of_two_versions_are_never_mixed(bucket, proxy, via, tmp_path):
     old, new = large(1) * 4, large(2) * 4
     bucket.put("a", old)
-    proxy.script("get", None, lambda _: bucket.put("a", new))
+    replaced = threading.Event()
+    proxy.script("get", CUT, lambda _: bucket.put("a", new) or replaced.set())
+    proxy.otherwise = lambda _: replaced.wait(60) and None
     await download(bucket.url("a"), tmp_path / "a", segments=2, **via)
     assert sha256((tmp_path / "a").read_bytes()) == sha256(new)
 

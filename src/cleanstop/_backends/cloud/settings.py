@@ -52,7 +52,7 @@ class StoreSettings:
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         options = dict(options)
         self.provider = options.pop("credential_provider", None)
-        self.max_retries = int((options.pop("retry_config", None) or {}).get("max_retries", 0))
+        options.pop("retry_config", None)  # the retry policy alone decides
         nested = [getattr(self.provider, "config", None), options.pop("config", None)]
         nested.append(options.pop("client_options", None))
 
