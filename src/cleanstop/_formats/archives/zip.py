@@ -29,6 +29,7 @@ _LOCAL = struct.Struct("<4s22xHH")
 
 _STORED, _DEFLATED, _LZMA = 0, 8, 14
 _UNIX = 3
+_TYPE_BITS = 0o170000
 _ZIP64, _UNICODE_PATH, _TIMESTAMP = 0x1, 0x7075, 0x5455  # extra fields
 _LONGEST_ENTRY = _ENTRY.size + 2 * 0xFFFF  # without its comment
 _CODECS = {_DEFLATED: "raw deflate", 9: "deflate64", 12: "bz2", _LZMA: "xz", 20: "zstd", 93: "zstd", 95: "xz"}
@@ -91,7 +92,9 @@ def find_directory(file: IO[bytes], *, prefixed: bool = False) -> Directory:
 def members(file: IO[bytes], directory: Directory, memory: int) -> Iterator[Member]:
     encoding = cache(lambda: guess_encoding(_unmarked_names(file, directory)))
     for entry, raw_name, extras in _entries(file, directory):
-        yield _member(file, entry, _name(entry, raw_name, extras, encoding), raw_name, extras, memory)
+        plain = raw_name.isascii() and _UNICODE_PATH not in extras
+        name = raw_name.decode() if plain else _name(entry, raw_name, extras, encoding)
+        yield _member(file, entry, name, raw_name, extras, memory)
 
 
 def _unmarked_names(file: IO[bytes], directory: Directory) -> Iterator[bytes]:
@@ -123,7 +126,8 @@ def _entries(file: IO[bytes], directory: Directory) -> Iterator[tuple[_Entry, by
         if entry.mark != b"PK\1\2" or position > end:
             raise BadArchive(_DAMAGED)
         extra_at = name_at + entry.name_size
-        name, extras = window[name_at:extra_at], _extras(window[extra_at : extra_at + entry.extra_size])
+        name = window[name_at:extra_at]
+        extras = _extras(window[extra_at : extra_at + entry.extra_size]) if entry.extra_size else {}
         if _ZIP64 in extras:
             entry = _widened(entry, extras[_ZIP64])
         if shift:
@@ -157,7 +161,7 @@ def _name(entry: _Entry, raw: bytes, extras: dict[int, bytes], encoding: Callabl
     unicode_path = extras.get(_UNICODE_PATH, b"")
     if len(unicode_path) > 5 and unicode_path[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
         return decode_name(unicode_path[5:], None)
-    return raw.decode() if raw.isascii() else decode_name(raw, None if entry.flags & _UTF8 else encoding())
+    return decode_name(raw, None if entry.flags & _UTF8 else encoding())
 
 
 @lru_cache(maxsize=64)  # mktime reads the time zone's file each time
@@ -195,6 +199,8 @@ def _member(
     member = Member(name, "file", mode, _mtime(entry, extras.get(_TIMESTAMP, b"")), entry.size, chunks)
     if name.endswith("/") or (not entry.size and (name.endswith("\\") or stat.S_ISDIR(mode))):
         member.kind = "folder"
+    elif mode & _TYPE_BITS in (0, stat.S_IFREG):
+        return member
     elif stat.S_ISLNK(mode):
         if entry.size > MAX_NAME:
             raise refusal(name, "the link is too long")
