@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from support.ingestion import contents
 
@@ -11,13 +9,6 @@ def test_each_rank_fetches_what_its_dry_run_says(cli, server, tmp_path):
         assert planned.endswith(server.url(name))
         assert cli(*command, "--engine", "httpx").returncode == 0
         assert list(contents(tmp_path / str(rank))) == [name]
-
-
-def test_a_dry_run_says_that_a_prefix_is_not_listed(cli, server):
-    store = {"AWS_ENDPOINT": server.url(), "AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
-    done = cli("fetch", "s3://bucket/set/", "--dry-run", "--json", env=store)
-    assert (done.returncode, json.loads(done.stdout)["status"], server.requests) == (0, "unlisted", [])
-    assert "1 cloud prefix not listed" in done.stderr
 
 
 @pytest.mark.parametrize(

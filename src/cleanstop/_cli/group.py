@@ -10,9 +10,9 @@ import click
 
 from .._core.errors import ManifestError
 from .._core.redact import scrub
-from .printing import output
+from .printing import advice, output
 
-COMMANDS = ("fetch", "upload", "verify", "sweep", "merge-index", "demo")
+COMMANDS = ("fetch", "upload", "ls", "verify", "sweep", "merge-index", "demo")
 
 
 class _LazyGroup(click.Group):
@@ -26,6 +26,7 @@ class _LazyGroup(click.Group):
             return None
         name = cmd_name.replace("-", "_")
         command: click.Command = getattr(importlib.import_module(f".commands.{name}", __package__), name)
+        advice.use_flags_of(command)
         return command
 
 

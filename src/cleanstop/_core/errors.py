@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,12 @@ class CleanstopError(Exception):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(scrub(arg) if isinstance(arg, str) else arg for arg in args))
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter print in place of the full traceback."""
+        from .notebooks import short_traceback
+
+        return short_traceback(self)
 
 
 class SpaceError(CleanstopError, OSError):
@@ -100,6 +107,37 @@ def add_note(error: BaseException, note: str) -> None:
     if note not in getattr(error, "__notes__", ()):
         with suppress(Exception):
             error.add_note(note)
+
+
+_WAYS_OUT = {
+    errno.EMFILE: "lower concurrency=, or raise the limit on open files with ulimit -n",
+    errno.ENFILE: "the whole system is out of file handles: lower concurrency=, or stop other programs",
+    errno.EFBIG: "raise the limit on a file's size with ulimit -f, or choose another disk: FAT32 ends at 4 GiB",
+    errno.EROFS: "choose a folder on another disk, or mount this one for writing",
+    errno.ESTALE: "the folder was deleted or replaced on its server: check the mount, and run it again",
+}
+
+
+def add_way_out(error: BaseException) -> str:
+    """Note what to do about a limit of the system, whose own message does not say. Returns the advice, if any."""
+    text = raw_description(error)  # network libraries pass on only the system's words
+    number = getattr(error, "errno", None) if isinstance(error, OSError) else None
+    if number not in _WAYS_OUT:
+        number = next((each for each in (errno.ENFILE, errno.EMFILE) if os.strerror(each) in text), number)
+    advice = _WAYS_OUT.get(number or 0, "")
+    if number == errno.ENOENT and _current_folder_is_gone():
+        advice = "the current folder has been deleted: change to one that exists"
+    if advice:
+        add_note(error, f"cleanstop: {advice}")
+    return advice
+
+
+def _current_folder_is_gone() -> bool:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return True
+    return False
 
 
 def describe(error: BaseException) -> str:

@@ -63,12 +63,21 @@ def choice(value: Any, name: str, *allowed: str) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
-def format_size(amount: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if abs(amount) < 1024 or unit == "TiB":
+def format_size(amount: float, like: object = None) -> str:
+    """In binary units, or in decimal ones if ``like``, a size that the user gave, is in those."""
+    decimal = isinstance(like, str) and re.search(r"[kmgtpe]\s*b", like, re.IGNORECASE)
+    step, names = (1000, ("B", "kB", "MB", "GB", "TB")) if decimal else (1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+    for unit in names:
+        if abs(amount) < step or unit == names[-1]:
             break
-        amount /= 1024
+        amount /= step
     return f"{amount:.0f} B" if unit == "B" else f"{amount:.1f} {unit}"
+
+
+def format_excess(amount: int, limit: int, like: object) -> tuple[str, str]:
+    """An amount and the limit that it passes, as by ``format_size``, or in bytes if they would look the same."""
+    shown = format_size(amount, like), format_size(limit, like)
+    return shown if shown[0] != shown[1] else (f"{amount:,} bytes", f"{shown[1]} ({limit:,} bytes)")
 
 
 def plural(amount: int, noun: str) -> str:

@@ -1,14 +1,16 @@
-"""The progress bar: files, bytes, speed, time left and retries."""
+"""The progress bar, or lines for a log: files, bytes, speed, time left and retries."""
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -22,6 +24,8 @@ from .source import Source
 
 _REDRAW = 0.1
 _SPEED_SAMPLES = 50
+_FIRST_LINE = 5.0
+_LINE_EVERY = 30.0
 
 
 class ProgressTotals:
@@ -95,16 +99,37 @@ def _width() -> int:
 
 @asynccontextmanager
 async def showing(tally: ProgressTotals | None) -> AsyncIterator[None]:
-    """Keep a bar for ``tally``, if there is one, on stderr for the length of the block."""
+    """Show ``tally``, if there is one, on stderr for the length of the block."""
     if tally is None:
         yield
         return
-    async with entered_in_thread(_bar(tally)) as bar, task_group() as group:
-        group.start_soon(_draw, bar, tally)
+    async with nullcontext() if _is_a_log() else entered_in_thread(_bar(tally)) as bar, task_group() as group:
+        group.start_soon(partial(_log, tally) if bar is None else partial(_draw, bar, tally))
         try:
             yield
         finally:
             group.cancel_scope.cancel()
+
+
+def _is_a_log() -> bool:
+    """Is stderr a file or a pipe? A notebook's is neither, and can redraw a line."""
+    try:
+        return isinstance(sys.stderr, io.TextIOWrapper) and not os.isatty(sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
+
+
+async def _log(tally: ProgressTotals) -> None:
+    """A whole line now and then: soon at first, to show that the run is alive."""
+    start = then = anyio.current_time()
+    while True:
+        before = tally.received
+        await anyio.sleep(min(max(then - start, _FIRST_LINE), _LINE_EVERY))
+        now = anyio.current_time()
+        with suppress(OSError, ValueError):  # stderr has gone
+            line = tally.describe((tally.received - before) / (now - then))
+            print(f"Progress after {now - start:,.0f} s: {line}", file=sys.stderr, flush=True)
+        then = now
 
 
 @contextmanager

@@ -14,9 +14,8 @@ import click
 
 import cleanstop
 
-from ..._core.errors import explain
-from ..parsing import flags, options
-from ..parsing.sources import count_files, gather
+from ..parsing import destination, flags, options
+from ..parsing.sources import count_files, first_file, gather
 from ..printing import output
 from ..printing.results import Results
 from ..running import run
@@ -35,27 +34,31 @@ from ..signals import Stopped
     callback=options.path,
     help="Where the files go.  [default: .]",
 )
+@click.option(
+    "-O",
+    "--output-document",
+    "name",
+    metavar="NAME",
+    callback=options.file_name,
+    help="Save the one source under this name; - is stdout.",
+)
 @click.option("--base-url", metavar="URL", help="Resolve relative sources against URL, and keep paths below it.")
+@flags.keep_paths
 @flags.jobs
-@flags.header
 @click.option("--checksum", metavar="ALGO:HEX", help="What the one source must hash to.")
-@flags.attempts
-@flags.timeout
+@flags.connection
 @flags.if_exists
 @flags.keep_going
 @click.option("--keep-partial", is_flag=True, help="Keep unfinished files, for the next run to resume.")
 @click.option("--all-or-nothing", is_flag=True, help="Let DIR appear only when every file is in.")
 @click.option("--decompress", is_flag=True, help="Decompress .gz, .bz2, .xz and the like, and drop the suffix.")
 @click.option("--extract", is_flag=True, help="Unpack each tar and zip into a folder of its name.")
-@click.option("--quota", metavar="SIZE", callback=options.size, help="Write at most this much, such as 10GB.")
 @click.option(
-    "--min-free",
-    metavar="SIZE",
-    callback=options.size_or_auto,
-    help="Leave this much of the disk free.  [default: the smaller of 1GiB and 5%]",
+    "--allow-placeholders", is_flag=True, help="Keep a web page or Git LFS pointer that comes in place of a file."
 )
+@click.option("--quota", metavar="SIZE", callback=options.size, help="Write at most this much, such as 10GB.")
+@flags.min_free
 @flags.max_rate
-@flags.engine
 @click.option(
     "--segments", metavar="N", callback=options.count_or_auto, help="Connections for a large file.  [default: auto]"
 )
@@ -76,6 +79,7 @@ def fetch(
     arguments: tuple[str, ...],
     manifest: str | None,
     dest: str,
+    name: str | None,
     checksum: str | None,
     ray: str | None,
     write_manifest: str | None,
@@ -90,8 +94,9 @@ def fetch(
     A file gets its name only when it is whole. Ctrl-C keeps the whole files and removes the rest; run the same
     command again to fetch what is missing.
     """
+    from ..._transfer.download.work import single_file
     from ..._transfer.options import Options
-    from ..._transfer.run import Run
+    from ..._transfer.run import Run, running
 
     flags.set_verbosity(quiet, verbose)
     keywords = flags.keywords(keywords)
@@ -101,28 +106,37 @@ def fetch(
 
         recording.check_target(write_manifest, dest)
     with options.usage_errors():
-        sources, marks = gather(arguments, manifest, checksum, keywords.get("base_url"))
+        settings = Options(**keywords)
+        sources, marks = gather(arguments, manifest, checksum, settings)
     for mark, flag in (("decompressed", "decompress"), ("extracted", "extract")):
         if mark in marks and not (keywords[flag] or quiet):
             output.say(f"note: when the manifest was written, files were {mark}; give --{flag} to do that again.")
-    with options.usage_errors():
-        settings = Options(**keywords)
+    path, streams = (None, False) if name is None else destination.named_file(name, dest, sources)
+    if path is None:
+        destination.warn_if_file_like(dest, sources)
     if dry_run:
         from ..work.preview import preview
 
-        return preview(sources, dest, settings, distinct=not arguments, as_json=as_json, quiet=quiet)
+        return preview(sources, dest, path, settings, distinct=not arguments, as_json=as_json, quiet=quiet)
+    if path is not None and streams:
+        from ..work.piping import pipe
+
+        return pipe(sources, path, keywords, quiet=quiet)
     results = Results(settings, as_json=as_json, verbose=verbose)
-    bar = output.wants_bar(quiet)
+    settings = replace(settings, progress=not quiet)
     # These are loaded before the loop starts, while a signal can still end things at once.
     start: Callable[[], AbstractAsyncContextManager[Run]]
-    if ray is None:
-        start = partial(cleanstop.ingesting, sources, dest, progress=bar, **keywords)
+    if path is not None:
+        dest = os.path.dirname(path) or "."
+        start = partial(running, single_file(first_file(sources), path, settings), settings, paced=True)
+    elif ray is None:
+        start = partial(cleanstop.ingesting, sources, dest, progress=not quiet, **keywords)
     else:
         # Ray would answer SIGTERM with a stack trace.
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
         from ...integrations._ray_work import spreading
 
-        start = partial(spreading, sources, dest, replace(settings, progress=bar), ray, None, paced=True)
+        start = partial(spreading, sources, dest, settings, ray, None, paced=True)
 
     async def record() -> None:
         assert write_manifest is not None and results.report is not None
@@ -144,7 +158,8 @@ def fetch(
             return 1
         if not (error.filename and Path(os.path.abspath(dest)).is_relative_to(os.path.abspath(error.filename))):
             raise
-        output.say(f"error: cannot write into {dest}: {error.strerror}. Choose another folder with -o.")
+        way_out = "To replace that file, use -O; or choose" if os.path.isfile(dest) else "Choose"
+        output.say(f"error: cannot write into {dest}: {error.strerror}. {way_out} another folder with -o.")
         return 1
     if not quiet:
         output.say(results.summary(dest) + ("" if ok else unwritten))
@@ -152,7 +167,7 @@ def fetch(
         try:
             run(record)
         except (cleanstop.CleanstopError, OSError) as error:
-            output.say(f"error: the files are in, but {write_manifest} was not written: {explain(error)}")
+            output.say(f"error: the files are in, but {write_manifest} was not written: {output.explained(error)}")
             return 1
     return 0 if ok else 1
 

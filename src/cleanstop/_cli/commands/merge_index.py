@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from ..._core.redact import redact
 from ..._core.units import plural
-from ..parsing import options
+from ..parsing import flags, options
 from ..printing import output
 from ..running import run
 
@@ -14,16 +16,19 @@ from ..running import run
 @click.command("merge-index", short_help="Join the indexes of an MDS dataset's partitions.")
 @click.argument("root", metavar="ROOT")
 @click.argument("indexes", metavar="[INDEX]...", nargs=-1)
+@flags.no_sign_request
+@flags.store_option
 @click.option("-q", "--quiet", is_flag=True, help="No summary.")
-def merge_index(root: str, indexes: tuple[str, ...], quiet: bool) -> int:
+def merge_index(root: str, indexes: tuple[str, ...], quiet: bool, **store_flags: Any) -> int:
     """Write ROOT/index.json from every index.json beneath ROOT, a folder or a cloud prefix, in natural order.
 
     If any INDEX is given, only those are merged, in that order. Shards are not touched.
     """
     from ...mds import merge_index as merge
 
+    given = {"store_options": flags.keywords(store_flags).get("store_options")}
     with options.usage_errors():
-        merged = run(lambda: merge(indexes, root) if indexes else merge(root))
+        merged = run(lambda: merge(indexes, root, **given) if indexes else merge(root, **given))
     if not quiet:
         output.say(f"Merged {plural(len(merged['shards']), 'shard')} into the index.json of {redact(root)}.")
     return 0

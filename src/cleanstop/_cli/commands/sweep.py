@@ -13,6 +13,7 @@ import cleanstop
 from ..._core.units import plural
 from ..._disk.target import local_path
 from ..printing import output
+from ..printing.advice import with_flags
 from ..running import run
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -57,7 +58,7 @@ def sweep(folder: str | None, older_than: float | None, partials: bool, dry_run:
     for path in paths:
         output.emit(str(path))
     for path, reason in paths.kept.items():
-        output.say(f"Kept {path}: {reason}.")
+        output.say(f"Kept {path}: {with_flags(reason)}.")
     for failure in failures:
         output.say(f"error: {failure}")
     output.say(f"{'Would remove' if dry_run else 'Removed'} {plural(len(paths), 'leftover')}.")

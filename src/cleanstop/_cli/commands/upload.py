@@ -21,17 +21,18 @@ from ..signals import Stopped
 @click.argument("url")
 @click.option("--marker", metavar="NAME", help="Write a manifest of this name last, once every file is there.")
 @flags.jobs
-@flags.header
-@flags.attempts
-@flags.timeout
+@flags.connection
 @flags.if_exists
 @flags.keep_going
 @flags.max_rate
-@flags.engine
+@flags.min_free
+@click.option("--dry-run", is_flag=True, help="Print each file and where it would go; send nothing.")
 @flags.as_json
 @flags.quiet
 @flags.verbose
-def upload(path: str, url: str, marker: str | None, as_json: bool, quiet: bool, verbose: bool, **given: Any) -> int:
+def upload(
+    path: str, url: str, marker: str | None, dry_run: bool, as_json: bool, quiet: bool, verbose: bool, **given: Any
+) -> int:
     """Send the file PATH, or the contents of the folder PATH, to URL.
 
     URL is in a cloud store (s3://, gs://, az://), takes an HTTP PUT, or is a local path. Ctrl-C leaves no partial
@@ -46,8 +47,12 @@ def upload(path: str, url: str, marker: str | None, as_json: bool, quiet: bool, 
     if not (path and url):
         raise click.UsageError("PATH and URL cannot be empty")
     with options.usage_errors():
-        settings = Options(**flags.keywords(given), progress=output.wants_bar(quiet))
+        settings = Options(**flags.keywords(given), progress=not quiet, allow_placeholders=True)
         work = Upload(path, url, marker, settings)
+        if dry_run:
+            from ..work.preview import preview_upload
+
+            return preview_upload(work, redact(url), as_json=as_json, quiet=quiet)
     results, shown = Results(settings, as_json=as_json, verbose=verbose, verb="Sent"), redact(url)
     try:
         ok = run(lambda: results.follow(lambda: running(work, settings, paced=True)))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..._core.errors import explain
 from ..._core.units import plural
-from ..parsing import options
+from ..parsing import flags, options
 from ..parsing.sources import listed
 from ..printing import output
 
@@ -23,16 +22,17 @@ if TYPE_CHECKING:
 @click.argument("folder", metavar="DIR", callback=options.path)
 @click.option("-i", "--input", "manifest", metavar="FILE", required=True, help="The manifest; - is stdin.")
 @click.option("--base-url", metavar="URL", help="As given to fetch: files have their paths below it.")
+@flags.keep_paths
 @click.option("--decompress", is_flag=True, help="The files were fetched with --decompress.")
 @click.option("--extract", is_flag=True, help="The files were fetched with --extract.")
+@flags.connection
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only the files that are wrong or missing.")
-def verify(
-    folder: str, manifest: str, base_url: str | None, decompress: bool, extract: bool, as_json: bool, quiet: bool
-) -> int:
+def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any) -> int:
     """Hash the files in DIR and compare them with a manifest. Fetches no source and changes nothing.
 
-    Prints each file that is wrong, is missing or cannot be checked.
+    Prints each file that is wrong, is missing or cannot be checked. The connection options are for a manifest
+    that is a URL.
     """
     from ..._transfer.options import Options
     from ..._transfer.planning import names
@@ -40,12 +40,13 @@ def verify(
 
     if not os.path.isdir(folder):
         raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")
-    settings = Options(base_url=base_url, decompress=decompress, extract=extract)
+    with options.usage_errors():
+        settings = Options(**flags.keywords(given))
     expander = SourceExpander(settings, lambda: "")
     counts: Counter[str] = Counter()
-    for entry, source in list(listed(manifest, base_url)):  # whole, so that a bad line comes before any hashing
+    for entry, source in list(listed(manifest, settings)):  # whole, so that a bad line comes before any hashing
         for item in expander.items(source):
-            name, status, detail = item.name, "failed", item.error and explain(item.error)
+            name, status, detail = item.name, "failed", item.error and output.explained(item.error)
             if name is not None:
                 shape, how = names.shape(name, settings), None
                 if entry.became or shape.archive or shape.codec:

@@ -1,8 +1,9 @@
-"""The flags that ``fetch`` and ``upload`` share, and their way to the library's keywords."""
+"""The flags that commands share, and their way to the library's keywords."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
@@ -10,6 +11,8 @@ import cleanstop
 
 from ..printing import output
 from . import options
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 jobs = click.option(
     "-j", "--jobs", "concurrency", metavar="N", type=int, callback=options.count, help="Files at once.  [default: 16]"
@@ -24,7 +27,11 @@ header = click.option(
     help="Send this header to each URL's own origin. Repeatable.",
 )
 attempts = click.option(
-    "--attempts", metavar="N", type=int, callback=options.count, help="Tries for each file.  [default: 5]"
+    "--attempts",
+    metavar="N",
+    type=int,
+    callback=options.count,
+    help="Tries for each file.  [default: 5, and more for 75 s while a host is busy or away]",
 )
 timeout = click.option(
     "--timeout", metavar="SECONDS", type=float, callback=options.seconds, help="Limit for one file, retries included."
@@ -41,9 +48,32 @@ max_rate = click.option(
 engine = click.option(
     "--engine", type=click.Choice(["auto", "fast", "httpx", "aiohttp"]), help="The HTTP library.  [default: auto]"
 )
+no_sign_request = click.option("--no-sign-request", is_flag=True, help="Use a public bucket, with no credentials.")
+store_option = click.option(
+    "--store-option",
+    "store_options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=options.store_options,
+    help="A setting for the cloud store, such as region=eu-west-1. Repeatable.",
+)
+keep_paths = click.option("--keep-paths", is_flag=True, help="Save each file under its URL's whole path.")
+min_free = click.option(
+    "--min-free",
+    metavar="SIZE",
+    callback=options.size_or_auto,
+    help="Leave this much of the disk free.  [default: the smaller of 1GiB and 5%]",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
-quiet = click.option("-q", "--quiet", is_flag=True, help="No progress bar and no summary.")
+quiet = click.option("-q", "--quiet", is_flag=True, help="No progress and no summary.")
 verbose = click.option("-v", "--verbose", is_flag=True, help="Print each file and each retry.")
+
+
+def connection(command: F) -> F:
+    """Add the flags that say how to reach a server or a store."""
+    for flag in (store_option, no_sign_request, engine, timeout, attempts, header):
+        command = flag(command)
+    return command
 
 
 def set_verbosity(quiet: bool, verbose: bool) -> None:
@@ -57,6 +87,8 @@ def keywords(flags: dict[str, Any]) -> dict[str, Any]:
     """Without the flags that were left out, so that the library's defaults hold."""
     given = {name: value for name, value in flags.items() if value is not None}
     given["errors"] = "continue" if given.pop("keep_going", False) else "raise"
+    if given.pop("no_sign_request", False):
+        given["store_options"] = given.get("store_options", {}) | {"skip_signature": True}
     if limits := {name: given.pop(name) for name in ("attempts", "timeout") if name in given}:
         given["retry"] = cleanstop.retrying(**limits)
     return given

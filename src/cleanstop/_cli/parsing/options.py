@@ -11,7 +11,9 @@ import click
 from ..._core import units
 from ..._core.contexts import contextmanager
 from ..._core.errors import ManifestError
+from ..._core.urls import scheme_of
 from ..._disk.target import local_path
+from ..printing.advice import with_flags
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):([\t -~]*)", re.ASCII)
 
@@ -36,6 +38,32 @@ def _headers(lines: tuple[str, ...]) -> dict[str, str] | None:
     return found or None
 
 
+def _store_options(pairs: tuple[str, ...]) -> dict[str, Any] | None:
+    found: dict[str, Any] = {}
+    for pair in pairs:
+        if not (match := re.fullmatch(r"(?:(\w+)\.)?([\w-]+)=(.*)", pair, re.DOTALL)):
+            raise ValueError("it must be KEY=VALUE, such as region=eu-west-1")  # not echoed: it may hold a secret
+        group, key, text = match.groups()
+        within = found.setdefault(group, {}) if group else found
+        if not isinstance(within, dict):
+            raise ValueError(f"give {group} or {group}.{key}, not both")
+        is_number = group == "retry_config" and text.isdecimal()  # the one group that takes no text for a number
+        within[key.replace("-", "_")] = int(text) if is_number else text
+    return found or None
+
+
+def _size_as_typed(text: str) -> str:
+    """Errors repeat it in the user's own units."""
+    units.size(text, "it")
+    return text
+
+
+def _file_name(text: str) -> str:
+    if scheme_of(text):  # as in curl -O URL
+        raise ValueError("it takes the name to save under, not a URL. Without -O, a file keeps its own name")
+    return local_path(text, "it")
+
+
 def _whole(text: str) -> int:
     if not text.isdecimal():
         raise ValueError(f"it must be a whole number or auto, not {text!r}")
@@ -45,10 +73,12 @@ def _whole(text: str) -> int:
 count = _checked(lambda value: units.count(value, "it"))
 seconds = _checked(lambda value: units.positive(value, "it"))
 count_or_auto = _checked(lambda text: text if text == "auto" else units.count(_whole(text), "it"))
-size = _checked(lambda text: units.size(text, "it"))
-size_or_auto = _checked(lambda text: text if text == "auto" else units.size(text, "it"))
+size = _checked(_size_as_typed)
+size_or_auto = _checked(lambda text: text if text == "auto" else _size_as_typed(text))
 rate = _checked(lambda text: units.count(units.size(text.removesuffix("/s"), "it"), "it"))
 headers = _checked(_headers)
+store_options = _checked(_store_options)
+file_name = _checked(_file_name)
 path = _checked(lambda text: local_path(text, "it"))
 
 
@@ -60,4 +90,4 @@ def usage_errors() -> Iterator[None]:
     except ManifestError:
         raise
     except (ValueError, TypeError) as error:
-        raise click.UsageError(str(error), click.get_current_context()) from None
+        raise click.UsageError(with_flags(str(error)), click.get_current_context()) from None

@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -14,29 +15,31 @@ import cleanstop
 
 from ..._core.errors import ManifestError
 from ..._core.urls import is_local, local_path, scheme_of
-from . import flags
 
 if TYPE_CHECKING:
     from cleanstop import Source
 
     from ..._formats.manifests.entries import Entry
-
-
-def listed(manifest: str, base_url: str | None) -> Iterator[tuple[Entry, Source]]:
     from ..._transfer.options import Options
+
+
+def listed(manifest: str, options: Options) -> Iterator[tuple[Entry, Source]]:
     from ..._transfer.planning.manifest.reader import read
 
     if manifest == "-" and sys.stdin is None:
         raise ManifestError("cannot read stdin: it is closed")
     if manifest == "-":
-        return read("stdin", base_url, sys.stdin.buffer)
-    given = flags.keywords(click.get_current_context().params)  # a manifest's URL is read as any other is
-    options = Options(**{name: given[name] for name in ("retry", "headers", "engine") if name in given})
-    return read(manifest, base_url, options=options)
+        return read("stdin", options.base_url, sys.stdin.buffer, options=options)
+    return read(manifest, options.base_url, options=_for_reading(options))
+
+
+def _for_reading(options: Options) -> Options:
+    """A manifest's URL is reached as any other is, but what is to be done to the files is not done to it."""
+    return replace(options, decompress=False, extract=False, keep_partial=False, max_rate=None, progress=False)
 
 
 def gather(
-    arguments: Sequence[str], manifest: str | None, checksum: str | None, base_url: str | None
+    arguments: Sequence[str], manifest: str | None, checksum: str | None, options: Options
 ) -> tuple[list[Source], set[str]]:
     """The sources, and which of "decompressed" and "extracted" the manifest says of any."""
     from ..._formats import checksums
@@ -47,7 +50,7 @@ def gather(
     count_files(sources)  # refuses a bad range
     gc.disable()  # all that is made here lives to the end
     try:
-        for entry, source in listed(manifest, base_url) if manifest is not None else ():
+        for entry, source in listed(manifest, options) if manifest is not None else ():
             if not hasattr(source, "_plain_name") and _is_nowhere(source):
                 raise ManifestError(
                     f"{'stdin' if manifest == '-' else manifest}, line {entry.line}: {str(source)[:200]!r} is neither "
@@ -73,16 +76,23 @@ def _is_nowhere(source: Source) -> bool:
     return relative and not os.path.lexists(source.url) and not braces.is_range(source)
 
 
+def first_file(sources: Sequence[Source]) -> Source:
+    from ..._transfer.planning import braces
+
+    return next(iter(braces.expand(sources[0]))) if braces.is_range(sources[0]) else sources[0]
+
+
 def count_files(sources: Sequence[Source]) -> int | None:
     """How many files the sources stand for, or None if only the run can tell."""
     from ..._transfer.planning import braces
+    from ..._transfer.planning.items import is_prefix
 
     total, known = 0, True
     for source in set(sources):  # a run fetches a repeated source once
         try:
             total += braces.count(source) if braces.is_range(source) else 1
             local = is_local(source.url)
-            known &= not (os.path.isdir(local_path(source.url)) if local else source.url.endswith("/"))
+            known &= not (os.path.isdir(local_path(source.url)) if local else is_prefix(source))
         except ValueError as error:
             raise click.UsageError(f"{source}: {error}") from None
     return total if known else None

@@ -17,13 +17,14 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TextIO
 
 from ..._core.contexts import contextmanager
-from ..._core.errors import CleanstopError, explain
+from ..._core.errors import CleanstopError, add_way_out, explain
 from ..._core.redact import printable, scrub
 from ..._core.signals import logger
+from .advice import with_flags
 
 
-def wants_bar(quiet: bool = False) -> bool:
-    return not quiet and sys.stderr.isatty()
+def wants_bar() -> bool:
+    return sys.stderr.isatty()
 
 
 def _beside_the_bar() -> AbstractContextManager[object]:
@@ -43,7 +44,7 @@ def prepare() -> None:
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8", errors="replace"))  # noqa: SIM115
         elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: say(with_flags(f"warning: {message}"))
 
 
 def show_log() -> None:
@@ -55,7 +56,7 @@ def show_log() -> None:
 
 class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        say(with_flags(record.getMessage()))
 
 
 def emit(*lines: str) -> None:
@@ -73,9 +74,15 @@ def say(line: str) -> None:
         _write(sys.stderr, scrub(line))
 
 
+def explained(error: BaseException) -> str:
+    """An error and its notes, with any advice in terms of flags."""
+    add_way_out(error)
+    return with_flags(explain(error))
+
+
 def complain(error: BaseException, subject: str = "") -> None:
     """Print an error with its notes, and with ``subject`` unless it names that itself."""
-    text = explain(error)
+    text = explained(error)
     say(f"error: {text}" if subject in text else f"error: {subject}: {text}")
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..._core.units import format_size, plural
 from ..parsing import options
 from . import output
+from .advice import with_flags
 
 if TYPE_CHECKING:
     from cleanstop import Report, Result
@@ -57,11 +58,14 @@ class Results:
             output.complain(result.error, str(result.source))
         elif self._verbose:
             output.say(f"{result.status}: {result.path} ({format_size(result.size or 0)})")
+        for note in result.notes:
+            output.say(with_flags(f"note: {result.path}: {note}"))
         if self._as_json:
             import json
 
             path = None if result.path is None else str(result.path)  # unescaped, so that a script can open it
-            output.emit(json.dumps(result.to_dict() | {"path": path}))
+            error = None if result.error is None else output.explained(result.error)
+            output.emit(json.dumps(result.to_dict() | {"path": path, "error": error}))
 
     def show_rest(self) -> None:
         """Print the results that a stop kept from being handed out."""
@@ -86,18 +90,9 @@ class Results:
 
     def kept(self, dest: str) -> str:
         """What a run that was cut short leaves behind."""
-        whole = [*self.report.done, *self.report.skipped] if self.report is not None else []
-        if self._options.all_or_nothing and not (self.report is not None and self.report.done):
-            return f"Nothing was kept, and {dest} is as it was."
-        resumable = "Any partial files stay, for the same command to resume."
-        if not whole and self._options.keep_partial:
-            return f"No file was finished. {resumable}"
-        if not whole:
-            return "No file was finished, and nothing partial was kept."
-        amount = format_size(sum(result.size or 0 for result in whole))
-        amount += " at the source" if self._options.decompress or self._options.extract else ""
-        kept = f"Kept {plural(len(whole), 'whole file')} ({amount}) in {dest}"
-        return f"{kept}. {resumable}" if self._options.keep_partial else f"{kept}, and nothing partial."
+        from ..._transfer.interruption import what_was_kept
+
+        return what_was_kept(self.report, self._options, dest)
 
     def _all(self) -> list[Result]:
         return [] if self.report is None else [*self.report.done, *self.report.skipped, *self.report.failed]

@@ -1,64 +1,107 @@
-"""``fetch --dry-run``: the names that a run would give, with no request and no write."""
+"""``--dry-run``: what a run would do. Nothing is written, and the only requests are those that list a prefix."""
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..._core.errors import SourceError, explain
+from ..._backends.cloud.buckets import SCHEMES
+from ..._backends.registry import BackendRegistry
+from ..._core.errors import SourceError, missing_extra
 from ..._core.units import format_size, plural
-from ..._core.urls import is_local, local_path
+from ..._core.urls import is_local, local_path, scheme_of
 from ..._transfer.options import Options
 from ..._transfer.planning import braces, names
 from ..._transfer.planning.items import Item, SourceExpander, is_prefix
 from ..._transfer.planning.plan import Share
 from ..._transfer.source import Source
 from ..printing import output
+from . import listing
+
+if TYPE_CHECKING:
+    from ..._transfer.upload.work import Upload
 
 _BATCH = 1000  # lines in one write
 
 
-def preview(sources: list[Source], dest: str, options: Options, *, distinct: bool, as_json: bool, quiet: bool) -> int:
-    """``distinct`` says that all the sources are from one manifest, whose reader has compared their names."""
-    files = failed = unsized = size = unlisted = 0
-    folder = str(Path(dest, "x")).removesuffix("x")
-    renames = options.decompress or options.extract
-    lines: list[str] = []
-    named = distinct and not renames and options.world_size == 1 and all(map(_is_remote_file, sources))
-    for source, name, error, known_size, _ in _named(sources, options) if named else _planned(sources, dest, options):
-        shown = str(source)
-        if error is None and not named:
-            error = _absence(source)
-        if name and renames:
-            name = names.shape(name, options).name
-        path = name and folder + name.replace("/", os.sep)
+class _Plan:
+    """Prints a line for each file, and counts them."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self._files = self._failed = self._unsized = self._size = 0
+        self._lines: list[str] = []
+
+    def add(self, source: Source, path: str | None, size: int | None, error: Exception | None) -> None:
+        shown, lines = str(source), self._lines
         if error is not None or len(lines) == _BATCH:
             output.emit(*lines)
             lines.clear()
         if error is not None:
-            failed += 1
+            self._failed += 1
             output.complain(error, shown)
-        elif path is None:
-            unlisted += 1
-        elif known_size is None:
-            files, unsized = files + 1, unsized + 1
         else:
-            files, size = files + 1, size + known_size
-        if as_json:
-            record = {"source": shown, "path": path, "status": "failed" if error else "planned" if path else "unlisted"}
-            known = {"size": known_size, "checksum": source.checksum, "attempts": 0}
-            lines.append(json.dumps({**record, **known, "error": error and explain(error)}))
+            self._files += 1
+            if size is None:
+                self._unsized += 1
+            else:
+                self._size += size
+        if self._as_json:
+            record = {"source": shown, "path": path, "status": "failed" if error else "planned"}
+            known = {"size": size, "checksum": source.checksum, "attempts": 0}
+            lines.append(json.dumps({**record, **known, "error": error and output.explained(error)}))
         elif error is None:
-            lines.append(f"{path or Path(dest, source.path or '', '*')} <- {shown}")
-    output.emit(*lines)
-    if not quiet:
-        amount = f" ({'at least ' if unsized else ''}{format_size(size)})" if size else ""
-        trouble = f"; {failed:,} would fail" if failed else ""
-        trouble += f"; {unlisted:,} cloud prefix{'es' * (unlisted > 1)} not listed" if unlisted else ""
-        output.say(f"Planned {plural(files, 'file')}{amount} for {dest}{trouble}. Nothing was fetched or written.")
-    return 1 if failed else 0
+            lines.append(f"{path} <- {shown}")
+
+    def finish(self, dest: str, closing: str, *, quiet: bool) -> int:
+        """Print the summary, and return the exit status."""
+        output.emit(*self._lines)
+        if not quiet:
+            amount = f" ({'at least ' if self._unsized else ''}{format_size(self._size)})" if self._size else ""
+            trouble = f"; {self._failed:,} would fail" if self._failed else ""
+            output.say(f"Planned {plural(self._files, 'file')}{amount} for {dest}{trouble}. {closing}")
+        return 1 if self._failed else 0
+
+
+def preview(
+    sources: list[Source], dest: str, path: str | None, options: Options, *, distinct: bool, as_json: bool, quiet: bool
+) -> int:
+    """``path`` is from ``-O``. ``distinct`` says that the sources are from one manifest, which has compared their names."""
+    plan, backends = _Plan(as_json=as_json), BackendRegistry(None, options.engine, options.store_options)
+    folder = str(Path(dest, "x")).removesuffix("x")
+    renames = options.decompress or options.extract
+    items: Iterable[tuple[Source, str | None, Exception | None, int | None, bool]]
+    if path is not None:
+        items = [Item(names.resolve(source, options.base_url), None, None, source.size) for source in sources]
+    elif distinct and _names_are_final(options) and all(map(_is_remote_file, sources)):
+        items = _named(sources, options)
+    else:
+        items = _planned(sources, dest, options)
+    for source, name, error, size, _ in items:
+        if error is None and not hasattr(source, "_plain_name"):
+            error = _obstacle(source, backends)
+        if name and renames:
+            name = names.shape(name, options).name
+        plan.add(source, path or (name and folder + name.replace("/", os.sep)), size, error)
+    return plan.finish(path or dest, "Nothing was fetched or written.", quiet=quiet)
+
+
+def preview_upload(upload: Upload, dest: str, *, as_json: bool, quiet: bool) -> int:
+    plan = _Plan(as_json=as_json)
+    for file in upload.dry_run():
+        plan.add(file.source, file.url, file.size, file.error)
+    return plan.finish(dest, "Nothing was sent.", quiet=quiet)
+
+
+def _names_are_final(options: Options) -> bool:
+    """Does a manifest's reader give each file the name that the run would, and refuse a clash?"""
+    renames = options.decompress or options.extract or options.keep_paths
+    return not renames and options.world_size == 1 and options.errors == "raise"
 
 
 def _is_remote_file(source: Source) -> bool:
@@ -73,15 +116,41 @@ def _named(sources: list[Source], options: Options) -> Iterator[tuple[Source, st
 
 
 def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator[Item]:
-    """This rank's files. A prefix stands for itself, with no name."""
+    """This rank's files."""
     expander, share = SourceExpander(options, lambda: dest), Share(options)
     items, later = expander.up_front(sources)
     yield from share.of(items)
     for source in later:
-        yield from [Item(source, None)] if is_prefix(source) else filter(share.takes, expander.items(source))
+        if is_prefix(source):
+            yield from share.of(listing.beneath(source, expander, options))
+        else:
+            yield from filter(share.takes, expander.items(source))
 
 
-def _absence(source: Source) -> SourceError | None:
+def _obstacle(source: Source, backends: BackendRegistry) -> Exception | None:
+    """Why neither the source nor a mirror of it could be read, as far as that is known without a request."""
+    if source._stream is not None:
+        return None
+    errors = [_obstacle_at(location, backends) for location in (source.url, *source.mirrors)]
+    return errors[0] if all(errors) else None
+
+
+def _obstacle_at(location: str, backends: BackendRegistry) -> Exception | None:
+    try:
+        backends.store(location, "", location, [])
+    except SourceError as error:
+        return error
+    if scheme_of(location) in SCHEMES and not _has_obstore():
+        return SourceError(missing_extra("obstore", "cloud"))
+    return absence(Source(location))
+
+
+@cache
+def _has_obstore() -> bool:
+    return importlib.util.find_spec("obstore") is not None
+
+
+def absence(source: Source) -> SourceError | None:
     if is_local(source.url) and not os.path.exists(local_path(source.url)):
         return SourceError(f"{source} is not there. A URL needs its scheme, such as https://.")
     return None

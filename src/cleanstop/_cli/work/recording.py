@@ -23,7 +23,7 @@ from ..._transfer.planning import names
 from ..._transfer.report import Report, Result
 from ..printing import output
 
-_STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate")
+_STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate", "store_options", "allow_placeholders")
 
 
 def check_target(path: str, dest: str) -> None:
@@ -74,7 +74,7 @@ def _first_missing(results: list[Result]) -> Path | None:
 def _known(result: Result, options: Options) -> tuple[int, str] | None:
     """The source's size and SHA-256, if they can be had without reading it. Blocks."""
     source = result.source
-    shape = names.shape(names.name_of(source, options.base_url), options)
+    shape = names.shape(names.name_of(source, options.base_url, options.keep_paths), options)
     size, checksum = (result.size, result.checksum) if result.checksum else (source.size, source.checksum)
     if size is not None and checksum and checksum.startswith("sha256:"):
         return size, checksum
@@ -89,7 +89,7 @@ def _known(result: Result, options: Options) -> tuple[int, str] | None:
 
 def _record(result: Result, options: Options, size: int, checksum: str) -> stored.Record:
     source = result.source
-    name = names.name_of(source, options.base_url)
+    name = names.name_of(source, options.base_url, options.keep_paths)
     url, *mirrors = (place if scheme_of(place) else os.path.abspath(place) for place in (source.url, *source.mirrors))
     digits, shape = checksum.removeprefix("sha256:"), names.shape(name, options)
     # An index that came from stdin has no URL.

@@ -1,0 +1,33 @@
+"""``cleanstop ls``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ..parsing import flags, options
+from ..parsing.sources import gather
+
+
+@click.command(short_help="List the files of a prefix, a folder or a manifest.")
+@click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
+@click.option("-i", "--input", "manifest", metavar="FILE", help="List a manifest's sources; - is stdin.")
+@click.option("--base-url", metavar="URL", help="Resolve relative sources against URL.")
+@flags.connection
+@flags.as_json
+@click.option("-q", "--quiet", is_flag=True, help="No summary.")
+def ls(arguments: tuple[str, ...], manifest: str | None, as_json: bool, quiet: bool, **given: Any) -> int:
+    """Print the size in bytes and the location of each file that a SOURCE stands for, at any depth.
+
+    A SOURCE is a cloud prefix, a folder, a range or one file. The size is - where it is not known.
+    """
+    from ..._transfer.options import Options
+    from ..work.contents import show_contents
+
+    if not arguments and manifest is None:
+        raise click.UsageError("nothing to list: give a SOURCE, or a manifest with -i")
+    with options.usage_errors():
+        settings = Options(**flags.keywords(given | {"keep_going": True}))  # so that names may clash
+        sources, _ = gather(arguments, manifest, None, settings)
+    return show_contents(sources, len(arguments), settings, as_json=as_json, quiet=quiet)

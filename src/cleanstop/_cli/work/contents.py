@@ -1,0 +1,59 @@
+"""``ls``: the files that sources stand for, with their sizes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+
+from ..._backends.cloud.buckets import SCHEMES
+from ..._core.errors import SourceError
+from ..._core.units import format_size, plural
+from ..._core.urls import local_path, scheme_of
+from ..._transfer.options import Options
+from ..._transfer.planning import braces
+from ..._transfer.planning.items import Item, SourceExpander, is_local_source, is_prefix
+from ..._transfer.source import Source
+from ..printing import output
+from . import listing
+from .preview import absence
+
+
+def show_contents(sources: list[Source], typed: int, options: Options, *, as_json: bool, quiet: bool) -> int:
+    """The first ``typed`` sources are arguments. The rest are a manifest's, whose word is taken for each file."""
+    files = failed = unsized = total = 0
+    for number, given in enumerate(sources):
+        for item in _files(given, options, ask=number < typed):
+            shown = str(item.source)
+            if item.error is not None:
+                failed += 1
+                output.complain(item.error, shown)
+                continue
+            files, unsized, total = files + 1, unsized + (item.size is None), total + (item.size or 0)
+            if as_json:
+                output.emit(json.dumps({"source": shown, "size": item.size, "checksum": item.source.checksum}))
+            else:
+                output.emit(f"{'-' if item.size is None else item.size:>12}  {shown}")
+    if not quiet and (files or not failed):
+        amount = f" ({'at least ' if unsized else ''}{format_size(total)})" if total else ""
+        output.say(f"{plural(files, 'file')}{amount}.")
+    return 1 if failed else 0
+
+
+def _files(given: Source, options: Options, *, ask: bool) -> Iterable[Item]:
+    expander = SourceExpander(options, lambda: "")  # one for each source, since names cannot clash in a list
+    source = expander.resolve(given)
+    if is_prefix(source):
+        return listing.beneath(source, expander, options)
+    if braces.is_range(source):
+        return (Item(each, None, None, each.size) for each in braces.expand(source))
+    if is_local_source(source) and (ask or os.path.exists(local_path(source.url))):
+        return [Item(source, None, error)] if (error := absence(source)) else expander.items(source)
+    if not ask:
+        return [Item(source, None, None, source.size)]
+    try:
+        return [Item(source, None, None, listing.size_of(source, options))]
+    except SourceError as error:
+        if error.status == 404 and scheme_of(source.url) in SCHEMES:  # a prefix, typed without its slash
+            return listing.beneath(Source(source.url + "/"), expander, options)
+        return [Item(source, None, error)]
