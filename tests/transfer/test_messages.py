@@ -59,7 +59,7 @@ with FlakyServer({"a": b"abc", "b": b"abc"}) as server:
         "await cleanstop.ingest(server.url('absent'), 'out')",
         "cleanstop.sync.download(server.url('absent'), 'out/x')",
         "cleanstop.sync.ingest(urls, 'one', on_event=lambda e: e.result and _thread.interrupt_main())",
-        "task = asyncio.current_task(); await cleanstop.ingest(urls, 'two', on_event=lambda e: e.result and task.cancel())",
+        "t = asyncio.current_task(); await cleanstop.ingest(urls, 'two', on_event=lambda e: e.result and t.cancel())",
     ]:
         shell.run_cell(cell)
         print("=====")

@@ -127,7 +127,7 @@ def add_way_out(error: BaseException) -> str:
     advice = _WAYS_OUT.get(number or 0, "")
     if number == errno.ENOENT and _current_folder_is_gone():
         advice = "the current folder has been deleted: change to one that exists"
-    if advice:
+    if advice and advice not in text:
         add_note(error, f"cleanstop: {advice}")
     return advice
 

@@ -14,7 +14,7 @@ from .._core.units import Size
 from .._disk.space.floor import MinFree
 from .._disk.target import StrPath, local_path
 from .._retry.policy import RetryPolicy
-from .download.work import Download, Ingestion
+from .download.work import Ingestion, single_file
 from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .planning import names
 from .planning.items import Item, SourceLike, Sources, as_source
@@ -135,11 +135,7 @@ async def download(
 ) -> Result:
     """Fetch one source to the file ``path``, as ``ingest`` would. Its error is raised as itself."""
     options = Options.from_kwargs(locals() | {"errors": "continue"})
-    folder, name = os.path.split(local_path(path))
-    if name in ("", ".", ".."):
-        raise IsADirectoryError(errno.EISDIR, "download needs a file's name; to fill a folder, use ingest", str(path))
-    item = Item(names.resolve(as_source(source), options.base_url), name)
-    report = await finish(Download(item, folder or ".", options), options)
+    report = await finish(single_file(source, path, options), options)
     (result,) = report.done + report.skipped + report.failed
     if result.error is not None:
         reraise(result.error)

@@ -128,8 +128,13 @@ async def _log(tally: ProgressTotals) -> None:
         now = anyio.current_time()
         with suppress(OSError, ValueError):  # stderr has gone
             line = tally.describe((tally.received - before) / (now - then))
-            print(f"Progress after {now - start:,.0f} s: {line}", file=sys.stderr, flush=True)
+            await run_in_thread(_write_line, f"Progress after {now - start:,.0f} s: {line}")
         then = now
+
+
+def _write_line(line: str) -> None:
+    sys.stderr.write(line + "\n")
+    sys.stderr.flush()
 
 
 @contextmanager

@@ -18,13 +18,15 @@ import anyio
 
 from .._core.cancel import causes, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
-from .._core.errors import CleanstopError, describe
+from .._core.errors import CleanstopError, add_note, add_way_out, describe
+from .._core.notebooks import shorten
 from .._core.signals import logger, notify, observers
 from .._core.tasks import in_background, reraise
 from .._core.units import plural
 from .._guards.slots import Slots
 from .context import Context
 from .hook_errors import StrayCancellation, as_failure, failing_on_stray_cancellation, raise_from_iterator
+from .interruption import what_was_kept
 from .options import Options
 from .planning.items import Item
 from .progress import showing
@@ -52,6 +54,10 @@ class Work(Protocol):
 
     async def check_present(self, results: Sequence[Result]) -> None:
         """Raise if any of these files has gone, as far as that can be seen."""
+
+    @property
+    def was_removed(self) -> bool:
+        """The destination was deleted during the run, and made again."""
 
     async def publish(self) -> None:
         """For ``all_or_nothing``, once every file is in."""
@@ -139,6 +145,7 @@ class Run:
 
     def _with_report(self, error: Exception) -> Exception:
         if not isinstance(error, StrayCancellation):
+            add_way_out(error)
             return error
         failure = IngestError(str(error), self.report)
         failure.__cause__ = error.__cause__
@@ -151,6 +158,8 @@ class Run:
                 await self._work.begin(self._context)
                 await self._workers.run(self._batches())
                 await self._check_settled(self._workers.listed)
+                if self._work.was_removed:
+                    await self._check_present()
                 for count, item in enumerate(self._last, 1):
                     await self._slots.acquire()
                     if self.report.failed:
@@ -243,6 +252,7 @@ class Run:
     async def _tell(self, result: Result) -> None:
         if (error := result.error) is not None:
             _free_buffers(error, self._cleared)
+            add_way_out(error)
         try:
             if self._context.listening:
                 await self._context.emit(Event(result.status, result.source, result.size or 0, result.size, result))
@@ -263,7 +273,8 @@ class Run:
 def _failure_text(result: Result, error: Exception) -> str:
     if isinstance(error, StrayCancellation):
         return f"{result.source}: {error}"
-    return str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"
+    text = str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"
+    return f"{text} ({advice})" if (advice := add_way_out(error)) else text
 
 
 def _free_buffers(error: Exception, cleared: dict[int, TracebackType | None]) -> None:
@@ -291,9 +302,14 @@ async def running(work: Work, options: Options, *, paced: bool) -> AsyncIterator
         async with showing(run._context.tally):
             await run._drive()
 
-    async with in_background(drive):
-        try:
-            yield run
-        finally:
-            run._scope.cancel()
+    try:
+        async with in_background(drive):
+            try:
+                yield run
+            finally:
+                run._scope.cancel()
+    except (asyncio.CancelledError, KeyboardInterrupt) as interruption:
+        add_note(interruption, f"cleanstop: {what_was_kept(run.report, options)}")
+        shorten(interruption)
+        raise
     run._raise_error()

@@ -71,7 +71,7 @@ class _Plan:
 def preview(
     sources: list[Source], dest: str, path: str | None, options: Options, *, distinct: bool, as_json: bool, quiet: bool
 ) -> int:
-    """``path`` is from ``-O``. ``distinct`` says that the sources are from one manifest, which has compared their names."""
+    """``path`` is from ``-O``. ``distinct`` says that one manifest has all the sources, and compared their names."""
     plan, backends = _Plan(as_json=as_json), BackendRegistry(None, options.engine, options.store_options)
     folder = str(Path(dest, "x")).removesuffix("x")
     renames = options.decompress or options.extract

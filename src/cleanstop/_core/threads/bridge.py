@@ -11,6 +11,8 @@ from typing import Generic, TypeVar
 import anyio
 
 from ..cancel import cancel_requests
+from ..errors import add_note
+from ..notebooks import shorten
 from .calls import Call
 from .pool import pool
 from .stop import check_cancelled, current_flag
@@ -27,6 +29,7 @@ class LoopCall(Call[list[T]], Generic[T]):
         super().__init__(lambda: asyncio.run(self._main(fn)))
         self.ended = threading.Event()
         self._cancel: Callable[[], object] | None = None
+        self.notes: list[str] = []  # what ``fn`` added to its cancellation, such as which files it kept
 
     async def _main(self, fn: Callable[[], Awaitable[T]]) -> list[T]:
         current_flag.set(None)  # the loop's tasks hear of a cancellation through the scope
@@ -34,7 +37,11 @@ class LoopCall(Call[list[T]], Generic[T]):
         with anyio.CancelScope() as scope:
             self._cancel = lambda: loop.call_soon_threadsafe(scope.cancel)
             if self._flag.raised_at is None:
-                return [await fn()]
+                try:
+                    return [await fn()]
+                except asyncio.CancelledError as cancellation:
+                    self.notes += getattr(cancellation, "__notes__", ())
+                    raise
         return []
 
     def ask_to_stop(self) -> None:
@@ -57,9 +64,12 @@ def run_blocking(fn: Callable[[], Awaitable[T]]) -> T:
             check_cancelled()
             if cancel_requests() > requests:  # how asyncio.run passes on the first Ctrl-C
                 raise asyncio.CancelledError
-    except BaseException:
+    except BaseException as interruption:
         call.ask_to_stop()
         wait_for_cleanup(call.ended.wait)
+        for note in call.notes:
+            add_note(interruption, note)
+            shorten(interruption)
         raise
     if not (values := call.outcome()):
         raise asyncio.CancelledError  # by the exit hook

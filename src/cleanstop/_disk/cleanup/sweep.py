@@ -84,7 +84,7 @@ def _reasons_to_keep(folder: str, names: dict[str, float], age: float, partials:
         elif not (partial := PARTIAL_NAME.fullmatch(name)):
             reasons[name] = "its name is not in a format that this version knows"
         elif not partials:
-            reasons[name] = "it is a partial download, kept for resuming (partials=True or --partials removes it)"
+            reasons[name] = "it is a partial download, kept for resuming (partials=True removes it)"
         elif partial["owner"] and (reason := _owner_reason(path, partial["owner"], modified, age)):
             in_use[partial["base"]] = reason
     for name in names:
@@ -101,7 +101,7 @@ def _owner_reason(path: str, owner: str, modified: float, age: float) -> str | N
         return f"its owner, process {owner.split('_')[2]}, is running"
     unknown = "its owner is on another host or in another container"
     if age == math.inf:
-        return f"{unknown}, and may be running (older_than or --older-than removes it by age)"
+        return f"{unknown}, and may be running (older_than removes it by age)"
     try:  # a folder's own time does not show writes to the files in it
         changed = max((info.st_mtime for _, info in walk(with_room(path, ROOM_INSIDE))), default=modified)
     except OSError as error:

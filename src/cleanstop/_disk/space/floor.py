@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from ..._core import units
@@ -29,6 +30,7 @@ class Floor(NamedTuple):
 
     size: int
     auto: bool
+    given: MinFree = None  # as the user wrote it, for its units
 
     def _bytes_kept(self, total: int, *, small: bool) -> int:
         if not self.auto:
@@ -49,9 +51,10 @@ class Floor(NamedTuple):
         kept = self._bytes_kept(total, small=small)
         missing = kept + amount + BLOCK - free
         if total and missing > 0:
+            shown = partial(format_size, like=self.given)
             raise SpaceError(
-                f"{what} needs at least {format_size(amount)} more, but {folder} has {format_size(free)} free and "
-                f"min_free keeps {format_size(kept)} of that. Free {format_size(missing)} or more, choose another "
+                f"{what} needs at least {shown(amount)} more, but {folder} has {shown(free)} free and "
+                f"min_free keeps {shown(kept)} of that. Free {shown(missing)} or more, choose another "
                 "disk, or lower min_free."
             )
 
@@ -72,7 +75,7 @@ def parse_floor(min_free: MinFree) -> Floor | None:
     if min_free == "auto":
         return Floor(0, auto=True)
     size = 0 if min_free is None else units.size(min_free, "min_free")
-    return Floor(size, auto=False) if size else None
+    return Floor(size, auto=False, given=min_free) if size else None
 
 
 def _inodes_kept(total: int, *, few: bool) -> int:

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from ..._core import units
 from ..._core.errors import SpaceError
-from ..._core.units import format_size
+from ..._core.units import format_excess
 from ..system import identity
 from ..tree import tree_size
 from .floor import BLOCK, FEW, SMALL, Floor, MinFree, parse_floor
@@ -60,6 +60,7 @@ class Space:
     ) -> None:
         self.name = name
         self.limit = None if limit is None else units.size(limit, name)
+        self._given_limit = limit
         self.used = 0
         self._finished = 0  # the part of `used` that is in whole files, which the user may delete
         self._entries = 0  # the files and folders ever created in it
@@ -81,7 +82,7 @@ class Space:
     def _raise_floor(self, floor: Floor | None) -> None:
         if floor is not None:
             old = self._floor or floor
-            self._floor = Floor(max(old.size, floor.size), old.auto or floor.auto)
+            self._floor = (old if old.size > floor.size else floor)._replace(auto=old.auto or floor.auto)
             self._readings = {}
 
     def floor_only(self) -> Space:
@@ -126,9 +127,10 @@ class Space:
             if amount > 0 and space.limit is not None and space.used + amount > space.limit:
                 space._recount()
                 if space.used + amount > space.limit:
+                    needed, limit = format_excess(space.used + amount, space.limit, space._given_limit)
                     raise SpaceError(
-                        f"{what} needs at least {format_size(space.used + amount)} in all, but {space.name} is "
-                        f"{format_size(space.limit)}. Raise {space.name}, or write less."
+                        f"{what} needs at least {needed} in all, but {space.name} is {limit}. "
+                        f"Raise {space.name}, or write less."
                     )
 
     def check_move(self, keeper: Space | None, what: str) -> None:

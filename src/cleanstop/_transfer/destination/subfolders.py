@@ -31,6 +31,8 @@ class Subfolders:
     def __init__(self, space: Space, check: Callable[[str], None]) -> None:
         self.made: set[str] = set()
         self.ready: set[str] = set()
+        self.root_remade = False  # it went after the run had begun to use it
+        self._root_was_there = False
         self._space = space
         self._check = check
 
@@ -44,8 +46,10 @@ class Subfolders:
         else:
             self._create(folder, root)
         self.ready.add(folder)
+        self._root_was_there = True
 
     def _create(self, folder: str, root: str) -> None:
+        self.root_remade |= self._root_was_there and len(folder) <= len(root)
         parent = os.path.dirname(folder)
         if parent != folder and not os.path.isdir(parent):
             self._check(parent)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from collections.abc import AsyncGenerator, Sequence
 
 from ..._core.threads.calls import run_in_thread, run_to_completion
-from ..._disk.target import StrPath
+from ..._disk.target import StrPath, local_path
 from ..._formats.names import Shape
 from ..context import Context
 from ..destination.folder import Destination
 from ..options import Options
 from ..planning import names
-from ..planning.items import Item, Sources
+from ..planning.items import Item, SourceLike, Sources, as_source
 from ..planning.plan import Plan
 from ..report import Result
 from ..run import Task
@@ -37,6 +39,10 @@ class Ingestion:
 
     async def check_present(self, results: Sequence[Result]) -> None:
         await run_in_thread(self._destination.check_present, results)
+
+    @property
+    def was_removed(self) -> bool:
+        return self._destination.folders.root_remade
 
     async def publish(self) -> None:
         await run_in_thread(self._destination.publish)
@@ -70,3 +76,10 @@ class Download(Ingestion):
             name=item.name, archive="any" if options.extract else None, sniff=False
         )
         return FileDownload(context, self._destination, item.source, own, shape)
+
+
+def single_file(source: SourceLike, path: StrPath, options: Options) -> Download:
+    folder, name = os.path.split(local_path(path))
+    if name in ("", ".", ".."):
+        raise IsADirectoryError(errno.EISDIR, "download needs a file's name; to fill a folder, use ingest", str(path))
+    return Download(Item(names.resolve(as_source(source), options.base_url), name), folder or ".", options)

@@ -46,7 +46,7 @@ class Planned(NamedTuple):
 
 
 class Upload:
-    published = False
+    published = was_removed = False
 
     def __init__(self, path: StrPath, url: StrPath, marker: str | None, options: Options) -> None:
         self._source, self._url = Source(Path(path)), Source(url).url
