@@ -58,7 +58,7 @@ def test_ls_looks_up_files_and_goes_on_after_a_missing_one(cli, server, tmp_path
     assert done.returncode == 1 and "404" in done.stderr
 
 
-@pytest.mark.parametrize("command", [["fetch", "-i", "list"], ["upload", "list", "htps://127.0.0.1/a"]])
+@pytest.mark.parametrize("command", [["fetch", "htps://127.0.0.1/a"], ["upload", "list", "htps://127.0.0.1/a"]])
 def test_a_dry_run_checks_schemes(cli, tmp_path, command):
     (tmp_path / "list").write_text("htps://127.0.0.1/a\n")
     done = cli(*command, "--dry-run")

@@ -23,7 +23,7 @@ MAX_REDIRECTS = 20
 
 _RANGE = re.compile(r"bytes[ =]*(?:([0-9]{1,19}) *- *([0-9]{1,19})|\*) */ *(?:([0-9]{1,19})|\*)", re.IGNORECASE)
 _ADVICE = {
-    401: "Send credentials with headers= or -H.",
+    401: "Send credentials with headers=.",
     403: "Check the credentials, and that a signed URL has not expired.",
     404: "Check the URL.",
     407: "Put the proxy's credentials in HTTPS_PROXY or HTTP_PROXY.",

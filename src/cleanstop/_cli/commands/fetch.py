@@ -56,6 +56,12 @@ from ..signals import Stopped
 @click.option(
     "--allow-placeholders", is_flag=True, help="Keep a web page or Git LFS pointer that comes in place of a file."
 )
+@click.option(
+    "--decoder-memory",
+    metavar="SIZE",
+    callback=options.size,
+    help="The most memory that decompressing one file may take.  [default: 256MiB]",
+)
 @click.option("--quota", metavar="SIZE", callback=options.size, help="Write at most this much, such as 10GB.")
 @flags.min_free
 @flags.max_rate

@@ -49,6 +49,8 @@ def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any)
             name, status, detail = item.name, "failed", item.error and output.explained(item.error)
             if name is not None:
                 shape, how = names.shape(name, settings), None
+                if shape.sniff and os.path.isdir(os.path.join(folder, shape.name)):
+                    shape = shape._replace(archive="any")
                 if entry.became or shape.archive or shape.codec:
                     how, name = entry.became or ("extracted" if shape.archive else "decompressed", shape.name)
                     if os.path.isfile(os.path.join(folder, item.name or name)) and name != item.name:

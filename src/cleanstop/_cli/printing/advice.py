@@ -12,7 +12,6 @@ import click
 
 _PHRASES = {
     'errors="continue"': "--keep-going",
-    "headers= or -H": "headers=",
     "skip_signature=True": "--no-sign-request",
     "with Source(url, path)": "with -O NAME, or with a path column in a manifest for -i",
     "to fetch one, use ingest": "to fetch one, use cleanstop fetch",

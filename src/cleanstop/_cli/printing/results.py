@@ -58,7 +58,7 @@ class Results:
             output.complain(result.error, str(result.source))
         elif self._verbose:
             output.say(f"{result.status}: {result.path} ({format_size(result.size or 0)})")
-        for note in result.notes:
+        for note in () if self._verbose else result.notes:  # the log has them too
             output.say(with_flags(f"note: {result.path}: {note}"))
         if self._as_json:
             import json

@@ -57,7 +57,9 @@ async def record(path: str, report: Report, keywords: dict[str, Any], *, quiet: 
         for _ in range(1 if options.max_rate else min(options.concurrency, len(unknown))):  # each has its own limit
             group.start_soon(hash_sources)
     await anyio.lowlevel.checkpoint()
-    records = [_record(result, options, *found) for result, found in zip(results, known, strict=True) if found]
+    records = await cleanstop.run_in_thread(
+        lambda: [_record(result, options, *found) for result, found in zip(results, known, strict=True) if found]
+    )
     if len(records) != len(results):
         raise CleanstopError(f"only {len(records):,} of the {len(results):,} sources were hashed; run it again")
     if gone := await cleanstop.run_in_thread(_first_missing, results):
@@ -78,7 +80,7 @@ def _known(result: Result, options: Options) -> tuple[int, str] | None:
     size, checksum = (result.size, result.checksum) if result.checksum else (source.size, source.checksum)
     if size is not None and checksum and checksum.startswith("sha256:"):
         return size, checksum
-    if shape.codec or shape.archive or result.path is None:
+    if shape.codec or shape.archive or result.path is None or (shape.sniff and result.path.is_dir()):
         return None
     unchecked = result.status == "skipped" and options.if_exists == "skip"
     if unchecked and not (source.checksum and checksums.of_file(result.path, source.checksum).checksum == checksum):
@@ -92,5 +94,7 @@ def _record(result: Result, options: Options, size: int, checksum: str) -> store
     name = names.name_of(source, options.base_url, options.keep_paths)
     url, *mirrors = (place if scheme_of(place) else os.path.abspath(place) for place in (source.url, *source.mirrors))
     digits, shape = checksum.removeprefix("sha256:"), names.shape(name, options)
+    if shape.sniff and result.path is not None and result.path.is_dir():
+        shape = shape._replace(archive="any")
     # An index that came from stdin has no URL.
     return stored.Record(None if source._stream else url, name, size, digits, tuple(mirrors), shape, source._last)
