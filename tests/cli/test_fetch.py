@@ -98,7 +98,7 @@ def test_timeout_ends_a_file_that_stalls(cli, server):
     server.always("a.csv", Fault(delay=math.inf))
     done = cli("fetch", server.url("a.csv"), "--timeout", 0.3)
     assert done.returncode == 1
-    assert "timeout=0.3" in done.stderr
+    assert "--timeout 0.3" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_if_exists_decides_about_a_file_that_is_there(cli, server, tmp_path, how
     assert contents(tmp_path) == {"a.csv": content}
 
 
-@pytest.mark.parametrize(("flag", "size", "word"), [("--quota", "3", "quota"), ("--min-free", "1EB", "min_free")])
+@pytest.mark.parametrize(("flag", "size", "word"), [("--quota", "3", "quota"), ("--min-free", "1EB", "lower --min-free")])
 def test_a_limit_on_space_fails_the_file(cli, server, tmp_path, flag, size, word):
     done = cli("fetch", server.url("a.csv"), flag, size)
     assert (done.returncode, contents(tmp_path)) == (1, {})

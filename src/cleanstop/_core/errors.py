@@ -125,19 +125,9 @@ def add_way_out(error: BaseException) -> str:
     if number not in _WAYS_OUT:
         number = next((each for each in (errno.ENFILE, errno.EMFILE) if os.strerror(each) in text), number)
     advice = _WAYS_OUT.get(number or 0, "")
-    if number == errno.ENOENT and _current_folder_is_gone():
-        advice = "the current folder has been deleted: change to one that exists"
     if advice and advice not in text:
         add_note(error, f"cleanstop: {advice}")
     return advice
-
-
-def _current_folder_is_gone() -> bool:
-    try:
-        os.getcwd()
-    except FileNotFoundError:
-        return True
-    return False
 
 
 def describe(error: BaseException) -> str:

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 Duration: TypeAlias = float | timedelta
 Size: TypeAlias = int | str
 
+_DECIMAL_UNITS = ("B", "kB", "MB", "GB", "TB", "PB", "EB")
+_BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 _SIZE = r"(\d{1,30})?(?:\.(\d{0,30}))?(?:([kmgtpe])(ib?|b)?|b)?"
 
 
@@ -66,7 +68,7 @@ def choice(value: Any, name: str, *allowed: str) -> None:
 def format_size(amount: float, like: object = None) -> str:
     """In binary units, or in decimal ones if ``like``, a size that the user gave, is in those."""
     decimal = isinstance(like, str) and re.search(r"[kmgtpe]\s*b", like, re.IGNORECASE)
-    step, names = (1000, ("B", "kB", "MB", "GB", "TB")) if decimal else (1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+    step, names = (1000, _DECIMAL_UNITS) if decimal else (1024, _BINARY_UNITS)
     for unit in names:
         if abs(amount) < step or unit == names[-1]:
             break

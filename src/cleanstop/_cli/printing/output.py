@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TextIO
 
 from ..._core.contexts import contextmanager
-from ..._core.errors import CleanstopError, add_way_out, explain
+from ..._core.errors import CleanstopError, add_note, add_way_out, explain
 from ..._core.redact import printable, scrub
 from ..._core.signals import logger
 from .advice import with_flags
@@ -77,6 +77,11 @@ def say(line: str) -> None:
 def explained(error: BaseException) -> str:
     """An error and its notes, with any advice in terms of flags."""
     add_way_out(error)
+    if isinstance(error, FileNotFoundError):
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            add_note(error, "the current folder has been deleted: change to one that exists")
     return with_flags(explain(error))
 
 

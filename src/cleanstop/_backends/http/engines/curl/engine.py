@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 import time
 from collections.abc import AsyncIterable
 from typing import Any
@@ -104,6 +105,11 @@ class CurlEngine:
             return SourceError(f"{request.label} is not a valid URL, or redirects to one that is not.")
         if code in (pycurl.E_OK, pycurl.E_ABORTED_BY_CALLBACK):
             code = pycurl.E_GOT_NOTHING
+        if code == pycurl.E_COULDNT_CONNECT:
+            try:
+                socket.socket().close()
+            except OSError as error:  # out of file handles, which libcurl reports as the server's fault
+                message = error.strerror or message
         return _broken(request, "no reply", code, message)
 
     async def aclose(self) -> None:
