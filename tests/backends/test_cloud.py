@@ -16,7 +16,6 @@ from support.ingestion import QUICK, contents, sha256
 from support.loops import on_every_loop
 
 from cleanstop import CleanstopError, IngestError, Source, SourceError, download, ingest, mds, retrying, upload
-from cleanstop.testing import Fault, FlakyServer
 
 every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 
@@ -37,20 +36,17 @@ def via(store, scheme="s3", **more):
 
 @pytest.mark.parametrize("how", ["download", "list", "upload", "merge"])
 @pytest.mark.parametrize("url", ["s3://id:hush@data/a", "s3://id:hush/hush@data/a", "s3://data/a?sig=hush"])
-async def test_no_error_shows_a_secret_in_a_cloud_url(tmp_path, how, url):
+async def test_no_error_shows_a_secret_in_a_cloud_url(store, tmp_path, how, url):
     (file := tmp_path / "file").write_bytes(b"1")
-    async with FlakyServer({"data": b""}) as server:
-        server.always("data", Fault(status=403))
-        endpoint = server.url("data").removesuffix("/data")
-        store = {"endpoint": endpoint, "access_key_id": "dummy", "secret_access_key": "dummy", "region": "here"}
-        via = {"store_options": store, "retry": retrying(attempts=1)}
-        with pytest.raises(CleanstopError, match="s3://data/a") as caught:
-            await {
-                "download": lambda: download(url, tmp_path / "out", **via),
-                "list": lambda: ingest(f"{url}/", tmp_path / "out", **via),
-                "upload": lambda: upload(file, url, **via),
-                "merge": lambda: mds.merge_index(url, **via),
-            }[how]()
+    store.answer = lambda request: error(403, "AccessDenied")
+    options = {"store_options": store.options["s3"]}
+    with pytest.raises(CleanstopError, match="s3://data/a") as caught:
+        await {
+            "download": lambda: download(url, tmp_path / "out", **options),
+            "list": lambda: ingest(f"{url}/", tmp_path / "out", **options),
+            "upload": lambda: upload(file, url, **options),
+            "merge": lambda: mds.merge_index(url, **options),
+        }[how]()
     assert "hush" not in str(caught.value)
 
 
