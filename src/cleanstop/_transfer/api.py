@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -12,12 +10,12 @@ from .._backends.http.session import UserHeaders
 from .._core.tasks import reraise
 from .._core.units import Size
 from .._disk.space.floor import MinFree
-from .._disk.target import StrPath, local_path
+from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
 from .download.work import Ingestion, single_file
 from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .planning import names
-from .planning.items import Item, SourceLike, Sources, as_source
+from .planning.items import SourceLike, Sources, as_source
 from .report import Report, Result
 from .run import Run, Work, running
 

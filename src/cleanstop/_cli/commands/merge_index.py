@@ -26,9 +26,9 @@ def merge_index(root: str, indexes: tuple[str, ...], quiet: bool, **store_flags:
     """
     from ...mds import merge_index as merge
 
-    given = {"store_options": flags.keywords(store_flags).get("store_options")}
+    store = flags.keywords(store_flags).get("store_options")
     with options.usage_errors():
-        merged = run(lambda: merge(indexes, root, **given) if indexes else merge(root, **given))
+        merged = run(lambda: merge(indexes, root, store_options=store) if indexes else merge(root, store_options=store))
     if not quiet:
         output.say(f"Merged {plural(len(merged['shards']), 'shard')} into the index.json of {redact(root)}.")
     return 0
