@@ -26,7 +26,8 @@ def library_of(request: object) -> ModuleType:
 
 def adapted(cls: type[T], *bases: type) -> type[T]:
     """``cls`` as a subclass of one library's ``bases``."""
-    return _subclass((cls, *bases))
+    subclass: type[T] = _subclass((cls, *bases))
+    return subclass
 
 
 @functools.cache
@@ -49,7 +50,8 @@ class Body:
 
     def __iter__(self) -> Iterator[bytes]:
         self.touched = True
-        return iter(self._stream)
+        chunks: Iterator[bytes] = iter(self._stream)
+        return chunks
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         self.touched = True
