@@ -29,14 +29,18 @@ class Exports:
 
     def _rename_loaded(self) -> None:
         # Not only the name that was asked for: `ingest` can raise an `IngestError` that nobody has imported.
-        for name, home in self._homes.items():
-            value = getattr(sys.modules.get(home), name, None)
-            if isinstance(value, type | FunctionType) and value.__module__.startswith(f"{self._package}._"):
-                if isinstance(value, type):
-                    _resolve_annotations(value)
-                else:
-                    _move_overloads(value, self._package)
-                value.__module__ = self._package
+        adopt(self._package, [getattr(sys.modules.get(home), name, None) for name, home in self._homes.items()])
+
+
+def adopt(package: str, values: Sequence[object]) -> None:
+    """Give ``package``'s name to the classes and functions among ``values`` that its private modules define."""
+    for value in values:
+        if isinstance(value, type | FunctionType) and value.__module__.startswith(f"{package}._"):
+            if isinstance(value, type):
+                _resolve_annotations(value)
+            else:
+                _move_overloads(value, package)
+            value.__module__ = package
 
 
 def _resolve_annotations(cls: type) -> None:

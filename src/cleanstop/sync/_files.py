@@ -1,46 +1,18 @@
-"""Temp files, transfers and work in bulk for plain code. They work under a running loop, and clean up on Ctrl-C.
-
-The temp files are the ones that the async functions run in a thread. A transfer runs on a loop in a thread of its
-own, so that is where its hooks are called and its sources are iterated.
-"""
+"""The blocking temp files."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any
 
-import cleanstop
-
-from ._bulk import concurrent
-from ._bulk.concurrent import Errors, Outcome
-from ._core.contexts import contextmanager
-from ._core.threads.bridge import run_blocking
-from ._core.threads.portal import Portal, blocking_block
-from ._core.units import Size
-from ._disk.files.modes import OpenMode
-from ._disk.space.floor import MinFree
-from ._disk.target import StrPath
-from ._temp import blocking
-
-__all__ = [
-    "atomic_dir",
-    "atomic_path",
-    "atomic_write",
-    "concurrently",
-    "download",
-    "ingest",
-    "run_in_process",
-    "temp_dir",
-    "temp_file",
-    "upload",
-]
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_Item = TypeVar("_Item")
+from .._core.contexts import contextmanager
+from .._core.units import Size
+from .._disk.files.modes import OpenMode
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath
+from .._temp import blocking
 
 
 @contextmanager
@@ -169,86 +141,3 @@ def temp_dir(
         permissions: Its mode. By default ``0o700``.
     """
     return blocking.temp_dir(dir, prefix=prefix, suffix=suffix, permissions=permissions)
-
-
-@overload
-def concurrently(
-    fn: Callable[[_Item], Awaitable[_T]],
-    items: Iterable[_Item] | AsyncIterable[_Item],
-    *,
-    limit: int = 16,
-    ordered: bool = True,
-    errors: Errors = "raise",
-) -> AbstractContextManager[Iterator[Outcome[_Item, _T]]]: ...
-@overload
-def concurrently(
-    fn: Callable[[_Item], _T],
-    items: Iterable[_Item] | AsyncIterable[_Item],
-    *,
-    limit: int = 16,
-    ordered: bool = True,
-    errors: Errors = "raise",
-) -> AbstractContextManager[Iterator[Outcome[_Item, _T]]]: ...
-def concurrently(
-    fn: Callable[[_Item], Any],
-    items: Iterable[_Item] | AsyncIterable[_Item],
-    *,
-    limit: int = 16,
-    ordered: bool = True,
-    errors: Errors = "raise",
-) -> AbstractContextManager[Iterator[Outcome[_Item, Any]]]:
-    """Call ``fn(item)`` for each item, ``limit`` at a time, and iterate over an ``Outcome`` for each.
-
-    Leaving the block, by ``break``, an error or Ctrl-C, cancels the calls under way and waits for them.
-
-    Args:
-        fn: A plain function, which runs in threads and may call ``check_cancelled()``, or an async one.
-        items: Any iterable. It is read lazily, in another thread. A generator is closed when the block ends.
-        limit: The most calls at once.
-        ordered: Give outcomes in the order of the items. If false, give each as soon as its call ends.
-        errors: With ``"raise"``, the first error cancels the other calls and is raised as itself. With
-            ``"continue"`` it becomes its outcome's ``error``.
-
-    Raises:
-        Exception: What ``fn`` raised, or what reading ``items`` raised.
-        TypeError, ValueError: An argument is wrong.
-    """
-    block = concurrent.concurrently(fn, items, limit=limit, ordered=ordered, errors=errors)
-    return blocking_block(block, Portal.iterate)
-
-
-@overload
-def run_in_process(fn: Callable[_P, Coroutine[Any, Any, _T]], /, *args: _P.args, **kwargs: _P.kwargs) -> _T: ...
-@overload
-def run_in_process(fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T: ...
-def run_in_process(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function in a new Python process and return its result.
-
-    Ctrl-C kills the process and those that it started, removes their temp files, and is then raised.
-
-    Args:
-        fn: Any function that cloudpickle can send. An async one runs on asyncio.
-        *args: Its arguments, which are copied.
-        **kwargs: Its keyword arguments, which are copied.
-
-    Raises:
-        Exception: What ``fn`` raised, with the other process's traceback at the end of its causes.
-        ProcessError: The process died, or could not load the call or send its outcome.
-        TypeError: ``fn`` or an argument cannot be pickled.
-    """
-    from ._bulk import process  # it loads cloudpickle
-
-    return run_blocking(lambda: process.run_in_process(fn, *args, **kwargs))
-
-
-def _blocking(fn: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
-    @functools.wraps(fn, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return run_blocking(functools.partial(fn, *args, **kwargs))
-
-    return call
-
-
-download = _blocking(cleanstop.download)
-ingest = _blocking(cleanstop.ingest)
-upload = _blocking(cleanstop.upload)
