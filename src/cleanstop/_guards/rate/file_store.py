@@ -7,34 +7,17 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import time
 from typing import Any, BinaryIO
 
 from ..._core.errors import CleanstopError, add_note
+from ..._core.file_lock import try_lock, unlock
 from .bucket import Bucket
 from .store import LEASE, TIMEOUT, VERSION, Answer, Request, Unavailable, other_version
 
 _MAGIC = b"cleanstop-rate-limits "
 _LONGEST_HEADER = 1024
-
-if sys.platform == "win32":
-    import msvcrt
-
-    _BUSY: type[OSError] = OSError  # EACCES, but Wine sets no errno
-    _FLAGS = os.O_RDWR | os.O_CREAT | os.O_BINARY
-
-    def _set_lock(fd: int, held: bool) -> None:
-        os.lseek(fd, 0, os.SEEK_SET)
-        msvcrt.locking(fd, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
-else:
-    import fcntl
-
-    _BUSY = BlockingIOError
-    _FLAGS = os.O_RDWR | os.O_CREAT
-
-    def _set_lock(fd: int, held: bool) -> None:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+_FLAGS = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 
 class FileStore:
@@ -63,8 +46,8 @@ class FileStore:
                 file.truncate()
                 return answer
             finally:
-                file.flush()  # also drops what was read ahead: on Windows, unlocking moves the file's position
-                _set_lock(fd, False)
+                file.flush()
+                unlock(fd)
 
     def _read(self, file: BinaryIO) -> dict[str, Any]:
         header = file.readline(_LONGEST_HEADER)
@@ -110,11 +93,8 @@ class FileStore:
 
 def _lock(fd: int) -> None:
     deadline, delay = time.monotonic() + TIMEOUT, 0.0001
-    while True:
-        try:
-            return _set_lock(fd, True)
-        except _BUSY:
-            if time.monotonic() > deadline:
-                raise Unavailable(f"another process has held its lock for {TIMEOUT:g} s") from None
+    while not try_lock(fd):
+        if time.monotonic() > deadline:
+            raise Unavailable(f"another process has held its lock for {TIMEOUT:g} s")
         time.sleep(delay)
         delay = min(2 * delay, 0.002)
