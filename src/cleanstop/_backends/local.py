@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._core.errors import SourceError
 from .._core.redact import redact
@@ -87,10 +87,13 @@ class _LocalBody(Body):
             await run_to_completion(self._file.close)
 
 
-def list_folder(top: str, skip: str | None = None) -> Iterator[tuple[str, str, int]]:
+def list_folder(
+    top: str, skip: str | None = None, enters: Callable[[str], bool] | None = None
+) -> Iterator[tuple[str, str, int]]:
     """The path, relative name and size of each file beneath ``top``, in order. Blocks, and follows links.
 
-    Leaves out our temp files, the folder ``skip``, and links that lead back to a folder above them.
+    Leaves out our temp files, the folder ``skip``, and links that lead back to a folder above them. ``enters`` is
+    asked about each subfolder, by its relative name with a slash.
     """
     pending = [(top, "", frozenset([os.path.realpath(skip)] if skip else []))]
     while pending:
@@ -103,7 +106,8 @@ def list_folder(top: str, skip: str | None = None) -> Iterator[tuple[str, str, i
             if not name.startswith(PREFIX):
                 path = os.path.join(folder, name)
                 if os.path.isdir(path):
-                    subfolders.append((path, f"{prefix}{name}/", above | {real}))
+                    if enters is None or enters(f"{prefix}{name}/"):
+                        subfolders.append((path, f"{prefix}{name}/", above | {real}))
                 else:
                     yield path, prefix + name, os.path.getsize(path) if os.path.exists(path) else 0
         pending += reversed(subfolders)

@@ -38,6 +38,11 @@ class NameFilter:
             return False
         return not self._included or bool(self._included.match(name))
 
+    def excludes_all_in(self, folder: str) -> bool:
+        """Is every name that begins with ``folder``, which ends in a slash, sure to be left out?"""
+        endless = (_spelled_out(pattern) for pattern in self.exclude or () if pattern.endswith(("*", "/")))
+        return any(fnmatch.fnmatchcase(folder, pattern) for pattern in endless)
+
     def nothing_matched(self, where: object, example: str) -> str:
         """The message for when it left out every file of ``where``, one of which is called ``example``."""
         return (
@@ -57,5 +62,8 @@ def _checked(patterns: Patterns, keyword: str) -> tuple[str, ...] | None:
 
 
 def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    each = (fnmatch.translate(f"{pattern}*" if pattern.endswith("/") else pattern) for pattern in patterns)
-    return re.compile("|".join(each) or "(?!)")
+    return re.compile("|".join(fnmatch.translate(_spelled_out(pattern)) for pattern in patterns) or "(?!)")
+
+
+def _spelled_out(pattern: str) -> str:
+    return f"{pattern}*" if pattern.endswith("/") else pattern

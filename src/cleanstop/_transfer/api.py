@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -25,6 +25,8 @@ async def ingest(
     dest: StrPath,
     *,
     base_url: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     concurrency: int = 16,
     segments: Segments = "auto",
     retry: RetryPolicy | None = None,
@@ -55,6 +57,8 @@ async def ingest(
     """Fetch ``sources`` into the folder ``dest``. Each file there is whole and verified, or is not there.
 
     ``sources`` is one, or an iterable or async iterable, of URLs, local files and folders, or ``Source``s.
+    A local or cloud source may be a glob. ``include`` and ``exclude`` are ``fnmatch`` patterns for the names in
+    ``dest``, in which ``*`` also matches ``/``; ``exclude`` wins, and matching nothing is an error.
     When a file fails, ``errors="raise"`` stops the rest and raises ``IngestError`` from its error;
     ``"continue"`` goes on and returns the report.
 
@@ -70,6 +74,8 @@ def ingesting(
     dest: StrPath,
     *,
     base_url: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     concurrency: int = 16,
     segments: Segments = "auto",
     retry: RetryPolicy | None = None,
@@ -174,6 +180,8 @@ async def upload(
     url: StrPath,
     *,
     marker: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     concurrency: int = 16,
     retry: RetryPolicy | None = None,
     client: Any = None,
@@ -191,6 +199,7 @@ async def upload(
 ) -> Report:
     """Send a file, or a folder's contents, to a cloud store, an HTTP ``PUT`` URL or a local path.
 
+    ``path`` may be a glob, and ``include`` and ``exclude`` choose files by their relative names, as in ``ingest``.
     A file is skipped only if the other side has its checksum. ``marker`` names a manifest of sizes and checksums
     that is written last, so that readers can tell a whole upload; an earlier one goes before anything changes.
 

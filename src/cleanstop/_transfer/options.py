@@ -11,6 +11,7 @@ from .._backends.http.session import UserHeaders, checked_headers
 from .._core import sizes, units
 from .._disk.space.floor import MinFree
 from .._disk.space.quota import Space
+from .._formats.patterns import NameFilter, Patterns
 from .._retry.block import inherit
 from .._retry.callables import require_function
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
@@ -28,6 +29,8 @@ Transform: TypeAlias = Callable[[AsyncIterator[bytes]], AsyncIterable[bytes]]
 @dataclass(slots=True)
 class Options:
     base_url: str | None = None
+    include: Patterns = None
+    exclude: Patterns = None
     concurrency: int = 16
     segments: Segments = "auto"
     retry: RetryPolicy | None = None
@@ -68,6 +71,9 @@ class Options:
         units.choice(self.if_exists, "if_exists", "update", "skip", "overwrite", "error")
         units.choice(self.errors, "errors", "raise", "continue")
         self.space()
+        if self.include is not None or self.exclude is not None:
+            patterns = NameFilter(self.include, self.exclude)
+            self.include, self.exclude = patterns.include, patterns.exclude
         self.min_rate = units.size(self.min_rate or 0, "min_rate")
         self.decoder_memory = units.count(units.size(self.decoder_memory, "decoder_memory"), "decoder_memory")
         if self.max_rate is not None:

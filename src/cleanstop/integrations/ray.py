@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import (
@@ -33,6 +33,8 @@ async def ingest(
     address: str | None = None,
     workers: int | None = None,
     base_url: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     concurrency: int = 16,
     segments: Segments = "auto",
     retry: RetryPolicy | None = None,

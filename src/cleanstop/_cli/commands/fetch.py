@@ -43,6 +43,7 @@ from ..signals import Stopped
     help="Save the one source under this name; - is stdout.",
 )
 @click.option("--base-url", metavar="URL", help="Resolve relative sources against URL, and keep paths below it.")
+@flags.selection
 @flags.keep_paths
 @flags.jobs
 @click.option("--checksum", metavar="ALGO:HEX", help="What the one source must hash to.")
@@ -95,7 +96,7 @@ def fetch(
     verbose: bool,
     **keywords: Any,  # the options that become keywords of ingest
 ) -> int:
-    """Fetch each SOURCE (a URL, a file or a folder) into a folder.
+    """Fetch each SOURCE (a URL, a file, a folder or a quoted glob) into a folder.
 
     A file gets its name only when it is whole. Ctrl-C keeps the whole files and removes the rest; run the same
     command again to fetch what is missing.

@@ -14,13 +14,14 @@ from ..parsing.sources import gather
 @click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
 @click.option("-i", "--input", "manifest", metavar="FILE", help="List a manifest's sources; - is stdin.")
 @click.option("--base-url", metavar="URL", help="Resolve relative sources against URL.")
+@flags.selection
 @flags.connection
 @flags.as_json
 @click.option("-q", "--quiet", is_flag=True, help="No summary.")
 def ls(arguments: tuple[str, ...], manifest: str | None, as_json: bool, quiet: bool, **given: Any) -> int:
     """Print the size in bytes and the location of each file that a SOURCE stands for, at any depth.
 
-    A SOURCE is a cloud prefix, a folder, a range or one file. The size is - where it is not known.
+    A SOURCE is a cloud prefix, a folder, a glob, a range or one file. The size is - where it is not known.
     """
     from ..._transfer.options import Options
     from ..work.contents import show_contents

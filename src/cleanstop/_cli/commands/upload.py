@@ -20,6 +20,7 @@ from ..signals import Stopped
 @click.argument("path")
 @click.argument("url")
 @click.option("--marker", metavar="NAME", help="Write a manifest of this name last, once every file is there.")
+@flags.selection
 @flags.jobs
 @flags.connection
 @flags.if_exists

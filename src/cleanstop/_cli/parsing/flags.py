@@ -76,6 +76,16 @@ def connection(command: F) -> F:
     return command
 
 
+def selection(command: F) -> F:
+    """Add the flags that choose files by name."""
+    for name, text in (
+        ("--exclude", "Leave out files whose relative name matches. Repeatable; it wins over --include."),
+        ("--include", "Take only files whose relative name matches, such as '*.json'. Repeatable."),
+    ):
+        command = click.option(name, metavar="PATTERN", multiple=True, callback=options.patterns, help=text)(command)
+    return command
+
+
 def set_verbosity(quiet: bool, verbose: bool) -> None:
     if quiet and verbose:
         raise click.UsageError("give --quiet or --verbose, not both")

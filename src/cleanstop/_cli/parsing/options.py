@@ -76,6 +76,7 @@ count_or_auto = _checked(lambda text: text if text == "auto" else units.count(_w
 size = _checked(_size_as_typed)
 size_or_auto = _checked(lambda text: text if text == "auto" else _size_as_typed(text))
 rate = _checked(lambda text: units.count(units.size(text.removesuffix("/s"), "it"), "it"))
+patterns = _checked(lambda given: given or None)
 headers = _checked(_headers)
 store_options = _checked(_store_options)
 file_name = _checked(_file_name)

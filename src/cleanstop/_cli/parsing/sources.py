@@ -70,10 +70,10 @@ def gather(
 
 
 def _is_nowhere(source: Source) -> bool:
-    from ..._transfer.planning import braces
+    from ..._transfer.planning import braces, globs
 
     relative = not (source._stream or scheme_of(source.url) or os.path.isabs(source.url))
-    return relative and not os.path.lexists(source.url) and not braces.is_range(source)
+    return relative and not os.path.lexists(source.url) and not (braces.is_range(source) or globs.local_glob(source))
 
 
 def first_file(sources: Sequence[Source]) -> Source:
@@ -84,7 +84,7 @@ def first_file(sources: Sequence[Source]) -> Source:
 
 def count_files(sources: Sequence[Source]) -> int | None:
     """How many files the sources stand for, or None if only the run can tell."""
-    from ..._transfer.planning import braces
+    from ..._transfer.planning import braces, globs
     from ..._transfer.planning.items import is_prefix
 
     total, known = 0, True
@@ -93,6 +93,7 @@ def count_files(sources: Sequence[Source]) -> int | None:
             total += braces.count(source) if braces.is_range(source) else 1
             local = is_local(source.url)
             known &= not (os.path.isdir(local_path(source.url)) if local else is_prefix(source))
+            known &= globs.local_glob(source) is None
         except ValueError as error:
             raise click.UsageError(f"{source}: {error}") from None
     return total if known else None

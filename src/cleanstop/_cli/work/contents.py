@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..._backends.cloud.buckets import SCHEMES
 from ..._core.errors import SourceError
 from ..._core.units import format_size, plural
 from ..._core.urls import local_path, scheme_of
 from ..._transfer.options import Options
-from ..._transfer.planning import braces
-from ..._transfer.planning.items import Item, SourceExpander, is_local_source, is_prefix
+from ..._transfer.planning import braces, globs, names
+from ..._transfer.planning.items import Item, SourceExpander, is_local_source, needs_listing
+from ..._transfer.planning.selection import Selection
 from ..._transfer.source import Source
 from ..printing import output
 from . import listing
@@ -22,37 +23,56 @@ from .preview import absence
 def show_contents(sources: list[Source], typed: int, options: Options, *, as_json: bool, quiet: bool) -> int:
     """The first ``typed`` sources are arguments. The rest are a manifest's, whose word is taken for each file."""
     files = failed = unsized = total = 0
-    for number, given in enumerate(sources):
-        for item in _files(given, options, ask=number < typed):
-            shown = str(item.source)
-            if item.error is not None:
-                failed += 1
-                output.complain(item.error, shown)
-                continue
-            files, unsized, total = files + 1, unsized + (item.size is None), total + (item.size or 0)
-            if as_json:
-                output.emit(json.dumps({"source": shown, "size": item.size, "checksum": item.source.checksum}))
-            else:
-                output.emit(f"{'-' if item.size is None else item.size:>12}  {shown}")
+    for item in _all_files(sources, typed, options):
+        shown = str(item.source)
+        if item.error is not None:
+            failed += 1
+            output.complain(item.error, shown)
+            continue
+        files, unsized, total = files + 1, unsized + (item.size is None), total + (item.size or 0)
+        if as_json:
+            output.emit(json.dumps({"source": shown, "size": item.size, "checksum": item.source.checksum}))
+        else:
+            output.emit(f"{'-' if item.size is None else item.size:>12}  {shown}")
     if not quiet and (files or not failed):
         amount = f" ({'at least ' if unsized else ''}{format_size(total)})" if total else ""
         output.say(f"{plural(files, 'file')}{amount}.")
     return 1 if failed else 0
 
 
-def _files(given: Source, options: Options, *, ask: bool) -> Iterable[Item]:
-    expander = SourceExpander(options, lambda: "")  # one for each source, since names cannot clash in a list
+def _all_files(sources: list[Source], typed: int, options: Options) -> Iterator[Item]:
+    selection = Selection(options)
+    for number, given in enumerate(sources):
+        yield from _files(given, options, selection, ask=number < typed)
+    if failure := selection.failure():
+        yield Item(failure[0], None, failure[1])
+
+
+def _taken(source: Source, options: Options, selection: Selection) -> bool:
+    if not selection.active:
+        return True
+    try:
+        return selection.takes(names.name_of(source, options.base_url), source)
+    except SourceError:
+        return selection.takes(names.own_name(source), source)
+
+
+def _files(given: Source, options: Options, selection: Selection, *, ask: bool) -> Iterable[Item]:
+    expander = SourceExpander(options, lambda: "", selection)  # a new one, since names cannot clash in a list
     source = expander.resolve(given)
-    if is_prefix(source):
+    if needs_listing(source):
         return listing.beneath(source, expander, options)
+    if is_local_source(source) and globs.local_glob(source):
+        return expander.items(source)
     if braces.is_range(source):
-        return (Item(each, None, None, each.size) for each in braces.expand(source))
+        return (Item(each, None, None, each.size) for each in braces.expand(source) if _taken(each, options, selection))
     if is_local_source(source) and (ask or os.path.exists(local_path(source.url))):
         return [Item(source, None, error)] if (error := absence(source)) else expander.items(source)
     if not ask:
-        return [Item(source, None, None, source.size)]
+        return [Item(source, None, None, source.size)] if _taken(source, options, selection) else []
     try:
-        return [Item(source, None, None, listing.size_of(source, options))]
+        size = listing.size_of(source, options)
+        return [Item(source, None, None, size)] if _taken(source, options, selection) else []
     except SourceError as error:
         if error.status == 404 and scheme_of(source.url) in SCHEMES:  # a prefix, typed without its slash
             return listing.beneath(Source(source.url + "/"), expander, options)

@@ -17,7 +17,7 @@ from ..._core.units import format_size, plural
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._transfer.options import Options
 from ..._transfer.planning import braces, names
-from ..._transfer.planning.items import Item, SourceExpander, is_prefix
+from ..._transfer.planning.items import Item, SourceExpander, needs_listing
 from ..._transfer.planning.plan import Share
 from ..._transfer.source import Source
 from ..printing import output
@@ -101,11 +101,14 @@ def preview_upload(upload: Upload, dest: str, *, as_json: bool, quiet: bool) -> 
 def _names_are_final(options: Options) -> bool:
     """Does a manifest's reader give each file the name that the run would, and refuse a clash?"""
     renames = options.decompress or options.extract or options.keep_paths
-    return not renames and options.world_size == 1 and options.errors == "raise"
+    selects = options.include is not None or options.exclude is not None
+    return not (renames or selects) and options.world_size == 1 and options.errors == "raise"
 
 
 def _is_remote_file(source: Source) -> bool:
-    return hasattr(source, "_plain_name") or not (is_local(source.url) or is_prefix(source) or braces.is_range(source))
+    return hasattr(source, "_plain_name") or not (
+        is_local(source.url) or needs_listing(source) or braces.is_range(source)
+    )
 
 
 def _named(sources: list[Source], options: Options) -> Iterator[tuple[Source, str, None, int | None, bool]]:
@@ -121,10 +124,11 @@ def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator
     items, later = expander.up_front(sources)
     yield from share.of(items)
     for source in later:
-        if is_prefix(source):
+        if needs_listing(source):
             yield from share.of(listing.beneath(source, expander, options))
         else:
             yield from filter(share.takes, expander.items(source))
+    yield from expander.unmatched()
 
 
 def _obstacle(source: Source, backends: BackendRegistry) -> Exception | None:

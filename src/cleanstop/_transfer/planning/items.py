@@ -17,9 +17,9 @@ from ..._disk.target import StrPath
 from ..context import Context
 from ..options import Options
 from ..source import Source, plain_source, set_listed
-from ..stall import StallTimer
-from . import braces, names
+from . import braces, globs, names
 from .plain import PlainUrls
+from .selection import Selection
 
 SourceLike: TypeAlias = Source | StrPath
 Sources: TypeAlias = SourceLike | Iterable[SourceLike] | AsyncIterable[SourceLike]
@@ -48,15 +48,23 @@ def as_source(given: Any) -> Source:
 class SourceExpander:
     """Gives each source its files and each file a name of its own. ``dest()`` is left out of local folders."""
 
-    def __init__(self, options: Options, dest: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        dest: Callable[[], str],
+        selection: Selection | None = None,
+        *,
+        unique_names: bool = True,
+    ) -> None:
+        self.selection = selection or Selection(options)
         self._options = options
         self._dest = dest
-        self._names = names.Names()
+        self._claim = names.Names().claim if unique_names else lambda name, source: True
         self._plain = PlainUrls(options.base_url)
         self._renames = options.decompress or options.extract
 
     def plain_item(self, given: Any) -> Item | None:
-        """The file of an ordinary HTTP source. None for any other, or if its name is taken: use ``items`` then."""
+        """The file of an ordinary HTTP source. None for any other, or if it is not simply taken: use ``items`` then."""
         source, name = given, getattr(given, "_plain_name", None)
         if self._options.keep_paths:
             return None
@@ -74,8 +82,10 @@ class SourceExpander:
                 return None
             url, name = found
             source = source if url == source.url else source._replace(url=url)
+        if self.selection.active and not self.selection.takes(name, source):
+            return None
         try:
-            is_new = self._names.claim(names.shape(name, self._options).name if self._renames else name, source)
+            is_new = self._claim(names.shape(name, self._options).name if self._renames else name, source)
         except SourceError:
             return None
         return tuple.__new__(Item, (source, name, None, source.size, True)) if is_new else None
@@ -93,14 +103,14 @@ class SourceExpander:
         for number, given in enumerate(sources):
             if item := self.plain_item(given):
                 items.append(item)
-            elif is_prefix(source := self.resolve(given)) or _is_long_range(source):
+            elif needs_listing(source := self.resolve(given)) or _is_long_range(source):
                 later.append(source)
             else:
                 items += self.items(source)
             if item is None or number % NAMED_AT_ONCE == 0:
                 check_cancelled()
         if self._options.world_size > 1:
-            later.sort(key=lambda source: (is_prefix(source), source.url, source.path or ""))
+            later.sort(key=lambda source: (needs_listing(source), source.url, source.path or ""))
         return items, later
 
     def items(self, source: Source) -> Iterator[Item]:
@@ -113,59 +123,104 @@ class SourceExpander:
                 check_cancelled()
                 yield from self._files(one)
         except SourceError as error:
-            yield Item(source, None, error)
+            yield self._failed(source, error)
         except ValueError as error:
-            yield Item(source, None, SourceError(f"{source} cannot be expanded: {error}"))
+            yield self._failed(source, SourceError(f"{source} cannot be expanded: {error}"))
 
-    async def listed(self, prefix: Source, context: Context) -> list[Item]:
-        """The files beneath a cloud prefix."""
-        from ..._backends.cloud.listing import Listing
+    def unmatched(self) -> list[Item]:
+        """Once every source is expanded: an item with the error, if ``include`` and ``exclude`` left nothing."""
+        failure = self.selection.failure()
+        return [] if failure is None else [Item(failure[0], None, failure[1])]
 
-        listing = Listing(context.backends.buckets, prefix.url)
+    async def listed(self, source: Source, context: Context) -> list[Item]:
+        """The files of a source that ``needs_listing``."""
+        from . import remote
 
-        async def read_page() -> bool:
-            with StallTimer(listing.label, 1):  # a page in each window
-                return await listing.more()
-
-        def name_all() -> list[Item]:
-            folder = f"{prefix.path}/" if prefix.path else ""
-            if self._options.keep_paths and not folder:
-                folder = names.split(prefix.url)[1].removeprefix("/")
+        def name_all(files: list[remote.Listed], folder: str) -> list[Item]:
             items: list[Item] = []
-            for url, name, version in listing.files():
-                source = _saved_as(url, folder + name)
-                set_listed(source, version)
-                items += self._named(source, version.size)
+            for url, name, version in files:
+                file = _saved_as(url, folder + name)
+                set_listed(file, version)
+                items += self._named(file, version.size)
             return items
 
+        glob = globs.remote_glob(source)
         try:
-            while await context.request(listing.host, listing.label, read_page):
-                pass
+            if glob is not None and braces.is_range(source):
+                return [item for one in braces.expand(source) for item in await self.listed(one, context)]
+            if is_prefix(source):
+                if files := await remote.files_beneath(source.url, context):
+                    return await run_in_thread(name_all, files, self._folder_for(source))
+            elif glob is None or await remote.may_exist(source, context):
+                return list(self._named(source))
+            if glob is None:
+                raise SourceError(f"{source} holds no objects. Check the prefix.", 404)
+            if not (files := await remote.files_matching(glob, context)):
+                raise globs.no_match(source)
+            return await run_in_thread(name_all, files, self._folder_for(source, glob))
         except (SourceError, ImportError) as error:
-            return [Item(prefix, None, error)]
-        nothing = SourceError(f"{prefix} holds no objects. Check the prefix.", 404)
-        return await run_in_thread(name_all) or [Item(prefix, None, nothing)]
+            return [self._failed(source, error)]
+        except ValueError as error:
+            return [self._failed(source, SourceError(f"{source} cannot be expanded: {error}"))]
+
+    def _folder_for(self, source: Source, glob: globs.Glob | None = None) -> str:
+        """What goes before the relative name of each of its files."""
+        options = self._options
+        if glob is not None:  # as if each had been given
+            return names.name_of(source._replace(url=glob.folder + "x"), options.base_url, options.keep_paths)[:-1]
+        if source.path:
+            return f"{source.path}/"
+        return names.split(source.url)[1].removeprefix("/") if options.keep_paths and not is_local(source.url) else ""
 
     def _files(self, source: Source) -> Iterator[Item]:
         try:
             if not is_local_source(source):
                 yield from self._named(source)
             elif os.path.isdir(path := local_path(source.url)):
-                prefix = f"{source.path}/" if source.path else ""
-                for file, name, size in list_folder(path, skip=self._dest()):
-                    yield from self._named(_saved_as(Path(file), prefix + name), size)
+                yield from self._local_files(source, path, None)
+            elif glob := globs.local_glob(source):
+                yield from self._local_files(source, glob.folder or ".", glob)
             else:
                 yield from self._named(source, os.path.getsize(path) if os.path.isfile(path) else None)
         except (OSError, ValueError) as error:
-            yield Item(source, None, SourceError(f"{source} cannot be read: {error}"))
+            yield self._failed(source, SourceError(f"{source} cannot be read: {error}"))
+
+    def _local_files(self, source: Source, top: str, glob: globs.Glob | None) -> Iterator[Item]:
+        folder, matched = self._folder_for(source, glob), False
+        self.selection.source = source
+
+        def enters(name: str) -> bool:
+            return (glob is None or glob.may_match_in(name)) and not self.selection.filter.excludes_all_in(
+                folder + name
+            )
+
+        for file, name, size in list_folder(top, self._dest(), enters) if os.path.isdir(top) else ():
+            if glob is None or glob.matches(name):
+                matched = True
+                yield from self._named(_saved_as(Path(file), folder + name), size)
+        if glob is not None and not matched:
+            raise globs.no_match(source)
 
     def _named(self, source: Source, size: int | None = None) -> Iterator[Item]:
+        """Every file passes here or through ``plain_item``, so these two apply ``include`` and ``exclude``."""
+        selection = self.selection
         try:
             name = names.name_of(source, self._options.base_url, self._options.keep_paths)
-            if self._names.claim(names.shape(name, self._options).name, source):
+        except SourceError as error:
+            if not selection.active or selection.takes(names.own_name(source), source):
+                yield Item(source, None, error)
+            return
+        if selection.active and not selection.takes(name, source):
+            return
+        try:
+            if self._claim(names.shape(name, self._options).name, source):
                 yield Item(source, name, None, size if source.size is None else source.size)
         except SourceError as error:
             yield Item(source, None, error)
+
+    def _failed(self, source: Source, error: Exception) -> Item:
+        self.selection.found = True
+        return Item(source, None, error)
 
 
 def _saved_as(location: StrPath, name: str) -> Source:
@@ -177,6 +232,11 @@ def _saved_as(location: StrPath, name: str) -> Source:
 
 def is_prefix(source: Source) -> bool:
     return scheme_of(source.url) in cloud.SCHEMES and (source.url.endswith("/") or not cloud.split(source.url)[1])
+
+
+def needs_listing(source: Source) -> bool:
+    """Whether only its store can tell which files it stands for."""
+    return is_prefix(source) or globs.remote_glob(source) is not None
 
 
 def _is_long_range(source: Source) -> bool:

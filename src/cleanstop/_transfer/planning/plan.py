@@ -16,18 +16,29 @@ from ..destination.folder import Destination
 from ..options import Options
 from ..source import Source
 from . import braces, names
-from .items import NAMED_AT_ONCE, Item, SourceExpander, Sources, as_source, is_local_source, is_prefix
+from .items import NAMED_AT_ONCE, Item, SourceExpander, Sources, as_source, is_local_source, needs_listing
 
 
 class Plan:
-    def __init__(self, sources: Sources, options: Options, destination: Destination) -> None:
+    """Without ``unique_names``, repeats and clashes pass. Without ``keeps_all``, only one file need fit at a time."""
+
+    def __init__(
+        self,
+        sources: Sources,
+        options: Options,
+        destination: Destination,
+        *,
+        unique_names: bool = True,
+        keeps_all: bool = True,
+    ) -> None:
         if isinstance(sources, Mapping):
             raise TypeError("sources cannot be a mapping; give a list of Source(url, path)")
         many = isinstance(sources, Iterable | AsyncIterable) and not isinstance(sources, str | bytes)
         self._sources: Any = sources if many else [as_source(sources)]
         self._options = options
         self._destination = destination
-        self._expander = SourceExpander(options, lambda: os.fspath(destination.shown))
+        self._expander = SourceExpander(options, lambda: os.fspath(destination.shown), unique_names=unique_names)
+        self._keeps_all = keeps_all
         self._share = Share(options)
 
     async def batches(self, context: Context) -> AsyncGenerator[list[Item]]:
@@ -42,20 +53,25 @@ class Plan:
                     yield [item] if self._share.takes(item) else []
                     continue
                 source = given if resolved else self._expander.resolve(given)
-                if is_prefix(source):
+                if needs_listing(source):
                     yield await run_in_thread(self._checked, context, await self._expander.listed(source, context))
                     continue
                 items = filter(self._share.takes, self._expander.items(source))
                 if is_local_source(source) or braces.is_range(source):
                     while batch := await run_in_thread(list, islice(items, NAMED_AT_ONCE)):
+                        if resolved and self._expander.selection.active:
+                            context.expect(len(batch))
                         yield batch
                 else:
                     yield list(items)
+        if unmatched := self._expander.unmatched():
+            yield unmatched
 
     def _whole(self, context: Context) -> tuple[list[Item], list[Source]]:
         items, later = self._expander.up_front(self._sources)
         ours = self._checked(context, items)
-        context.expect(self._share.among_next(sum(braces.count(each) for each in later if not is_prefix(each))))
+        if not self._expander.selection.active:
+            context.expect(self._share.among_next(sum(braces.count(each) for each in later if not needs_listing(each))))
         return ours, later
 
     def _checked(self, context: Context, items: list[Item]) -> list[Item]:
@@ -76,6 +92,8 @@ class Plan:
         new = [
             item for item in items if item.size and item.name and not exists(names.shape(item.name, self._options).name)
         ]
+        if new and not self._keeps_all:
+            new = [max(new, key=lambda item: item.size or 0)]
         if total := sum(item.size or 0 for item in new):
             what = (
                 f"Fetching {len(new):,} of the files into {destination.shown}" if len(new) > 1 else str(new[0].source)

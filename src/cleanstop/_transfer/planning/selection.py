@@ -14,19 +14,19 @@ class Selection:
     def __init__(self, options: Options) -> None:
         self.filter = NameFilter(options.include, options.exclude)
         self.active = bool(self.filter)
-        self.first: Source | None = None  # of the sources that were given
+        self.source: Source | None = None  # one that was looked at, for the failure to be reported under
         self.found = False  # a wanted file, or a failure that may hide one
         self._example = "folder/file.txt"
 
-    def takes(self, name: str) -> bool:
+    def takes(self, name: str, source: Source) -> bool:
         if self.filter.matches(name):
             self.found = True
             return True
-        self._example = name
+        self.source, self._example = self.source or source, name
         return False
 
-    def error(self) -> SourceError | None:
-        """Once every source is expanded: the error, if the patterns left nothing."""
-        if not self.active or self.found:
+    def failure(self) -> tuple[Source, SourceError] | None:
+        """Once every source is expanded: a source and the error, if the patterns left nothing."""
+        if not self.active or self.found or self.source is None:
             return None
-        return SourceError(self.filter.nothing_matched("the sources", self._example))
+        return self.source, SourceError(self.filter.nothing_matched("the sources", self._example))

@@ -28,6 +28,7 @@ from ..destination import existing
 from ..destination.folder import Destination
 from ..download.file import FileDownload
 from ..options import Options
+from ..planning import globs
 from ..planning.items import Item, SourceExpander
 from ..report import Result
 from ..run import Task
@@ -114,14 +115,17 @@ class Upload:
 
     def _files(self) -> list[Item]:
         source = self._source
-        self._is_folder = os.path.isdir(source.url)
+        self._is_folder = os.path.isdir(source.url) or globs.local_glob(source) is not None
         target = self._target = UploadTarget(self._url, for_folder=self._is_folder)
-        if not os.path.exists(source.url):
+        if not (self._is_folder or os.path.exists(source.url)):
             return [Item(source, None, SourceError(f"{source} is not there. Check the path."))]
-        if target.name is not None:
+        expander = SourceExpander(self._options, lambda: target.folder if target.local else "")
+        if target.name is None:
+            found = list(expander.items(source))
+        elif expander.selection.takes(os.path.basename(source.url), source):
             found = [Item(source, target.name, size=os.path.getsize(source.url))]
-        else:
-            found = list(SourceExpander(self._options, lambda: target.folder if target.local else "").items(source))
+        if unmatched := expander.unmatched():
+            return unmatched
         found = [item._replace(error=_for_upload(item.error)) if item.error else item for item in found]
         files = [item for item in found if item.error or item.name != self._marker]  # a fetched folder has its marker
         if not files and not self._is_folder:

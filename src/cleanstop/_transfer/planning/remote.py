@@ -1,0 +1,54 @@
+"""Ask a store which files it has, with the run's retries."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from ..._backends.base import Version
+from ..._backends.cloud.listing import Listing
+from ..._core.errors import SourceError
+from ..._core.threads.calls import run_in_thread
+from ..context import Context
+from ..source import Source
+from ..stall import StallTimer
+from .globs import Glob
+
+Listed: TypeAlias = tuple[str, str, Version]  # a file's URL, relative name and version
+
+
+async def files_beneath(prefix: str, context: Context) -> list[Listed]:
+    return await _read(Listing(context.backends.buckets, prefix), context)
+
+
+async def files_matching(glob: Glob, context: Context) -> list[Listed]:
+    files = await _read(Listing(context.backends.buckets, glob.folder + glob.start), context)
+    named = ((url, glob.start + rest, version) for url, rest, version in files)
+    return await run_in_thread(lambda: [file for file in named if glob.matches(file[1])])
+
+
+async def may_exist(source: Source, context: Context) -> bool:
+    """False if its store says that no file has this very name. It asks for the file, since listing may be forbidden."""
+    backend = context.backend(source, source.url, "")
+
+    async def ask() -> None:
+        with StallTimer(backend.label, 1):
+            body = await backend.open(0, None, None)
+        await body.aclose()
+
+    try:
+        await context.request(backend.host, backend.label, ask)
+    except SourceError as error:
+        if error.status not in (400, 403, 404):  # a store may refuse the name, or hide that it is missing
+            raise
+        return False
+    return True
+
+
+async def _read(listing: Listing, context: Context) -> list[Listed]:
+    async def read_page() -> bool:
+        with StallTimer(listing.label, 1):  # a page in each window
+            return await listing.more()
+
+    while await context.request(listing.host, listing.label, read_page):
+        pass
+    return await run_in_thread(listing.files)
