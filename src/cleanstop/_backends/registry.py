@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .._core.errors import SourceError
@@ -18,6 +19,7 @@ from .local import LocalBackend
 
 if TYPE_CHECKING:
     from .base import UploadBackend
+    from .hub.client import Hub
 
 
 class BackendRegistry:
@@ -25,6 +27,12 @@ class BackendRegistry:
         self.http = HttpSession(client, engine)
         self.buckets = cloud.Buckets(store_options, engine)
         self._large_uploads: Slots | None = None
+
+    @cached_property
+    def hub(self) -> Hub:
+        from .hub.client import Hub
+
+        return Hub(self.http)
 
     def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Backend:
         """The store at ``location``, which is the source ``home`` or a mirror of it."""
@@ -41,6 +49,10 @@ class BackendRegistry:
                 origin = url.origin if location == home else _origin_of(home)
                 label = location if url.is_plain else redact(location)
                 return HttpBackend(self.http, url, label, url.host, name, origin, secrets)
+            if scheme == "hf":
+                from .hub.read import HubBackend
+
+                return HubBackend(self.hub, location, name, secrets if scheme_of(home) == "hf" else ())
         except ValueError as error:
             raise SourceError(f"{redact(location)} cannot be used: {error}.") from None
         raise _unknown_scheme(redact(location))
@@ -52,6 +64,8 @@ class BackendRegistry:
         if scheme_of(url) in cloud.SCHEMES:
             self._large_uploads = self._large_uploads or Slots(LARGE_AT_ONCE)
             return CloudUploadBackend(self.buckets, url, self._large_uploads)
+        if scheme_of(url) == "hf":
+            raise SourceError(f"{redact(url)} cannot be written: the Hub is only read. Upload to it with `hf upload`.")
         if scheme_of(url) not in ("http", "https"):
             raise _unknown_scheme(redact(url))
         try:

@@ -12,7 +12,8 @@ from .._core.threads.stop import check_cancelled
 from .._disk.locks import retry_if_locked
 
 BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
-_NORMAL = re.compile("sha256:[0-9a-f]{64}|sha1:[0-9a-f]{40}|md5:[0-9a-f]{32}|sha512:[0-9a-f]{128}")
+_NORMAL = re.compile("sha256:[0-9a-f]{64}|(git_)?sha1:[0-9a-f]{40}|md5:[0-9a-f]{32}|sha512:[0-9a-f]{128}")
+GIT = "git_sha1"  # what `git hash-object` prints: SHA-1 over a header with the size, then the content
 _XXHASH = {"xxh32": 8, "xxh64": 16, "xxh128": 32, "xxh3_64": 16, "xxh3_128": 32}
 
 
@@ -29,14 +30,18 @@ def parse(text: str) -> str:
         raise ValueError(
             f"checksum must be 'algorithm:hex', or the bare hex of MD5, SHA-1 or SHA-2, not {text[:150]!r}"
         )
-    if algorithm not in _XXHASH and algorithm not in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}:
+    if algorithm not in (GIT, *_XXHASH) and algorithm not in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}:
         raise ValueError(f"checksum has an unknown algorithm, {name[:40]!r}; use one such as sha256, md5 or xxh64")
     if len(digits) != (length := _XXHASH.get(algorithm) or 2 * new_hasher(algorithm).digest_size):
         raise ValueError(f"a {algorithm} checksum has {length} hex digits, not {len(digits)}")
     return f"{algorithm}:{digits}"
 
 
-def new_hasher(algorithm: str) -> Any:
+def new_hasher(algorithm: str, size: int | None = 0) -> Any:
+    if algorithm == GIT:
+        if size is None:
+            raise ValueError(f"a {GIT} checksum covers the file's size too, so give the size beside it")
+        return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
     if algorithm in _XXHASH:
         from .codecs import optional
 
@@ -45,11 +50,11 @@ def new_hasher(algorithm: str) -> Any:
 
 
 class Digest:
-    """Hashes with the algorithm of the checksum ``like``; by default SHA-256."""
+    """Hashes with the algorithm of the checksum ``like``; by default SHA-256. Git's needs the ``size`` to come."""
 
-    def __init__(self, like: str | None) -> None:
+    def __init__(self, like: str | None, size: int | None = None) -> None:
         self._algorithm = like.partition(":")[0] if like else "sha256"
-        self._hasher = hashlib.sha256() if self._algorithm == "sha256" else new_hasher(self._algorithm)
+        self._hasher = hashlib.sha256() if self._algorithm == "sha256" else new_hasher(self._algorithm, size)
         self.size = 0
 
     def update(self, data: bytes) -> None:
@@ -63,8 +68,8 @@ class Digest:
 
 def of_file(path: str | os.PathLike[str], like: str | None = None) -> Digest:
     """Blocks; stops between chunks when cancelled."""
-    digest = Digest(like)
     with retry_if_locked(io.FileIO, path) as file:
+        digest = Digest(like, os.fstat(file.fileno()).st_size)
         while chunk := retry_if_locked(file.read, 1 << 20):
             check_cancelled()
             digest.update(chunk)

@@ -168,7 +168,7 @@ class FileSink(Sink):
         """``catch_up`` is the most that is read back for the hash."""
         file = self._file if self._file is not None and self._file.fd >= 0 else self._create()
         if self._verify is not None and self._digest is None:
-            self._digest = Digest(self._commit.source.checksum)
+            self._digest = Digest(self._commit.source.checksum, self._commit.source.size)
         digest = self._digest
         while self._queue:
             offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled

@@ -125,7 +125,7 @@ class _Pipeline(Sink):
         ended.set()
 
     def _hashing(self, verify: Verify) -> Read:
-        digest = Digest(self._source.checksum)
+        digest = Digest(self._source.checksum, self._source.size)
 
         async def read() -> bytes:
             data = await self._input.read()

@@ -1,0 +1,48 @@
+"""A file on the Hub."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from ..base import Body, Version
+from ..http.engines.base import Response
+from ..http.read import HttpBackend
+from ..http.session import UserHeaders, dismiss
+from ..http.url import HttpUrl
+from . import replies
+from .address import HubPath
+from .client import Hub
+from .settings import endpoint_of
+
+T = TypeVar("T")
+
+
+class HubBackend(HttpBackend):
+    """An HTTP file whose URL is known once its revision is pinned. Raises ``ValueError`` for a bad ``location``."""
+
+    def __init__(self, hub: Hub, location: str, name: str, secrets: Sequence[UserHeaders]) -> None:
+        self._where = HubPath.parse(location)
+        self._hub, self._pinned = hub, False
+        self._endpoint = hub.settings.endpoint if hub.settings else endpoint_of(None)
+        url = HttpUrl(self._endpoint)
+        super().__init__(hub.session, url, location, url.host, name, url.origin, secrets)
+
+    async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        if not self._pinned:
+            client = await self._hub.client(self.secrets, _once)
+            client.check_online(self.label)
+            self.url = HttpUrl(self._endpoint + (await client.pin(self._where)).content)
+            self.secrets, self._pinned = client.secrets, True
+        return await super().open(start, end, held)
+
+    async def _request(self, method: str, headers: dict[str, str], target: HttpUrl | None = None) -> Response:
+        response = await super()._request(method, headers, target)
+        if response.status >= 400 and response.status not in (412, 416):
+            await dismiss(response)
+            raise replies.refusal(self._where, self.label, self._endpoint, response)
+        return response
+
+
+def _once(host: str, label: str, send: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    return send()  # it is part of an attempt at the file, which is retried as a whole
