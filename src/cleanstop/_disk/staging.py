@@ -248,6 +248,11 @@ class StagedFolder(Staged):
         if durable:
             system.sync_folder(target.folder)
 
+    def commit_entry(self, path: str, target: Target) -> None:
+        """Give one file or link inside the folder its final name. Syncing is left to the caller."""
+        check_cancelled()
+        retry_if_locked(os.replace, path, target.path, lock_timeout=self.lock_timeout)
+
     def _replace_in_two_steps(self, path: str, target: Target, durable: bool) -> None:
         aside = leftovers.new_path(target.folder, kind="a", spare=leftovers.ROOM_INSIDE)
         try:

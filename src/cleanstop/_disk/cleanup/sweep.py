@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..._core.signals import logger, notify
@@ -25,7 +25,10 @@ class SweepResult(list[Path]):
         self.kept: dict[Path, str] = {}
 
 
-def sweep_folder(root: str, *, recursive: bool, age: float, partials: bool, dry_run: bool) -> SweepResult:
+def sweep_folder(
+    root: str, *, recursive: bool, age: float, partials: bool, dry_run: bool, only: Callable[[str], bool] | None = None
+) -> SweepResult:
+    """``only`` chooses among the temp names."""
     swept = SweepResult()
     folders = [root]
     while folders:
@@ -39,6 +42,8 @@ def sweep_folder(root: str, *, recursive: bool, age: float, partials: bool, dry_
             logger.info("sweep passes over %s: %s", folder, error.strerror)
             continue
         folders += subfolders if recursive else []
+        if only is not None:
+            ours = {name: modified for name, modified in ours.items() if only(name)}
         for name, reason in _reasons_to_keep(folder, ours, age, partials).items():
             path = os.path.join(folder, name)
             if reason is not None:

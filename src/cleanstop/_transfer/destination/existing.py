@@ -123,7 +123,7 @@ def look(destination: Destination, source: Source, shape: Shape, transformed: bo
             return Finding(target)
     outdated = transformed  # nothing shows that a function is the one of the last run
     if not steps and source.checksum:
-        if source.size in (None, old.st_size) and _has_checksum(found, source.checksum, record, target.old is not None):
+        if source.size in (None, old.st_size) and has_checksum(found, source.checksum, record, target.old is not None):
             return Finding(target, skipped=Result(source, shown, "skipped", old.st_size, source.checksum))
         outdated = True
     elif record is not None and not outdated:
@@ -182,12 +182,12 @@ def _is_intact(file: Target, record: Provenance, may_write: bool) -> bool:
     if record.steps or record.checksum is None or record.local_size != file.old.st_size:
         return False
     try:
-        return _has_checksum(file, record.checksum, record, may_write)
+        return has_checksum(file, record.checksum, record, may_write)
     except (ValueError, ImportError, PermissionError):  # an algorithm that is not here, or a file we may only replace
         return False
 
 
-def _has_checksum(file: Target, checksum: str, record: Provenance | None, may_write: bool) -> bool:
+def has_checksum(file: Target, checksum: str, record: Provenance | None, may_write: bool) -> bool:
     """The file is read only if its record cannot tell. Then the answer is recorded, for the next run."""
     assert file.old is not None
     if record is not None and record.steps:

@@ -6,7 +6,6 @@ file, so each file only ever gets the bytes of one version.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import time
 import zlib
@@ -21,7 +20,7 @@ from ...._core.threads.calls import run_in_thread
 from ...._core.threads.stop import cleaning_up
 from ...._disk import system
 from ...._disk.cleanup import leftovers, owners
-from ...._disk.cleanup.partial_names import PARTIAL_NAME, PARTIAL_PREFIX
+from ...._disk.cleanup.partial_names import PARTIAL_NAME, PARTIAL_PREFIX, partial_key
 from ...._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ...._disk.space.floor import full_disk_as_space_error
 from ...._disk.staging import StagedFile
@@ -53,7 +52,7 @@ class PartialSink(FileSink):
     # The rest runs in the thread.
 
     def _key(self, path: str | None = None) -> str:
-        return hashlib.sha256(os.fsencode(os.path.basename(path or self._commit.target.path))).hexdigest()[:16]
+        return partial_key(path or self._commit.target.path)
 
     def _kept_by_extract(self, folder: str) -> Iterator[str]:
         """This source's partials under its folder's name, from a run that could not extract it."""
