@@ -85,6 +85,11 @@ def quoted(name: str) -> str:
     return repr(name if len(name) <= 300 else f"{name[:100]}...{name[-100:]}")
 
 
+CODEC_OF_SUFFIX = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd", "zstd": "zstd"}
+CODEC_OF_SUFFIX |= {"br": "brotli", "snappy": "snappy", "sz": "snappy"}
+SUFFIX_OF_CODEC = {"gzip": ".gz", "zstd": ".zst", "xz": ".xz", "bz2": ".bz2", "brotli": ".br", "snappy": ".sz"}
+
+
 class Shape(NamedTuple):
     """What becomes of a source's bytes: their final ``name``, the ``codec`` undone, the ``archive`` suffix dropped."""
 
@@ -93,3 +98,8 @@ class Shape(NamedTuple):
     archive: str | None = None
     sniff: bool = False  # it is extracted if it turns out to be an archive
     memory: int = DECODER_MEMORY  # the most that its decoder may use
+    compress: str | None = None  # the codec that is applied last
+
+    def compressed(self, codec: str | None) -> Shape:
+        """With ``codec`` applied last, and its suffix on the name."""
+        return self if codec is None else self._replace(name=self.name + SUFFIX_OF_CODEC[codec], compress=codec)

@@ -11,6 +11,7 @@ from .._backends.http.session import UserHeaders, checked_headers
 from .._core import sizes, units
 from .._disk.space.floor import MinFree
 from .._disk.space.quota import Space
+from .._formats.names import SUFFIX_OF_CODEC
 from .._formats.patterns import NameFilter, Patterns
 from .._retry.block import inherit
 from .._retry.callables import require_function
@@ -19,6 +20,7 @@ from .._retry.settings import Settings
 from .report import Event
 
 IfExists: TypeAlias = Literal["update", "skip", "overwrite", "error"]
+Codec: TypeAlias = Literal["gzip", "zstd", "xz", "bz2", "brotli", "snappy"]
 Errors: TypeAlias = Literal["raise", "continue"]
 EngineName: TypeAlias = Literal["auto", "fast", "httpx", "aiohttp"]
 Segments: TypeAlias = int | Literal["auto"]
@@ -47,6 +49,7 @@ class Options:
     decoder_memory: units.Size = sizes.DECODER_MEMORY
     extract: bool = False
     transform: Transform | None = None
+    compress: Codec | None = None
     quota: units.Size | None = None
     min_free: MinFree = "auto"
     max_rate: units.Size | None = None
@@ -90,6 +93,10 @@ class Options:
             raise TypeError(f"store_options must be a mapping, not {type(self.store_options).__name__}")
         if self.transform is not None:
             require_function(self.transform, "transform")
+        if self.compress is not None:
+            units.choice(self.compress, "compress", *SUFFIX_OF_CODEC)
+            if self.extract:
+                raise ValueError("compress and extract exclude each other: one makes a file, the other a folder")
         if self.base_url is not None:
             self.base_url = os.fspath(self.base_url) if isinstance(self.base_url, os.PathLike) else str(self.base_url)
         if not isinstance(self.retry, RetryPolicy | None):
@@ -102,6 +109,11 @@ class Options:
             ClientEngine(self.client)
         if self.on_event is not None:
             require_function(self.on_event, "on_event")
+
+    @property
+    def renames(self) -> bool:
+        """May a file's final name differ from its source's?"""
+        return self.decompress or self.extract or self.compress is not None
 
     def space(self) -> Space:
         return Space(limit=self.quota, min_free=self.min_free)
