@@ -1,3 +1,6 @@
+import io
+import sys
+
 import anyio
 from support.loops import on_every_loop
 
@@ -15,7 +18,8 @@ def test_unknown_sizes_are_estimated_and_an_unknown_count_gives_no_total():
 
 
 @on_every_loop
-async def test_a_cancelled_run_is_no_longer_among_the_bars(server, tmp_path):
+async def test_a_cancelled_run_is_no_longer_among_the_bars(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", io.StringIO())  # a log would get lines, not a bar
     server.put("a", bytes(300))
     server.script("a", Fault(stall_after=100))
     async with anyio.create_task_group() as group:
