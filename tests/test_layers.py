@@ -20,6 +20,7 @@ FLOORS = [
     {"_backends"},
     {"_transfer"},
     {"_bulk"},
+    {"_datasets"},
     {"mds", "sync", "testing", "_policies", "_ingest"},
     {"compat", "integrations"},
     {"_cli"},

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ._bulk.concurrent import Outcome, concurrently
     from ._bulk.process import ProcessError, run_in_process
     from ._core.units import Duration, Size
+    from ._datasets.prefetch.api import prefetching
     from ._disk.cleanup.sweep import SweepResult
     from ._disk.files.handle import BinaryFile, TextFile
     from ._disk.files.modes import BinaryMode, TempBinaryMode, TempTextMode, TextMode
@@ -85,6 +86,7 @@ _HOMES = {
     "_core.threads.calls": ["run_in_thread"],
     "_core.threads.stop": ["check_cancelled"],
     "_core.units": ["Duration", "Size"],
+    "_datasets.prefetch.api": ["prefetching"],
     "_disk.cleanup.sweep": ["SweepResult"],
     "_disk.files.handle": ["BinaryFile", "TextFile"],
     "_disk.files.modes": ["BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
@@ -206,6 +208,7 @@ __all__ = [
     "ingesting",
     "keyed",
     "lines",
+    "prefetching",
     "read_manifest",
     "retrying",
     "run_in_process",

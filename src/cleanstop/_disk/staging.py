@@ -159,7 +159,7 @@ class StagedFile(Staged, OpenFile):
             raise
         finally:
             if self.committed:
-                self.space.settle(self.keeper, target.old.st_size if target.old else 0)
+                self.space.settle(self.keeper, target.old.st_size if target.old else 0, target.path)
 
     def discard(self, after: BaseException | None = None) -> None:
         try:

@@ -108,7 +108,7 @@ def ingesting(
     Leaving the block stops what is unfinished. ``run.report`` is live and survives a cancellation.
     """
     options = Options.from_kwargs(locals())
-    return running(Ingestion(sources, dest, options), options, paced=True)
+    return running(Ingestion(sources, dest, options, keeps_all=False), options, paced=True)
 
 
 async def download(

@@ -18,6 +18,7 @@ from ..._core.units import format_excess
 from ..system import identity
 from ..tree import tree_size
 from .floor import BLOCK, FEW, SMALL, Floor, MinFree, parse_floor
+from .kept_files import KeptFiles
 from .signal_safe_lock import SignalSafeLock
 
 T = TypeVar("T")
@@ -49,6 +50,10 @@ _NO_READING = _Reading(False, 0, -math.inf)
 
 class Space:
     """The bytes of one file, folder, manager or run. They also count against the outer spaces that it lies in."""
+
+    on_full: Callable[[int], None] | None = None
+    """Called with the total that would pass ``limit``, which it may raise. It runs in the thread that writes."""
+    _kept: KeptFiles | None = None
 
     def __init__(
         self,
@@ -125,7 +130,7 @@ class Space:
     def check_quota(self, amount: int, what: str) -> None:
         for space in (self, *self._outer):
             if amount > 0 and space.limit is not None and space.used + amount > space.limit:
-                space._recount()
+                space._recount(amount)
                 if space.used + amount > space.limit:
                     needed, limit = format_excess(space.used + amount, space.limit, space._given_limit)
                     raise SpaceError(
@@ -143,8 +148,11 @@ class Space:
         self.settle(None)
 
     @_counting.synchronized
-    def settle(self, keeper: Space | None, replaced: int = 0) -> None:
-        """Move these bytes to ``keeper``, as a whole file that took the place of ``replaced`` bytes."""
+    def settle(self, keeper: Space | None, replaced: int = 0, path: str | None = None) -> None:
+        """Move these bytes to ``keeper``, as a whole file or folder that took the place of ``replaced`` bytes.
+
+        If it is later gone from ``path``, it stops counting against the keeper's quota.
+        """
         amount, finished = self.used, self._finished
         for space in (self, *self._outer):
             space.used -= amount
@@ -155,6 +163,9 @@ class Space:
             for space in (keeper, *keeper._outer):
                 space.used += amount
                 space._finished += amount
+            if path is not None and keeper.limit is not None and keeper.on_full is None:
+                keeper._kept = keeper._kept or KeptFiles()
+                keeper._kept.add(path, amount)
 
     @_counting.synchronized
     def reclaim(self, keeper: Space) -> None:
@@ -168,8 +179,14 @@ class Space:
             space._finished += finished
 
     @_counting.synchronized
-    def _recount(self) -> None:
-        """Stop counting files that have been deleted."""
+    def _recount(self, amount: int) -> None:
+        """Look for room for ``amount`` more: stop counting files that have been deleted, or ask ``on_full``."""
+        if self.on_full is not None:
+            self.on_full(self.used + amount)
+        if self._kept is not None and self.limit is not None:
+            for gone in self._kept.deleted(self.used + amount - self.limit):
+                self.used -= gone  # the outer spaces are watched, and find out for themselves
+                self._finished -= gone
         for path, space in list(_watched.items()):
             if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
                 space._add(-gone, -gone)

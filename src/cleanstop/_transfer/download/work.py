@@ -21,10 +21,12 @@ from .file import FileDownload
 
 
 class Ingestion:
-    def __init__(self, sources: Sources, dest: StrPath, options: Options, *, follows_links: bool = False) -> None:
+    def __init__(
+        self, sources: Sources, dest: StrPath, options: Options, *, follows_links: bool = False, keeps_all: bool = True
+    ) -> None:
         self._options = options
         self._destination = Destination(dest, options, follows_links=follows_links)
-        self._plan = Plan(sources, options, self._destination)
+        self._plan = Plan(sources, options, self._destination, keeps_all=keeps_all)
 
     async def begin(self, context: Context) -> None:
         self._context = context

@@ -81,7 +81,7 @@ class Commit:
                         raise existing.in_the_way(self.what) from None
                     self.status = "skipped"  # another run has extracted it meanwhile
         finally:
-            space.settle(destination.space if staged.committed else None)
+            space.settle(destination.space if staged.committed else None, path=target.path)
             if staged.committed:
                 self.status = "done"
 

@@ -1,0 +1,1 @@
+"""Datasets for training, built on the transfers."""

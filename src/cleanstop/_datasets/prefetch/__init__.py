@@ -1,0 +1,1 @@
+"""Iterate over a dataset that is larger than the disk."""

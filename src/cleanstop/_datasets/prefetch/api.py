@@ -1,0 +1,115 @@
+"""``prefetching``."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from typing import Any
+
+from ..._backends.http.session import UserHeaders
+from ..._core import units
+from ..._core.units import Size
+from ..._disk.space.floor import MinFree
+from ..._disk.target import StrPath
+from ..._retry.policy import RetryPolicy
+from ..._transfer.context import Context
+from ..._transfer.destination.folder import Destination
+from ..._transfer.options import EngineName, Errors, OnEvent, Options, Segments, Transform
+from ..._transfer.planning.items import Sources
+from ..._transfer.planning.plan import Plan
+from ..._transfer.report import Result
+from . import order
+from .budget import Budget
+from .run import prefetch
+
+
+def prefetching(
+    sources: Sources,
+    *,
+    budget: Size,
+    dir: StrPath | None = None,
+    shuffle: int | None = None,
+    start: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    base_url: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    concurrency: int = 16,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    errors: Errors = "raise",
+    allow_placeholders: bool = False,
+    decompress: bool = False,
+    decoder_memory: Size = "256MiB",
+    extract: bool = False,
+    transform: Transform | None = None,
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    store_options: Mapping[str, Any] | None = None,
+    on_event: OnEvent | None = None,
+) -> AbstractAsyncContextManager[AsyncIterator[Result]]:
+    """Iterate over files in order, while the next ones download into at most ``budget`` bytes of disk.
+
+    Each ``Result`` has the ``path`` of a whole, verified file, which is deleted when the next is asked for. Leaving
+    the block in any way stops the downloads and deletes all the files. Cancelling one wait loses no file.
+
+    Example::
+
+        async with prefetching("https://example.com/shard-{000..999}.tar", budget="10GB", shuffle=epoch) as files:
+            async for result in files:
+                await train_on(result.path)
+
+    Args:
+        sources: What ``ingest`` takes. It is read lazily and in order, and a repeat is fetched again.
+        budget: The most bytes on disk, counting the file in use and those under way.
+        dir: Where to make the temp folder, created if need be. By default the system's temp folder.
+        shuffle: A seed. Every process gets the same order from it. All the sources are listed first.
+        start: Skip this many of this rank's files without fetching them, to resume.
+        rank: Which share to take, from 0: ``files[rank::world_size]``, after shuffling.
+        world_size: The number of shares.
+        base_url: What relative sources are joined to.
+        include: ``fnmatch`` patterns. Only files whose names match one are taken.
+        exclude: Patterns for files to leave out. They win over ``include``.
+        concurrency: The most downloads at once.
+        segments: Connections for one large file.
+        retry: The policy for each file.
+        client: Your own httpx or aiohttp client.
+        headers: Request headers, or a function that gives them.
+        engine: Which HTTP library to use.
+        errors: With ``"raise"``, a file's error is raised when its turn comes. With ``"continue"`` the file is a
+            ``"failed"`` result with no path.
+        allow_placeholders: Accept a login page or a Git LFS pointer in place of a file.
+        decompress: Decompress by suffix. The decompressed size is what counts.
+        decoder_memory: The most memory that one decoder may use.
+        extract: Unpack archives, so that ``path`` is a folder. The archive counts too until it is unpacked.
+        transform: A function from an async iterator of bytes to another, applied to each file.
+        min_free: A write that would leave less free on the disk fails its file.
+        max_rate: The most bytes a second, for all downloads together.
+        min_rate: A connection that stays below this many bytes a second is replaced.
+        store_options: Settings for cloud stores.
+        on_event: Called with each ``Event`` of the downloads. A file that is fetched twice has its events twice.
+
+    Raises:
+        SpaceError: A file needs more than ``budget``, or the disk is full.
+        SourceError: A file cannot be fetched. Whatever ``errors`` is, a prefix cannot be listed.
+        ChecksumError: A file's content is wrong.
+        TypeError, ValueError: An argument is wrong.
+    """
+    options = Options.from_kwargs(locals() | {"durable": False})
+    room = Budget(budget, concurrency)
+    seed = None if shuffle is None else units.count(shuffle, "shuffle (a seed)", -(1 << 63))
+    first = rank + units.count(start, "start", 0) * world_size
+    ordered = order.in_given_order(sources)
+
+    def listing(context: Context, destination: Destination) -> order.Batches:
+        plan = Plan(ordered, replace(options, rank=0, world_size=1, errors="continue"), destination, unique_names=False)
+        batches = order.checked(plan.batches(context), strict=errors == "raise")
+        return order.share(batches if seed is None else order.shuffled(batches, seed), first, world_size)
+
+    return prefetch(listing, room, dir, options)

@@ -1,0 +1,99 @@
+"""``prefetching`` for plain code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from .._backends.http.session import UserHeaders
+from .._core.threads.portal import Portal, blocking_block
+from .._core.units import Size
+from .._datasets.prefetch import api
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath
+from .._retry.policy import RetryPolicy
+from .._transfer.options import EngineName, Errors, OnEvent, Segments, Transform
+from .._transfer.planning.items import Sources
+from .._transfer.report import Result
+
+
+def prefetching(
+    sources: Sources,
+    *,
+    budget: Size,
+    dir: StrPath | None = None,
+    shuffle: int | None = None,
+    start: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    base_url: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    concurrency: int = 16,
+    segments: Segments = "auto",
+    retry: RetryPolicy | None = None,
+    client: Any = None,
+    headers: UserHeaders | None = None,
+    engine: EngineName = "auto",
+    errors: Errors = "raise",
+    allow_placeholders: bool = False,
+    decompress: bool = False,
+    decoder_memory: Size = "256MiB",
+    extract: bool = False,
+    transform: Transform | None = None,
+    min_free: MinFree = "auto",
+    max_rate: Size | None = None,
+    min_rate: Size | None = "1KiB",
+    store_options: Mapping[str, Any] | None = None,
+    on_event: OnEvent | None = None,
+) -> AbstractContextManager[Iterator[Result]]:
+    """Iterate over files in order, while the next ones download into at most ``budget`` bytes of disk.
+
+    Each ``Result`` has the ``path`` of a whole, verified file, which is deleted when the next is asked for. Leaving
+    the block in any way stops the downloads and deletes all the files. Ctrl-C in one wait loses no file.
+    The downloads run on a loop in another thread, so they go on while the caller computes.
+
+    Example::
+
+        with sync.prefetching("s3://bucket/shards/", budget="10GB", shuffle=epoch) as files:
+            for result in files:
+                train_on(result.path)
+
+    Args:
+        sources: What ``ingest`` takes. It is read lazily and in order, and a repeat is fetched again.
+        budget: The most bytes on disk, counting the file in use and those under way.
+        dir: Where to make the temp folder, created if need be. By default the system's temp folder.
+        shuffle: A seed. Every process gets the same order from it. All the sources are listed first.
+        start: Skip this many of this rank's files without fetching them, to resume.
+        rank: Which share to take, from 0: ``files[rank::world_size]``, after shuffling.
+        world_size: The number of shares.
+        base_url: What relative sources are joined to.
+        include: ``fnmatch`` patterns. Only files whose names match one are taken.
+        exclude: Patterns for files to leave out. They win over ``include``.
+        concurrency: The most downloads at once.
+        segments: Connections for one large file.
+        retry: The policy for each file.
+        client: Your own httpx or aiohttp client.
+        headers: Request headers, or a function that gives them.
+        engine: Which HTTP library to use.
+        errors: With ``"raise"``, a file's error is raised when its turn comes. With ``"continue"`` the file is a
+            ``"failed"`` result with no path.
+        allow_placeholders: Accept a login page or a Git LFS pointer in place of a file.
+        decompress: Decompress by suffix. The decompressed size is what counts.
+        decoder_memory: The most memory that one decoder may use.
+        extract: Unpack archives, so that ``path`` is a folder. The archive counts too until it is unpacked.
+        transform: A function from an async iterator of bytes to another, applied to each file.
+        min_free: A write that would leave less free on the disk fails its file.
+        max_rate: The most bytes a second, for all downloads together.
+        min_rate: A connection that stays below this many bytes a second is replaced.
+        store_options: Settings for cloud stores.
+        on_event: Called with each ``Event`` of the downloads. A file that is fetched twice has its events twice.
+
+    Raises:
+        SpaceError: A file needs more than ``budget``, or the disk is full.
+        SourceError: A file cannot be fetched. Whatever ``errors`` is, a prefix cannot be listed.
+        ChecksumError: A file's content is wrong.
+        TypeError, ValueError: An argument is wrong.
+    """
+    return blocking_block(api.prefetching(**locals()), Portal.iterate)
