@@ -164,6 +164,13 @@ def set_listed(source: Source, version: Version) -> None:
     object.__setattr__(source, "_listed", version)
 
 
+def is_unchecked_on_hub(source: Source) -> bool:
+    """An ``hf://`` source that lacks what verifies it. The Hub knows that, and whether it is a file at all."""
+    if source.url[:5].lower() != "hf://":
+        return False
+    return source.checksum is None or (source.size is None and source.checksum.startswith(checksums.GIT))
+
+
 def _location(value: object, name: str) -> str:
     if type(value) is str and value:
         return value

@@ -91,18 +91,28 @@ class HubClient:
         if not where.path:
             return None
         parent = where._replace(path=where.path.rpartition("/")[0])
-        listing = self._hub.folders.setdefault(parent, _Listing(self.settings.endpoint + parent.tree_api))
+        listing = self._shallow(parent)
         while where.path not in listing.entries:
             if not listing.next:
                 raise replies.missing(where, where.url)
             await self._read_page(where, listing)
         return listing.entries[where.path]
 
+    async def entries(self, folder: HubPath) -> dict[str, HubFile | None]:
+        """What is directly in a pinned folder, by path, with None for a folder."""
+        listing = self._shallow(folder)
+        while listing.next:
+            await self._read_page(folder, listing)
+        return listing.entries
+
     def check_online(self, label: str) -> None:
         if self.settings.offline:
             raise SourceError(
                 f"{label} cannot be fetched: HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set. Unset it to use the Hub."
             )
+
+    def _shallow(self, folder: HubPath) -> _Listing:
+        return self._hub.folders.setdefault(folder, _Listing(self.settings.endpoint + folder.tree_api))
 
     async def _read_page(self, where: HubPath, listing: _Listing) -> None:
         url = listing.next

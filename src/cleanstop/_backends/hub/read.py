@@ -25,7 +25,7 @@ class HubBackend(HttpBackend):
         self._where = HubPath.parse(location)
         self._hub, self._pinned = hub, False
         self._endpoint = hub.settings.endpoint if hub.settings else endpoint_of(None)
-        url = HttpUrl(self._endpoint)
+        url = HttpUrl(self._endpoint + "/")
         super().__init__(hub.session, url, location, url.host, name, url.origin, secrets)
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:

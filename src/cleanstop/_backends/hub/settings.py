@@ -42,7 +42,7 @@ class HubSettings:
 def endpoint_of(given: str | None) -> str:
     endpoint = (given or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     try:
-        HttpUrl(endpoint)
+        HttpUrl(endpoint + "/")
     except ValueError as error:
         raise SourceError(f"The Hub's endpoint cannot be used: {error}. Check HF_ENDPOINT.") from None
     return endpoint

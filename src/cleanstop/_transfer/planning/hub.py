@@ -8,11 +8,17 @@ from typing import TypeVar
 from ..._backends.hub.address import HubPath
 from ..._backends.hub.client import HubClient
 from ..._backends.hub.replies import HubFile
+from ..._core.errors import SourceError
+from ..._core.threads.calls import run_in_thread
+from ..._core.threads.stop import check_cancelled
 from ..context import Context
-from ..source import Source
+from ..source import Source, is_unchecked_on_hub
 from ..stall import StallTimer
+from .globs import Glob
 
 T = TypeVar("T")
+
+_FEW_FOLDERS = 4  # up to so many are listed one by one
 
 
 async def connect(context: Context, source: Source | None = None) -> HubClient:
@@ -31,3 +37,59 @@ async def connect(context: Context, source: Source | None = None) -> HubClient:
 def source_of(pinned: HubPath, file: HubFile) -> Source:
     """One file of a listing, which needs no more look-ups."""
     return Source(pinned._replace(path=file.path).url, checksum=file.checksum, size=file.size)
+
+
+async def one_file(source: Source, context: Context) -> Source:
+    """``source`` at its commit, with its checksum and size. Raises ``SourceError`` if it is not a file."""
+    if not is_unchecked_on_hub(source):
+        return source
+    if (file := await as_file(source, context)) is None:
+        raise SourceError(f"{source} is a folder; to fetch one, use ingest.")
+    return file
+
+
+async def as_file(source: Source, context: Context) -> Source | None:
+    """As ``one_file``, but None for a folder."""
+    where = _parsed(source)
+    try:
+        client = await connect(context, source)
+        file = await client.find(where := await client.pin(where))
+    except SourceError:
+        if source.mirrors:  # they may have it, and the download tries each in turn
+            return source
+        raise
+    if file is None:
+        return None
+    size = file.size if source.size is None else source.size
+    return source._replace(url=where.url, checksum=source.checksum or file.checksum, size=size)
+
+
+async def files_beneath(source: Source, glob: Glob | None, context: Context) -> list[Source]:
+    """The files of a folder, or those that match ``glob``. The ``path`` of each is its relative name."""
+    client = await connect(context, source)
+    top = await client.pin(_parsed(source if glob is None else Source(glob.folder)))
+    prefix = f"{top.path}/" if top.path else ""
+
+    def chosen(files: list[HubFile]) -> list[Source]:
+        sources = []
+        for file in files:
+            name = file.path.removeprefix(prefix)
+            if glob is None or glob.matches(name):
+                sources.append(source_of(top, file)._replace(path=name, headers=source.headers))
+            check_cancelled()
+        return sources
+
+    if glob is not None:  # so that `*.json` does not list a million files in other folders
+        entries = await client.entries(top)
+        inner = [path for path, file in entries.items() if not file and glob.may_match_in(path.removeprefix(prefix))]
+        if len(inner) <= _FEW_FOLDERS:
+            deeper = [file for path in inner for file in await client.files(top._replace(path=path))]
+            return await run_in_thread(chosen, sorted([*filter(None, entries.values()), *deeper]))
+    return await run_in_thread(chosen, await client.files(top))
+
+
+def _parsed(source: Source) -> HubPath:
+    try:
+        return HubPath.parse(source.url)
+    except ValueError as error:
+        raise SourceError(f"{source} cannot be used: {error}.") from None

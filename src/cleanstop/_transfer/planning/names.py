@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
+from contextlib import suppress
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._core.errors import SourceError
@@ -89,6 +90,13 @@ def split(location: str) -> tuple[str, str]:
     if scheme in ("http", "https"):
         parts = urlsplit(location)
         return f"{scheme}://{parts.netloc.rpartition('@')[2].lower()}", parts.path
+    if scheme == "hf":
+        from ..._backends.hub.address import HubPath
+
+        with suppress(ValueError):  # the run says what is wrong with it
+            where = HubPath.parse(location)
+            path = f"/{where.path}/" if where.path and location.endswith("/") else f"/{where.path}"
+            return HubPath(where.repo_type, where.repo_id).url, path
     bucket, slash, key = location.partition("://")[2].partition("/")
     return f"{scheme}://{bucket}", slash + key
 
