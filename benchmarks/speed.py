@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import bed as beds
-from . import latency, local, transfers
+from . import latency, local, prefetch, transfers
 from .bed import Bed
 from .transfers import CORE, CURL, DURABLE, FAST, RCLONE, USUAL
 
@@ -141,6 +141,14 @@ def scaling(bed: Bed, out: Results) -> None:
     out.target("Time a file, 10,000 and 100,000 files", "20% apart", figure, max(few, many) <= 1.2 * min(few, many))
 
 
+def prefetching(bed: Bed, out: Results) -> None:
+    share, first = prefetch.waiting(bed)
+    figure = f"{share:.1%}, of which {first:.2f} s for the first file"
+    out.target("A slow consumer waits for `prefetching`", "2% of its time", figure, share <= 0.02)
+    few, many = (peak / 1e6 for peak in prefetch.peak_memory(bed))
+    out.target("Its peak memory, 400 and 4,000 files", "10% more", f"{few:.0f} and {many:.0f} MB", many <= 1.1 * few)
+
+
 def _on_disk(out: Results, work: str, took: dict[str, float], notes: dict[str, str] | None = None) -> None:
     figures = {name: f"{seconds:.2f} s{(notes or {}).get(name, '')}" for name, seconds in took.items()}
     out.add("durable", {"Work": work} | figures)
@@ -174,6 +182,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "stalls": stalls,
     "memory": memory,
     "scaling": scaling,
+    "prefetching": prefetching,
     "disk": disk,
     "slow-sync": slow_sync,
 }
