@@ -1,4 +1,4 @@
-"""A mock of the Hugging Face Hub on loopback, with a storage host at a second origin. huggingface_hub can use it too."""
+"""A mock of the Hugging Face Hub on loopback, with a storage host at a second origin. huggingface_hub accepts it."""
 
 import hashlib
 import json

@@ -86,4 +86,4 @@ def _origin_of(location: str) -> Origin | None:
 
 
 def _unknown_scheme(label: str) -> SourceError:
-    return SourceError(f"{label} cannot be used: the schemes are http, https, file, s3, gs and az.")
+    return SourceError(f"{label} cannot be used: the schemes are http, https, file, s3, gs, az and hf.")

@@ -15,7 +15,7 @@ from ..options import Options
 from ..planning import names
 from ..progress import showing
 from ..report import Event, Result
-from ..source import Source
+from ..source import Source, is_unchecked_on_hub
 from .job import Job
 from .sinks.channel import Channel
 from .sinks.pipeline import pipeline
@@ -51,6 +51,14 @@ async def streaming(source: Source, options: Options) -> AsyncIterator[Channel]:
 
 
 async def _deliver(context: Context, source: Source, name: str, shape: Shape, out: Channel) -> None:
+    if is_unchecked_on_hub(source):
+        from ..planning import hub
+
+        try:
+            source = await hub.one_file(source, context)
+        except SourceError as error:
+            await context.emit(Event("failed", source, 0, None, Result(source, None, "failed", error=error)))
+            raise
     state = DownloadState(source, refetch=False)
     job = Job(context, state, name)
     await context.emit(Event("started", source, 0, source.size))

@@ -6,6 +6,7 @@ import errno
 import os
 from collections.abc import AsyncGenerator, Sequence
 
+from ..._core.errors import SourceError
 from ..._core.threads.calls import run_in_thread, run_to_completion
 from ..._disk.target import StrPath, local_path
 from ..._formats.names import Shape
@@ -17,6 +18,7 @@ from ..planning.items import Item, SourceLike, Sources, as_source
 from ..planning.plan import Plan
 from ..report import Result
 from ..run import Task
+from ..source import is_unchecked_on_hub
 from .file import FileDownload
 
 
@@ -66,7 +68,19 @@ class Download(Ingestion):
 
     async def batches(self) -> AsyncGenerator[list[Item]]:
         self._context.expect(1)
-        yield [self._item]
+        yield [await self._looked_up() if is_unchecked_on_hub(self._item.source) else self._item]
+
+    async def _looked_up(self) -> Item:
+        from ..planning import hub
+
+        item = self._item
+        assert item.name is not None
+        if self._options.if_exists == "skip" and await run_in_thread(os.path.exists, self._destination.path(item.name)):
+            return item
+        try:
+            return item._replace(source=await hub.one_file(item.source, self._context))
+        except SourceError as error:
+            return item._replace(error=error)
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None

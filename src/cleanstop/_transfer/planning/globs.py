@@ -64,7 +64,7 @@ def local_glob(source: Source) -> Glob | None:
 
 def remote_glob(source: Source) -> Glob | None:
     """None unless ``source`` looks like a glob in a store that can be listed. Only the store knows whether it is."""
-    if not (_may_be_glob(source) and scheme_of(source.url) in SCHEMES):
+    if not (_may_be_glob(source) and scheme_of(source.url) in (*SCHEMES, "hf")):
         return None
     url = source.url
     path = url.find("/", url.index(":") + 3)

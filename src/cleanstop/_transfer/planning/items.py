@@ -7,6 +7,8 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import anyio
+
 from ..._backends.cloud import buckets as cloud
 from ..._backends.local import list_folder
 from ..._core.errors import SourceError
@@ -16,7 +18,7 @@ from ..._core.urls import is_local, local_path, scheme_of
 from ..._disk.target import StrPath
 from ..context import Context
 from ..options import Options
-from ..source import Source, plain_source, set_listed
+from ..source import Source, is_unchecked_on_hub, plain_source, set_listed
 from . import braces, globs, names
 from .plain import PlainUrls
 from .selection import Selection
@@ -146,6 +148,8 @@ class SourceExpander:
 
         glob = globs.remote_glob(source)
         try:
+            if is_unchecked_on_hub(source):
+                return await self._listed_on_hub(source, context)
             if glob is not None and braces.is_range(source):
                 return [item for one in braces.expand(source) for item in await self.listed(one, context)]
             if is_prefix(source):
@@ -162,6 +166,34 @@ class SourceExpander:
             return [self._failed(source, error)]
         except ValueError as error:
             return [self._failed(source, SourceError(f"{source} cannot be expanded: {error}"))]
+
+    async def _listed_on_hub(self, source: Source, context: Context) -> list[Item]:
+        from . import hub
+
+        items: list[Item] = []
+        if braces.is_range(source):
+            for one in braces.expand(source):
+                await anyio.lowlevel.checkpoint()  # most are found without a request
+                items += await self.listed(one, context)
+                if items and items[-1].error and self._options.errors == "raise":
+                    break
+            return items
+        glob = globs.remote_glob(source)
+        try:
+            if file := await hub.as_file(source, context):
+                return list(self._named(file))
+            glob = None  # a folder has this very name
+        except SourceError as error:
+            if glob is None or error.status not in (400, 404):
+                raise
+        if not (files := await hub.files_beneath(source, glob, context)):
+            raise globs.no_match(source) if glob else SourceError(f"{source} holds no files. Check the revision.", 404)
+        folder = self._folder_for(source._replace(url=source.url.rstrip("/") + "/"), glob)
+
+        def name_all() -> list[Item]:
+            return [item for file in files for item in self._named(file._replace(path=f"{folder}{file.path}"))]
+
+        return await run_in_thread(name_all)
 
     def _folder_for(self, source: Source, glob: globs.Glob | None = None) -> str:
         """What goes before the relative name of each of its files."""
@@ -231,12 +263,14 @@ def _saved_as(location: StrPath, name: str) -> Source:
 
 
 def is_prefix(source: Source) -> bool:
+    if is_unchecked_on_hub(source):
+        return names.split(source.url)[1].endswith("/")
     return scheme_of(source.url) in cloud.SCHEMES and (source.url.endswith("/") or not cloud.split(source.url)[1])
 
 
 def needs_listing(source: Source) -> bool:
     """Whether only its store can tell which files it stands for."""
-    return is_prefix(source) or globs.remote_glob(source) is not None
+    return is_unchecked_on_hub(source) or is_prefix(source) or globs.remote_glob(source) is not None
 
 
 def _is_long_range(source: Source) -> bool:

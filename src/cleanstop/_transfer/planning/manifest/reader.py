@@ -10,6 +10,7 @@ from typing import IO, Any
 from ...._backends.cloud import buckets as cloud
 from ...._backends.http.session import UserHeaders
 from ...._backends.http.url import HttpUrl
+from ...._backends.hub.address import HubPath
 from ...._core.errors import ManifestError, SourceError
 from ...._core.redact import redact
 from ...._core.urls import is_local, local_path, scheme_of
@@ -23,7 +24,7 @@ from ...._formats.names import CONTROL, quoted, safe_name
 from ...._retry.policy import RetryPolicy
 from ...options import Errors, Options
 from ...source import Source, plain_source
-from .. import braces, names
+from .. import braces, globs, names
 from ..plain import PlainUrls
 from .origin import Origin
 
@@ -164,10 +165,12 @@ def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
     source = names.resolve(source, base)
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)
-        if scheme not in ("", "file", "http", "https", *cloud.SCHEMES):
-            raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs or az")
+        if scheme not in ("", "file", "http", "https", "hf", *cloud.SCHEMES):
+            raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs, az or hf")
         if scheme in ("http", "https"):
             _check_origin(_root_of(location))
+        elif scheme == "hf":
+            HubPath.parse(location)
     if is_remote and any(map(is_local, (source.url, *source.mirrors) if entry.url else source.mirrors)):
         raise ValueError("a manifest from a server may not name local files; if you trust it, download it")
     return source
@@ -190,7 +193,7 @@ def _safe(path: str) -> str:
 
 
 def _root_of(url: str) -> str:
-    return "/".join(url.split("/", 3)[:3])
+    return names.split(url)[0] if scheme_of(url) == "hf" else "/".join(url.split("/", 3)[:3])
 
 
 def _claimed(source: Source, base: str | None, taken: names.Names, options: Options) -> Source | None:
@@ -204,6 +207,9 @@ def _claimed(source: Source, base: str | None, taken: names.Names, options: Opti
         return source
     scheme = scheme_of(source.url)
     prefix = scheme in cloud.SCHEMES and source.url.endswith("/")
+    if scheme == "hf":  # any may be a folder; but one below the base is named from there, whichever it is
+        below = base is not None and source.url.startswith(base)
+        prefix = not below or source.url.endswith("/") or globs.remote_glob(source) is not None
     if source.checksum is None and (prefix or (is_local(source.url) and os.path.isdir(local_path(source.url)))):
         return source  # only the run knows what is in it
     try:
