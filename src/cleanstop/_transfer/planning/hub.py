@@ -31,7 +31,9 @@ async def connect(context: Context, source: Source | None = None) -> HubClient:
 
         return await context.request(host, label, watched)
 
-    return await context.backends.hub.client(list(filter(None, (context._headers, source and source.headers))), retry)
+    return await context.backends.hub.client(
+        list(filter(None, (context._headers, source.headers if source else None))), retry
+    )
 
 
 def source_of(pinned: HubPath, file: HubFile) -> Source:
