@@ -21,6 +21,7 @@ FLOORS = [
     {"_transfer"},
     {"_bulk"},
     {"_datasets"},
+    {"hub"},
     {"mds", "sync", "testing", "_policies", "_ingest"},
     {"compat", "integrations"},
     {"_cli"},

@@ -126,7 +126,7 @@ _HOMES = {
 }
 _exports = _Exports(__name__, _HOMES)
 
-_MODULES = ("fs", "mds", "sync", "testing")
+_MODULES = ("fs", "hub", "mds", "sync", "testing")
 
 __all__ = [
     "AdaptiveLimit",

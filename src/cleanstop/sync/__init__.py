@@ -7,6 +7,7 @@ own, so that is where its hooks are called and its sources are iterated.
 from .._core.exports import adopt as _adopt
 from ._bulk import concurrently, run_in_process
 from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
+from ._hub import snapshot_download
 from ._prefetch import prefetching
 from ._transfers import download, ingest, upload
 
@@ -19,6 +20,7 @@ __all__ = [
     "ingest",
     "prefetching",
     "run_in_process",
+    "snapshot_download",
     "temp_dir",
     "temp_file",
     "upload",

@@ -1,0 +1,1 @@
+from support.hub import hub  # noqa: F401
