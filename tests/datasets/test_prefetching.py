@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import subprocess
 import sys
 import threading
 import zipfile
@@ -11,6 +12,7 @@ from collections import Counter
 
 import anyio
 import pytest
+from support.cloud_mock import error, is_listing, mock_store, page
 from support.ingestion import QUICK, chunks_of, contents, noise, sha256
 
 from cleanstop import (
@@ -169,6 +171,34 @@ def test_folders_manifests_sets_and_patterns_keep_an_order(server, tmp_path):
     assert contents(folder) == {"a": b"a", "b": b"b", "c": b"c"}
     with pytest.raises(SourceError, match="nothing"):
         names(folder, tmp_path, include="nothing", rank=1, world_size=2)
+
+
+def test_a_prefix_larger_than_the_budget_is_shared_and_a_failed_listing_stops_every_rank(tmp_path):
+    with mock_store() as store:
+        store.answer = lambda request: page("s3", [f"p/{name}" for name in "abcde"]) if is_listing(request) else None
+        options = {"store_options": store.options["s3"], "budget": 8, "rank": 1, "world_size": 2}
+        assert names("s3://data/p/", tmp_path, **options) == ["b", "d"]
+        store.answer = lambda request: error(403, "AccessDenied")
+        with pytest.raises(SourceError, match="s3://data/p/"):
+            names("s3://data/p/", tmp_path, errors="continue", **options)
+
+
+def test_a_repository_on_the_hub(hub, tmp_path):
+    hub.commit("owner/data", {"a.bin": b"a", "b.bin": bytes(2000), "README.md": b"#"}, repo_type="dataset")
+    assert names("hf://datasets/owner/data", tmp_path, budget=2000, include="*.bin") == ["a.bin", "b.bin"]
+
+
+def test_the_next_block_removes_what_a_killed_process_left(tmp_path):
+    code = """if True:
+        import os, sys
+        from cleanstop import sync
+        with sync.prefetching(sys.argv[1], budget="1MB", dir=sys.argv[2]) as files:
+            next(files)
+            os._exit(0)
+    """
+    subprocess.run([sys.executable, "-c", code, __file__, tmp_path], check=True)
+    assert contents(tmp_path)
+    assert names([], tmp_path) == os.listdir(tmp_path) == []
 
 
 def test_an_endless_source_is_read_only_as_far_as_the_budget(tmp_path):

@@ -40,7 +40,9 @@ class Budget:
         self.limit = units.count(units.size(limit, "budget"), "budget")
         self.waiting: list[Reservation] = []  # a heap
         self._free = self.limit
-        self._spare = concurrency
+        # Each finished file allows one more download, so the first ones do not share the network with many others.
+        self._spare = min(2, concurrency)
+        self._withheld = concurrency - self._spare
         self._holders: dict[int, Reservation] = {}
         self._recent: deque[int] = deque(maxlen=_SIZES_REMEMBERED)
         self._lock = threading.Lock()
@@ -64,6 +66,9 @@ class Budget:
         """The file is whole. It takes ``size`` bytes, and took ``peak`` on the way."""
         file.need = peak
         self._recent.append(peak)
+        if self._withheld:
+            self._withheld -= 1
+            self._spare += 1
         self._shrink(file, size)
 
     def release(self, file: Reservation) -> None:
