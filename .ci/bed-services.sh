@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Real PostgreSQL, Redis and gRPC servers, and the clients and SDKs that services use. Arguments go to pytest.
+# Real PostgreSQL, Redis, gRPC and SFTP servers, and the clients and SDKs that services use. Arguments go to pytest.
 set -euo pipefail
 source .ci/lib.sh
 
@@ -7,7 +7,8 @@ need pg_ctlcluster postgresql
 need redis-server redis-server
 
 packages=(asyncpg 'psycopg[binary]' psycopg2-binary 'sqlalchemy[asyncio]' pymysql pymongo redis
-    mysql-connector-python grpcio websockets openai anthropic requests boto3 azure-core google-api-core fastapi uvicorn)
+    mysql-connector-python grpcio websockets openai anthropic requests boto3 azure-core google-api-core fastapi uvicorn
+    paramiko)
 site="$CACHE/services-$(cksum <<<"${packages[*]}" | cut -d' ' -f1)"
 if [[ ! -e "$site/.complete" ]]; then
     rm -rf "$site"

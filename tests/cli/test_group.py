@@ -25,7 +25,7 @@ def test_anything_but_a_command_is_wrong_usage(cli, arguments):
 
 @pytest.mark.parametrize("before", [[], ["sweep", "."], ["fetch", "a", "--jobs"], ["fetch", "a", "--checksum"]])
 def test_a_usage_message_holds_no_secret_and_no_control_character(cli, before):
-    done = cli(*before, "ftp://me:hunter2@127.0.0.1/\x1b[2J?key=hunter2")
+    done = cli(*before, "htps://me:hunter2@127.0.0.1/\x1b[2J?key=hunter2")
     assert done.returncode and "hunter2" not in done.stderr and "\x1b" not in done.stderr
 
 

@@ -30,7 +30,7 @@ def packed(server):
     return [*map(server.url, server.files), "--decompress", "--extract", "-o", "out"]
 
 
-@pytest.mark.parametrize(("line", "cause"), [("ftp://example.com/x", "not supported"), ("b.csv", "--base-url")])
+@pytest.mark.parametrize(("line", "cause"), [("htps://example.com/x", "not supported"), ("b.csv", "--base-url")])
 def test_a_bad_line_stops_everything_before_any_download(cli, server, tmp_path, line, cause):
     (tmp_path / "list").write_text(f"{server.url('a.csv')}\n{line}\n")
     done = cli("fetch", "-i", "list")

@@ -110,7 +110,7 @@ def too_deep_for_json(depth):
         (f"{A}  a\n{A}  ../b", 2, "'..'"),
         (f"\\{A}  a\\nb", 1, "control character"),
         ("https://example.org/x/a?key=hunter2\nhttps://me:hunter2@example.org/y/a", 2, "both need the name 'a'"),
-        ("a\nftp://me:hunter2@example.org/b", 2, "ftp:// is not supported"),
+        ("a\nhtps://me:hunter2@example.org/b", 2, "htps:// is not supported"),
         ("https://me:hunter2@/b", 1, "not valid"),
         (f"a,b,{A}", 1, "add a header"),
         ("url,size\na,1\n,2", 3, "no url"),

@@ -46,11 +46,11 @@ async def test_wrong_bytes_are_fetched_once_more_before_the_mirror(get, server, 
 
 
 async def test_wrong_bytes_everywhere_give_both_checksums_and_every_failure(get, server, mirror):
-    source = get.source(mirrors=[mirror.url("f.bin"), "ftp://127.0.0.1/f.bin"], checksum=sha256(WRONG))
+    source = get.source(mirrors=[mirror.url("f.bin"), "htps://127.0.0.1/f.bin"], checksum=sha256(WRONG))
     with pytest.raises(ChecksumError) as caught:
         await get(source)
     assert (caught.value.expected, caught.value.actual) == (sha256(WRONG), sha256(RIGHT))
-    assert "404" in caught.value.__notes__[-2] and "ftp://" in caught.value.__notes__[-1]
+    assert "404" in caught.value.__notes__[-2] and "htps://" in caught.value.__notes__[-1]
 
 
 async def test_each_location_gets_its_own_attempts_and_the_first_error_is_raised(get, server, mirror):

@@ -19,6 +19,7 @@ from .local import LocalBackend
 
 if TYPE_CHECKING:
     from .base import UploadBackend
+    from .filesystems.connections import Filesystems
     from .hub.client import Hub
 
 
@@ -26,6 +27,7 @@ class BackendRegistry:
     def __init__(self, client: object, engine: str, store_options: Mapping[str, Any] | None) -> None:
         self.http = HttpSession(client, engine)
         self.buckets = cloud.Buckets(store_options, engine)
+        self._store_options = store_options
         self._large_uploads: Slots | None = None
 
     @cached_property
@@ -33,6 +35,12 @@ class BackendRegistry:
         from .hub.client import Hub
 
         return Hub(self.http)
+
+    @cached_property
+    def filesystems(self) -> Filesystems:
+        from .filesystems.connections import Filesystems
+
+        return Filesystems(self._store_options)
 
     def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Backend:
         """The store at ``location``, which is the source ``home`` or a mirror of it."""
@@ -55,7 +63,9 @@ class BackendRegistry:
                 return HubBackend(self.hub, location, name, secrets if scheme_of(home) == "hf" else ())
         except ValueError as error:
             raise SourceError(f"{redact(location)} cannot be used: {error}.") from None
-        raise _unknown_scheme(redact(location))
+        from .filesystems.read import FilesystemBackend
+
+        return FilesystemBackend(self.filesystems, location)
 
     def outlet(self, url: str, secrets: Sequence[UserHeaders]) -> UploadBackend:
         from .cloud.write import LARGE_AT_ONCE, CloudUploadBackend
@@ -67,7 +77,7 @@ class BackendRegistry:
         if scheme_of(url) == "hf":
             raise SourceError(f"{redact(url)} cannot be written: the Hub is only read. Upload to it with `hf upload`.")
         if scheme_of(url) not in ("http", "https"):
-            raise _unknown_scheme(redact(url))
+            raise SourceError(f"{redact(url)} cannot be written: the schemes are http, https, file, s3, gs and az.")
         try:
             return HttpUploadBackend(self.http, HttpUrl(url), redact(url), secrets)
         except ValueError as error:
@@ -76,6 +86,8 @@ class BackendRegistry:
     async def aclose(self) -> None:
         await self.buckets.aclose()
         await self.http.aclose()
+        if "filesystems" in vars(self):
+            await self.filesystems.aclose()
 
 
 def _origin_of(location: str) -> Origin | None:
@@ -83,7 +95,3 @@ def _origin_of(location: str) -> Origin | None:
         return HttpUrl(location).origin
     except ValueError:
         return None
-
-
-def _unknown_scheme(label: str) -> SourceError:
-    return SourceError(f"{label} cannot be used: the schemes are http, https, file, s3, gs, az and hf.")

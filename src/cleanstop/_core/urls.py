@@ -12,7 +12,9 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows
 def scheme_of(location: str) -> str:
     """In lower case; empty for a path."""
     match = _SCHEME.match(location)
-    return match[1].lower() if match else "file" if location[:6].lower() == "file:/" else ""
+    if match:
+        return match[1].lower()
+    return location[:4].lower() if location[:6].lower() in ("file:/", "dbfs:/") else ""
 
 
 def is_local(location: str) -> bool:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..._backends.cloud.buckets import SCHEMES
+from ..._backends.filesystems import needs_fsspec
+from ..._backends.filesystems.location import filesystem_class
 from ..._backends.registry import BackendRegistry
 from ..._core.errors import SourceError, missing_extra
 from ..._core.units import format_size, plural
@@ -142,6 +144,8 @@ def _obstacle(source: Source, backends: BackendRegistry) -> Exception | None:
 def _obstacle_at(location: str, backends: BackendRegistry) -> Exception | None:
     try:
         backends.store(location, "", location, [])
+        if needs_fsspec(location):
+            filesystem_class(location)
     except SourceError as error:
         return error
     if scheme_of(location) in SCHEMES and not _has_obstore():

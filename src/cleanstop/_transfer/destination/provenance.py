@@ -105,6 +105,8 @@ def fingerprint(location: str) -> str:
         location = location if location.startswith(("file:", "stream:")) else os.path.abspath(location)
     elif ("?" in location or "@" in location) and location[:4].lower() == "http":
         location = _unsigned(location)
+    elif "@" in location:
+        location = re.sub(r"(://[^/:]*):[^/]*@", r"\1@", location, count=1)  # the user may decide what a path means
     return hashlib.sha256(location.encode(errors="surrogatepass")).hexdigest()[:32]
 
 

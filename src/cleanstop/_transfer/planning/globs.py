@@ -7,11 +7,13 @@ import re
 from fnmatch import fnmatchcase
 
 from ..._backends.cloud.buckets import SCHEMES
+from ..._backends.filesystems import needs_fsspec
 from ..._core.errors import SourceError
 from ..._core.urls import is_local, local_path, scheme_of
 from ..source import Source
 
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
+_SERVER = re.compile(r"[^:]+:(?://[^/]*)?+/")
 
 
 class Glob:
@@ -64,11 +66,11 @@ def local_glob(source: Source) -> Glob | None:
 
 def remote_glob(source: Source) -> Glob | None:
     """None unless ``source`` looks like a glob in a store that can be listed. Only the store knows whether it is."""
-    if not (_may_be_glob(source) and scheme_of(source.url) in (*SCHEMES, "hf")):
+    if not (_may_be_glob(source) and (scheme_of(source.url) in (*SCHEMES, "hf") or needs_fsspec(source.url))):
         return None
     url = source.url
-    path = url.find("/", url.index(":") + 3)
-    if path < 0 or not (wildcard := _WILDCARD.search(url, path)):
+    server = _SERVER.match(url)
+    if not (server and (wildcard := _WILDCARD.search(url, server.end()))):
         return None
     cut = url.rfind("/", 0, wildcard.start()) + 1
     return Glob(url[:cut], url[cut:])

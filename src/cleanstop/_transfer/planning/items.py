@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import anyio
 
 from ..._backends.cloud import buckets as cloud
+from ..._backends.filesystems import needs_fsspec
 from ..._backends.local import list_folder
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_in_thread
@@ -146,15 +147,25 @@ class SourceExpander:
                 items += self._named(file, version.size)
             return items
 
+        def enters(name: str) -> bool:
+            if self.selection.filter.excludes_all_in(folder + name):
+                left_out.append(name)
+                self.selection.source = source
+                return False
+            return True
+
         glob = globs.remote_glob(source)
+        left_out: list[str] = []
         try:
             if is_unchecked_on_hub(source):
                 return await self._listed_on_hub(source, context)
             if glob is not None and braces.is_range(source):
                 return [item for one in braces.expand(source) for item in await self.listed(one, context)]
             if is_prefix(source):
-                if files := await remote.files_beneath(source.url, context):
-                    return await run_in_thread(name_all, files, self._folder_for(source))
+                folder = self._folder_for(source)
+                files = await remote.files_beneath(source.url, context, enters, may_be_absent=bool(glob))
+                if files or left_out:
+                    return await run_in_thread(name_all, files, folder)
             elif glob is None or await remote.may_exist(source, context):
                 return list(self._named(source))
             if glob is None:
@@ -265,6 +276,8 @@ def _saved_as(location: StrPath, name: str) -> Source:
 def is_prefix(source: Source) -> bool:
     if is_unchecked_on_hub(source):
         return names.split(source.url)[1].endswith("/")
+    if needs_fsspec(source.url):
+        return source.url.endswith("/")
     return scheme_of(source.url) in cloud.SCHEMES and (source.url.endswith("/") or not cloud.split(source.url)[1])
 
 

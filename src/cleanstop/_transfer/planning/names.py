@@ -97,7 +97,7 @@ def split(location: str) -> tuple[str, str]:
             where = HubPath.parse(location)
             path = f"/{where.path}/" if where.path and location.endswith("/") else f"/{where.path}"
             return HubPath(where.repo_type, where.repo_id).url, path
-    bucket, slash, key = location.partition("://")[2].partition("/")
+    bucket, slash, key = location.partition(":")[2].removeprefix("//").partition("/")
     return f"{scheme}://{bucket}", slash + key
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 from ..._backends.base import Version
 from ..._backends.cloud.listing import Listing
+from ..._backends.filesystems import needs_fsspec
+from ..._backends.filesystems.listing import FolderListing
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_in_thread
 from ..context import Context
@@ -16,13 +19,24 @@ from .globs import Glob
 Listed: TypeAlias = tuple[str, str, Version]  # a file's URL, relative name and version
 
 
-async def files_beneath(prefix: str, context: Context) -> list[Listed]:
-    return await _read(Listing(context.backends.buckets, prefix), context)
+async def files_beneath(
+    prefix: str, context: Context, enters: Callable[[str], bool], *, may_be_absent: bool
+) -> list[Listed]:
+    """``enters`` spares the listing of subfolders, where a store has real ones."""
+    if not needs_fsspec(prefix):
+        return await _read(Listing(context.backends.buckets, prefix), context)
+    try:
+        return await _read(FolderListing(context.backends.filesystems, prefix, enters), context)
+    except SourceError as error:
+        if may_be_absent and error.status == 404:
+            return []
+        raise
 
 
 async def files_matching(glob: Glob, context: Context) -> list[Listed]:
-    files = await _read(Listing(context.backends.buckets, glob.folder + glob.start), context)
-    named = ((url, glob.start + rest, version) for url, rest, version in files)
+    start = "" if needs_fsspec(glob.folder) else glob.start  # a prefix may end anywhere
+    files = await files_beneath(glob.folder + start, context, glob.may_match_in, may_be_absent=False)
+    named = ((url, start + rest, version) for url, rest, version in files)
     return await run_in_thread(lambda: [file for file in named if glob.matches(file[1])])
 
 
@@ -44,7 +58,7 @@ async def may_exist(source: Source, context: Context) -> bool:
     return True
 
 
-async def _read(listing: Listing, context: Context) -> list[Listed]:
+async def _read(listing: Listing | FolderListing, context: Context) -> list[Listed]:
     async def read_page() -> bool:
         with StallTimer(listing.label, 1):  # a page in each window
             return await listing.more()

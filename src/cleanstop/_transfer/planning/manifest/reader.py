@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from ...._backends.cloud import buckets as cloud
+from ...._backends.filesystems import needs_fsspec
+from ...._backends.filesystems.location import filesystem_class
 from ...._backends.http.session import UserHeaders
 from ...._backends.http.url import HttpUrl
 from ...._backends.hub.address import HubPath
@@ -165,8 +167,13 @@ def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
     source = names.resolve(source, base)
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)
-        if scheme not in ("", "file", "http", "https", "hf", *cloud.SCHEMES):
-            raise ValueError(f"{scheme[:20]}:// is not supported; use http, https, file, s3, gs, az or hf")
+        if needs_fsspec(location):
+            filesystem_class(location)
+            # Many of fsspec's filesystems read this machine's files, or log in with its keys.
+            if is_remote and scheme not in ("ftp", scheme_of(base or "")):
+                raise ValueError(
+                    f"a manifest from a server may not name {scheme}:// files; if you trust it, download it"
+                )
         if scheme in ("http", "https"):
             _check_origin(_root_of(location))
         elif scheme == "hf":
@@ -206,7 +213,7 @@ def _claimed(source: Source, base: str | None, taken: names.Names, options: Opti
             _claimed(one, base, taken, options)
         return source
     scheme = scheme_of(source.url)
-    prefix = scheme in cloud.SCHEMES and source.url.endswith("/")
+    prefix = (scheme in cloud.SCHEMES or needs_fsspec(source.url)) and source.url.endswith("/")
     if scheme == "hf":  # any may be a folder; but one below the base is named from there, whichever it is
         below = base is not None and source.url.startswith(base)
         prefix = not below or source.url.endswith("/") or globs.remote_glob(source) is not None

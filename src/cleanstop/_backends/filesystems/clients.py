@@ -1,0 +1,194 @@
+"""One connection through fsspec. Everything blocks, and only ``interrupt`` may run beside another method."""
+
+from __future__ import annotations
+
+import errno
+import ftplib
+import re
+import socket
+import ssl
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from ..base import Version
+from .location import Location
+
+_TIMEOUT = 30  # seconds for making a connection, the one step of FTP and SFTP that cannot be interrupted
+_TAGS = ("ETag", "etag", "sha", "md5", "md5Hash", "content_hash", "generation")
+_TIMES = ("mtime", "modify", "LastModified", "last_modified", "timeModified", "updated", "modification_time")
+
+
+class Client:
+    """Any filesystem. It has at most one file open."""
+
+    def __init__(self) -> None:
+        self.fs: Any = None
+        self._file: Any = None
+
+    def connect(self, location: Location) -> None:
+        self.fs = location.kind(**location.settings)
+
+    def version(self, path: str) -> Version:
+        """As it is now, not as a listing remembers it."""
+        self.fs.invalidate_cache()
+        info = self.fs.info(path)
+        if info["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "it is a folder")
+        time = next((info[key] for key in _TIMES if info.get(key)), None)
+        tag = next((str(info[key]) for key in _TAGS if info.get(key)), None)
+        if time is None and tag is None:
+            with suppress(NotImplementedError):
+                time = self.fs.modified(path)
+        return _version(info.get("size"), time, tag)
+
+    def entries(self, folder: str) -> list[dict[str, Any]]:
+        self.fs.invalidate_cache()
+        return list(self.fs.ls(folder, detail=True))
+
+    def identity(self, path: str, info: dict[str, Any]) -> str:
+        """The same for a folder and for links to it, where the server tells."""
+        return str(info.get("unique", path))
+
+    def open(self, path: str, start: int) -> int:
+        """Returns where reading begins, which is 0 if the file cannot be read from ``start``."""
+        self._file = self.fs.open(path, "rb")
+        if start and not self._file.seekable():
+            return 0
+        if start:
+            self._file.seek(start)
+        return start
+
+    def read(self, size: int) -> bytes:
+        return bytes(self._file.read(size))
+
+    def finish(self) -> None:
+        """Close a file that was read to its end."""
+        file, self._file = self._file, None
+        file.close()
+
+    def interrupt(self) -> None:
+        """Make the call under way fail, if that can be done. The connection is of no use afterwards."""
+
+    def close(self) -> None:
+        """Raises nothing. The filesystem itself is left to fsspec, which shares it."""
+        self.interrupt()
+        if self._file is not None:
+            with suppress(Exception):
+                Client.finish(self)
+
+
+class _OwnConnection(Client):
+    """A filesystem that is not shared, and is known before it has connected so that logging in can be interrupted."""
+
+    def connect(self, location: Location) -> None:
+        self.fs = location.kind.__new__(location.kind)
+        self.fs.__init__(**{"timeout": _TIMEOUT} | location.settings)
+
+
+class SftpClient(_OwnConnection):
+    def identity(self, path: str, info: dict[str, Any]) -> str:
+        return str(self.fs.ftp.normalize(path or "/"))
+
+    def interrupt(self) -> None:
+        with suppress(AttributeError):  # it has not got that far
+            _shut_down(self.fs.client.get_transport().sock)
+
+    def close(self) -> None:
+        super().close()
+        with suppress(Exception):
+            self.fs.client.close()
+
+
+class FtpClient(_OwnConnection):
+    """Reads a file in one transfer. fsspec's own file would start and abort one for every block."""
+
+    def connect(self, location: Location) -> None:
+        try:
+            super().connect(location)
+        finally:
+            vars(self.fs).setdefault("ftp", ftplib.FTP())  # its __del__ needs one
+
+    def version(self, path: str) -> Version:
+        ftp = self.fs.ftp
+        ftp.voidcmd("TYPE I")
+        try:
+            size = ftp.size(path)
+        except ftplib.error_perm:  # the folder's listing tells why, or does instead
+            return super().version(path)
+        try:
+            return _version(size, ftp.voidcmd(f"MDTM {path}")[4:].strip(), None)
+        except ftplib.error_perm:
+            return Version(size)
+
+    def entries(self, folder: str) -> list[dict[str, Any]]:
+        try:
+            self.fs.ftp.cwd(folder)  # LIST would also take a file, or a pattern
+        except ftplib.error_perm as error:
+            if "denied" in str(error).lower():
+                raise
+            raise FileNotFoundError(folder) from None
+        entries = super().entries(folder)
+        if folder not in self.fs.dircache:  # fsspec takes a refusal for an empty folder
+            raise PermissionError(errno.EACCES, f"the server did not list {folder}")
+        return entries
+
+    def open(self, path: str, start: int) -> int:
+        ftp = self.fs.ftp
+        ftp.voidcmd("TYPE I")
+        try:
+            self._file = ftp.transfercmd(f"RETR {path}", start or None)
+        except ftplib.error_perm:
+            if not start:
+                raise
+            return self.open(path, 0)
+        return start
+
+    def read(self, size: int) -> bytes:
+        return bytes(self._file.recv(size))
+
+    def finish(self) -> None:
+        if isinstance(self._file, ssl.SSLSocket):
+            self._file.unwrap()
+        super().finish()
+        self.fs.ftp.voidresp()  # says whether all was sent
+
+    def interrupt(self) -> None:
+        _shut_down(self._file)
+        with suppress(AttributeError):  # it has not got that far
+            _shut_down(self.fs.ftp.sock)
+
+    def close(self) -> None:
+        super().close()
+        with suppress(Exception):
+            self.fs.ftp.close()
+
+
+def client_for(location: Location) -> Client:
+    module = location.kind.__module__.removeprefix("fsspec.implementations.")
+    return {"ftp": FtpClient, "sftp": SftpClient}.get(module, Client)()
+
+
+def _shut_down(connection: object) -> None:
+    if isinstance(connection, socket.socket):
+        with suppress(OSError):
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath any TLS, which another thread is using
+
+
+def _version(size: int | None, time: object, tag: str | None) -> Version:
+    """With neither a tag nor a time there is no proof, so only a checksum lets it resume."""
+    mtime_ns = _nanoseconds(time)
+    if tag is None and mtime_ns is not None:
+        tag = f"{mtime_ns}-{size}"
+    return Version(size, mtime_ns, tag, proof=tag)
+
+
+def _nanoseconds(time: object) -> int | None:
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(time, str):  # FTP writes 20240131235959
+            time = datetime.fromisoformat(re.sub(r"^(\d{8})(?=\d{6})", r"\1T", time))
+        if isinstance(time, datetime):
+            time = time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+        if isinstance(time, int | float):
+            return round(time * (1e3 if time > 1e11 else 1e6)) * 1000  # some count milliseconds
+    return None

@@ -1,0 +1,78 @@
+"""A file on an fsspec filesystem as a source."""
+
+from __future__ import annotations
+
+import time
+
+from ..._core.redact import redact
+from ..base import Body, NotModified, RestartDownload, Version
+from .clients import Client
+from .connections import Connection, Filesystems
+from .location import server_of
+
+_LEAST_READ, _MOST_READ = 1 << 13, 1 << 20
+_QUICK_READ = 0.1  # seconds. A read cannot report progress, so its size follows the speed
+
+
+class FilesystemBackend:
+    def __init__(self, filesystems: Filesystems, url: str) -> None:
+        self.label = redact(url)
+        self.host: str | None = server_of(self.label)
+        self._filesystems = filesystems
+        self._url = url
+
+    async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        connection = Connection(self._filesystems, self._url)
+        try:
+            version = await connection.call(lambda client, path: client.version(path))
+            if held is not None and held.cached and version.tag is not None and version.tag == held.tag:
+                connection.release()
+                return NotModified(held)
+            if start and held is not None and (held.tag, held.size) != (version.tag, version.size):
+                connection.release()
+                raise RestartDownload(f"{self.label} changed while it was read", changed=True)
+            position = await connection.call(lambda client, path: client.open(path, start))
+        except BaseException:
+            await connection.aclose()
+            raise
+        body = _FileBody(connection, self.label, version, position)
+        body.partial = position == start
+        return body
+
+
+class _FileBody(Body):
+    def __init__(self, connection: Connection, label: str, version: Version, start: int) -> None:
+        self.version, self.start, self.end = version, start, version.size
+        self._connection = connection
+        self._label = label
+        self._position = start
+        self._size = _LEAST_READ
+        self._ended = False
+
+    async def read(self) -> bytes:
+        if self._ended:
+            return b""
+        chunk = await self._connection.call(self._read)
+        if self._ended:
+            self._connection.release()
+        return chunk
+
+    def _read(self, client: Client, path: str) -> bytes:
+        """The last bytes are held back until the file is seen to be the same as when it was opened."""
+        began = time.monotonic()
+        chunk = client.read(self._size)
+        is_quick = time.monotonic() - began < _QUICK_READ
+        self._size = min(self._size * 2, _MOST_READ) if is_quick else max(self._size // 2, _LEAST_READ)
+        self._position += len(chunk)
+        if chunk and (self.end is None or self._position < self.end):
+            return chunk
+        is_longer = bool(chunk and client.read(1))
+        if not is_longer:
+            client.finish()
+        if is_longer or client.version(path) != self.version:
+            raise RestartDownload(f"{self._label} changed while it was read", changed=True)
+        self._ended = True
+        return chunk
+
+    async def aclose(self) -> None:
+        await self._connection.aclose()
