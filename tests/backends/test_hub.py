@@ -339,6 +339,7 @@ async def test_manifests_name_the_hub_and_live_on_it(hub, commit, fetch, tmp_pat
     assert await fetch(sources) == FILES | {"b.bin": FILES["data/b.bin"]}
     hub.commit("org/net", {"list.txt": b"d/a.csv\n", "d/a.csv": b"1"})
     sources = await cleanstop.run_in_thread(lambda: list(cleanstop.read_manifest("hf://org/net/list.txt")))
+    hub.commit("org/net", {"list.txt": b"d/b.csv\n", "d/b.csv": b"2"})
     assert await fetch(sources, into="two") == {"d/a.csv": b"1"}
 
 

@@ -52,7 +52,7 @@ async def one_file(source: Source, context: Context) -> Source:
 
 async def as_file(source: Source, context: Context) -> Source | None:
     """As ``one_file``, but None for a folder."""
-    where = _parsed(source)
+    where = parsed(source)
     try:
         client = await connect(context, source)
         file = await client.find(where := await client.pin(where))
@@ -69,7 +69,7 @@ async def as_file(source: Source, context: Context) -> Source | None:
 async def files_beneath(source: Source, glob: Glob | None, context: Context) -> list[Source]:
     """The files of a folder, or those that match ``glob``. The ``path`` of each is its relative name."""
     client = await connect(context, source)
-    top = await client.pin(_parsed(source if glob is None else Source(glob.folder)))
+    top = await client.pin(parsed(source if glob is None else Source(glob.folder)))
     prefix = f"{top.path}/" if top.path else ""
 
     def chosen(files: list[HubFile]) -> list[Source]:
@@ -90,7 +90,7 @@ async def files_beneath(source: Source, glob: Glob | None, context: Context) -> 
     return await run_in_thread(chosen, await client.files(top))
 
 
-def _parsed(source: Source) -> HubPath:
+def parsed(source: Source) -> HubPath:
     try:
         return HubPath.parse(source.url)
     except ValueError as error:

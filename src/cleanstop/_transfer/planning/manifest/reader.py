@@ -89,8 +89,9 @@ def read(
         elif not is_local(name):
             from . import remote
 
-            origin = Origin(remote.opened(name, options), name)
-            yield from _sources(origin, redact(name), base or remote.folder_of(name), options)
+            url = remote.pinned(name, options) if scheme_of(name) == "hf" else name
+            origin = Origin(remote.opened(url, options), url)
+            yield from _sources(origin, redact(name), base or remote.folder_of(url), options)
         else:
             path = local_path(name)
             with retry_if_locked(lambda: open(path, "rb")) as opened:

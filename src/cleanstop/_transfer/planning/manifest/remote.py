@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import anyio
 
 from ...._core.errors import CleanstopError, ManifestError
 from ...._core.redact import redact
+from ...._core.tasks import reraise
 from ...._core.threads.bridge import run_blocking
 from ...._core.units import format_size
 from ...._core.urls import scheme_of
+from ...context import Context
 from ...download.streaming import streaming
 from ...options import Options
 from ...source import Source
+
+T = TypeVar("T")
 
 LIMIT = 1 << 30  # it is held in memory, and the URL may be that of the data by mistake
 
@@ -28,8 +36,27 @@ async def content(url: str, options: Options) -> bytes:
 
 def opened(url: str, options: Options) -> io.BytesIO:
     """Blocks."""
+    return io.BytesIO(_blocking(lambda: content(url, options)))
+
+
+def pinned(url: str, options: Options) -> str:
+    """An ``hf://`` URL at its commit, so that the files beside a manifest are of the same one. Blocks."""
+    from .. import hub
+
+    async def pin() -> str:
+        context = Context(options, reraise)
+        try:
+            return (await (await hub.connect(context)).pin(hub.parsed(Source(url)))).url
+        finally:
+            with anyio.CancelScope(shield=True):
+                await context.backends.aclose()
+
+    return _blocking(pin)
+
+
+def _blocking(work: Callable[[], Awaitable[T]]) -> T:
     try:
-        return io.BytesIO(run_blocking(lambda: content(url, options)))
+        return run_blocking(work)
     except ManifestError:
         raise
     except CleanstopError as error:
