@@ -8,11 +8,12 @@ import warnings
 
 import anyio
 import pytest
+from support.cloud import folder_of
 from support.ingestion import contents
 from support.remote_folders import BIG, PASSWORD, QUOTED_PASSWORD, RemoteFolderTests, cut, new_server, once_midway
 
 from cleanstop import ManifestError, Source, SourceError, download, ingest, read_manifest, run_in_thread
-from cleanstop.testing import FlakyServer
+from cleanstop.testing import FlakyServer, cancel_everywhere
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -86,6 +87,24 @@ class TestFtp(RemoteFolderTests):
         via["on_event"] = lambda event: event.kind == "done" and first_is_in.set()
         report = await ingest(sources(), tmp_path / "out", **via)
         assert closed.is_set() and [result.attempts for result in report.done] == [1, 1]
+
+    async def test_cancelled_at_every_point_it_leaves_no_part_and_no_connection(self, server, via, tmp_path, request):
+        if not request.config.getoption("--full"):
+            pytest.skip("slow: run with --full")
+        folder_of(server.folder, {"set/a": b"1"})
+        clients = []
+        server.handler.on_connect = lambda handler: clients.append(handler)
+
+        async def check():
+            assert contents(tmp_path / "out") in ({}, {"a": b"1"})
+            with anyio.fail_after(10):
+                while any(client.connected for client in clients):
+                    await anyio.sleep(0.002)
+
+        def fetch():
+            return ingest(server.url + "set/", tmp_path / "out", if_exists="overwrite", **via)
+
+        assert await cancel_everywhere(fetch, check) > 50
 
 
 def answer_then_close_after(times, command):
