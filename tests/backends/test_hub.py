@@ -264,6 +264,17 @@ async def test_offline_sends_nothing(hub, fetch, monkeypatch, source):
     assert not hub.requests
 
 
+async def test_offline_a_rerun_of_pinned_sources_succeeds(hub, commit, fetch, monkeypatch):
+    await fetch()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert await fetch([result.source for result in fetch.report.done]) == FILES
+
+
+async def test_prefetching_reads_a_folder(commit, tmp_path):
+    async with cleanstop.prefetching(f"{DATA}/data", budget="1MB", dir=tmp_path) as files:
+        assert [result.path.name async for result in files] == ["a.csv", "b.bin", "c.csv"]
+
+
 async def test_the_rate_limit_is_waited_out(hub, commit, fetch):
     hub.limit(4, seconds=1)
     assert await fetch(concurrency=1) == FILES
