@@ -21,7 +21,8 @@ from ..parsing.sources import gather
 def ls(arguments: tuple[str, ...], manifest: str | None, as_json: bool, quiet: bool, **given: Any) -> int:
     """Print the size in bytes and the location of each file that a SOURCE stands for, at any depth.
 
-    A SOURCE is a cloud prefix, a repository on the Hub, a folder, a glob, a range or one file. The size is - where it is not known.
+    A SOURCE is a cloud prefix, a repository on the Hub, a folder, a glob, a range or one file.
+    The size is - where it is not known.
     """
     from ..._transfer.options import Options
     from ..work.contents import show_contents
