@@ -45,6 +45,7 @@ HANDED_OUT = {
     "SyncRetryBlock",
     "RetryBudgetStatistics",
     "Run",
+    "ShardWriter",
     "TextFile",
     "Timeout",
 }

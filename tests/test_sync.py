@@ -18,7 +18,7 @@ from cleanstop import IngestError, SpaceError, retrying, run_in_thread, sync
 from cleanstop.testing import Fault
 
 
-@pytest.mark.parametrize("name", sync.__all__)
+@pytest.mark.parametrize("name", [name for name in sync.__all__ if name.islower()])
 def test_each_takes_the_arguments_of_its_async_twin(name):
     def arguments(fn):
         return [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ._bulk.process import ProcessError, run_in_process
     from ._core.units import Duration, Size
     from ._datasets.prefetch.api import prefetching
+    from ._datasets.shards import ShardWriter, shard_writer
     from ._disk.cleanup.sweep import SweepResult
     from ._disk.files.handle import BinaryFile, TextFile
     from ._disk.files.modes import BinaryMode, TempBinaryMode, TempTextMode, TextMode
@@ -59,12 +60,13 @@ if TYPE_CHECKING:
     from ._temp.manager import TempManager
     from ._temp.sweep import sweep
     from ._transfer.api import download, ingest, ingesting, stream, upload
-    from ._transfer.options import EngineName, Errors, IfExists, OnEvent, Segments, Transform
+    from ._transfer.options import Codec, EngineName, Errors, IfExists, OnEvent, Segments, Transform
     from ._transfer.planning.items import SourceLike, Sources
     from ._transfer.planning.manifest.reader import read_manifest
     from ._transfer.report import Event, IngestError, Report, Result
     from ._transfer.run import Run
     from ._transfer.source import Source
+    from ._transfer.tracking import Progress
 
 # What is not imported above is loaded on first use, so that a program that only retries pays only for that.
 _HOMES = {
@@ -87,6 +89,7 @@ _HOMES = {
     "_core.threads.stop": ["check_cancelled"],
     "_core.units": ["Duration", "Size"],
     "_datasets.prefetch.api": ["prefetching"],
+    "_datasets.shards": ["ShardWriter", "shard_writer"],
     "_disk.cleanup.sweep": ["SweepResult"],
     "_disk.files.handle": ["BinaryFile", "TextFile"],
     "_disk.files.modes": ["BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
@@ -117,12 +120,13 @@ _HOMES = {
     "_temp.manager": ["TempManager"],
     "_temp.sweep": ["sweep"],
     "_transfer.api": ["download", "ingest", "ingesting", "stream", "upload"],
-    "_transfer.options": ["EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
+    "_transfer.options": ["Codec", "EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
     "_transfer.planning.manifest.reader": ["read_manifest"],
     "_transfer.planning.items": ["SourceLike", "Sources"],
     "_transfer.report": ["Event", "IngestError", "Report", "Result"],
     "_transfer.run": ["Run"],
     "_transfer.source": ["Source"],
+    "_transfer.tracking": ["Progress"],
 }
 _exports = _Exports(__name__, _HOMES)
 
@@ -145,6 +149,7 @@ __all__ = [
     "CircuitBreakerStatistics",
     "CircuitOpen",
     "CleanstopError",
+    "Codec",
     "Duration",
     "EngineName",
     "Errors",
@@ -161,6 +166,7 @@ __all__ = [
     "OnEvent",
     "Outcome",
     "ProcessError",
+    "Progress",
     "RateLimiter",
     "RateLimiterStatistics",
     "Report",
@@ -173,6 +179,7 @@ __all__ = [
     "RetryPolicy",
     "Run",
     "Segments",
+    "ShardWriter",
     "Size",
     "Source",
     "SourceChanged",
@@ -213,6 +220,7 @@ __all__ = [
     "retrying",
     "run_in_process",
     "run_in_thread",
+    "shard_writer",
     "stream",
     "sweep",
     "temp_dir",

@@ -3,62 +3,127 @@
 from __future__ import annotations
 
 import io
-from collections.abc import AsyncIterable, AsyncIterator
-from typing import Self
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from typing import Self, overload
 
 import anyio
 
 from .._core import units
+from .._core.threads.stop import check_cancelled
 from .chunks import Chunks
 
 _AT_A_TIME = 16 << 10
+_MAKER = "the argument of lines"
 
 
-def lines(chunks: AsyncIterable[bytes], *, max_length: units.Size = "16MiB") -> AsyncIterator[bytes]:
-    """Each line with its ``\\n`` or ``\\r\\n``; the last may have none. One over ``max_length`` is a ``ValueError``."""
-    return _Lines(Chunks(chunks, "the argument of lines"), units.size(max_length, "max_length"))
+@overload
+def lines(chunks: AsyncIterable[bytes], *, max_length: units.Size = "16MiB") -> AsyncIterator[bytes]: ...
+@overload
+def lines(chunks: Iterable[bytes], *, max_length: units.Size = "16MiB") -> Iterator[bytes]: ...
+def lines(
+    chunks: AsyncIterable[bytes] | Iterable[bytes], *, max_length: units.Size = "16MiB"
+) -> AsyncIterator[bytes] | Iterator[bytes]:
+    """Cut chunks of bytes into lines, each with its ``\\n`` or ``\\r\\n``. The last may have none.
+
+    A cancelled read loses nothing.
+
+    Args:
+        chunks: An async iterable, such as ``stream`` gives, for use with ``async for``; or a plain one, such as
+            ``sync.stream`` gives, for use with ``for``.
+        max_length: The longest line that is allowed.
+
+    Raises:
+        TypeError: ``chunks`` is not an iterable of bytes.
+        ValueError: A line is longer than ``max_length``.
+    """
+    limit = units.size(max_length, "max_length")
+    if isinstance(chunks, str | bytes | bytearray | memoryview):
+        raise TypeError(f"lines takes an iterable of chunks, not {type(chunks).__name__}; for one, use splitlines()")
+    if isinstance(chunks, Iterable) and not isinstance(chunks, AsyncIterable):
+        return _BlockingLines(iter(chunks), limit)
+    return _AsyncLines(Chunks(chunks, _MAKER), limit)
 
 
 class _Lines:
     """Not a generator, so that leaving the loop early leaves nothing for the collector."""
 
-    def __init__(self, chunks: Chunks, max_length: int) -> None:
-        self._chunks = chunks
+    def __init__(self, max_length: int) -> None:
         self._max_length = max_length
         self._chunk = io.BytesIO()
         self._ready: list[bytes] = []  # last first
         self._unfinished = bytearray()
         self._count = 0
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        while not self._ready:
-            await self._refill()
+    def _take(self) -> bytes:
         self._count += 1
-        self._check(len(self._ready[-1]), self._count)
+        if len(self._ready[-1]) > self._max_length:
+            raise self._too_long(self._count)
         return self._ready.pop()
 
-    async def _refill(self) -> None:
-        self._check(len(self._unfinished), self._count + 1)
-        await anyio.lowlevel.checkpoint()
-        while not (found := self._chunk.readlines(_AT_A_TIME)):
-            if not (chunk := await self._chunks.read()):
-                if not self._unfinished:
-                    raise StopAsyncIteration
-                self._ready, self._unfinished = [bytes(self._unfinished)], bytearray()
-                return
-            self._chunk = io.BytesIO(chunk)
+    def _cut(self) -> bool:
+        """Cut some more of the current chunk. False if it is used up."""
+        if len(self._unfinished) > self._max_length:
+            raise self._too_long(self._count + 1)
+        found = self._chunk.readlines(_AT_A_TIME)
+        if not found:
+            return False
         tail = b"" if found[-1].endswith(b"\n") else found.pop()
         if found and self._unfinished:
             found[0], self._unfinished = bytes(self._unfinished) + found[0], bytearray()
         self._unfinished += tail
         self._ready = found[::-1]
+        return True
 
-    def _check(self, length: int, number: int) -> None:
-        if length > self._max_length:
-            raise ValueError(
-                f"line {number:,} is longer than max_length ({units.format_size(self._max_length)}). Check that the "
-                "data is decompressed text whose lines end in \\n, or raise max_length."
-            )
+    def _feed(self, chunk: bytes) -> bool:
+        """Take the next chunk, or ``b""`` at the end. False if no line is left."""
+        self._chunk = io.BytesIO(chunk)
+        if not chunk and self._unfinished:
+            self._ready, self._unfinished = [bytes(self._unfinished)], bytearray()
+        return bool(chunk or self._ready)
+
+    def _too_long(self, number: int) -> ValueError:
+        return ValueError(
+            f"line {number:,} is longer than max_length ({units.format_size(self._max_length)}). Check that the "
+            "data is decompressed text whose lines end in \\n, or raise max_length."
+        )
+
+
+class _AsyncLines(_Lines):
+    def __init__(self, chunks: Chunks, max_length: int) -> None:
+        super().__init__(max_length)
+        self._chunks = chunks
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self._ready:
+            await anyio.lowlevel.checkpoint()
+            while not self._ready and not self._cut():
+                if not self._feed(await self._chunks.read()):
+                    raise StopAsyncIteration
+        return self._take()
+
+
+class _BlockingLines(_Lines):
+    def __init__(self, chunks: Iterator[bytes], max_length: int) -> None:
+        super().__init__(max_length)
+        self._chunks = chunks
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bytes:
+        while not self._ready:
+            check_cancelled()
+            if not self._cut() and not self._feed(self._read()):
+                raise StopIteration
+        return self._take()
+
+    def _read(self) -> bytes:
+        for chunk in self._chunks:
+            if not isinstance(chunk, bytes | bytearray | memoryview):
+                raise TypeError(f"{_MAKER} must yield bytes, not {type(chunk).__name__}; encode text first")
+            if chunk:
+                return bytes(chunk)
+        return b""

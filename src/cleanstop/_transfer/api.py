@@ -13,7 +13,7 @@ from .._disk.space.floor import MinFree
 from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
 from .download.work import Ingestion, single_file
-from .options import EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
+from .options import Codec, EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .planning import names
 from .planning.items import SourceLike, Sources, as_source
 from .report import Report, Result
@@ -43,6 +43,7 @@ async def ingest(
     decoder_memory: Size = "256MiB",
     extract: bool = False,
     transform: Transform | None = None,
+    compress: Codec | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -92,6 +93,7 @@ def ingesting(
     decoder_memory: Size = "256MiB",
     extract: bool = False,
     transform: Transform | None = None,
+    compress: Codec | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -128,6 +130,7 @@ async def download(
     decoder_memory: Size = "256MiB",
     extract: bool = False,
     transform: Transform | None = None,
+    compress: Codec | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -158,6 +161,7 @@ def stream(
     decompress: bool = False,
     decoder_memory: Size = "256MiB",
     transform: Transform | None = None,
+    compress: Codec | None = None,
     max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     store_options: Mapping[str, Any] | None = None,

@@ -44,6 +44,7 @@ class Context:
             from .._guards.limiter import RateLimiter
 
             self.limiter = RateLimiter(rate, burst=rate / 10)
+        self.expected = 0  # the files that planning has announced
         self.tally = ProgressTotals() if options.progress else None
         self.listening = options.progress or options.on_event is not None
         self.abort = abort
@@ -73,6 +74,7 @@ class Context:
         return await retried(begin(self.settings, label, known), lambda: known.call(send))
 
     def expect(self, files: int) -> None:
+        self.expected += files
         if self.tally is not None:
             self.tally.expect(files)
 

@@ -17,6 +17,6 @@ def what_was_kept(report: Report | None, options: Options, dest: str = "the dest
     if not whole:
         return "No file was finished, and nothing partial was kept."
     amount = format_size(sum(result.size or 0 for result in whole))
-    amount += " at the source" if options.decompress or options.extract else ""
+    amount += " at the source" if options.renames else ""
     kept = f"Kept {plural(len(whole), 'whole file')} ({amount}) in {dest}"
     return f"{kept}. {resumable}" if options.keep_partial else f"{kept}, and nothing partial."

@@ -31,6 +31,7 @@ from .options import Options
 from .planning.items import Item
 from .progress import showing
 from .report import Event, IngestError, Report, Result
+from .tracking import Progress, Tracker
 from .workers import Workers
 
 _YIELD_EVERY = 32  # results that a consumer may take without a turn of the loop
@@ -83,6 +84,7 @@ class Run:
         self._paced = paced
         self._slots = Slots(options.concurrency)
         self._workers = Workers(self._slots, options.concurrency, self._transfer)
+        self._tracker = Tracker()
         self._last: list[Item] = []  # an index or a marker, which vouches for the other files
         self._scope = anyio.CancelScope()
         self._results: deque[Result] = deque()
@@ -94,6 +96,11 @@ class Run:
         self._settled = 0  # those of the planned sources that have a result
         self._error: list[Exception] = []
         self._cleared: dict[int, TracebackType | None] = {}
+
+    @property
+    def progress(self) -> Progress:
+        """How far the run has come. Any thread may read it, also after the block."""
+        return self._tracker.read(self._context.expected, all_listed=self._workers.all_listed, ended=self._ended)
 
     def __aiter__(self) -> Self:
         return self
@@ -189,6 +196,7 @@ class Run:
     async def _batches(self) -> AsyncGenerator[list[Item]]:
         async with aclosing(self._work.batches()) as batches:
             async for batch in batches:
+                self._tracker.plan(batch)
                 self._last += [item for item in batch if item.source._last]
                 yield [item for item in batch if not item.source._last]
 
@@ -220,6 +228,7 @@ class Run:
             await anyio.lowlevel.checkpoint()
         task = None if item.error is not None else self._work.task(self._context, item)
         error = item.error
+        self._tracker.begin(task, item)
         try:
             if task is not None:
                 await task.run()
@@ -229,6 +238,7 @@ class Run:
             result = None if task is None else task.result
             if result is None and error is not None:
                 result = Result(item.source, None, "failed", error=error)
+            self._tracker.end(task, result)
             self._settled += result is not None
             if result is None or not (item.reported or result.status == "failed"):
                 self._slots.release()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import (
+    Codec,
     EngineName,
     Errors,
     IfExists,
@@ -47,6 +48,7 @@ async def ingest(
     decoder_memory: Size = "256MiB",
     extract: bool = False,
     transform: Transform | None = None,
+    compress: Codec | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,

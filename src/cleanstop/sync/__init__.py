@@ -9,18 +9,25 @@ from ._bulk import concurrently, run_in_process
 from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
 from ._hub import snapshot_download
 from ._prefetch import prefetching
+from ._shards import ShardWriter, shard_writer
+from ._streams import Run, ingesting, stream
 from ._transfers import download, ingest, upload
 
 __all__ = [
+    "Run",
+    "ShardWriter",
     "atomic_dir",
     "atomic_path",
     "atomic_write",
     "concurrently",
     "download",
     "ingest",
+    "ingesting",
     "prefetching",
     "run_in_process",
+    "shard_writer",
     "snapshot_download",
+    "stream",
     "temp_dir",
     "temp_file",
     "upload",

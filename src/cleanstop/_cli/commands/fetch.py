@@ -53,6 +53,12 @@ from ..signals import Stopped
 @click.option("--keep-partial", is_flag=True, help="Keep unfinished files, for the next run to resume.")
 @click.option("--all-or-nothing", is_flag=True, help="Let DIR appear only when every file is in.")
 @click.option("--decompress", is_flag=True, help="Decompress .gz, .bz2, .xz and the like, and drop the suffix.")
+@click.option(
+    "--compress",
+    type=click.Choice(["gzip", "zstd", "xz", "bz2", "brotli", "snappy"]),
+    metavar="CODEC",
+    help="Compress each file with gzip, zstd, xz, bz2, brotli or snappy, and add the suffix.",
+)
 @click.option("--extract", is_flag=True, help="Unpack each tar and zip into a folder of its name.")
 @click.option(
     "--allow-placeholders", is_flag=True, help="Keep a web page or Git LFS pointer that comes in place of a file."
@@ -187,6 +193,8 @@ def _check_together(keywords: dict[str, Any], *, ray: bool, recorded: bool) -> N
         (keywords.get("rank", 0) >= shares, "--rank counts from 0, so it must be less than --world-size"),
         (whole and shares > 1, "give --world-size or --all-or-nothing, not both: a rank has only its share"),
         (recorded and shares > 1, "give --world-size or --write-manifest, not both: a rank has only its share"),
+        ("compress" in keywords and keywords["extract"], "give --compress or --extract, not both"),
+        ("compress" in keywords and recorded, "give --compress or --write-manifest, not both: it lists the sources"),
         (ray and shares > 1, "give --ray or --world-size, not both: each splits the files its own way"),
         (ray and whole, "give --ray or --all-or-nothing, not both"),
     ):

@@ -76,7 +76,7 @@ def preview(
     """``path`` is from ``-O``. ``distinct`` says that one manifest has all the sources, and compared their names."""
     plan, backends = _Plan(as_json=as_json), BackendRegistry(None, options.engine, options.store_options)
     folder = str(Path(dest, "x")).removesuffix("x")
-    renames = options.decompress or options.extract
+    renames = options.renames
     items: Iterable[tuple[Source, str | None, Exception | None, int | None, bool]]
     if path is not None:
         items = [Item(names.resolve(source, options.base_url), None, None, source.size) for source in sources]
@@ -102,7 +102,7 @@ def preview_upload(upload: Upload, dest: str, *, as_json: bool, quiet: bool) -> 
 
 def _names_are_final(options: Options) -> bool:
     """Does a manifest's reader give each file the name that the run would, and refuse a clash?"""
-    renames = options.decompress or options.extract or options.keep_paths
+    renames = options.renames or options.keep_paths
     selects = options.include is not None or options.exclude is not None
     return not (renames or selects) and options.world_size == 1 and options.errors == "raise"
 

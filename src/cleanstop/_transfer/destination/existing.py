@@ -89,11 +89,12 @@ class Finding(NamedTuple):
     skipped: Result | None = None
 
 
-def steps_of(codec: str | None, transformed: bool, extracted: bool) -> str:
+def steps_of(shape: Shape, transformed: bool, extracted: bool) -> str:
     """What is done to a source's bytes, as a record names it."""
-    if not (codec or transformed or extracted):
+    if not (shape.codec or shape.compress or transformed or extracted):
         return ""
-    steps = [None if extracted else codec, "transform" if transformed else None, "extract" if extracted else None]
+    last = "extract" if extracted else shape.compress and f"compress-{shape.compress}"
+    steps = [None if extracted else shape.codec, "transform" if transformed else None, last]
     return "+".join(filter(None, steps))
 
 
@@ -112,7 +113,7 @@ def look(destination: Destination, source: Source, shape: Shape, transformed: bo
         return Finding(target)
     if how == "error":
         raise in_the_way(str(shown))
-    steps = steps_of(shape.codec, transformed, is_folder)
+    steps = steps_of(shape, transformed, is_folder)
     if how == "skip":
         return Finding(target, skipped=Result(source, shown, "skipped", source.size if steps else old.st_size))
 

@@ -36,6 +36,8 @@ class FileDownload:
     _shape: Shape
     _before_change: Callable[[], Awaitable[None]] | None = None  # awaited unless the file is found to be there
     result: Result | None = None
+    state: DownloadState | None = None  # for run.progress, as is the next
+    resumed: int = 0  # the bytes that an earlier run had kept
 
     async def run(self) -> None:
         """Sets ``result``, also if a cancellation comes just after the commit. Raises nothing but a cancellation."""
@@ -53,7 +55,7 @@ class FileDownload:
             if self._before_change is not None:
                 await self._before_change()
             one_try = source._stream is not None and context.settings.attempts == 1
-            state = DownloadState(source, old, refetch=not one_try)
+            state = self.state = DownloadState(source, old, refetch=not one_try)
             job = Job(context, state, self._name)
             what, describe = destination.label + shape.name, partial(self._provenance, state)
             commit = Commit(destination, target, what, shape, source, describe, old)
@@ -75,12 +77,12 @@ class FileDownload:
     def _provenance(self, state: DownloadState, extracted: bool) -> Provenance:
         """Once the source's bytes are verified."""
         version, source = state.version or Version(), fingerprint(state.location)
-        steps = existing.steps_of(self._shape.codec, self._context.transform is not None, extracted)
+        steps = existing.steps_of(self._shape, self._context.transform is not None, extracted)
         return Provenance(source, steps, state.checksum, state.received, version.mtime_ns, version.tag, version.proof)
 
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
         context, shape = self._context, self._shape
-        piped = shape.codec is not None or context.transform is not None
+        piped = shape.codec is not None or shape.compress is not None or context.transform is not None
         if piped:
             from .sinks.pipeline import pipeline
         if piped and not context.keep_partial:
@@ -93,6 +95,7 @@ class FileDownload:
         try:
             if isinstance(sink, PartialSink) and (held := await sink.adopt()):
                 state.adopt(sink.version, held)
+                self.resumed = state.received
             await job.run(sink)
             if piped and not state.skipped:
                 async with pipeline(FileSink(commit, None), self.source, None, shape, context.transform) as stages:

@@ -85,7 +85,7 @@ class Download(Ingestion):
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
         options = self._options
-        if not (options.decompress or options.extract):
+        if not options.renames:
             return FileDownload(context, self._destination, item.source, item.name, Shape(item.name))
         own = names.own_name(item.source)  # its suffix tells the codec, which the final name no longer does
         shape = names.shape(own, options)._replace(

@@ -64,7 +64,7 @@ class SourceExpander:
         self._dest = dest
         self._claim = names.Names().claim if unique_names else lambda name, source: True
         self._plain = PlainUrls(options.base_url)
-        self._renames = options.decompress or options.extract
+        self._renames = options.renames
 
     def plain_item(self, given: Any) -> Item | None:
         """The file of an ordinary HTTP source. None for any other, or if it is not simply taken: use ``items`` then."""

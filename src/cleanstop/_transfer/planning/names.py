@@ -10,14 +10,22 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._core.errors import SourceError
 from ..._core.urls import local_path, scheme_of
-from ..._formats.names import ARCHIVE_SUFFIX, FOLDS_CASE, PACKAGE_SUFFIX, PLAIN_NAME, WINDOWS, Shape, quoted, safe_name
+from ..._formats.names import (
+    ARCHIVE_SUFFIX,
+    CODEC_OF_SUFFIX,
+    FOLDS_CASE,
+    PACKAGE_SUFFIX,
+    PLAIN_NAME,
+    WINDOWS,
+    Shape,
+    quoted,
+    safe_name,
+)
 from ..options import Options
 from ..source import Source
 
-_CODECS = {"gz": "gzip", "tgz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstd", "zstd": "zstd", "br": "brotli"}
-_CODECS |= {"snappy": "snappy", "sz": "snappy"}
 # What is left must be a name of its own: "...zip" would leave "..".
-_CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(_CODECS)})$", re.IGNORECASE)
+_CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(CODEC_OF_SUFFIX)})$", re.IGNORECASE)
 
 
 def resolve(source: Source, base_url: str | None) -> Source:
@@ -102,7 +110,7 @@ def split(location: str) -> tuple[str, str]:
 
 
 def shape(name: str, options: Options) -> Shape:
-    if not (options.decompress or options.extract):
+    if not options.renames:
         return Shape(name)
     codec = _CODEC.search(name) if options.decompress else None
     archive = ARCHIVE_SUFFIX.search(name) if options.extract else None
@@ -112,7 +120,8 @@ def shape(name: str, options: Options) -> Shape:
     if codec and not archive:
         final = name[: codec.start()] + (".tar" if codec[1].lower() == "tgz" else "")
     sniff = options.extract and not archive and not PACKAGE_SUFFIX.search(final)
-    return Shape(final, codec and _CODECS[codec[1].lower()], archive and archive[0], sniff, int(options.decoder_memory))
+    undone = codec and CODEC_OF_SUFFIX[codec[1].lower()]
+    return Shape(final, undone, archive and archive[0], sniff, int(options.decoder_memory)).compressed(options.compress)
 
 
 def _folded(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Hash -> decode -> transform, in front of a last stage: a file, or the channel that ``stream`` hands out.
+"""Hash -> decode -> transform -> compress, in front of a last stage: a file, or the channel that ``stream`` hands out.
 
 Invariant: the last stage is finished only if the source's bytes, as far as anything is known about them, were right.
 """
@@ -6,8 +6,9 @@ Invariant: the last stage is finished only if the source's bytes, as far as anyt
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
@@ -21,6 +22,7 @@ from ...._core.threads.calls import run_in_thread
 from ...._core.threads.cores import on_spare_core
 from ...._formats.checksums import Digest
 from ...._formats.codecs import DecodeError, decoding
+from ...._formats.compressors import compressing
 from ...._formats.names import Shape
 from ...hook_errors import failing_on_stray_cancellation
 from ...options import Transform
@@ -75,7 +77,7 @@ class _Pipeline(Sink):
         self._source = source
         self._verify = verify
         self._codec, self._memory = shape.codec, shape.memory
-        self._transform = transform
+        self._transform, self._compress = transform, shape.compress
         self._input = Channel()
         self._running: tuple[anyio.CancelScope, anyio.Event] | None = None
         self._has_bytes = False
@@ -141,18 +143,18 @@ class _Pipeline(Sink):
 
     async def _pass_on(self, read: Read) -> None:
         if self._transform is None:
-            return await self._decode(read, self._last)
+            return await self._decode(read, self._store)
         decoded = Channel()  # with a task behind it, so that a transform may give up on a read and lose nothing
         async with task_group() as group:
-            group.start_soon(decoded.fill, lambda: self._decode(read, decoded))
+            group.start_soon(decoded.fill, lambda: self._decode(read, partial(_copy, sink=decoded)))
             with failing_on_stray_cancellation():  # inside the group, which could take it for its own
                 await self._apply(self._transform, decoded)
             group.cancel_scope.cancel()
         return None
 
-    async def _decode(self, read: Read, out: Sink) -> None:
+    async def _decode(self, read: Read, consume: Callable[[Read], Awaitable[None]]) -> None:
         try:
-            await _copy(read if self._codec is None else decoding(read, self._codec, self._memory), out)
+            await consume(read if self._codec is None else decoding(read, self._codec, self._memory))
         except DecodeError as error:
             await self._read_to_verify(read)  # damage on the way deserves another try; a bad file does not
             raise SourceError(f"{self._source} cannot be decompressed: {error}.") from error
@@ -160,7 +162,7 @@ class _Pipeline(Sink):
     async def _apply(self, transform: Transform, given: Channel) -> None:
         body = IteratorBody(transform(given), "transform")
         try:
-            await _copy(body.read, self._last)
+            await self._store(body.read)
         except Exception:
             if given.error is None:  # else that is the cause, whatever the transform made of it
                 raise
@@ -169,6 +171,9 @@ class _Pipeline(Sink):
         if given.error is not None:
             reraise(given.error)
         await self._read_to_verify(given.read)  # in case the transform stopped early
+
+    async def _store(self, read: Read) -> None:
+        await _copy(read if self._compress is None else compressing(read, self._compress), self._last)
 
     async def _read_to_verify(self, read: Read) -> None:
         checkable = self._verify is not None and (self._source.checksum, self._source.size) != (None, None)
