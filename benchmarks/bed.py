@@ -36,6 +36,9 @@ http {{
         listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3;
         ssl_certificate {root}/server.pem; ssl_certificate_key {root}/server.pem;
         root {root}/www;
+        location ~ "^/hub/.*/resolve/([0-9a-f]{{40}})/.*-([0-9a-f]+)$" {{
+            add_header X-Repo-Commit $1; add_header X-Linked-Etag $2;
+        }}
         location /capped/ {{ alias {root}/www/; limit_rate 20000000; }}
         location ~ ^/copies/[^/]+/(.*)$ {{ alias {root}/www/$1; }}
     }}
@@ -80,10 +83,18 @@ class Bed:
         (path := self.root / name).write_text("".join(f"{line}\n" for line in lines))
         return str(path)
 
-    def run(self, command: Command, out: Path, expected: Mapping[str, str], *, keep: bool = False) -> Run:
+    def run(
+        self,
+        command: Command,
+        out: Path,
+        expected: Mapping[str, str],
+        *,
+        keep: bool = False,
+        within: Path | None = None,
+    ) -> Run:
         """Time a whole process, then check that ``out`` holds the ``expected`` SHA-256s and nothing else.
 
-        With ``keep``, the files stay there for the next run.
+        With ``keep``, the files stay there for the next run. With ``within``, only that folder of ``out`` is checked.
         """
         out.mkdir(exist_ok=True)
         os.sync()
@@ -93,7 +104,8 @@ class Bed:
         timed = [sys.executable, "-S", Path(__file__).with_name("stopwatch.py"), *command]
         with self.output.open("wb") as output:  # not a pipe, whose reader would compete for the processor
             subprocess.run(list(map(str, timed)), cwd=out, env=environment, stdout=output, check=True)
-        found = {path.relative_to(out).as_posix(): digest(path) for path in out.rglob("*") if path.is_file()}
+        top = within or out
+        found = {path.relative_to(top).as_posix(): digest(path) for path in top.rglob("*") if path.is_file()}
         if not keep:
             shutil.rmtree(out)
         if found != expected:

@@ -9,8 +9,9 @@ import sys
 from functools import partial
 
 from .bed import MIB, Bed, best_of
+from .transfers import CORE, FAST
 
-FAST, CORE, THEIRS = "cleanstop[fast]", "cleanstop, core", "huggingface_hub"
+THEIRS = "huggingface_hub"
 _COMMIT = "c0" * 20
 _IN_LFS = 10 * MIB
 _OURS = (

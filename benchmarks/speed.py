@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import bed as beds
-from . import latency, local, prefetch, transfers
+from . import hub, latency, local, prefetch, transfers
 from .bed import Bed
 from .transfers import CORE, CURL, DURABLE, FAST, RCLONE, USUAL
 
@@ -109,6 +109,13 @@ def capped(bed: Bed, out: Results) -> None:
     out.ratio("256 MiB with SHA-256, capped, `[fast]`", took[FAST], 1, "aria2 -x8", took["aria2 -x8"])
 
 
+def snapshots(bed: Bed, out: Results) -> None:
+    for work, measure in {"1,000 files of 16 KiB": hub.small_files, "4 files of 128 MiB": hub.large_files}.items():
+        took = measure(bed)
+        out.ratio(f"`snapshot_download`, {work}, `[fast]`", took[FAST], 0.7, hub.THEIRS, took[hub.THEIRS])
+        out.ratio("The same, core install", took[CORE], 0.7, hub.THEIRS, took[hub.THEIRS])
+
+
 def dry_run(bed: Bed, out: Results) -> None:
     ours, reader = local.dry_run(bed)
     out.ratio("`--dry-run` of a million-line CSV", ours.seconds, 6, "`csv.DictReader`", reader.seconds)
@@ -176,6 +183,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "small-core": small_core,
     "rerun": rerun,
     "capped": capped,
+    "hub": snapshots,
     "dry-run": dry_run,
     "extract": extract,
     "cancel": cancel,
