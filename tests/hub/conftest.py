@@ -1,1 +1,0 @@
-from support.hub import hub  # noqa: F401
