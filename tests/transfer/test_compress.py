@@ -72,21 +72,11 @@ async def test_wrong_options_are_refused(tmp_path, options):
         await ingest([], tmp_path, **options)
 
 
-def test_the_flag_and_its_dry_run_agree_on_the_name(tmp_path):
-    (tmp_path / "a.gz").write_bytes(gzip.compress(b"data"))
-    command = [
-        sys.executable,
-        "-m",
-        "cleanstop",
-        "fetch",
-        "-q",
-        "a.gz",
-        "-o",
-        "out",
-        "--decompress",
-        "--compress",
-        "xz",
-    ]
+def test_the_flag_and_its_dry_run_agree_on_the_name_and_leave_the_manifest_alone(server, tmp_path):
+    server.put("a.gz", gzip.compress(b"data"))
+    server.put("urls.txt", server.url("a.gz").encode())
+    flags = ["-i", server.url("urls.txt"), "-o", "out", "--decompress", "--compress", "xz"]
+    command = [sys.executable, "-m", "cleanstop", "fetch", "-q", *flags]
     assert b"a.xz" in subprocess.check_output([*command, "--dry-run", "--json"], cwd=tmp_path)
     subprocess.run(command, cwd=tmp_path, check=True)
     assert lzma.decompress((tmp_path / "out/a.xz").read_bytes()) == b"data"

@@ -35,7 +35,9 @@ def listed(manifest: str, options: Options) -> Iterator[tuple[Entry, Source]]:
 
 def _for_reading(options: Options) -> Options:
     """A manifest's URL is reached as any other is, but what is to be done to the files is not done to it."""
-    return replace(options, decompress=False, extract=False, keep_partial=False, max_rate=None, progress=False)
+    return replace(
+        options, decompress=False, extract=False, compress=None, keep_partial=False, max_rate=None, progress=False
+    )
 
 
 def gather(
