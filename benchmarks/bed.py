@@ -33,11 +33,12 @@ http {{
     client_body_temp_path {root}; proxy_temp_path {root}; fastcgi_temp_path {root};
     uwsgi_temp_path {root}; scgi_temp_path {root};
     server {{
+        listen 127.0.0.1:{plain_port};
         listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3;
         ssl_certificate {root}/server.pem; ssl_certificate_key {root}/server.pem;
         root {root}/www;
         location ~ "^/hub/.*/resolve/([0-9a-f]{{40}})/.*-([0-9a-f]+)$" {{
-            add_header X-Repo-Commit $1; add_header X-Linked-Etag $2;
+            add_header X-Repo-Commit $1; add_header X-Linked-Etag $2; sendfile on;
         }}
         location /capped/ {{ alias {root}/www/; limit_rate 20000000; }}
         location ~ ^/copies/[^/]+/(.*)$ {{ alias {root}/www/$1; }}
@@ -55,11 +56,12 @@ class Run:
 class Bed:
     """``/capped/NAME`` is NAME at 20 MB/s a connection, and ``/copies/ANY/NAME`` is NAME again."""
 
-    def __init__(self, root: Path, memory: Path, port: int, rounds: int, shrink: int) -> None:
+    def __init__(self, root: Path, memory: Path, port: int, plain_port: int, rounds: int, shrink: int) -> None:
         self.rounds, self._shrink = rounds, shrink
         self.output = memory / "stdout"
         self.root, self.memory, self.disk = root, memory / "out", root / "out"
         self.base = f"https://127.0.0.1:{port}/"
+        self.base_without_tls = f"http://127.0.0.1:{plain_port}/"
         self.ca = str(root / "ca.pem")
         self.sha256: dict[str, str] = {}
 
@@ -157,15 +159,15 @@ def running(rounds: int = ROUNDS, shrink: int = 1) -> Iterator[Bed]:
         root, authority = Path(disk), trustme.CA()
         authority.cert_pem.write_to_path(root / "ca.pem")
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(root / "server.pem")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        (root / "nginx.conf").write_text(_CONFIG.format(root=root, port=port))
+        with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_server(("127.0.0.1", 0)) as other:
+            port, plain_port = probe.getsockname()[1], other.getsockname()[1]
+        (root / "nginx.conf").write_text(_CONFIG.format(root=root, port=port, plain_port=plain_port))
         with subprocess.Popen(["nginx", "-e", root / "nginx.log", "-c", root / "nginx.conf"]) as nginx:
             try:
                 while not (root / "nginx.pid").exists():
                     if nginx.poll() is not None:
                         raise SystemExit((root / "nginx.log").read_text())
                     time.sleep(0.01)
-                yield Bed(root, Path(memory), port, rounds, shrink)
+                yield Bed(root, Path(memory), port, plain_port, rounds, shrink)
             finally:
                 nginx.terminate()

@@ -1,4 +1,7 @@
-"""``snapshot_download`` beside huggingface_hub's, as whole processes, from nginx dressed as the Hub."""
+"""``snapshot_download`` beside huggingface_hub's, as whole processes, from nginx dressed as the Hub.
+
+There is no TLS, with which nginx would take much of the processor. Neither client uses Xet, and only ours hashes.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +60,7 @@ def _race(bed: Bed, repo: str, count: int, size: int) -> dict[str, float]:
 
     def seconds(script: str, *more: str) -> float:
         home = f"HF_HOME={bed.memory / 'home'}"
-        command = ["env", *_SETTINGS, home, sys.executable, "-c", script, repo, f"{bed.base}hub", *more]
+        command = ["env", *_SETTINGS, home, sys.executable, "-c", script, repo, f"{bed.base_without_tls}hub", *more]
         return bed.run(command, bed.memory, expected, within=snapshot).seconds
 
     contenders = {FAST: partial(seconds, _OURS, "fast"), CORE: partial(seconds, _OURS, "httpx")}

@@ -23,7 +23,7 @@ def test_each_takes_the_arguments_of_its_async_twin(name):
     def arguments(fn):
         return [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
 
-    assert arguments(getattr(sync, name)) == arguments(getattr(cleanstop, name))
+    assert arguments(getattr(sync, name)) == arguments(getattr(cleanstop, name, None) or getattr(cleanstop.hub, name))
 
 
 def test_temp_files_are_ordinary_files(tmp_path):

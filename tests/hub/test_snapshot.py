@@ -63,6 +63,7 @@ def test_the_cache_is_the_one_that_their_client_makes(get, hub, tmp_path):
     get(cache_dir=tmp_path / "ours")
     their_client().snapshot_download(REPO, cache_dir=tmp_path / "theirs", endpoint=hub.url, token=False)
     assert described(tmp_path / "ours") == described(tmp_path / "theirs")
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("ours/.locks/*/*.lock")} == {0o664}
     hub.requests.clear()
     get(cache_dir=tmp_path / "theirs")
     their_client().snapshot_download(REPO, cache_dir=tmp_path / "ours", endpoint=hub.url, token=False)

@@ -53,8 +53,10 @@ def assert_only_whole_snapshots(cache, commit):
 
 
 @pytest.fixture
-def update(hub, tmp_path):
-    """A cache with an old commit, which is to be copied, and the new commit's hash."""
+def update(hub, tmp_path, request):
+    """For a storm: a cache with an old commit, which is to be copied, and the new commit's hash."""
+    if not request.config.getoption("--full"):
+        pytest.skip("it is slow; run with --full")
     hub.commit(REPO, OLD)
     sync.snapshot_download(REPO, cache_dir=tmp_path / "old")
     return tmp_path / "old", hub.commit(REPO, NEW)

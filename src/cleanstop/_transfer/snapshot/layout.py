@@ -112,8 +112,8 @@ class Layout:
         self._note(self._tree(commit), json.dumps(tree))
 
     def read_ref(self, revision: str) -> str | None:
-        with suppress(OSError), retry_if_locked(open, inside(self._refs, revision), "rb") as file:
-            if _HEX.fullmatch(commit := file.read(100).decode("latin-1")):
+        with suppress(OSError), retry_if_locked(open, inside(self._refs, revision), encoding="latin-1") as file:
+            if _HEX.fullmatch(commit := file.read(100)):
                 return commit
         return None
 

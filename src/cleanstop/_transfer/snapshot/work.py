@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..._backends.hub.address import HubPath
@@ -26,6 +27,7 @@ from ..run import Task
 from ..source import Source
 from .layout import Layout, why_unsafe
 
+_LOCK_MODE = 0o664
 _HUNG_AFTER = 30.0  # seconds in which the holder of a lock has written nothing
 
 
@@ -129,7 +131,9 @@ class Snapshot:
         if (path := self._layout.lock_path(file)) is None:
             return download
         commit = None if self._forced else self._pinned.revision
-        return _Locked(context, download, FileLock(path, mode=0o664), self._destination, self._layout, commit, file)
+        return _Locked(
+            context, download, FileLock(path, mode=_LOCK_MODE), self._destination, self._layout, commit, file
+        )
 
     async def check_present(self, results: Sequence[Result]) -> None:
         """``commit`` does that."""
@@ -199,7 +203,12 @@ class _Locked:
 
     def _try_lock(self) -> bool | None:
         """Whether the file is needed, or None if the lock is taken."""
-        return self._is_needed() if self._lock.try_acquire() else None
+        if not self._lock.try_acquire():
+            return None
+        if os.chmod in os.supports_fd:
+            with suppress(OSError):  # whatever the umask: their client, run by another user, opens it for writing
+                os.chmod(self._lock.fd, _LOCK_MODE)
+        return self._is_needed()
 
     async def _wait_for_lock(self) -> None:
         before, now = None, await run_in_thread(self._layout.activity, self._file)
