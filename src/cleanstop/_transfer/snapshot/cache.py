@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..._backends.hub.replies import HubFile
+from ..._core.file_lock import FileLock
 from ..._core.threads.stop import check_cancelled
 from ..._disk import system
 from ..._disk.cleanup.partial_names import PARTIAL_NAME, partial_key
@@ -132,15 +133,20 @@ class CachedRepo(Layout):
 
     def _drop_blobs(self, files: Sequence[HubFile]) -> None:
         """Complete their move into the snapshot. Left behind, they would outlive ``hf cache rm`` of the revision."""
-        blobs = {blob_name(file) for file in files}
+        blobs = {blob_name(file): file for file in files}
         for folder, _, names in os.walk(self._snapshots):
             for name in names:
                 with suppress(OSError):
-                    blobs.discard(os.path.basename(os.readlink(os.path.join(folder, name))))
-        for name in blobs:
-            if not os.path.islink(path := inside(self.dest, name)):  # a link is counted in their shared store
+                    blobs.pop(os.path.basename(os.readlink(os.path.join(folder, name))), None)
+        for name, file in blobs.items():
+            path, lock = inside(self.dest, name), FileLock(self.lock_path(file))
+            try:
+                # Whoever holds the lock is about to move it too. A link is counted in their shared store.
                 with suppress(OSError):
-                    os.unlink(path)
+                    if lock.try_acquire() and not os.path.islink(path):
+                        os.unlink(path)
+            finally:
+                lock.release()
 
     def tidy(self, files: Sequence[HubFile]) -> None:
         super().tidy(files)
