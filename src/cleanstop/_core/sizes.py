@@ -9,3 +9,6 @@ LEAST_SEGMENT = 1 << 20
 STALL_WINDOW = 30.0
 """The seconds over which ``min_rate`` is measured."""
 DECODER_MEMORY = 256 << 20  # what one decompressor may use, by default
+
+HOLDER_TIMEOUT = 10.0
+"""The seconds without a heartbeat after which a process that is fetching a file is no longer waited for."""
