@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from ._temp.manager import TempManager
     from ._temp.sweep import sweep
     from ._transfer.api import download, ingest, ingesting, stream, upload
+    from ._transfer.cache.api import Cache, CachedFile, CacheEntry
     from ._transfer.options import Codec, EngineName, Errors, IfExists, OnEvent, Segments, Transform
     from ._transfer.planning.items import SourceLike, Sources
     from ._transfer.planning.manifest.reader import read_manifest
@@ -120,6 +121,7 @@ _HOMES = {
     "_temp.manager": ["TempManager"],
     "_temp.sweep": ["sweep"],
     "_transfer.api": ["download", "ingest", "ingesting", "stream", "upload"],
+    "_transfer.cache.api": ["Cache", "CacheEntry", "CachedFile"],
     "_transfer.options": ["Codec", "EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
     "_transfer.planning.manifest.reader": ["read_manifest"],
     "_transfer.planning.items": ["SourceLike", "Sources"],
@@ -144,6 +146,9 @@ __all__ = [
     "Bulkhead",
     "BulkheadFull",
     "BulkheadStatistics",
+    "Cache",
+    "CacheEntry",
+    "CachedFile",
     "ChecksumError",
     "CircuitBreaker",
     "CircuitBreakerStatistics",

@@ -12,6 +12,7 @@ from .._core.units import Size
 from .._disk.space.floor import MinFree
 from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
+from .cache.api import Cache
 from .download.work import Ingestion, single_file
 from .options import Codec, EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .planning import names
@@ -44,6 +45,7 @@ async def ingest(
     extract: bool = False,
     transform: Transform | None = None,
     compress: Codec | None = None,
+    cache: Cache | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -60,6 +62,7 @@ async def ingest(
     ``sources`` is one, or an iterable or async iterable, of URLs, local files and folders, or ``Source``s.
     A local or cloud source may be a glob. ``include`` and ``exclude`` are ``fnmatch`` patterns for the names in
     ``dest``, in which ``*`` also matches ``/``; ``exclude`` wins, and matching nothing is an error.
+    With a ``cache``, each file is fetched once on this machine, and linked or copied from there.
     When a file fails, ``errors="raise"`` stops the rest and raises ``IngestError`` from its error;
     ``"continue"`` goes on and returns the report.
 
@@ -94,6 +97,7 @@ def ingesting(
     extract: bool = False,
     transform: Transform | None = None,
     compress: Codec | None = None,
+    cache: Cache | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -131,6 +135,7 @@ async def download(
     extract: bool = False,
     transform: Transform | None = None,
     compress: Codec | None = None,
+    cache: Cache | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,

@@ -14,6 +14,7 @@ from .._core.cancel import native_task
 from .._core.tasks import call_hook
 from .._disk.workers import DiskWorkers
 from .._retry.settings import Settings
+from .heartbeat import Heartbeat
 from .hook_errors import failing_on_stray_cancellation
 from .hosts import Host
 from .options import Options
@@ -48,6 +49,7 @@ class Context:
         self.tally = ProgressTotals() if options.progress else None
         self.listening = options.progress or options.on_event is not None
         self.abort = abort
+        self.heartbeat = Heartbeat()
         self._hosts: dict[str | None, Host] = {}
         self.backends.http.on_quota_spent(lambda host, seconds: self.host(host).hold_off(seconds))
         self._headers, self._on_event = options.headers, options.on_event

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from .._backends.http.session import UserHeaders, checked_headers
 from .._core import sizes, units
@@ -18,6 +18,9 @@ from .._retry.callables import require_function
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.settings import Settings
 from .report import Event
+
+if TYPE_CHECKING:
+    from .cache.api import Cache
 
 IfExists: TypeAlias = Literal["update", "skip", "overwrite", "error"]
 Codec: TypeAlias = Literal["gzip", "zstd", "xz", "bz2", "brotli", "snappy"]
@@ -50,6 +53,7 @@ class Options:
     extract: bool = False
     transform: Transform | None = None
     compress: Codec | None = None
+    cache: Cache | None = None
     quota: units.Size | None = None
     min_free: MinFree = "auto"
     max_rate: units.Size | None = None
@@ -107,6 +111,11 @@ class Options:
             from .._backends.http.engines.client import ClientEngine
 
             ClientEngine(self.client)
+        if self.cache is not None:
+            from .cache.api import Cache
+
+            if not isinstance(self.cache, Cache):
+                raise TypeError(f"cache must be a Cache, such as Cache() or Cache(folder), not {self.cache!r}")
         if self.on_event is not None:
             require_function(self.on_event, "on_event")
 

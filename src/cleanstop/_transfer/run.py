@@ -163,7 +163,8 @@ class Run:
         try:
             with self._scope, failing_on_stray_cancellation():
                 await self._work.begin(self._context)
-                await self._workers.run(self._batches())
+                async with self._context.heartbeat.running():
+                    await self._workers.run(self._batches())
                 await self._check_settled(self._workers.listed)
                 if self._work.was_removed:
                     await self._check_present()

@@ -21,6 +21,8 @@ from ..printing.results import Results
 from ..running import run
 from ..signals import Stopped
 
+_USUAL_CACHE = "<default>"
+
 
 @click.command(short_help="Fetch URLs, files and folders into a folder.")
 @click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
@@ -69,6 +71,14 @@ from ..signals import Stopped
     callback=options.size,
     help="The most memory that decompressing one file may take.  [default: 256MiB]",
 )
+@click.option(
+    "--cache",
+    metavar="[DIR]",
+    is_flag=False,
+    flag_value=_USUAL_CACHE,
+    help="Fetch each file once on this machine, through a cache. Without DIR: $CLEANSTOP_CACHE, or the user's own.",
+)
+@click.option("--cache-max-size", metavar="SIZE", callback=options.size, help="Keep the cache within this size.")
 @click.option("--quota", metavar="SIZE", callback=options.size, help="Write at most this much, such as 10GB.")
 @flags.min_free
 @flags.max_rate
@@ -112,6 +122,7 @@ def fetch(
     from ..._transfer.run import Run, running
 
     flags.set_verbosity(quiet, verbose)
+    keywords["cache"] = _cache(keywords["cache"], keywords.pop("cache_max_size"))
     keywords = flags.keywords(keywords)
     _check_together(keywords, ray=ray is not None, recorded=write_manifest is not None)
     if write_manifest is not None:
@@ -185,6 +196,17 @@ def fetch(
     return 0 if ok else 1
 
 
+def _cache(folder: str | None, max_size: str | None) -> cleanstop.Cache | None:
+    if folder is None:
+        if max_size is not None:
+            raise click.UsageError("--cache-max-size needs --cache")
+        return None
+    try:
+        return cleanstop.Cache(None if folder == _USUAL_CACHE else folder, max_size=max_size)
+    except ValueError:
+        raise click.UsageError("--cache takes a local folder. For the usual one, put it after the sources") from None
+
+
 def _check_together(keywords: dict[str, Any], *, ray: bool, recorded: bool) -> None:
     whole, shares = keywords["all_or_nothing"], keywords.get("world_size", 1)
     for clash, advice in (
@@ -196,6 +218,7 @@ def _check_together(keywords: dict[str, Any], *, ray: bool, recorded: bool) -> N
         ("compress" in keywords and keywords["extract"], "give --compress or --extract, not both"),
         ("compress" in keywords and recorded, "give --compress or --write-manifest, not both: it lists the sources"),
         (ray and shares > 1, "give --ray or --world-size, not both: each splits the files its own way"),
+        (ray and "cache" in keywords, "give --ray or --cache, not both: a cache belongs to one machine"),
         (ray and whole, "give --ray or --all-or-nothing, not both"),
     ):
         if clash:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from typing import Any
 
@@ -12,11 +11,10 @@ import cleanstop
 
 from ..._core.units import plural
 from ..._disk.target import local_path
+from ..parsing import options
 from ..printing import output
 from ..printing.advice import with_flags
 from ..running import run
-
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class _LocalFolder(click.Path):
@@ -28,20 +26,12 @@ class _LocalFolder(click.Path):
         return super().convert(value, param, ctx)
 
 
-def _age(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
-    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+)([smhd]?)", text, re.ASCII)):
-        raise click.BadParameter(f"it must be seconds, or a time such as 30m, 12h or 7d, not {text!r}")
-    return float(match[1]) * _SECONDS[match[2]]
-
-
 @click.command(short_help="Remove the temp files that dead processes left.")
 @click.argument("folder", metavar="[DIR]", required=False, type=_LocalFolder(exists=True, file_okay=False))
 @click.option(
     "--older-than",
     metavar="AGE",
-    callback=_age,
+    callback=options.age,
     help="Also remove what other hosts and containers left, if unchanged for this long: seconds, 30m, 12h or 7d.",
 )
 @click.option("--partials", is_flag=True, help="Also remove partial downloads that were kept for resuming.")

@@ -16,6 +16,7 @@ from ..._disk.target import local_path
 from ..printing.advice import with_flags
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):([\t -~]*)", re.ASCII)
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def _checked(parse: Callable[[Any], object]) -> Callable[[click.Context, click.Parameter, Any], object]:
@@ -62,6 +63,14 @@ def _file_name(text: str) -> str:
     if scheme_of(text):  # as in curl -O URL
         raise ValueError("it takes the name to save under, not a URL. Without -O, a file keeps its own name")
     return local_path(text, "it")
+
+
+def age(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+)([smhd]?)", text, re.ASCII)):
+        raise click.BadParameter(f"it must be seconds, or a time such as 30m, 12h or 7d, not {text!r}")
+    return float(match[1]) * _SECONDS[match[2]]
 
 
 def _whole(text: str) -> int:

@@ -54,8 +54,8 @@ class CacheEntry:
 class Cache:
     """A folder of downloads, stored by content, that the processes of a machine share.
 
-    Pass it as ``cache=`` to ``ingest``, ``ingesting`` or ``download``, or read a file in place with ``open``. Nothing is
-    created until it is used. It can be pickled, and used from any thread.
+    Pass it as ``cache=`` to ``ingest``, ``ingesting`` or ``download``, or read a file in place with ``open``.
+    Nothing is created until it is used. It can be pickled, and used from any thread.
 
     Args:
         dir: Its folder. By default ``$CLEANSTOP_CACHE``, or else ``cleanstop`` in the user's cache folder.

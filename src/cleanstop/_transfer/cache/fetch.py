@@ -91,9 +91,10 @@ class Fetch:
         if source.checksum is not None and (record is None or record.checksum != source.checksum):
             record = Provenance(fingerprint(source.url), "", source.checksum, None)
         self.record = None
-        if record is not None and record.checksum is not None and self.entry.find(record.checksum, source.url):
-            if source.size in (None, self.entry.info.st_size):
-                self.record = record._replace(size=self.entry.info.st_size)
+        if record is None or record.checksum is None or not self.entry.find(record.checksum, source.url):
+            return
+        if source.size in (None, self.entry.info.st_size):
+            self.record = record._replace(size=self.entry.info.st_size)
 
     async def run(self) -> None:
         """After ``find``."""

@@ -34,6 +34,7 @@ SMALL = 256 << 10
 
 _WAIT_FOR_A_REMOVAL = 1.0
 _SOURCE_FIELDS = {"checksum": str, "size": int, "mtime_ns": int | None, "tag": str | None, "proof": str | None}
+_SOURCE_TYPES: dict[str, Any] = _SOURCE_FIELDS | {"location": str, "fetched_ns": int}
 
 
 class Store:
@@ -48,15 +49,14 @@ class Store:
     def recall(self, url: str) -> Provenance | None:
         """What ``url`` gave when it was last fetched."""
         fields = read_record(self.source_path(url))
-        if not all(isinstance(fields.get(name), kind) for name, kind in _SOURCE_FIELDS.items()):  # type: ignore[arg-type]
+        if not all(isinstance(fields.get(name), kind) for name, kind in _SOURCE_TYPES.items()):
             return None
-        if not isinstance(fields.get("fetched_ns"), int):
-            return None
+        known: dict[str, Any] = {name: fields.get(name) for name in _SOURCE_FIELDS}
         try:
-            known = {name: fields.get(name) for name in _SOURCE_FIELDS} | {"checksum": checksums.parse(fields["checksum"])}
+            known["checksum"] = checksums.parse(known["checksum"])  # it becomes part of a path
         except ValueError:
             return None
-        return Provenance(str(fields.get("location")), "", written_ns=fields["fetched_ns"], **known)  # type: ignore[arg-type]
+        return Provenance(fields["location"], "", written_ns=fields["fetched_ns"], **known)
 
     def remember(self, url: str, record: Provenance) -> None:
         fields = {name: getattr(record, name) for name in _SOURCE_FIELDS}

@@ -15,6 +15,7 @@ from ..._core.errors import CleanstopError
 from ..._core.threads.stop import check_cancelled
 from ..._disk.cleanup.partial_names import PARTIAL_NAME
 from ..._disk.locks import retry_if_locked
+from ..._disk.name_locks import NameLocks
 from ..._disk.space.floor import full_disk_as_space_error
 from ..._disk.space.quota import space_at
 from ..._disk.staging import Staged, StagedFile, StagedFolder
@@ -49,6 +50,7 @@ class Destination:
         self.if_exists, self.durable = options.if_exists, options.durable
         self.extracts = options.extract
         self.folders = Subfolders(self.space, self._check_folder)
+        self.locks = NameLocks()
         self._all_or_nothing = options.all_or_nothing
         self._follows_links = follows_links
         self._around_commit = around_commit
@@ -68,6 +70,7 @@ class Destination:
             self._final = _replaceable_folder(self.root, self.if_exists)
             self.root = self.stage(self._staged, self._final)
         self.make(self.root)
+        self.locks.open(self.root)
         with suppress(OSError), os.scandir(self.root) as entries:
             self._was_empty = next(entries, None) is None
 
@@ -77,7 +80,7 @@ class Destination:
 
     def may_hold(self, path: str) -> bool:
         """False if a look at the disk can be spared. Does not block."""
-        return not self._was_empty and os.path.dirname(path) not in self.folders.made
+        return self.locks.others_seen or (not self._was_empty and os.path.dirname(path) not in self.folders.made)
 
     def make(self, folder: str) -> None:
         self.folders.make(folder, self.root)
@@ -186,6 +189,7 @@ class Destination:
         return self._partials[folder]
 
     def close(self, *, complete: bool) -> None:
+        self.locks.close()
         self._staged.discard(None if complete else asyncio.CancelledError())
         if self._final is not None and not self.published:
             self.space.release()

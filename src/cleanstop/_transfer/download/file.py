@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..._backends.base import Version
+from ..._backends.base import Backend, Version
 from ..._core.signals import logger
 from ..._core.threads.calls import ThreadCall
 from ..._disk.target import Target
@@ -38,6 +38,8 @@ class FileDownload:
     result: Result | None = None
     state: DownloadState | None = None  # for run.progress, as is the next
     resumed: int = 0  # the bytes that an earlier run had kept
+    raw: bool = False  # keep the source's own bytes, whatever the run's transform
+    cached: Backend | None = None  # where to read the bytes instead, unannounced and at full speed
 
     async def run(self) -> None:
         """Sets ``result``, also if a cancellation comes just after the commit. Raises nothing but a cancellation."""
@@ -50,13 +52,13 @@ class FileDownload:
                 target, old, self.result = await ThreadCall(look, workers=context.disk_workers).result()
                 if self.result is not None:
                     return
-            if context.listening:
+            if context.listening and self.cached is None:
                 await context.emit(Event("started", source, 0, source.size))
             if self._before_change is not None:
                 await self._before_change()
-            one_try = source._stream is not None and context.settings.attempts == 1
-            state = self.state = DownloadState(source, old, refetch=not one_try)
-            job = Job(context, state, self._name)
+            one_try = self.cached is not None or (source._stream is not None and context.settings.attempts == 1)
+            self.state = state = DownloadState(source, old, refetch=not one_try)
+            job = Job(context, state, self._name, self.cached)
             what, describe = destination.label + shape.name, partial(self._provenance, state)
             commit = Commit(destination, target, what, shape, source, describe, old)
             await self._fill(job, state, commit)
@@ -74,23 +76,29 @@ class FileDownload:
                     for note in commit.notes:
                         logger.warning("%s: %s", path, note)
 
+    def progress(self) -> int | None:
+        """The bytes received, or None when no more are awaited."""
+        state = self.state
+        return None if state is None or state.received == state.size else state.received
+
     def _provenance(self, state: DownloadState, extracted: bool) -> Provenance:
         """Once the source's bytes are verified."""
         version, source = state.version or Version(), fingerprint(state.location)
-        steps = existing.steps_of(self._shape, self._context.transform is not None, extracted)
+        steps = existing.steps_of(self._shape, self._context.transform is not None and not self.raw, extracted)
         return Provenance(source, steps, state.checksum, state.received, version.mtime_ns, version.tag, version.proof)
 
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
         context, shape = self._context, self._shape
-        piped = shape.codec is not None or shape.compress is not None or context.transform is not None
+        keep_partial = context.keep_partial and self.cached is None
+        piped = shape.codec is not None or shape.compress is not None or (context.transform is not None and not self.raw)
         if piped:
             from .sinks.pipeline import pipeline
-        if piped and not context.keep_partial:
+        if piped and not keep_partial:
             async with pipeline(FileSink(commit, None), self.source, state.verify, shape, context.transform) as stages:
                 return await job.run(stages)
             return None
         # Only the source's own bytes can be resumed, so with keep_partial the stages run once they are all in.
-        kind = PartialSink if context.keep_partial else FileSink
+        kind = PartialSink if keep_partial else FileSink
         sink = kind(commit, state.verify, commits=not piped, workers=context.disk_workers)
         try:
             if isinstance(sink, PartialSink) and (held := await sink.adopt()):

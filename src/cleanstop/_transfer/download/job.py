@@ -27,20 +27,22 @@ _YIELD_EVERY = 0.002  # a source whose bytes are always ready would hold the loo
 
 
 class Job:
-    """``name`` is what the source calls itself, for the sake of its suffix."""
+    """``name`` is what the source calls itself, for the sake of its suffix. ``cached`` is read in its place."""
 
     _backend: Backend | None = None  # at the state's location
     _timer: StallTimer
     _host: Host
     _switched_at: str | None = None  # the last location that was asked for its other Content-Encoding
 
-    def __init__(self, context: Context, state: DownloadState, name: str) -> None:
+    def __init__(self, context: Context, state: DownloadState, name: str, cached: Backend | None = None) -> None:
         self.schedule = loop.begin(context.settings, state.source, TransferSchedule)
         self._context = context
         self._state = state
         self._name = name
+        self._cached = cached
         state.allow_placeholders = context.allow_placeholders
-        self._meter = Meter(context, state.source) if context.listening or context.limiter else None
+        metered = (context.listening or context.limiter) and cached is None
+        self._meter = Meter(context, state.source) if metered else None
 
     async def run(self, sink: Sink) -> None:
         """Return once ``sink`` has finished, or the state has found the file not to be needed."""
@@ -91,7 +93,7 @@ class Job:
     async def _request(self, sink: Sink) -> Step:
         context, state, settings = self._context, self._state, self.schedule.settings
         if (backend := self._backend) is None:
-            self._backend = backend = context.backend(state.source, state.location, self._name)
+            self._backend = backend = self._cached or context.backend(state.source, state.location, self._name)
             self._timer = StallTimer(backend.label, context.min_rate if backend.host else 0, context.now)
             self._host = self.schedule.host = context.host(backend.host)
         host = self._host

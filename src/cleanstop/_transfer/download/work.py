@@ -18,8 +18,9 @@ from ..planning.items import Item, SourceLike, Sources, as_source
 from ..planning.plan import Plan
 from ..report import Result
 from ..run import Task
-from ..source import is_unchecked_on_hub
+from ..source import Source, is_unchecked_on_hub
 from .file import FileDownload
+from .locking import LockedDownload
 
 
 class Ingestion:
@@ -28,18 +29,33 @@ class Ingestion:
     ) -> None:
         self._options = options
         self._destination = Destination(dest, options, follows_links=follows_links)
+        self._cache = None if options.cache is None else options.cache._session(options)
+        # Where another run's file would not be accepted, or not be seen, there is no sense in waiting for it.
+        self._locks = not (options.if_exists == "overwrite" or options.transform or options.all_or_nothing)
         self._plan = Plan(sources, options, self._destination, keeps_all=keeps_all)
 
     async def begin(self, context: Context) -> None:
         self._context = context
         await run_in_thread(self._destination.open)
+        if self._cache is not None:
+            await run_in_thread(self._cache.open)
 
     def batches(self) -> AsyncGenerator[list[Item]]:
         return self._plan.batches(self._context)
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
-        return FileDownload(context, self._destination, item.source, item.name, names.shape(item.name, self._options))
+        return self._task(context, item.source, item.name, names.shape(item.name, self._options))
+
+    def _task(self, context: Context, source: Source, name: str, shape: Shape) -> Task:
+        if self._cache is not None and (source._stream is None or source.checksum):
+            from ..cache.work import CachedDownload
+
+            return CachedDownload(context, self._cache, self._destination, source, name, shape)
+        download = FileDownload(context, self._destination, source, name, shape)
+        if self._locks and source._stream is None:
+            return LockedDownload(context, self._destination, download, shape)
+        return download
 
     async def check_present(self, results: Sequence[Result]) -> None:
         await run_in_thread(self._destination.check_present, results)
@@ -56,7 +72,11 @@ class Ingestion:
         return self._destination.published
 
     async def end(self, *, complete: bool) -> None:
-        await run_to_completion(self._destination.close, complete=complete)
+        try:
+            await run_to_completion(self._destination.close, complete=complete)
+        finally:
+            if self._cache is not None:
+                await run_to_completion(self._cache.close, complete=complete)
 
 
 class Download(Ingestion):
@@ -86,12 +106,12 @@ class Download(Ingestion):
         assert item.name is not None
         options = self._options
         if not options.renames:
-            return FileDownload(context, self._destination, item.source, item.name, Shape(item.name))
+            return self._task(context, item.source, item.name, Shape(item.name))
         own = names.own_name(item.source)  # its suffix tells the codec, which the final name no longer does
         shape = names.shape(own, options)._replace(
             name=item.name, archive="any" if options.extract else None, sniff=False
         )
-        return FileDownload(context, self._destination, item.source, own, shape)
+        return self._task(context, item.source, own, shape)
 
 
 def single_file(source: SourceLike, path: StrPath, options: Options) -> Download:

@@ -1,0 +1,257 @@
+"""The cache: one download, the right bytes whatever is done to it, and no more on the disk than was allowed."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import random
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import anyio
+import pytest
+from support.ingestion import QUICK, contents, sha256
+from support.platforms import WINDOWS
+
+import cleanstop
+from cleanstop import Cache, Source, SourceError, download, ingest
+from cleanstop.testing import Fault, FlakyServer, cancel_everywhere
+
+pytestmark = pytest.mark.anyio
+
+LARGE, SMALL = random.Random(1).randbytes(300_000), b"small"
+both_sizes = pytest.mark.parametrize("data", [LARGE, SMALL], ids=["large", "small"])
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache")
+
+
+def served(server, name, data, *, checked=True):
+    server.put(name, data)
+    return Source(server.url(name), checksum=sha256(data) if checked else None)
+
+
+def downloads(server):
+    return sum("if-none-match" not in request.headers for request in server.requests)
+
+
+async def read(cache, source, **options):
+    async with cache.open(source, **options) as path:
+        return path.read_bytes()
+
+
+async def names(cache):
+    return [entry.source.rpartition("/")[2] for entry in await cache.entries()]
+
+
+@both_sizes
+async def test_equal_content_is_fetched_once_whatever_its_url(server, cache, tmp_path, data):
+    sources = [served(server, name, data) for name in "abc"]
+    first = await ingest(sources, tmp_path / "one", cache=cache)
+    await download(sources[0], tmp_path / "two" / "x", cache=cache)
+    again = await ingest(sources, tmp_path / "one", cache=cache)
+    assert contents(tmp_path / "one") == dict.fromkeys("abc", data)
+    assert contents(tmp_path / "two") == {"x": data}
+    assert {(result.source, result.size) for result in first.done} == {(source, len(data)) for source in sources}
+    assert (len(server.requests), len(again.skipped)) == (1, 3)
+
+
+@both_sizes
+async def test_without_a_checksum_the_source_is_asked_whether_it_changed(server, cache, tmp_path, data):
+    source = served(server, "a", data, checked=False)
+    statuses = [(await download(source, tmp_path / name, cache=cache)).status for name in "xyy"]
+    assert (statuses, downloads(server)) == (["done", "done", "skipped"], 1)
+    server.put("a", data[::-1])
+    await download(source, tmp_path / "y", cache=cache)
+    assert ((tmp_path / "x").read_bytes(), (tmp_path / "y").read_bytes()) == (data, data[::-1])
+
+
+async def test_a_current_file_in_the_destination_is_not_fetched_for_the_cache(server, cache, tmp_path):
+    source = served(server, "a", LARGE, checked=False)
+    await download(source, tmp_path / "a")
+    assert (await download(source, tmp_path / "a", cache=cache)).status == "skipped"
+    assert await cache.entries() == []
+
+
+async def test_it_works_offline_and_says_when_it_could_not_check(cache, tmp_path):
+    with FlakyServer({}) as server:
+        sources = [served(server, "a", LARGE), served(server, "b", SMALL, checked=False)]
+        await ingest(sources, tmp_path / "one", cache=cache)
+    report = await ingest(sources, tmp_path / "two", cache=cache)
+    assert contents(tmp_path / "two") == {"a": LARGE, "b": SMALL}
+    assert {result.path.name: len(result.notes) for result in report.done} == {"a": 0, "b": 1}
+
+
+async def test_a_source_that_is_gone_is_an_error_though_it_is_cached(server, cache):
+    source = served(server, "a", SMALL, checked=False)
+    await read(cache, source)
+    server.always("a", Fault(status=404))
+    with pytest.raises(SourceError, match="404"):
+        await read(cache, source, retry=QUICK)
+
+
+@both_sizes
+@pytest.mark.parametrize("damage", ["edit", "edit, same time", "truncate", "delete", "records"])
+async def test_damage_is_noticed(server, cache, tmp_path, data, damage):
+    source = served(server, "a", data)
+    async with cache.open(source) as path:
+        before = path.stat()
+    await anyio.sleep(0.02)  # a tick of the filesystem's clock
+    if damage == "delete":
+        path.unlink()
+    elif damage == "records":
+        for record in cache.dir.rglob("*.json"):
+            record.write_bytes(b"\xff{")
+    else:
+        path.chmod(0o644)
+        path.write_bytes(data[:3] if damage == "truncate" else data[::-1])
+    if damage == "edit, same time":
+        if WINDOWS and data is LARGE:
+            pytest.skip("Windows has no status change time")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    await download(source, tmp_path / "a", cache=cache)
+    assert (tmp_path / "a").read_bytes() == await read(cache, source) == data
+    assert len(server.requests) == (1 if damage == "records" else 2)
+
+
+async def test_a_file_that_shares_the_caches_bytes_is_read_only(server, cache, tmp_path):
+    source, path = served(server, "a", LARGE), tmp_path / "out" / "a"
+    for _ in range(2):
+        await download(source, path, cache=cache, if_exists="overwrite")
+    assert os.listdir(path.parent) == ["a"]
+    assert path.stat().st_nlink == 1 or not path.stat().st_mode & 0o222
+    path.chmod(0o644)
+    path.write_bytes(b"mine")
+    assert await read(cache, source) == LARGE
+
+
+async def test_it_copies_where_it_cannot_link(server, cache, tmp_path, monkeypatch):
+    source, link = served(server, "a", LARGE, checked=False), os.link
+    await read(cache, source)
+
+    def across_disks(old, new, **options):
+        if str(cache.dir) in str(old):
+            raise OSError(18, "Invalid cross-device link")
+        link(old, new, **options)
+
+    monkeypatch.setattr(os, "link", across_disks)
+    await ingest(source, tmp_path / "out", cache=cache, quota=400_000)
+    assert contents(tmp_path / "out") == {"a": LARGE}
+    assert downloads(server) == 1
+
+
+async def test_a_link_counts_against_the_quota(server, cache, tmp_path):
+    with pytest.raises(cleanstop.SpaceError):
+        await download(served(server, "a", LARGE), tmp_path / "out" / "a", cache=cache, quota=1000)
+    assert not (tmp_path / "out").exists()
+
+
+async def test_it_holds_the_sources_own_bytes_and_each_run_makes_its_own_of_them(server, cache, tmp_path):
+    async def upper(chunks):
+        async for chunk in chunks:
+            yield chunk.upper()
+
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("empty"))
+    packed = served(server, "a.gz", gzip.compress(SMALL), checked=False)
+    tar = served(server, "b.tar", buffer.getvalue())
+    await ingest(packed, tmp_path / "out", cache=cache, decompress=True, transform=upper, keep_partial=True)
+    await ingest([packed, tar], tmp_path / "out", cache=cache)
+    await ingest(tar, tmp_path / "out", cache=cache, extract=True)
+    assert (tmp_path / "out/a").read_bytes() == b"SMALL"
+    assert gzip.decompress((tmp_path / "out/a.gz").read_bytes()) == SMALL
+    assert (tmp_path / "out/b/empty").exists()
+    assert downloads(server) == 2
+
+
+async def test_the_least_recently_used_goes_first_and_none_in_use(server, tmp_path):
+    cache = Cache(tmp_path, max_size=250)
+    a, b, c, d = (served(server, name, name.encode() * 100) for name in "abcd")
+    for source in (a, b, a, c):
+        await read(cache, source)
+    assert await names(cache) == ["a", "c"]
+    async with cache.open(a), cache.open(b), cache.open(d):
+        await cache.prune(max_size=0)
+        assert await names(cache) == ["a", "b", "d"]
+    assert await names(cache) == ["a", "b"]
+    assert await read(cache, served(server, "huge", LARGE)) == LARGE
+    assert await names(cache) == ["a", "b"]
+
+
+async def test_pruning_touches_nothing_that_the_cache_did_not_make(server, cache):
+    for name in "ab":
+        await read(cache, served(server, name, name.encode()))
+    for folder in [cache.dir, *(path for path in cache.dir.rglob("*") if path.is_dir())]:
+        (folder / "notes.json").write_text("mine")
+    assert await cache.prune(older_than=3600) == []
+    assert len(await cache.prune(older_than=0, dry_run=True)) == len(await cache.prune(max_size=0)) == 2
+    assert [path.name for path in cache.dir.rglob("*") if path.is_file()] == ["notes.json"] * 4
+
+
+def test_it_can_be_pickled_and_opened_by_blocking_code(server, cache):
+    with pickle.loads(pickle.dumps(cache)).open(served(server, "a", SMALL)) as path:
+        assert anyio.run(lambda: cache.prune(max_size=0)) == []
+        assert path.read_bytes() == SMALL
+    assert len(anyio.run(lambda: cache.prune(max_size=0))) == 1
+
+
+async def test_a_folder_in_place_of_a_cache_is_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"Cache\(folder\)"):
+        await ingest([], tmp_path, cache=tmp_path)
+
+
+async def test_format_1_is_what_is_written_and_is_read(server, cache):
+    source, digest = served(server, "a", SMALL, checked=False), sha256(SMALL).rpartition(":")[2]
+    await read(cache, source)
+    key, root = sha256(source.url.encode()).rpartition(":")[2][:32], cache.dir / "cleanstop-cache-1"
+    found = contents(root)
+    file = f"files/sha256-{digest}"
+    assert set(found) == {file, f"{file}.json", f"{file}.lock", f"sources/{key}.json"}
+    fields = {"format", "checksum", "source", "source_record", "size", "mtime_ns", "ctime_ns", "links"}
+    assert set(json.loads(found[f"{file}.json"])) == fields
+    written = json.loads(found[f"sources/{key}.json"])
+    record = {"format": 1, "checksum": f"sha256:{digest}", "size": 5, "location": key, "fetched_ns": 1}
+    record |= {name: written[name] for name in ("mtime_ns", "tag", "proof")}
+    assert written | {"fetched_ns": 1} == record
+    for suffix in (".json", ".lock"):
+        (root / (file + suffix)).unlink()
+    (root / f"sources/{key}.json").write_text(json.dumps(record))
+    assert (await read(cache, source), downloads(server)) == (SMALL, 1)
+
+
+@pytest.mark.storm
+async def test_cancelling_anywhere_leaves_nothing_held_or_partial(cache, tmp_path):
+    (tmp_path / "a").write_bytes(LARGE)
+
+    async def use():
+        await ingest(tmp_path / "a", tmp_path / "out", cache=cache, durable=False)
+
+    async def check():
+        with anyio.CancelScope(shield=True):
+            assert not (tmp_path / "out").exists() or contents(tmp_path / "out") in ({}, {"a": LARGE})
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
+            await cache.prune(max_size=0)
+            assert [path for path in cache.dir.rglob("*") if path.is_file()] == []
+
+    assert await cancel_everywhere(use, check)
+
+
+def test_the_command_line_fills_lists_and_prunes_it(server, tmp_path):
+    def command(*arguments):
+        environment = os.environ | {"CLEANSTOP_CACHE": str(tmp_path / "cache")}
+        line = [sys.executable, "-m", "cleanstop", *arguments]
+        return subprocess.run(line, cwd=tmp_path, env=environment, check=True, capture_output=True, text=True).stdout
+
+    url = served(server, "a", LARGE).url
+    command("fetch", url + "?token=secret", "-o", "out", "--cache")
+    listed = json.loads(command("cache", "ls", "cache", "--json"))
+    assert listed["size"] == len(LARGE)
+    assert listed["source"].startswith(url)
+    assert not any(b"secret" in data for data in contents(tmp_path / "cache").values())
+    assert url in command("cache", "prune", "--all")
+    assert contents(tmp_path / "out") == {"a": LARGE}
