@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import bed as beds
-from . import hub, latency, local, prefetch, transfers
+from . import cache, hub, latency, local, prefetch, transfers
 from .bed import Bed
 from .transfers import CORE, CURL, DURABLE, FAST, RCLONE, USUAL
 
@@ -104,6 +104,11 @@ def rerun(bed: Bed, out: Results) -> None:
     out.ratio("10,000 unchanged files with checksums", took["second"], 0.5, "the first run", took["first"])
 
 
+def cache_hit(bed: Bed, out: Results) -> None:
+    took = cache.hits(bed)
+    out.ratio("A cache hit on 1 GiB, linked", took["large"], 1.5, "one on 1 MiB", took["small"], "ms")
+
+
 def capped(bed: Bed, out: Results) -> None:
     out.race("256 MiB, capped", took := transfers.capped(bed))
     out.ratio("256 MiB with SHA-256, capped, `[fast]`", took[FAST], 1, "aria2 -x8", took["aria2 -x8"])
@@ -182,6 +187,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "small": small,
     "small-core": small_core,
     "rerun": rerun,
+    "cache-hit": cache_hit,
     "capped": capped,
     "hub": snapshots,
     "dry-run": dry_run,

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import anyio
 import pytest
 from support.ingestion import contents, noise, sha256
-from support.matrix import trials
+from support.matrix import scaled
 from support.platforms import WINDOWS
 
 from cleanstop import Cache, Source, ingest
@@ -137,7 +137,7 @@ def test_eight_processes_share_a_small_cache_under_cancellation_and_kills(server
             return stack.enter_context(python("-c", WORKER, *arguments, stdout=subprocess.PIPE))
 
         workers = [start(seed) for seed in range(8)]
-        for seed in range(8, 8 + trials(20)):
+        for seed in range(8, 8 + scaled(20)):
             victim = workers.pop(0)
             assert victim.stdout.readline(), "it failed before it had used a file"
             time.sleep(choice.random() / 10)

@@ -54,7 +54,8 @@ async def test_a_failed_run_may_remove_the_new_folder_that_another_is_filling(tm
 @pytest.mark.parametrize("served", [{}, {"modified": None}])
 @pytest.mark.parametrize("keep_partial", [False, True])
 @pytest.mark.parametrize("if_exists", ["update", "skip", "overwrite"])
-async def test_two_runs_extract_one_archive_at_once(server, tmp_path, served, keep_partial, if_exists):
+async def test_two_runs_extract_one_archive_at_once(server, tmp_path, served, keep_partial, if_exists, sizes):
+    sizes(holder_timeout=0.02)  # so the second run gives up waiting for the first
     both = threading.Barrier(2, timeout=60)
     server.put("set.tar", tar_of(content := noise(100_000)), **served)
     server.script("set.tar", *[lambda request: Fault(delay=0 * both.wait())] * 2)

@@ -71,7 +71,8 @@ class Cache:
     """
 
     def __init__(self, dir: StrPath | None = None, *, max_size: Size | None = None) -> None:
-        self._dir = Path(os.path.abspath(os.path.expanduser(local_path(_default_dir() if dir is None else dir, "dir"))))
+        folder = Path(os.path.expanduser(local_path(_default_dir() if dir is None else dir, "dir")))
+        self._dir = folder if folder.is_absolute() else Path.cwd() / folder  # a later chdir must not move it
         self._max_size = None if max_size is None else units.size(max_size, "max_size")
 
     @property

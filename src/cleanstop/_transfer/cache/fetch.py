@@ -87,6 +87,8 @@ class Fetch:
     def find(self) -> None:
         """Hold what the cache has for the source, current or not. Blocks."""
         source = self.source
+        self._key = source.checksum.replace(":", "-") if source.checksum else fingerprint(source.url)
+        self._locations = {fingerprint(url): url for url in (source.url, *source.mirrors)}
         record = None if source._stream is not None else self._session.store.recall(source.url)
         if source.checksum is not None and (record is None or record.checksum != source.checksum):
             record = Provenance(fingerprint(source.url), "", source.checksum, None)
@@ -101,7 +103,7 @@ class Fetch:
         if await self._is_current():
             return
         context, session, source = self._context, self._session, self.source
-        key = source.checksum.replace(":", "-") if source.checksum else fingerprint(source.url)
+        key = self._key
         await run_in_thread(self.entry.release)
         # Within a run, the lock would not keep apart two sources with one content.
         while (other := session.waits.get(key)) is not None:
@@ -157,8 +159,7 @@ class Fetch:
         source, record = self.source, self.record
         if record is None or self._needs_no_request():
             return record is not None
-        origin = next((url for url in (source.url, *source.mirrors) if fingerprint(url) == record.source), None)
-        held = Existing(self.entry.path, self.entry.info, "", record, origin)
+        held = Existing(self.entry.path, self.entry.info, "", record, self._locations.get(record.source))
         if (listed := getattr(source, "_listed", None)) is not None and held.is_current(source.url, listed):
             return True
         current = await self.still_has(held)

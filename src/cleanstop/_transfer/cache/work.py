@@ -68,9 +68,8 @@ class CachedDownload:
         path = destination.path(self._shape.name)
         fetch.find()
         if fetch.record is not None and destination.if_exists == "update" and self._is_linked():
-            return existing.Finding(
-                Target(path, fetch.entry.info)
-            )  # a look would hash it, since links change its status
+            # A look would hash it, since links change its status.
+            return existing.Finding(Target(path, fetch.entry.info))
         return existing.look(destination, self._source, self._shape, self._context.transform is not None, self._shown)
 
     def _is_linked(self) -> bool:

@@ -90,7 +90,8 @@ class FileDownload:
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
         context, shape = self._context, self._shape
         keep_partial = context.keep_partial and self.cached is None
-        piped = shape.codec is not None or shape.compress is not None or (context.transform is not None and not self.raw)
+        transformed = context.transform is not None and not self.raw
+        piped = shape.codec is not None or shape.compress is not None or transformed
         if piped:
             from .sinks.pipeline import pipeline
         if piped and not keep_partial:
