@@ -44,6 +44,7 @@ HANDED_OUT = {
     "RetryBlock",
     "SyncRetryBlock",
     "RetryBudgetStatistics",
+    "CachedFile",
     "Run",
     "ShardWriter",
     "TextFile",

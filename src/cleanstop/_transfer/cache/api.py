@@ -112,7 +112,7 @@ class Cache:
     ) -> CachedFile:
         """The path of ``source`` in the cache, for ``async with`` or ``with``. It is fetched if need be.
 
-        The file is read-only, and is not evicted while any process is inside the block. A cancellation leaves either
+        The file must not be changed. It is not evicted while any process is inside the block. A cancellation leaves either
         the whole file in the cache or nothing of it.
 
         Args:

@@ -186,5 +186,12 @@ class Fetch:
     def state(self) -> DownloadState | None:
         return None if self._download is None else self._download.state
 
+    @property
+    def resumed(self) -> int:
+        """The bytes that did not have to be fetched."""
+        if self._download is not None:
+            return self._download.resumed
+        return 0 if self.record is None else self.entry.info.st_size
+
     def _progress(self) -> int | None:
         return None if self._download is None else self._download.progress()

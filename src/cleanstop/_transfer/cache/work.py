@@ -44,6 +44,10 @@ class CachedDownload:
     def state(self) -> DownloadState | None:
         return self._fetch.state
 
+    @property
+    def resumed(self) -> int:
+        return self._fetch.resumed
+
     async def run(self) -> None:
         fetch = self._fetch
         try:

@@ -97,6 +97,10 @@ class LockedDownload:
     def state(self) -> DownloadState | None:
         return self._download.state
 
+    @property
+    def resumed(self) -> int:
+        return self._download.resumed
+
     async def run(self) -> None:
         download, locks = self._download, self._destination.locks
         lock = DownloadLock(locks, self._shape.name, self._context.heartbeat, download.progress)
