@@ -170,6 +170,13 @@ async def test_many_calls_at_once_fetch_each_file_once(hub, tmp_path, monkeypatc
     assert temp_names(tmp_path) == []
 
 
+async def test_calls_that_share_a_local_dir_make_one_download(hub, tmp_path):
+    hub.commit(REPO, LARGE)
+    await asyncio.gather(*(snapshot_download(REPO, local_dir=tmp_path, durable=False) for _ in range(3)))
+    assert (tmp_path / "model.bin").read_bytes() == LARGE["model.bin"]
+    assert len(hub.seen("storage")) == 1
+
+
 async def test_a_holder_that_hangs_is_not_waited_for_without_end(hub, tmp_path, monkeypatch, caplog):
     hub.commit(REPO, LARGE)
     name = hashlib.sha256(LARGE["model.bin"]).hexdigest()

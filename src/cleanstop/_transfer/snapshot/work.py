@@ -19,6 +19,7 @@ from ..._formats.patterns import NameFilter
 from ..context import Context
 from ..destination.folder import Destination
 from ..download.file import FileDownload
+from ..download.locking import LockedDownload
 from ..options import Options
 from ..planning.hub import connect, source_of
 from ..planning.items import Item
@@ -127,9 +128,10 @@ class Snapshot:
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
         file = self._by_name[item.name]
-        download = FileDownload(context, self._destination, item.source, file.path, Shape(item.name))
+        shape = Shape(item.name)
+        download = FileDownload(context, self._destination, item.source, file.path, shape)
         if (path := self._layout.lock_path(file)) is None:
-            return download
+            return download if self._forced else LockedDownload(context, self._destination, download, shape)
         commit = None if self._forced else self._pinned.revision
         return _Locked(
             context, download, FileLock(path, mode=_LOCK_MODE), self._destination, self._layout, commit, file
