@@ -13,14 +13,14 @@ import tarfile
 
 import anyio
 import pytest
+from support import on_every_loop
+from support.hub import Reply
 from support.ingestion import QUICK, contents, sha256
 from support.platforms import WINDOWS
 
 import cleanstop
 from cleanstop import Cache, Source, SourceError, download, ingest
 from cleanstop.testing import Fault, FlakyServer, cancel_everywhere
-
-pytestmark = pytest.mark.anyio
 
 LARGE, SMALL = random.Random(1).randbytes(300_000), b"small"
 both_sizes = pytest.mark.parametrize("data", [LARGE, SMALL], ids=["large", "small"])
@@ -50,6 +50,7 @@ async def names(cache):
 
 
 @both_sizes
+@on_every_loop
 async def test_equal_content_is_fetched_once_whatever_its_url(server, cache, tmp_path, data):
     sources = [served(server, name, data) for name in "abc"]
     first = await ingest(sources, tmp_path / "one", cache=cache)
@@ -78,6 +79,7 @@ async def test_a_current_file_in_the_destination_is_not_fetched_for_the_cache(se
     assert await cache.entries() == []
 
 
+@on_every_loop
 async def test_it_works_offline_and_says_when_it_could_not_check(cache, tmp_path):
     with FlakyServer({}) as server:
         sources = [served(server, "a", LARGE), served(server, "b", SMALL, checked=False)]
@@ -85,6 +87,24 @@ async def test_it_works_offline_and_says_when_it_could_not_check(cache, tmp_path
     report = await ingest(sources, tmp_path / "two", cache=cache)
     assert contents(tmp_path / "two") == {"a": LARGE, "b": SMALL}
     assert {result.path.name: len(result.notes) for result in report.done} == {"a": 0, "b": 1}
+
+
+@pytest.mark.parametrize("why", ["told", "down"])
+async def test_a_repository_on_the_hub_works_offline(hub, cache, tmp_path, monkeypatch, why):
+    hub.commit("o/n", files := {"config.json": SMALL, "sub/weights": LARGE})
+    await ingest("hf://o/n", tmp_path / "one", cache=cache)
+    await read(cache, "hf://o/n/config.json")
+    if why == "told":
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    else:
+        hub.fail("revision", times=100, reply=Reply(503))
+    before, once = len(hub.seen("tree", "resolve")), QUICK.replace(attempts=1)
+    await ingest("hf://o/n", tmp_path / "two", cache=cache, retry=once)
+    assert contents(tmp_path / "two") == files
+    assert await read(cache, "hf://o/n/config.json", retry=once) == SMALL
+    assert len(hub.seen("tree", "resolve")) == before
+    await cache.prune(max_size=0)
+    assert contents(cache.dir) == {}
 
 
 async def test_a_source_that_is_gone_is_an_error_though_it_is_cached(server, cache):

@@ -10,14 +10,13 @@ from contextlib import ExitStack, contextmanager
 
 import anyio
 import pytest
+from support import on_every_loop
 from support.ingestion import contents, noise, sha256
 from support.matrix import scaled
 from support.platforms import WINDOWS
 
 from cleanstop import Cache, Source, ingest
 from cleanstop.testing import Fault
-
-pytestmark = pytest.mark.anyio
 
 DATA = noise(300_000)
 
@@ -45,6 +44,8 @@ def python(*arguments, **options):
 
 
 @pytest.mark.parametrize("lock_files", [False, True])
+@on_every_loop
+@pytest.mark.storm
 async def test_runs_share_the_work_and_leave_only_the_dataset(server, options, lock_files, monkeypatch):
     if lock_files:
         monkeypatch.setattr(sys, "maxsize", 2**31 - 1)  # as on any system but 64-bit Linux
@@ -60,6 +61,7 @@ async def test_runs_share_the_work_and_leave_only_the_dataset(server, options, l
     assert all(contents(options(n)["dest"]) == files for n in range(4))
 
 
+@pytest.mark.storm
 async def test_a_slow_holder_is_waited_for(server, options, sizes):
     sizes(holder_timeout=0.4)
     server.put("a", DATA)
@@ -71,6 +73,7 @@ async def test_a_slow_holder_is_waited_for(server, options, sizes):
 
 
 @pytest.mark.parametrize("fate", ["killed", "stopped"])
+@pytest.mark.storm
 async def test_one_waiter_takes_over_from_a_holder_that_dies_or_hangs(server, options, sizes, fate):
     if fate == "stopped":
         if WINDOWS:

@@ -51,7 +51,8 @@ async def test_a_cancelled_run_is_resumed_by_the_next(server, tmp_path):
     assert await finish(server, server.url("f"), tmp_path) == ["bytes=1000-"]
 
 
-async def test_a_killed_process_is_resumed_and_a_live_one_is_left_alone(server, tmp_path):
+async def test_a_killed_process_is_resumed_and_a_live_one_is_left_alone(server, tmp_path, sizes):
+    sizes(holder_timeout=0.05)  # so that the live one is not waited for
     server.put("f", DATA)
     server.script("f", Fault(stall_after=1000))
     code = "import asyncio, cleanstop, sys; asyncio.run(cleanstop.ingest(*sys.argv[1:], keep_partial=True))"

@@ -112,8 +112,8 @@ class Cache:
     ) -> CachedFile:
         """The path of ``source`` in the cache, for ``async with`` or ``with``. It is fetched if need be.
 
-        The file must not be changed. It is not evicted while any process is inside the block. A cancellation leaves either
-        the whole file in the cache or nothing of it.
+        The file must not be changed. It is not evicted while any process is inside the block. A cancellation
+        leaves either the whole file in the cache or nothing of it.
 
         Args:
             source: A URL, a local file or a ``Source``. With a checksum, a cached file needs no request.
@@ -174,7 +174,7 @@ class Cache:
             goal, before_ns = math.inf if limit is None else limit, (time.time() - age) * 1e9
             removed = evict(self._store, files, goal, before_ns=before_ns, dry_run=dry_run)
             if not dry_run:
-                remove_debris(self._store)
+                remove_debris(self._store, before_ns)
             return [described[file] for file in removed]
 
         return await run_in_thread(prune)

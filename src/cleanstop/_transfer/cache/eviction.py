@@ -64,11 +64,17 @@ def evict(
     return removed
 
 
-def remove_debris(store: Store) -> None:
-    """Remove dead processes' temp files, and the records of sources whose content is gone."""
-    remove_leftovers(store.files)
-    remove_leftovers(store.sources)
+def remove_debris(store: Store, before_ns: float) -> None:
+    """Remove dead processes' temp files, the records of sources whose content is gone, and old listings."""
+    for folder in (store.files, store.sources, store.listings):
+        remove_leftovers(folder)
     names = set(_names(store.files))
+    is_empty = not any(map(FILE_NAME.fullmatch, names))
+    for name in filter(SOURCE_NAME.fullmatch, _names(store.listings)):
+        path = os.path.join(store.listings, name)
+        with suppress(OSError):
+            if is_empty or os.lstat(path).st_mtime_ns < before_ns:
+                os.unlink(path)
     for name in filter(SOURCE_NAME.fullmatch, _names(store.sources)):
         check_cancelled()
         path = os.path.join(store.sources, name)

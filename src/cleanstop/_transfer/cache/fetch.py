@@ -30,6 +30,7 @@ from ..download.state import DownloadState
 from ..options import Options
 from ..source import Source
 from .eviction import SizeLimit
+from .listings import CachedHub
 from .store import Entry, Store
 
 
@@ -44,6 +45,10 @@ class CacheSession(Destination):
         self.downloads: dict[str, Fetch] = {}  # by the path that each believes it is writing
         self.waits: dict[str, anyio.Event] = {}  # by key, for those being fetched
         self._added = False
+
+    async def begin(self, context: Context) -> None:
+        context.backends.hub = CachedHub(context.backends.http, self.store)
+        await run_in_thread(self.open)
 
     def open(self) -> None:
         try:

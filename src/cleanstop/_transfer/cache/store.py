@@ -42,6 +42,7 @@ class Store:
         self.root = os.path.join(folder, f"cleanstop-cache-{FORMAT}")
         self.files = os.path.join(self.root, "files")
         self.sources = os.path.join(self.root, "sources")
+        self.listings = os.path.join(self.root, "listings")
 
     def source_path(self, url: str) -> str:
         return os.path.join(self.sources, fingerprint(url) + ".json")
@@ -61,6 +62,14 @@ class Store:
     def remember(self, url: str, record: Provenance) -> None:
         fields = {name: getattr(record, name) for name in _SOURCE_FIELDS}
         write_record(self.source_path(url), fields | {"location": record.source, "fetched_ns": time.time_ns()})
+
+    def recall_listing(self, url: str) -> dict[str, Any]:
+        return read_record(os.path.join(self.listings, fingerprint(url) + ".json"))
+
+    def remember_listing(self, url: str, reply: object, following: str | None) -> None:
+        with suppress(OSError):
+            os.makedirs(self.listings, exist_ok=True)
+        write_record(os.path.join(self.listings, fingerprint(url) + ".json"), {"reply": reply, "next": following})
 
 
 class Entry:
@@ -199,7 +208,7 @@ def read_record(path: str) -> dict[str, Any]:
     """Empty if it is missing, damaged or of another format."""
     try:
         with open(path, "rb") as file:
-            fields = json.loads(file.read(1 << 16))
+            fields = json.loads(file.read())
     except (OSError, ValueError, RecursionError):
         return {}
     return fields if isinstance(fields, dict) and fields.get("format") == FORMAT else {}

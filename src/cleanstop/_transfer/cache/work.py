@@ -128,11 +128,11 @@ class Opening:
 
     async def begin(self, context: Context) -> None:
         context.expect(1)
+        await self._session.begin(context)
         if scheme_of(self._source.url) == "hf":
             from ..planning.hub import one_file
 
             self._source = await one_file(self._source, context)
-        await run_in_thread(self._session.open)
 
     async def batches(self) -> AsyncGenerator[list[Item]]:
         yield [Item(self._source, None)]

@@ -38,7 +38,7 @@ class Ingestion:
         self._context = context
         await run_in_thread(self._destination.open)
         if self._cache is not None:
-            await run_in_thread(self._cache.open)
+            await self._cache.begin(context)
 
     def batches(self) -> AsyncGenerator[list[Item]]:
         return self._plan.batches(self._context)
