@@ -92,7 +92,7 @@ async def snapshot_download(
         client: Your own httpx or aiohttp client.
         headers: More headers for the Hub, or a function that gives them. The storage hosts do not get them.
         engine: The HTTP library, as for ``ingest``.
-        keep_partial: If false, unfinished files are removed, and are started again by the next call.
+        keep_partial: Keep what has come of files over 64 KiB. If false, the next call starts them again.
         quota: The most that this call may download to the disk.
         min_free: The space to leave free on the disk. ``None`` turns this off.
         max_rate: The most bytes a second, for all files together.

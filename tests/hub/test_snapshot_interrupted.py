@@ -20,7 +20,7 @@ from cleanstop.testing import cancel_everywhere
 
 REPO = "acme/tiny"
 OLD = {"config.json": b"{}"}
-NEW = {"config.json": b"{}", "sub/model.bin": noise(2000)}
+NEW = {"config.json": b"{}", "sub/model.bin": noise(70_000)}  # large enough to have a partial
 LARGE = {"model.bin": noise(3 << 20)}
 
 KILL_AT_EACH_STEP = f"""

@@ -40,6 +40,7 @@ class FileDownload:
     resumed: int = 0  # the bytes that an earlier run had kept
     raw: bool = False  # keep the source's own bytes, whatever the run's transform
     cached: Backend | None = None  # where to read the bytes instead, unannounced and at full speed
+    may_keep_partial: bool = True
 
     async def run(self) -> None:
         """Sets ``result``, also if a cancellation comes just after the commit. Raises nothing but a cancellation."""
@@ -89,7 +90,7 @@ class FileDownload:
 
     async def _fill(self, job: Job, state: DownloadState, commit: Commit) -> None:
         context, shape = self._context, self._shape
-        keep_partial = context.keep_partial and self.cached is None
+        keep_partial = context.keep_partial and self.may_keep_partial and self.cached is None
         transformed = context.transform is not None and not self.raw
         piped = shape.codec is not None or shape.compress is not None or transformed
         if piped:

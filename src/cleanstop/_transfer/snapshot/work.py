@@ -20,6 +20,7 @@ from ..context import Context
 from ..destination.folder import Destination
 from ..download.file import FileDownload
 from ..download.locking import LockedDownload
+from ..download.state import DownloadState
 from ..options import Options
 from ..planning.hub import connect, source_of
 from ..planning.items import Item
@@ -28,6 +29,7 @@ from ..run import Task
 from ..source import Source
 from .layout import Layout, why_unsafe
 
+_SMALL = 64 << 10  # keeping a part of such a file costs more than fetching it again
 _LOCK_MODE = 0o664
 _HUNG_AFTER = 30.0  # seconds in which the holder of a lock has written nothing
 
@@ -130,6 +132,7 @@ class Snapshot:
         file = self._by_name[item.name]
         shape = Shape(item.name)
         download = FileDownload(context, self._destination, item.source, file.path, shape)
+        download.may_keep_partial = file.size > _SMALL
         if (path := self._layout.lock_path(file)) is None:
             return download if self._forced else LockedDownload(context, self._destination, download, shape)
         commit = None if self._forced else self._pinned.revision
@@ -185,6 +188,14 @@ class _Locked:
     _commit: str | None  # of the snapshot that may hold the file by now
     _file: HubFile
     result: Result | None = None
+
+    @property
+    def state(self) -> DownloadState | None:
+        return self._download.state
+
+    @property
+    def resumed(self) -> int:
+        return self._download.resumed
 
     async def run(self) -> None:
         source = self._download.source
