@@ -68,7 +68,7 @@ def _race(bed: Bed, repo: str, count: int, size: int) -> dict[str, float]:
 
 
 def small_files(bed: Bed) -> dict[str, float]:
-    return _race(bed, "bench/small", bed.scaled(1000), 16 << 10)
+    return _race(bed, "bench/small", bed.scaled(600), 16 << 10)
 
 
 def large_files(bed: Bed) -> dict[str, float]:

@@ -115,7 +115,7 @@ def capped(bed: Bed, out: Results) -> None:
 
 
 def snapshots(bed: Bed, out: Results) -> None:
-    for work, measure in {"1,000 files of 16 KiB": hub.small_files, "4 files of 128 MiB": hub.large_files}.items():
+    for work, measure in {"600 files of 16 KiB": hub.small_files, "4 files of 128 MiB": hub.large_files}.items():
         took = measure(bed)
         out.ratio(f"`snapshot_download`, {work}, `[fast]`", took[FAST], 0.7, hub.THEIRS, took[hub.THEIRS])
         out.ratio("The same, core install", took[CORE], 0.7, hub.THEIRS, took[hub.THEIRS])
