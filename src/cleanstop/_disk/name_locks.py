@@ -43,6 +43,7 @@ class NameLocks:
     def __init__(self) -> None:
         self._fd = -1
         self._folder = ""
+        self._fcntl: Any = None
 
     def open(self, folder: str) -> None:
         self._folder = folder
