@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# The tests with real torch and Lightning. Arguments go to pytest.
+# The tests with real torch, Lightning and SeaweedFS. Arguments go to pytest.
 set -euo pipefail
 source .ci/lib.sh
 
 need ip iproute2
 need unshare util-linux
+need_seaweedfs
 
 python="$VENV/bin/python"
 if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ["torch", "numpy", "lightning"])))'; then

@@ -21,3 +21,19 @@ find_python() {
     micromamba create -y -q -p "$prefix" --override-channels -c conda-forge "python=$version" pip >&2 || return
     echo "$prefix/bin/python"
 }
+
+# need_seaweedfs: install SeaweedFS unless it is there, and name it in CLEANSTOP_TEST_WEED.
+need_seaweedfs() {
+    local prefix="$CACHE/cloud/env"
+    if [[ ! -e "$prefix/.complete" ]] && ! "$prefix/bin/weed" version &>/dev/null; then
+        if ! command -v micromamba >/dev/null; then
+            echo "SeaweedFS and Node.js come from conda-forge. Install micromamba to fetch them." >&2
+            return 1
+        fi
+        rm -rf "$prefix"
+        # Node.js is for Azurite, which shares this environment.
+        micromamba create -y -q -p "$prefix" --override-channels -c conda-forge seaweedfs=4.18 nodejs=22 >&2 || return
+    fi
+    touch "$prefix/.complete"
+    export CLEANSTOP_TEST_WEED="$prefix/bin/weed" AWS_EC2_METADATA_DISABLED=true
+}

@@ -2,9 +2,11 @@
 
 import socket
 import sys
+import uuid
 from importlib.machinery import PathFinder
 
 import pytest
+from support import cloud_servers
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,3 +18,17 @@ def _torch_bed():
     found = PathFinder.find_spec("torch")
     if found is None or found.origin is None:  # this folder is a namespace package of that name
         pytest.skip("testbed: torch is not installed")
+
+
+@pytest.fixture(scope="session")
+def s3_port(_torch_bed, tmp_path_factory):
+    with cloud_servers.seaweedfs(tmp_path_factory.mktemp("weed")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port):
+    """An empty bucket in SeaweedFS."""
+    made = cloud_servers.Bucket(s3_port, f"b{uuid.uuid4().hex[:12]}")
+    made.call("PUT")
+    return made
