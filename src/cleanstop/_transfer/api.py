@@ -25,6 +25,7 @@ async def ingest(
     sources: Sources,
     dest: StrPath,
     *,
+    marker: str | None = None,
     base_url: str | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
@@ -62,6 +63,8 @@ async def ingest(
     ``sources`` is one, or an iterable or async iterable, of URLs, local files and folders, or ``Source``s.
     A local or cloud source may be a glob. ``include`` and ``exclude`` are ``fnmatch`` patterns for the names in
     ``dest``, in which ``*`` also matches ``/``; ``exclude`` wins, and matching nothing is an error.
+    With ``marker``, the one source is a folder or prefix that ``upload`` wrote with that marker. Just the files that
+    it lists are fetched, each verified; if it is missing, the run fails.
     With a ``cache``, each file is fetched once on this machine, and linked or copied from there.
     When a file fails, ``errors="raise"`` stops the rest and raises ``IngestError`` from its error;
     ``"continue"`` goes on and returns the report.
@@ -70,13 +73,14 @@ async def ingest(
     closed, before the cancellation leaves this call.
     """
     options = Options.from_kwargs(locals())
-    return await finish(Ingestion(sources, dest, options), options)
+    return await finish(_ingestion(sources, dest, marker, options, keeps_all=True), options)
 
 
 def ingesting(
     sources: Sources,
     dest: StrPath,
     *,
+    marker: str | None = None,
     base_url: str | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
@@ -114,7 +118,15 @@ def ingesting(
     Leaving the block stops what is unfinished. ``run.report`` is live and survives a cancellation.
     """
     options = Options.from_kwargs(locals())
-    return running(Ingestion(sources, dest, options, keeps_all=False), options, paced=True)
+    return running(_ingestion(sources, dest, marker, options, keeps_all=False), options, paced=True)
+
+
+def _ingestion(sources: Sources, dest: StrPath, marker: str | None, options: Options, *, keeps_all: bool) -> Work:
+    if marker is None:
+        return Ingestion(sources, dest, options, keeps_all=keeps_all)
+    from .download.marked import MarkedIngestion
+
+    return MarkedIngestion(sources, dest, marker, options, keeps_all=keeps_all)
 
 
 async def download(
@@ -189,6 +201,8 @@ async def upload(
     url: StrPath,
     *,
     marker: str | None = None,
+    delete: bool = False,
+    dry_run: bool = False,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     concurrency: int = 16,
@@ -212,13 +226,23 @@ async def upload(
     A file is skipped only if the other side has its checksum. ``marker`` names a manifest of sizes and checksums
     that is written last, so that readers can tell a whole upload; an earlier one goes before anything changes.
 
+    ``delete`` removes the target's files that the folder ``path`` lacks, but only once everything is sent, and none
+    that ``include`` or ``exclude`` leave out. An empty folder is then an error. ``dry_run`` changes nothing, and fills
+    the report's ``would_send`` (which counts files that may be skipped) and ``would_delete``.
+
     A cancelled or failed upload leaves no partial object and no multipart upload. It waits up to 10 s for the store
     to agree to that, then warns.
     """
     options = Options.from_kwargs(locals() | {"allow_placeholders": True})  # the files are the user's own
     from .upload.work import Upload
 
-    return await finish(Upload(path, url, marker, options), options)
+    work = Upload(path, url, marker, options, delete=delete)
+    if dry_run:
+        return await work.preview()
+    async with running(work, options, paced=False) as run:
+        if delete:
+            run.report.deleted = work.deleted
+        return await run.wait()
 
 
 async def finish(work: Work, options: Options) -> Report:

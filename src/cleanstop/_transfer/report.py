@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -71,12 +72,19 @@ class Event:
 
 @dataclass(repr=False)
 class Report:
-    """The results so far, in the order in which files ended. ``bytes`` is the size of those ``done``."""
+    """The results so far, in the order in which files ended. ``bytes`` is the size of those ``done``.
+
+    ``deleted`` has the URLs or paths that ``upload(delete=True)`` removed. A dry run fills ``would_send`` and
+    ``would_delete`` instead of the rest.
+    """
 
     done: list[Result] = field(default_factory=list)
     skipped: list[Result] = field(default_factory=list)
     failed: list[Result] = field(default_factory=list)
     bytes: int = 0
+    deleted: Sequence[str] = field(default=(), init=False)
+    would_send: Sequence[str] = field(default=(), init=False)
+    would_delete: Sequence[str] = field(default=(), init=False)
     _cut_short: bool = field(default=False, init=False)
 
     @property
@@ -92,6 +100,7 @@ class Report:
             "done": [result.to_dict() for result in self.done],
             "skipped": [result.to_dict() for result in self.skipped],
             "failed": [result.to_dict() for result in self.failed],
+            **{name: list(urls) for name in ("deleted", "would_send", "would_delete") if (urls := getattr(self, name))},
         }
 
     def __repr__(self) -> str:

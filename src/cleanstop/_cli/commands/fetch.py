@@ -45,6 +45,7 @@ _USUAL_CACHE = "<default>"
     help="Save the one source under this name; - is stdout.",
 )
 @click.option("--base-url", metavar="URL", help="Resolve relative sources against URL, and keep paths below it.")
+@click.option("--marker", metavar="NAME", help="Fetch what this marker in the one SOURCE lists, verified, or fail.")
 @flags.selection
 @flags.keep_paths
 @flags.jobs
@@ -103,6 +104,7 @@ def fetch(
     manifest: str | None,
     dest: str,
     name: str | None,
+    marker: str | None,
     checksum: str | None,
     ray: str | None,
     write_manifest: str | None,
@@ -132,6 +134,13 @@ def fetch(
     with options.usage_errors():
         settings = Options(**keywords)
         sources, marks = gather(arguments, manifest, checksum, settings)
+        if marker is not None:
+            from ..._transfer.download.marked import Marked
+
+            if manifest or name or checksum or ray:
+                raise click.UsageError("--marker takes one SOURCE, and none of -i, -O, --checksum and --ray")
+            marked = Marked(list(arguments), marker, settings)
+            sources = run(marked.sources) if dry_run else [marked.prefix]
     for mark, flag in (("decompressed", "decompress"), ("extracted", "extract")):
         if mark in marks and not (keywords[flag] or quiet):
             output.say(f"note: when the manifest was written, files were {mark}; give --{flag} to do that again.")
@@ -154,7 +163,7 @@ def fetch(
         dest = os.path.dirname(path) or "."
         start = partial(running, single_file(first_file(sources), path, settings), settings, paced=True)
     elif ray is None:
-        start = partial(cleanstop.ingesting, sources, dest, progress=not quiet, **keywords)
+        start = partial(cleanstop.ingesting, sources, dest, marker=marker, progress=not quiet, **keywords)
     else:
         # Ray would answer SIGTERM with a stack trace.
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..signals import Stopped
 @click.argument("path")
 @click.argument("url")
 @click.option("--marker", metavar="NAME", help="Write a manifest of this name last, once every file is there.")
+@click.option("--delete", is_flag=True, help="Once all is sent, delete the files at URL that PATH lacks.")
 @flags.selection
 @flags.jobs
 @flags.connection
@@ -32,14 +34,23 @@ from ..signals import Stopped
 @flags.quiet
 @flags.verbose
 def upload(
-    path: str, url: str, marker: str | None, dry_run: bool, as_json: bool, quiet: bool, verbose: bool, **given: Any
+    path: str,
+    url: str,
+    marker: str | None,
+    delete: bool,
+    dry_run: bool,
+    as_json: bool,
+    quiet: bool,
+    verbose: bool,
+    **given: Any,
 ) -> int:
     """Send the file PATH, or the contents of the folder PATH, to URL.
 
     URL is in a cloud store (s3://, gs://, az://), takes an HTTP PUT, or is a local path. Ctrl-C leaves no partial
     object; run the same command again to send what is missing.
     """
-    from ..._core.redact import redact
+    from ..._core.redact import printable, redact
+    from ..._core.units import plural
     from ..._transfer.options import Options
     from ..._transfer.run import running
     from ..._transfer.upload.work import Upload
@@ -49,11 +60,16 @@ def upload(
         raise click.UsageError("PATH and URL cannot be empty")
     with options.usage_errors():
         settings = Options(**flags.keywords(given), progress=not quiet, allow_placeholders=True)
-        work = Upload(path, url, marker, settings)
+        work = Upload(path, url, marker, settings, delete=delete)
+        if delete and not dry_run:
+            work.check_delete()
         if dry_run:
             from ..work.preview import preview_upload
 
-            return preview_upload(work, redact(url), as_json=as_json, quiet=quiet)
+            status = preview_upload(work, redact(url), as_json=as_json, quiet=quiet)
+            for extra in run(work.would_delete) if delete and not status else ():
+                click.echo(json.dumps({"delete": extra}) if as_json else f"delete {printable(extra)}")
+            return status
     results, shown = Results(settings, as_json=as_json, verbose=verbose, verb="Sent"), redact(url)
     try:
         ok = run(lambda: results.follow(lambda: running(work, settings, paced=True)))
@@ -63,6 +79,9 @@ def upload(
     except (cleanstop.IngestError, output.OutputError) as error:
         results.explain_stop(error, shown, several=os.path.isdir(path), quiet=quiet)
         return 1
+    finally:
+        if work.deleted and not quiet:
+            output.say(f"Deleted {plural(len(work.deleted), 'file')} from {shown}.")
     if not quiet:
         output.say(results.summary(shown) + ("" if ok or marker is None else f" {marker} was not written."))
     return 0 if ok else 1

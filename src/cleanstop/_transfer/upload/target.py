@@ -6,6 +6,17 @@ import os
 from urllib.parse import quote, unquote
 
 from ..._core.urls import is_local, local_path, scheme_of
+from ..._disk import target
+from ..._formats.names import safe_name
+
+
+def checked_marker(marker: str) -> str:
+    if isinstance(marker, str):
+        target.local_path(marker, "marker")
+    try:
+        return safe_name(marker)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"marker must be a file's name, not {marker!r}: {error}") from None
 
 
 class UploadTarget:

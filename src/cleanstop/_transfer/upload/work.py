@@ -13,14 +13,15 @@ import anyio
 
 from ..._backends.base import UploadBackend
 from ..._backends.registry import BackendRegistry
-from ..._core.errors import CleanstopError, SourceError
+from ..._core.errors import CleanstopError, SourceError, add_note
 from ..._core.redact import redact
 from ..._core.signals import logger
+from ..._core.tasks import reraise
 from ..._core.threads.calls import run_in_thread, run_to_completion
 from ..._core.urls import scheme_of
 from ..._disk.target import StrPath, local_path
 from ..._formats.manifests import stored
-from ..._formats.names import Shape, safe_name
+from ..._formats.names import Shape
 from ..._temp import blocking
 from ...fs import sync as fs
 from ..context import Context
@@ -30,11 +31,12 @@ from ..download.file import FileDownload
 from ..options import Options
 from ..planning import globs
 from ..planning.items import Item, SourceExpander
-from ..report import Result
+from ..report import IngestError, Report, Result
 from ..run import Task
 from ..source import Source
+from .extras import Extras
 from .job import Content, UploadJob
-from .target import UploadTarget
+from .target import UploadTarget, checked_marker
 
 
 class Planned(NamedTuple):
@@ -49,19 +51,19 @@ class Planned(NamedTuple):
 class Upload:
     published = was_removed = False
 
-    def __init__(self, path: StrPath, url: StrPath, marker: str | None, options: Options) -> None:
+    def __init__(
+        self, path: StrPath, url: StrPath, marker: str | None, options: Options, *, delete: bool = False
+    ) -> None:
+        self.deleted: list[str] = []
+        self._delete = delete
+        self._extras: Extras | None = None
         self._source, self._url = Source(Path(path)), Source(url).url
         if scheme_of(os.fspath(path)):
             raise ValueError("upload sends a local file or folder, not a URL; to fetch one, use ingest")
         local_path(path)
         if not scheme_of(self._url):
             local_path(self._url, "url, if it lacks its ://,")
-        if isinstance(marker, str):
-            local_path(marker, "marker")
-        try:
-            self._marker = None if marker is None else safe_name(marker)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"marker must be a file's name, not {marker!r}: {error}") from None
+        self._marker = None if marker is None else checked_marker(marker)
         if marker is not None and options.if_exists == "skip":
             raise ValueError('marker and if_exists="skip" exclude each other: it would vouch for unchecked files')
         self._options = options
@@ -84,7 +86,7 @@ class Upload:
             SourceError: The URL cannot be used, for one because of its scheme.
             ValueError: The marker has the name of the lone file.
         """
-        items = self._files()
+        items = self._items = self._files()
         options, target = self._options, self._target
         backends = BackendRegistry(options.client, options.engine, options.store_options)
 
@@ -104,6 +106,39 @@ class Upload:
             planned.append(plan(Item(Source(self._marker), self._marker)))
         return planned
 
+    async def preview(self) -> Report:
+        """A dry run as a report. With ``errors="raise"``, a file that cannot be sent raises ``IngestError``."""
+        planned, report = await run_in_thread(self.dry_run), Report()
+        report.failed = [Result(each.source, None, "failed", error=each.error) for each in planned if each.error]
+        if report.failed and self._options.errors == "raise":
+            raise IngestError(str(report.failed[0].error), report) from report.failed[0].error
+        report.would_send = [each.url for each in planned if each.url]
+        report.would_delete = [] if report.failed else await self.would_delete()
+        return report
+
+    async def would_delete(self) -> list[str]:
+        """After ``dry_run``: what ``delete`` would remove if every file were sent. It only lists the target."""
+        if self._extras is None:
+            return []
+        context = Context(self._options, reraise)
+        try:
+            return [self._extras.shown(name) for name in await self._extras.find(context, self._kept())]
+        finally:
+            with anyio.CancelScope(shield=True):
+                await context.backends.aclose()
+
+    def check_delete(self) -> None:
+        """Raise ``ValueError`` now if ``delete`` cannot work with this source and target. Blocks."""
+        Extras(self._source.url, UploadTarget(self._url, for_folder=True), self._options)
+
+    def _kept(self) -> set[str | None]:
+        return {self._marker, *(item.name for item in self._items)}
+
+    async def delete_extras(self) -> None:
+        assert self._extras is not None
+        names = await self._extras.find(self._context, self._kept())
+        await self._extras.delete(self._context, names, self.deleted)
+
     def _plan(self) -> None:
         self._items = self._files()
         if self._options.errors == "raise" and (doomed := next((item for item in self._items if item.error), None)):
@@ -119,6 +154,7 @@ class Upload:
         target = self._target = UploadTarget(self._url, for_folder=self._is_folder)
         if not (self._is_folder or os.path.exists(source.url)):
             return [Item(source, None, SourceError(f"{source} is not there. Check the path."))]
+        extras = Extras(source.url, target, self._options) if self._delete else None
         expander = SourceExpander(self._options, lambda: target.folder if target.local else "")
         if target.name is None:
             found = list(expander.items(source))
@@ -130,15 +166,23 @@ class Upload:
         files = [item for item in found if item.error or item.name != self._marker]  # a fetched folder has its marker
         if not files and not self._is_folder:
             raise ValueError(f"marker must not have the name of the file, {self._marker!r}")
+        if not files and extras:
+            problem = f"{source} holds no files, so delete would empty the target. Check the path."
+            return [Item(source, None, SourceError(problem))]
+        self._extras = None if any(item.error for item in files) else extras
         return files
 
     async def batches(self) -> AsyncGenerator[list[Item]]:
         yield self._items
         if self._marker is not None:
             yield [Item(Source(self._marker)._replace(_last=True), self._marker, reported=False)]
+        if self._extras is not None:
+            yield [Item(Source(self._url)._replace(_last=True), "", reported=False)]
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
+        if not item.name:
+            return _Deletion(self, item.source)
         return _Marker(self, item.name) if item.source._last else _Recorded(self, item.source, item.name)
 
     def _outlet(self, name: str) -> UploadBackend:
@@ -193,8 +237,9 @@ class Upload:
 
     async def check_present(self, results: Sequence[Result]) -> None:
         if len(self._records) != len(self._items):
+            undone = "Nothing was deleted" if self._marker is None else f"{self._marker} was not written"
             raise CleanstopError(
-                f"{self._marker} was not written: only {len(self._records):,} of the {len(self._items):,} files are "
+                f"{undone}: only {len(self._records):,} of the {len(self._items):,} files are "
                 "known to have arrived. Run it again."
             )
         if self._destination is not None:
@@ -226,6 +271,24 @@ def _for_upload(error: Exception) -> Exception:
     """A bad name's error, with advice that ``upload`` can follow."""
     problem, found, _ = str(error).partition(" Give it a name with ")
     return SourceError(f"{problem} Rename it.") if found else error
+
+
+class _Deletion:
+    """The last step of a run, which it takes only if no file has failed."""
+
+    def __init__(self, upload: Upload, target: Source) -> None:
+        self.result: Result | None = None
+        self._upload = upload
+        self._target = target
+
+    async def run(self) -> None:
+        try:
+            await self._upload.delete_extras()
+        except Exception as error:
+            add_note(error, "every file was sent, but not all of the others were deleted")
+            self.result = Result(self._target, None, "failed", error=error)
+        else:
+            self.result = Result(self._target, None, "done")
 
 
 class _Recorded:
