@@ -22,7 +22,7 @@ from .. import (
     UserHeaders,
 )
 from .._transfer.options import Options
-from ._ray_work import spreading
+from ._ray.work import spreading
 
 __all__ = ["ingest"]
 

@@ -167,7 +167,7 @@ def fetch(
     else:
         # Ray would answer SIGTERM with a stack trace.
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-        from ...integrations._ray_work import spreading
+        from ...integrations._ray.work import spreading
 
         start = partial(spreading, sources, dest, settings, ray, None, paced=True)
 

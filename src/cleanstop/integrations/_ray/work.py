@@ -12,29 +12,29 @@ from typing import Any
 
 import anyio
 
-from .._core import units
-from .._core.cancel import native_task
-from .._core.contexts import asynccontextmanager
-from .._core.errors import CleanstopError, describe, requiring
-from .._core.threads.calls import run_in_thread
-from .._core.urls import scheme_of
-from .._disk.target import StrPath, local_path
-from .._transfer.context import Context
-from .._transfer.download.work import Ingestion
-from .._transfer.options import Options
-from .._transfer.planning import names
-from .._transfer.planning.items import Item, Sources
-from .._transfer.report import Event, Result
-from .._transfer.run import Run, Task, running
-from .._transfer.source import Source
+from ..._core import units
+from ..._core.cancel import native_task
+from ..._core.contexts import asynccontextmanager
+from ..._core.errors import CleanstopError, describe, requiring
+from ..._core.threads.calls import run_in_thread
+from ..._core.urls import scheme_of
+from ..._disk.target import StrPath, local_path
+from ..._transfer.context import Context
+from ..._transfer.download.work import Ingestion
+from ..._transfer.options import Options
+from ..._transfer.planning import names
+from ..._transfer.planning.items import Item, Sources
+from ..._transfer.report import Event, Result
+from ..._transfer.run import Run, Task, running
+from ..._transfer.source import Source
 
 with requiring("ray"):
     from ray import cloudpickle
     from ray.exceptions import RayError
 
-    from ._ray_actor import Update
-    from ._ray_cluster import nodes_at
-    from ._ray_crew import WorkerPool
+    from .actor import Update
+    from .cluster import nodes_at
+    from .crew import WorkerPool
 
 
 @asynccontextmanager

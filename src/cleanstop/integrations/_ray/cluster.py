@@ -8,10 +8,10 @@ from typing import Any
 
 import anyio
 
-from .._core.errors import CleanstopError, describe, requiring
-from .._core.redact import redact
-from .._core.tasks import REMOTE_GRACE
-from .._core.threads.calls import run_in_thread
+from ..._core.errors import CleanstopError, describe, requiring
+from ..._core.redact import redact
+from ..._core.tasks import REMOTE_GRACE
+from ..._core.threads.calls import run_in_thread
 
 with requiring("ray"):
     import ray

@@ -7,10 +7,10 @@ from typing import Any
 
 import ray
 
-from .._core.contexts import contextmanager
-from .._core.errors import SpaceError
-from .._disk.space.quota import Space
-from .._disk.staging import Staged
+from ..._core.contexts import contextmanager
+from ..._core.errors import SpaceError
+from ..._disk.space.quota import Space
+from ..._disk.staging import Staged
 
 
 class Ledger:

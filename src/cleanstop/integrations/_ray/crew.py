@@ -12,17 +12,17 @@ import anyio
 import ray
 from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 
-from .._core.contexts import asynccontextmanager
-from .._core.errors import CleanstopError
-from .._core.signals import logger
-from .._core.tasks import REMOTE_GRACE, task_group
-from .._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
-from .._core.units import size
-from .._temp import blocking
-from .._transfer.options import Options
-from ._ray_actor import Actor, sweep_here
-from ._ray_cluster import place
-from ._ray_quota import Ledger
+from ..._core.contexts import asynccontextmanager
+from ..._core.errors import CleanstopError
+from ..._core.signals import logger
+from ..._core.tasks import REMOTE_GRACE, task_group
+from ..._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
+from ..._core.units import size
+from ..._temp import blocking
+from ..._transfer.options import Options
+from .actor import Actor, sweep_here
+from .cluster import place
+from .quota import Ledger
 
 
 @dataclass

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import anyio
 from ray import cloudpickle
 
-from .._core.errors import CleanstopError, describe
-from .._core.threads.calls import run_in_thread, run_to_completion
-from .._temp.sweep import sweep
-from .._transfer.context import Context
-from .._transfer.destination.folder import Destination
-from .._transfer.download.file import FileDownload
-from .._transfer.hook_errors import failing_on_stray_cancellation
-from .._transfer.planning import names
-from .._transfer.report import Event, Result
-from .._transfer.source import Source
-from ._ray_quota import booking
+from ..._core.errors import CleanstopError, describe
+from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._temp.sweep import sweep
+from ..._transfer.context import Context
+from ..._transfer.destination.folder import Destination
+from ..._transfer.download.file import FileDownload
+from ..._transfer.hook_errors import failing_on_stray_cancellation
+from ..._transfer.planning import names
+from ..._transfer.report import Event, Result
+from ..._transfer.source import Source
+from .quota import booking
 
 _NEWS = 0.2  # seconds between a file's batches of events
 _LOOKS = 20  # a network filesystem may be slow to show a new name

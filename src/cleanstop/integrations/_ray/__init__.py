@@ -1,0 +1,1 @@
+"""What ``ingest`` on a Ray cluster is made of."""
