@@ -65,3 +65,17 @@ def test_a_transaction_waits_for_a_locked_destination(tmp_path, monkeypatch):
     with pytest.raises(KeyError), files.transaction, files.open(path, "wb") as file:
         raise KeyError
     assert contents(tmp_path) == {"last.ckpt": b"new"} and not os.path.exists(file.temp)
+
+
+def test_a_transaction_stages_beside_its_destination_and_a_refusal_is_no_permission_error(tmp_path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise PermissionError(13, "Permission denied")
+
+    (path := tmp_path / "last.ckpt").write_bytes(b"old")
+    monkeypatch.setattr(os, "replace", refuse)
+    files = LocalFileSystem(lock_timeout=0)
+    with pytest.raises(OSError, match="Not saved") as caught, files.transaction, files.open(path, "wb") as file:
+        file.write(b"new")
+    assert not isinstance(caught.value, PermissionError)  # which Lightning ignores
+    assert os.path.samefile(os.path.dirname(os.path.dirname(file.temp)), tmp_path)
+    assert os.listdir(tmp_path) == ["last.ckpt"] and path.read_bytes() == b"old"

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from .._core import units
+from .._core.contexts import contextmanager
 from .._core.errors import requiring
 from .._disk.locks import LOCK_TIMEOUT, retry_if_locked
-from .._disk.system import umask
 from .._disk.target import local_path
 from ..fs import sync
+from ..sync import temp_dir
 
 with requiring("fsspec"):
     import fsspec
@@ -92,23 +93,55 @@ class LocalFileSystem(local.LocalFileSystem):  # type: ignore[misc]
         super().get_file(path1, path2, callback, **kwargs)
 
     def _open(self, path: Any, mode: str = "rb", block_size: int | None = None, **kwargs: Any) -> Any:
-        file = self._open_file(path, mode, block_size, **kwargs)
-        if not file.autocommit and "w" in mode:  # in a transaction, which is how Lightning saves
-            file.__class__ = _InTransaction
-        return file
+        if kwargs.get("autocommit", True) or "w" not in mode:
+            return self._open_file(path, mode, block_size, **kwargs)
+        path = self._strip_protocol(path)  # in a transaction, which is how Lightning saves
+        with _not_saved(path):
+            if self.auto_mkdir:
+                self.makedirs(self._parent(path), exist_ok=True)
+            return _InTransaction(path, mode, fs=self, **kwargs)
+
+
+@contextmanager
+def _not_saved(path: str) -> Iterator[None]:
+    """Lightning takes a ``PermissionError`` for a success, so raise a plain ``OSError`` with the same number."""
+    try:
+        yield
+    except PermissionError as error:
+        failure = OSError()  # given the number, the constructor would make a PermissionError again
+        failure.errno, failure.strerror, failure.filename = error.errno, f"Not saved: {error.strerror or error}", path
+        failure.args = (failure.errno, failure.strerror)
+        raise failure from error
+
+
+# The temp folders of open transactions. They are kept here because fsspec may pickle a file and commit the copy.
+_folders: dict[str, ExitStack] = {}
 
 
 class _InTransaction(local.LocalFileOpener):  # type: ignore[misc]
+    """Written in a temp folder beside its destination, where ``sweep`` finds it after a kill."""
+
+    def _open(self) -> None:
+        with ExitStack() as stack:
+            folder = stack.enter_context(temp_dir(dir=os.path.dirname(self.path)))
+            self.temp = os.path.join(folder, "file")
+            self.f = open(self.temp, self.mode)  # noqa: SIM115
+            _folders[self.temp] = stack.pop_all()
+
     def commit(self) -> None:
         # fsspec's own takes a locked destination for a success, and leaves the old content there.
-        self.f.close()
-        with suppress(OSError):  # some mounts have no modes
-            os.chmod(self.temp, 0o666 & ~umask())
-        sync.move(self.temp, self.path, min_free=0, lock_timeout=self.fs.lock_timeout)
+        try:
+            with _not_saved(self.path):
+                if self.f is not None:
+                    self.f.close()
+                sync.move(self.temp, self.path, min_free=0, lock_timeout=self.fs.lock_timeout)
+        finally:
+            self.discard()
 
     def discard(self) -> None:
-        self.f.close()
-        sync.remove(self.temp, lock_timeout=self.fs.lock_timeout)
+        with _folders.pop(self.temp, ExitStack()), suppress(OSError):
+            if self.f is not None:
+                self.f.close()
 
 
 def install() -> None:

@@ -1,0 +1,175 @@
+"""A checkpoint plugin for Lightning, under either of its names: ``lightning`` or ``pytorch_lightning``."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from .. import MinFree, StrPath, sync
+from .._core.signals import logger
+from .._core.urls import scheme_of
+from ..fs import sync as fs
+
+__all__ = ["CheckpointIO"]
+
+
+class CheckpointIO:
+    """Saves each checkpoint whole or not at all, and raises every failure. Use ``Trainer(plugins=[CheckpointIO()])``.
+
+    A path may be a cloud URL. A save that is interrupted leaves the old file.
+
+    Args:
+        background: Copy the tensors, then write in a thread while training goes on. A save waits for the one before
+            it, so there is one copy at most. A failure is logged at once, and raised by the next save, load or
+            ``teardown``.
+        min_free: A save that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+
+    Raises:
+        ImportError: Lightning is not installed.
+    """
+
+    def __init__(self, *, background: bool = False, min_free: MinFree = "auto") -> None:
+        _register()
+        self._background, self._min_free = background, min_free
+        self._thread: ThreadPoolExecutor | None = None
+        self._queued: list[Future[None]] = []
+        self._save_failed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_thread": None, "_queued": []}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None) -> None:
+        """Write ``checkpoint`` to ``path``, and make its folder if need be.
+
+        Raises:
+            TypeError: ``storage_options`` was given. As in Lightning's own plugin, there are none.
+            OSError: This save failed, or earlier work in the background did. ``SpaceError`` for a full disk.
+        """
+        if storage_options is not None:
+            raise TypeError("CheckpointIO takes no storage_options. Set a cloud store's options in the environment.")
+        self._wait()
+        self._save_failed = True  # until it is written
+        self._run(self._save, _snapshot(checkpoint) if self._background else checkpoint, _resolve(path))
+
+    def load_checkpoint(self, path: StrPath, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
+        """Read ``path`` once queued work has ended. ``map_location`` and ``weights_only`` go to ``torch.load``.
+
+        Raises:
+            FileNotFoundError: There is no such checkpoint.
+        """
+        self._wait()
+        load, name = importlib.import_module("torch").load, _resolve(path)
+        if not scheme_of(name):
+            return load(name, map_location=map_location, weights_only=weights_only)
+        with sync.temp_dir() as folder:
+            try:
+                sync.download(name, folder / "checkpoint", durable=False, min_free=self._min_free)
+            except Exception as error:
+                if getattr(error, "status", None) == 404:
+                    raise FileNotFoundError(f"No such checkpoint: {error}") from error
+                raise
+            return load(folder / "checkpoint", map_location=map_location, weights_only=weights_only)
+
+    def remove_checkpoint(self, path: StrPath) -> None:
+        """Remove the file or folder at ``path``, if any, after the last save. If that save fails, it is kept."""
+        self._run(self._remove, _resolve(path))
+
+    def teardown(self) -> None:
+        """Wait for queued work, and raise its failure. The plugin can be used again afterwards."""
+        try:
+            self._wait()
+        finally:
+            if self._thread is not None and not self._queued:
+                self._thread.shutdown()
+                self._thread = None
+
+    def _run(self, work: Callable[..., None], *args: Any) -> None:
+        if not self._background:
+            work(*args)
+            return
+        self._thread = self._thread or ThreadPoolExecutor(1, "cleanstop-checkpoint")
+        self._queued.append(self._thread.submit(work, *args))
+        self._queued[-1].add_done_callback(_log_failure)
+
+    def _wait(self) -> None:
+        errors = [error for each in self._queued if (error := each.exception()) is not None]
+        self._queued.clear()
+        if errors:
+            raise errors[0]
+
+    def _save(self, checkpoint: dict[str, Any], path: str) -> None:
+        if scheme_of(path):
+            with sync.temp_dir() as folder:
+                self._write(checkpoint, folder / "checkpoint", durable=False)
+                sync.upload(folder / "checkpoint", path)
+        else:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._write(checkpoint, path, durable=True)
+        self._save_failed = False
+
+    def _write(self, checkpoint: dict[str, Any], path: StrPath, *, durable: bool) -> None:
+        with sync.atomic_write(path, durable=durable, min_free=self._min_free) as file:
+            importlib.import_module("torch").save(checkpoint, file)
+
+    def _remove(self, path: str) -> None:
+        if self._save_failed:
+            return
+        with suppress(FileNotFoundError):
+            if scheme_of(path):  # ModelCheckpoint already needs fsspec's filesystem for this store
+                files, name = importlib.import_module("fsspec.core").url_to_fs(path)
+                files.invalidate_cache()
+                files.rm(name, recursive=True)
+            elif os.path.isdir(path) and not os.path.islink(path):
+                fs.rmtree(path)
+            else:
+                fs.remove(path)
+
+
+def _register() -> None:
+    """Each package has a base class of its own, and a Trainer knows its plugins by that."""
+    found = False
+    for package in ("lightning.fabric", "lightning_fabric"):
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(f"{package}.plugins").CheckpointIO.register(CheckpointIO)
+            found = True
+    if not found:
+        raise ImportError("Lightning is needed for this but is not installed. Install it with: pip install lightning")
+
+
+def _resolve(path: StrPath) -> str:
+    """A URL as it is, and a local path in full, since the working folder may change before queued work runs."""
+    name = os.fspath(path).removeprefix("file://")
+    return name if scheme_of(name) else os.path.abspath(os.path.expanduser(name))
+
+
+def _snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy that training cannot change. Its tensors are on the CPU, and tied weights stay tied."""
+    tensor = importlib.import_module("torch").Tensor
+    copies: dict[int, Any] = {}
+    views: dict[tuple[Any, ...], Any] = {}
+    pending: list[Any] = [checkpoint]
+    seen = set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict | list | tuple):
+            pending.extend(value.values() if isinstance(value, dict) else value)
+        elif type(value) is tensor and (not value.is_cpu or not value.is_leaf):  # deepcopy is right for the rest
+            key: tuple[Any, ...] = (id(value),)
+            with suppress(RuntimeError):  # a sparse tensor has no address
+                key = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            if key not in views:
+                views[key] = value.detach().to("cpu", copy=True)
+            copies[id(value)] = views[key]
+    return copy.deepcopy(checkpoint, copies)
+
+
+def _log_failure(work: Future[None]) -> None:
+    if (error := work.exception()) is not None:
+        logger.error("A checkpoint could not be saved or removed: %s", error)
