@@ -1,6 +1,8 @@
 import importlib
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 
@@ -35,7 +37,8 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, package, background)
         trainer = pl.Trainer(max_epochs=epochs, plugins=[plugin], callbacks=[keep], logger=False, accelerator="cpu")
         trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(2, 2)), ckpt_path=resume)
         assert trainer.strategy.checkpoint_io is plugin
-        assert os.listdir(tmp_path / name) == [f"epoch={epochs - 1}.ckpt"]
+        kept = {resume.name} if resume else set()  # Lightning never removes the one that it resumed from
+        assert set(os.listdir(tmp_path / name)) == {f"epoch={epochs - 1}.ckpt", *kept}
         return model.layer.weight
 
     fit("stopped", 2)
@@ -63,3 +66,52 @@ def test_a_background_save_holds_the_values_at_the_call(tmp_path):
     weights += 1
     assert not plugin.load_checkpoint(tmp_path / "a.ckpt")["weights"].any()
     plugin.teardown()
+
+
+TRAIN = """
+import os, sys, torch, pytorch_lightning as pl
+from cleanstop.integrations.lightning import CheckpointIO
+url, role = sys.argv[1:]
+plugin = CheckpointIO(background=True)
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch):
+        if role == "killed" and self.current_epoch == 2:
+            plugin.teardown()
+            os.kill(os.getpid(), 9)
+        return self.layer(batch).square().sum()
+    def on_train_epoch_end(self):
+        if role == "killed":
+            self.trainer.save_checkpoint(url)
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+def fit(resume=None):
+    trainer = pl.Trainer(max_epochs=4, plugins=[plugin], logger=False, enable_checkpointing=False, accelerator="cpu")
+    trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(2, 2)), ckpt_path=resume)
+    return model.layer.weight
+
+if role == "killed":
+    fit()
+torch.save(plugin.load_checkpoint(url), "restored.ckpt")  # a URL as ckpt_path would need s3fs
+assert torch.equal(fit("restored.ckpt"), fit())
+try:
+    plugin.load_checkpoint(url + ".missing")
+except FileNotFoundError:
+    sys.exit(0)
+sys.exit(1)
+"""
+
+
+def test_a_killed_run_restores_from_s3_on_an_empty_disk(tmp_path, bucket):
+    env = os.environ | {f"AWS_{name.upper()}": value for name, value in bucket.options().items()}
+    env |= {"AWS_ENDPOINT_URL": env["AWS_ENDPOINT"], "AWS_ALLOW_HTTP": "true"}
+    for role, status in [("killed", -9), ("restored", 0)]:
+        (tmp_path / role).mkdir()
+        command = [sys.executable, "-c", TRAIN, bucket.url("last.ckpt"), role]
+        done = subprocess.run(command, cwd=tmp_path / role, env=env, capture_output=True, text=True, check=False)
+        assert done.returncode == status, done.stderr

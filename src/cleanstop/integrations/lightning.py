@@ -114,7 +114,12 @@ class CheckpointIO:
 
     def _write(self, checkpoint: dict[str, Any], path: StrPath, *, durable: bool) -> None:
         with sync.atomic_write(path, durable=durable, min_free=self._min_free) as file:
-            importlib.import_module("torch").save(checkpoint, file)
+            try:
+                importlib.import_module("torch").save(checkpoint, file)
+            except RuntimeError as error:
+                if error.__context__ is not None and "unexpected pos" in str(error):  # torch's word for a failed write
+                    raise error.__context__ from None
+                raise
 
     def _remove(self, path: str) -> None:
         if self._save_failed:
