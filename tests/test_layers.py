@@ -14,11 +14,11 @@ FLOORS = [
     {"_retry"},
     {"_guards"},
     {"_disk"},
-    {"fs"},
     {"_temp"},
     {"_formats"},
     {"_backends"},
     {"_transfer"},
+    {"fs", "_atomic_write"},
     {"_bulk"},
     {"_datasets"},
     {"hub"},
@@ -74,7 +74,7 @@ def test_no_layer_imports_from_above():
     ],
 )
 def test_an_import_from_above_is_seen(source):
-    assert forbidden_imports(Path("fs/example.py"), source)
+    assert forbidden_imports(Path("_disk/example.py"), source)
 
 
 def test_importing_the_package_loads_no_http_cloud_or_cli_library():

@@ -27,6 +27,7 @@ from ._retry.policy import RetryPolicy, retrying
 from ._retry.schedule import RetryEvent
 
 if TYPE_CHECKING:
+    from ._atomic_write import atomic_write
     from ._backends.http.session import UserHeaders
     from ._bulk.concurrent import Outcome, concurrently
     from ._bulk.process import ProcessError, run_in_process
@@ -55,7 +56,7 @@ if TYPE_CHECKING:
     from ._retry.iteration import Factory
     from ._retry.policy import Wait
     from ._retry.settings import StopEvent
-    from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
+    from ._temp.api import atomic_dir, atomic_path, temp_dir, temp_file
     from ._temp.files import AsyncBinaryFile, AsyncTextFile
     from ._temp.manager import TempManager
     from ._temp.sweep import sweep
@@ -116,7 +117,8 @@ _HOMES = {
     "_retry.iteration": ["Factory"],
     "_retry.policy": ["RetryPolicy", "Wait", "retrying"],
     "_retry.schedule": ["RetryEvent"],
-    "_temp.api": ["atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"],
+    "_atomic_write": ["atomic_write"],
+    "_temp.api": ["atomic_dir", "atomic_path", "temp_dir", "temp_file"],
     "_temp.files": ["AsyncBinaryFile", "AsyncTextFile"],
     "_temp.manager": ["TempManager"],
     "_temp.sweep": ["sweep"],

@@ -35,6 +35,9 @@ def test_every_blocking_function_refuses_a_url(here, url):
     calls += [(enter, opener(url)) for opener in (sync.atomic_write, sync.atomic_path, sync.atomic_dir)]
     calls += [(enter, opener(dir=url)) for opener in (sync.temp_file, sync.temp_dir)]
     with sync.temp_file(dir=".") as file:
+        if url == "s3://b/k":  # these take a cloud URL
+            del calls[-5]
+            calls = [each for each in calls if each[0].__name__ not in ("remove", "rmtree", "listdir", "stat")]
         for call, *arguments in [*calls, (file.commit, url)]:
             with pytest.raises(ValueError, match="use upload") as caught:
                 call(*arguments)

@@ -9,7 +9,7 @@ from itertools import count
 from typing import NamedTuple
 
 from .._core import units
-from .._disk.target import StrPath, absolute, local_path
+from .._disk.target import StrPath, absolute, cloud_url, local_path
 from .._formats.compressors import BATCH_BYTES
 from .._formats.names import CODEC_OF_SUFFIX, safe_name
 
@@ -21,7 +21,7 @@ class ShardNames:
     """The names of the shards and the marker, beneath the deepest ``folder`` that all shards share."""
 
     def __init__(self, pattern: StrPath, marker: str | None) -> None:
-        self._pattern = local_path(pattern, "pattern")
+        self._pattern = cloud_url(pattern) or local_path(pattern, "pattern")
         try:
             samples = [self._pattern.format(number) for number in (0, 1, 10)]
         except (LookupError, ValueError, AttributeError, TypeError):
@@ -34,7 +34,10 @@ class ShardNames:
         differs = next(at for at in count() if samples[0][at : at + 1] != samples[1][at : at + 1])
         self._start = differs - len(os.path.basename(samples[0][:differs]))
         self.shown = samples[0][: self._start]
-        self.folder = absolute(self.shown or os.curdir)
+        self.in_cloud = cloud_url(pattern) is not None
+        if self.in_cloud and self.shown.count("/") < 3:
+            raise ValueError("pattern must have the shard's number in the object's name, not in the bucket's")
+        self.folder = self.shown if self.in_cloud else absolute(self.shown or os.curdir)
         suffix = os.path.splitext(samples[0])[1][1:].lower()
         if suffix in _UNWRITTEN:
             raise ValueError(f"shards cannot be compressed as .{suffix}; end the pattern in .gz, .zst, .xz or .bz2")
@@ -44,7 +47,7 @@ class ShardNames:
     def _marker_name(self, marker: str) -> str:
         try:
             folder, name = os.path.split(marker)
-            if folder and os.path.normpath(absolute(folder)) != os.path.normpath(self.folder):
+            if folder and os.path.normpath(cloud_url(folder) or absolute(folder)) != os.path.normpath(self.folder):
                 raise ValueError("it goes beside the shards, so give no other folder")
             return safe_name(name)
         except (ValueError, TypeError) as error:

@@ -11,15 +11,18 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 
 from .. import fs
+from .._atomic_write import atomic_write
 from .._core.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
+from .._core.errors import SourceError
 from .._core.signals import logger
 from .._core.tasks import in_background, reraise
 from .._core.threads.calls import run_in_thread
@@ -29,7 +32,6 @@ from .._disk.space.quota import Space
 from .._disk.target import StrPath
 from .._formats.compressors import Compressor
 from .._formats.manifests import stored
-from .._temp.api import atomic_write
 from .._temp.files import AsyncBinaryFile
 from .shard_batches import Batch, Batcher, ShardNames
 
@@ -42,6 +44,7 @@ def shard_writer(
     marker: str | None = None,
     durable: bool = True,
     min_free: MinFree = "auto",
+    store_options: Mapping[str, Any] | None = None,
 ) -> AbstractAsyncContextManager[ShardWriter]:
     """Write records to numbered files. Each gets its name only when it is whole, and replaces any file of that name.
 
@@ -56,6 +59,7 @@ def shard_writer(
             cleanly. An earlier one is removed before the first shard is replaced.
         durable: Sync each file before it gets its name, and its folder afterwards.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+        store_options: If ``pattern`` is a cloud URL, the store's endpoint and credentials, as in ``ingest``.
 
     Raises:
         ValueError: ``pattern`` has no field for the number, or another argument is wrong.
@@ -68,14 +72,16 @@ def shard_writer(
     """
     names, batcher = ShardNames(pattern, marker), Batcher(max_bytes, max_records)
     Space(min_free=min_free)
-    return _writing(names, batcher, durable, min_free)
+    return _writing(names, batcher, durable, min_free, store_options)
 
 
 @asynccontextmanager
-async def _writing(names: ShardNames, batcher: Batcher, durable: bool, min_free: MinFree) -> AsyncIterator[ShardWriter]:
+async def _writing(
+    names: ShardNames, batcher: Batcher, durable: bool, min_free: MinFree, store_options: Mapping[str, Any] | None
+) -> AsyncIterator[ShardWriter]:
     if names.codec is not None:
         await run_in_thread(Compressor, names.codec)  # a missing library should not wait for the first batch
-    writer = ShardWriter(names, batcher, durable, min_free)
+    writer = ShardWriter(names, batcher, durable, min_free, store_options)
     async with in_background(writer._run):
         try:
             yield writer
@@ -88,15 +94,24 @@ class ShardWriter:
     """What ``shard_writer`` gives. Several tasks may write at once.
 
     Attributes:
-        paths: The shards that are whole so far, in order. It is still right after a cancellation.
+        paths: The shards that are whole so far, in order: each a ``Path``, or in a bucket its URL.
+            It is still right after a cancellation.
     """
 
-    def __init__(self, names: ShardNames, batcher: Batcher, durable: bool, min_free: MinFree) -> None:
-        self.paths: list[Path] = []
+    def __init__(
+        self,
+        names: ShardNames,
+        batcher: Batcher,
+        durable: bool,
+        min_free: MinFree,
+        store_options: Mapping[str, Any] | None,
+    ) -> None:
+        self.paths: list[Any] = []
         self._names = names
         self._batcher = batcher
         self._durable = durable
         self._min_free = min_free
+        self._store_options = store_options
         self._listed: list[stored.Record] = []
         self._loop = asyncio._get_running_loop()
         self._scope = anyio.CancelScope()
@@ -142,9 +157,9 @@ class ShardWriter:
         self._batcher.end_shard()
         await self._hand_over()
         names = self._names
-        with suppress(OSError):
+        with suppress(OSError, SourceError):
             following = names.shard(len(self.paths))
-            await fs.stat(os.path.join(names.folder, following))
+            await fs.stat(os.path.join(names.folder, following), store_options=self._store_options)
             logger.warning(
                 "%s was there before, and is not one of the %d shards that were just written. Delete it and those "
                 "after it, or read only what a marker lists.",
@@ -188,8 +203,9 @@ class ShardWriter:
 
     async def _open(self, name: str) -> AbstractAsyncContextManager[AsyncBinaryFile]:
         path = os.path.join(self._names.folder, name)
-        await fs.makedirs(os.path.dirname(path), exist_ok=True)
-        return atomic_write(path, durable=self._durable, min_free=self._min_free)
+        if not self._names.in_cloud:
+            await fs.makedirs(os.path.dirname(path), exist_ok=True)
+        return atomic_write(path, durable=self._durable, min_free=self._min_free, store_options=self._store_options)
 
     async def _write_shard(self) -> None:
         batch, names, file = await self._next_batch(), self._names, None
@@ -204,13 +220,15 @@ class ShardWriter:
                     self._wake()
                     batch = await self._next_batch()
                 if names.marker is not None and not self.paths:
-                    await fs.remove(os.path.join(names.folder, names.marker), missing_ok=True)
+                    await fs.remove(
+                        os.path.join(names.folder, names.marker), missing_ok=True, store_options=self._store_options
+                    )
         except Exception:
             file = None  # it may have its name, but nobody may take that for success
             raise
         finally:
             if file is not None and file.committed:  # also when the cancellation came just after the commit
-                self.paths.append(Path(names.shown, name))
+                self.paths.append(names.shown + name if names.in_cloud else Path(names.shown, name))
                 self._listed.append(stored.Record(None, name, content.size, content.sha256.hexdigest()))
 
 

@@ -115,3 +115,8 @@ def _resolve(path: str) -> Target:
     except FileNotFoundError:
         return Target(path, None)
     return Target(path, old)
+
+
+def cloud_url(path: object) -> str | None:
+    """``path`` if it is the URL of a bucket or of something in one."""
+    return path if isinstance(path, str) and path[:5].lower() in ("s3://", "gs://", "az://") else None

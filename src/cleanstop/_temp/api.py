@@ -13,7 +13,7 @@ from .._core.contexts import asynccontextmanager
 from .._core.threads.calls import entered_in_thread
 from .._core.units import Size
 from .._disk.files.handle import Handle
-from .._disk.files.modes import BinaryMode, OpenMode, TempBinaryMode, TempTextMode, TextMode
+from .._disk.files.modes import OpenMode, TempBinaryMode, TempTextMode
 from .._disk.space.floor import MinFree
 from .._disk.target import StrPath
 from . import blocking
@@ -31,73 +31,6 @@ async def opened(context: AbstractContextManager[Handle]) -> AsyncIterator[Any]:
     finally:
         if file is not None:
             file._write_buffer.forget_calls()
-
-
-@overload
-def atomic_write(
-    path: StrPath,
-    mode: BinaryMode = "wb",
-    *,
-    overwrite: bool = True,
-    durable: bool = True,
-    permissions: int | None = None,
-    max_bytes: Size | None = None,
-    min_free: MinFree = "auto",
-) -> AbstractAsyncContextManager[AsyncBinaryFile]: ...
-@overload
-def atomic_write(
-    path: StrPath,
-    mode: TextMode,
-    *,
-    encoding: str | None = None,
-    errors: str | None = None,
-    newline: str | None = None,
-    overwrite: bool = True,
-    durable: bool = True,
-    permissions: int | None = None,
-    max_bytes: Size | None = None,
-    min_free: MinFree = "auto",
-) -> AbstractAsyncContextManager[AsyncTextFile]: ...
-def atomic_write(
-    path: StrPath,
-    mode: str = "wb",
-    *,
-    encoding: str | None = None,
-    errors: str | None = None,
-    newline: str | None = None,
-    overwrite: bool = True,
-    durable: bool = True,
-    permissions: int | None = None,
-    max_bytes: Size | None = None,
-    min_free: MinFree = "auto",
-) -> AbstractAsyncContextManager[Any]:
-    """A file that takes the name ``path`` if the block ends cleanly. Anything else leaves the old file.
-
-    A cancellation can arrive after the rename; ``f.committed`` says which happened.
-
-    Args:
-        path: The final name. If it is a link, its target is replaced.
-        mode: ``"w"``, ``"wb"``, ``"w+"`` or ``"w+b"``.
-        encoding: For a text mode. UTF-8 by default.
-        errors: For a text mode, as in ``open``.
-        newline: For a text mode, as in ``open``.
-        overwrite: If false, an existing file raises ``FileExistsError``.
-        durable: Sync the file before the rename, and its folder after it.
-        permissions: Its mode, such as ``0o600``. By default the old file's, or what the umask allows. A ``chmod``
-            in the block is kept.
-        max_bytes: A write past this size raises ``SpaceError``.
-        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
-    """
-    context = blocking.atomic_write(
-        path,
-        OpenMode(mode, encoding, errors, newline),
-        overwrite=overwrite,
-        durable=durable,
-        permissions=permissions,
-        max_bytes=max_bytes,
-        min_free=min_free,
-    )
-    return opened(context)
 
 
 @overload

@@ -48,7 +48,7 @@ __all__ = [
 
 _exports = _Exports(__name__, {"_async": [name for name in __all__ if name != "sync"]})
 
-if not TYPE_CHECKING:  # on first use, since every temp file and download loads this package
+if not TYPE_CHECKING:  # on first use, since the blocking ones need no aiofiles
 
     def __getattr__(name):
         return importlib.import_module(".sync", __name__) if name == "sync" else _exports.load(name)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import os
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import ExitStack
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import aiofiles.threadpool
 import anyio
 
 from .._core import units
 from .._core.threads.calls import run_in_thread, run_to_completion
-from .._disk.target import StrPath, local_path
+from .._disk.target import StrPath, cloud_url, local_path
 from . import sync
 
 P = ParamSpec("P")
@@ -29,16 +30,29 @@ def _in_thread(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]
     return call
 
 
+def _here_or_in_cloud(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(operation, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not cloud_url(args[0] if args else kwargs.get("path")):
+            return await run_in_thread(operation, *args, **kwargs)
+        from . import _cloud
+
+        inspect.signature(operation).bind(*args, **kwargs)  # a misspelt argument must not be ignored
+        return cast(T, await getattr(_cloud, operation.__name__)(*args, **kwargs))
+
+    return call
+
+
 copy = _in_thread(sync.copy)
-listdir = _in_thread(sync.listdir)
+listdir = _here_or_in_cloud(sync.listdir)
 makedirs = _in_thread(sync.makedirs)
 move = _in_thread(sync.move)
-remove = _in_thread(sync.remove)
+remove = _here_or_in_cloud(sync.remove)
 rename = _in_thread(sync.rename)
 replace = _in_thread(sync.replace)
 rmdir = _in_thread(sync.rmdir)
-rmtree = _in_thread(sync.rmtree)
-stat = _in_thread(sync.stat)
+rmtree = _here_or_in_cloud(sync.rmtree)
+stat = _here_or_in_cloud(sync.stat)
 
 
 async def wait_for_file(path: StrPath, *, timeout: units.Duration | None = None) -> None:

@@ -2,7 +2,7 @@
 
 Each takes the standard library's arguments, and waits up to ``lock_timeout`` while another process holds the
 file. Any other error is raised at once. Under ``run_in_thread`` they notice a cancellation.
-A URL in place of a path raises ``ValueError``.
+``listdir``, ``stat``, ``remove`` and ``rmtree`` also take a cloud URL. Any other URL raises ``ValueError``.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from .._core import units
 from .._core.threads.stop import pause
@@ -25,7 +25,7 @@ from .._disk.cleanup.removal import Removal
 from .._disk.copying import Copier
 from .._disk.locks import LOCK_TIMEOUT, retry_if_locked
 from .._disk.space.floor import MinFree
-from .._disk.target import StrPath, local_path
+from .._disk.target import StrPath, cloud_url, local_path
 from .._disk.tree import is_real_folder
 
 __all__ = [
@@ -67,9 +67,30 @@ def open(
 
 
 def remove(
-    path: StrPath, *, dir_fd: int | None = None, missing_ok: bool = False, lock_timeout: Duration = LOCK_TIMEOUT
+    path: StrPath,
+    *,
+    dir_fd: int | None = None,
+    missing_ok: bool = False,
+    lock_timeout: Duration = LOCK_TIMEOUT,
+    store_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """``os.remove``."""
+    """``os.remove``, for a file or an object in a bucket.
+
+    Args:
+        path: A local path, or an ``s3://``, ``gs://`` or ``az://`` URL.
+        dir_fd: The folder that a relative local path starts from.
+        missing_ok: Do nothing if it is not there.
+        lock_timeout: How long to wait for a local file that another process holds.
+        store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
+
+    Raises:
+        FileNotFoundError: It is not there.
+        IsADirectoryError: It is a folder.
+        SourceError: The store refused, or could not be reached.
+    """
+    if cloud_url(path):
+        _in_cloud("remove", path, missing_ok=missing_ok, store_options=store_options)
+        return
     local_path(path)
     with suppress(FileNotFoundError) if missing_ok else nullcontext():
         retry_if_locked(os.remove, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
@@ -93,8 +114,32 @@ def rmtree(
     dir_fd: int | None = None,
     missing_ok: bool = False,
     lock_timeout: Duration = LOCK_TIMEOUT,
+    store_options: Mapping[str, Any] | None = None,
+    whole_bucket: bool = False,
 ) -> None:
-    """``shutil.rmtree``. It follows no link, clears Windows' read-only flag, and stops between entries."""
+    """``shutil.rmtree``. It follows no link, clears Windows' read-only flag, and stops between entries.
+
+    Args:
+        path: A local folder, or the URL of one in a bucket. ``s3://b/step-1`` means all beneath ``s3://b/step-1/``.
+        ignore_errors: Go on past what cannot be removed.
+        onerror: Called for each failure, with a function, the path and ``sys.exc_info()``.
+        onexc: The same, with the error itself.
+        dir_fd: The folder that a relative local path starts from.
+        missing_ok: Do nothing if it is not there.
+        lock_timeout: How long to wait for a local file that another process holds.
+        store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
+        whole_bucket: Allow the URL of a bucket's root. The bucket is emptied, and stays.
+
+    Raises:
+        FileNotFoundError: It is not there.
+        NotADirectoryError: It is a file, a link or an object.
+        ValueError: It is a bucket's root, and ``whole_bucket`` is false.
+        SourceError: The store refused, or could not be reached.
+    """
+    if cloud_url(path):
+        options = {"missing_ok": missing_ok, "store_options": store_options, "whole_bucket": whole_bucket}
+        _in_cloud("rmtree", path, ignore_errors, onerror, onexc=onexc, **options)
+        return
 
     def failed(call: Callable[..., Any], path: str, error: OSError) -> None:
         if ignore_errors:
@@ -190,8 +235,26 @@ def makedirs(
     retry_if_locked(os.makedirs, name, mode, exist_ok, lock_timeout=lock_timeout)
 
 
-def listdir(path: StrPath | int | None = None, *, lock_timeout: Duration = LOCK_TIMEOUT) -> list[str]:
-    """``os.listdir``."""
+def listdir(
+    path: StrPath | int | None = None,
+    *,
+    lock_timeout: Duration = LOCK_TIMEOUT,
+    store_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """``os.listdir``. In a bucket, it gives the sorted names of the objects and folders directly beneath ``path``.
+
+    Args:
+        path: A local folder, or an ``s3://``, ``gs://`` or ``az://`` URL.
+        lock_timeout: How long to wait for a local file that another process holds.
+        store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
+
+    Raises:
+        FileNotFoundError: It is not there. In a bucket, that is any folder with nothing beneath it.
+        NotADirectoryError: It is a file or an object.
+        SourceError: The store refused, or could not be reached.
+    """
+    if cloud_url(path):
+        return list(_in_cloud("listdir", path, store_options=store_options))
     if path is not None and not isinstance(path, int):
         local_path(path)
     return retry_if_locked(os.listdir, path, lock_timeout=lock_timeout)
@@ -203,8 +266,23 @@ def stat(
     dir_fd: int | None = None,
     follow_symlinks: bool = True,
     lock_timeout: Duration = LOCK_TIMEOUT,
+    store_options: Mapping[str, Any] | None = None,
 ) -> os.stat_result:
-    """``os.stat``."""
+    """``os.stat``. In a bucket, it gives the size, the time of the last change, and the kind: file or folder.
+
+    Args:
+        path: A local path, or an ``s3://``, ``gs://`` or ``az://`` URL.
+        dir_fd: The folder that a relative local path starts from.
+        follow_symlinks: If false, describe a link itself.
+        lock_timeout: How long to wait for a local file that another process holds.
+        store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
+
+    Raises:
+        FileNotFoundError: It is not there.
+        SourceError: The store refused, or could not be reached.
+    """
+    if cloud_url(path):
+        return cast(os.stat_result, _in_cloud("stat", path, store_options=store_options))
     if not isinstance(path, int):
         local_path(path)
     return retry_if_locked(os.stat, path, dir_fd=dir_fd, follow_symlinks=follow_symlinks, lock_timeout=lock_timeout)
@@ -219,6 +297,13 @@ def wait_for_file(path: StrPath, *, timeout: Duration | None = None) -> None:
         if (left := end - time.monotonic()) <= 0:
             raise _never_appeared(path, limit)
         pause(min(left, _POLL_SECONDS))
+
+
+def _in_cloud(operation: str, *args: object, **kwargs: object) -> Any:
+    from .._core.threads.bridge import run_blocking
+    from . import _cloud
+
+    return run_blocking(lambda: getattr(_cloud, operation)(*args, **kwargs))
 
 
 def _prepare(src: StrPath, dst: StrPath, *, moving: bool) -> None:

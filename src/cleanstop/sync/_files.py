@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from .._core.contexts import contextmanager
 from .._core.units import Size
 from .._disk.files.modes import OpenMode
 from .._disk.space.floor import MinFree
-from .._disk.target import StrPath
+from .._disk.target import StrPath, cloud_url
 from .._temp import blocking
 
 
@@ -28,13 +28,15 @@ def atomic_write(
     permissions: int | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
+    store_options: Mapping[str, Any] | None = None,
 ) -> Iterator[Any]:
     """An ordinary file that takes the name ``path`` if the block ends cleanly. Anything else leaves the old one.
 
     A cancellation can arrive after the rename; ``f.committed`` says which happened.
 
     Args:
-        path: The final name. If it is a link, its target is replaced.
+        path: The final name. If it is a link, its target is replaced. An ``s3://``, ``gs://`` or ``az://`` URL is
+            sent as it is written, with no local copy; that file cannot seek or be read.
         mode: ``"w"``, ``"wb"``, ``"w+"`` or ``"w+b"``.
         encoding: For a text mode. UTF-8 by default.
         errors: For a text mode, as in ``open``.
@@ -45,8 +47,20 @@ def atomic_write(
             in the block is kept.
         max_bytes: A write past this size raises ``SpaceError``.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+        store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
+
+    Raises:
+        FileExistsError: It is there, and ``overwrite`` is false.
+        SpaceError: A limit was passed, or the disk is full.
+        SourceError: The store refused, or could not be reached.
     """
     how = OpenMode(mode, encoding, errors, newline)
+    if url := cloud_url(path):
+        from .._transfer.objects.files import blocking_file
+
+        with blocking_file(url, how, overwrite, permissions, max_bytes, store_options) as file:
+            yield file
+        return
     life = blocking.atomic_write(
         path, how, overwrite=overwrite, durable=durable, permissions=permissions, max_bytes=max_bytes, min_free=min_free
     )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
+from typing import Any
 
 import cleanstop
 
@@ -23,6 +24,7 @@ def shard_writer(
     marker: str | None = None,
     durable: bool = True,
     min_free: MinFree = "auto",
+    store_options: Mapping[str, Any] | None = None,
 ) -> AbstractContextManager[ShardWriter]:
     """Write records to numbered files. Each gets its name only when it is whole, and replaces any file of that name.
 
@@ -37,6 +39,7 @@ def shard_writer(
             cleanly. An earlier one is removed before the first shard is replaced.
         durable: Sync each file before it gets its name, and its folder afterwards.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+        store_options: If ``pattern`` is a cloud URL, the store's endpoint and credentials, as in ``ingest``.
 
     Raises:
         ValueError: ``pattern`` has no field for the number, or another argument is wrong.
@@ -44,7 +47,13 @@ def shard_writer(
         OSError: A shard or the marker could not be written.
     """
     block = cleanstop.shard_writer(
-        pattern, max_bytes=max_bytes, max_records=max_records, marker=marker, durable=durable, min_free=min_free
+        pattern,
+        max_bytes=max_bytes,
+        max_records=max_records,
+        marker=marker,
+        durable=durable,
+        min_free=min_free,
+        store_options=store_options,
     )
     return blocking_block(block, ShardWriter)
 
@@ -53,11 +62,12 @@ class ShardWriter:
     """What ``sync.shard_writer`` gives. Several threads may write at once.
 
     Attributes:
-        paths: The shards that are whole so far, in order. It is still right after Ctrl-C.
+        paths: The shards that are whole so far, in order: each a ``Path``, or in a bucket its URL.
+            It is still right after Ctrl-C.
     """
 
     def __init__(self, portal: Portal, writer: cleanstop.ShardWriter) -> None:
-        self.paths: list[Path] = writer.paths
+        self.paths: list[Any] = writer.paths
         self._portal = portal
         self._writer = writer
         self._lock = threading.RLock()

@@ -11,10 +11,11 @@ from .buckets import Buckets, split
 class Listing:
     """Call ``more`` until it is false, then ``files``. After a failure, ``more`` asks for the same page again."""
 
-    def __init__(self, buckets: Buckets, url: str) -> None:
+    def __init__(self, buckets: Buckets, url: str, *, shallow: bool = False) -> None:
         self.label = redact(url)
         self.host, self._prefix = split(url)
         self._buckets = buckets
+        self._query = {"delimiter": "/"} if shallow else {}  # a folder then stands for all that is in it
         self._objects: dict[str, Version] = {}
         self._position: dict[str, str] = {}
         self._visited: set[str] = set()
@@ -22,7 +23,7 @@ class Listing:
     async def more(self) -> bool:
         """Read a page. False if it was the last."""
         bucket = await self._buckets.open(self.host, self.label)
-        page = await bucket.page(self._prefix, self._position, self.label)
+        page = await bucket.page(self._prefix, self._query | self._position, self.label)
         self._objects.update(each for each in page.objects if each[0].startswith(self._prefix))
         if page.following is None:
             return False
@@ -31,6 +32,10 @@ class Listing:
         self._visited.add(str(page.following))
         self._position = page.following
         return True
+
+    def names(self) -> list[str]:
+        """The relative name of each so far. That of a folder ends in a slash, or is empty for the prefix itself."""
+        return [key[len(self._prefix) :] for key in self._objects]
 
     def files(self) -> list[tuple[str, str, Version]]:
         """The URL, relative name and version of each, but for the empty objects that mark folders."""

@@ -11,7 +11,6 @@ from ..._core.tasks import task_group
 from ..._core.threads.calls import run_in_thread
 from ..._core.threads.stop import check_cancelled
 from ..._formats.patterns import NameFilter
-from ...fs import sync as fs
 from ..context import Context
 from ..options import Options
 from ..planning import remote

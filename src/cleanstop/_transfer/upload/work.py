@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +19,11 @@ from ..._core.signals import logger
 from ..._core.tasks import reraise
 from ..._core.threads.calls import run_in_thread, run_to_completion
 from ..._core.urls import scheme_of
+from ..._disk.locks import retry_if_locked
 from ..._disk.target import StrPath, local_path
 from ..._formats.manifests import stored
 from ..._formats.names import Shape
 from ..._temp import blocking
-from ...fs import sync as fs
 from ..context import Context
 from ..destination import existing
 from ..destination.folder import Destination
@@ -231,7 +231,8 @@ class Upload:
         path = destination.path(marker)
         destination.refuse_linked_folders(os.path.dirname(path))
         if self._options.if_exists != "error":
-            fs.remove(path, missing_ok=True)
+            with suppress(FileNotFoundError):
+                retry_if_locked(os.remove, path)
         elif os.path.lexists(path):
             raise existing.in_the_way(path)
 

@@ -110,11 +110,11 @@ class AzureContainer(Bucket):
             query["prefix"] = prefix
         text = whole((await self.send("GET", "", label, query=query)).text, "EnumerationResults", label)
         objects = []
-        for entry in replies.elements(text, "Blob"):
+        for entry in replies.elements(text, "Blob") + replies.elements(text, "BlobPrefix"):
             encoded = re.match(r'\s*<Name Encoded="true">([^<]*)', entry)
             key = unquote(replies.unescape(encoded[1])) if encoded else field(entry, "Name")
             if field(entry, "ResourceType") == "directory" or field(entry, "hdi_isfolder") == "true":
-                key += "/"
+                key = key.removesuffix("/") + "/"
             size, tag = field(entry, "Content-Length"), field(entry, "Etag").strip('"')
             modified, tag = parse_http_date(field(entry, "Last-Modified")), tag and f'"{tag}"'
             mtime_ns = modified * 10**9 if modified else None

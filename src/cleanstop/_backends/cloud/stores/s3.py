@@ -156,6 +156,9 @@ async def list_objects(bucket: Bucket, prefix: str, position: Mapping[str, str],
         modified = _nanoseconds(field(entry, "LastModified"))
         version = Version(int(size) if size.isdecimal() else None, modified, tag or None, tag or None)
         objects.append((unquote_plus(key, errors="surrogateescape") if encoded else key, version))
+    for entry in replies.elements(text, "CommonPrefixes"):
+        key = field(entry, "Prefix")
+        objects.append((unquote_plus(key, errors="surrogateescape") if encoded else key, Version(0)))
     token, truncated = field(text, "NextContinuationToken"), field(text, "IsTruncated").lower()
     if token and truncated != "false":
         return Page(objects, {"continuation-token": token})
@@ -163,7 +166,8 @@ async def list_objects(bucket: Bucket, prefix: str, position: Mapping[str, str],
         return Page(objects, None)
     if not objects:
         raise SourceError(f"{label}: the store says that the listing goes on, but not where.")
-    return Page(objects, {"start-after": objects[-1][0], "marker": objects[-1][0]})  # it knows only version 1
+    last = max(key for key, _ in objects)
+    return Page(objects, {"start-after": last, "marker": last})  # it knows only version 1
 
 
 def _nanoseconds(text: str) -> int | None:
