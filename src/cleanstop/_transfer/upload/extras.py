@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from ..._core.redact import redact
 from ..._core.tasks import task_group
 from ..._core.threads.calls import run_in_thread
 from ..._core.threads.stop import check_cancelled
+from ..._disk.locks import retry_if_locked
 from ..._formats.patterns import NameFilter
 from ..context import Context
 from ..options import Options
@@ -68,7 +70,8 @@ class Extras:
             for name in remaining:
                 url = self._target.url_of(name)
                 if self._target.local:
-                    await run_in_thread(fs.remove, url, missing_ok=True)
+                    with suppress(FileNotFoundError):
+                        await run_in_thread(retry_if_locked, os.remove, url)
                 else:
                     outlet = context.backends.outlet(url, [])
                     await context.request(outlet.host, outlet.label, outlet.remove)
