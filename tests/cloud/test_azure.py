@@ -63,3 +63,14 @@ async def test_the_put_itself_does_not_overwrite(place, tmp_path, monkeypatch, i
     assert (await upload(folder, url, if_exists="skip", **options)).skipped
     await ingest(url, tmp_path / "down", **options)
     assert contents(tmp_path / "down") == {"a": b"precious"}
+
+
+async def test_a_container_is_a_destination_that_can_be_pruned(place, tmp_path):
+    url, options = place
+    folder = folder_of(tmp_path / "up", {"a": b"a", "model.bin": large()})
+    await ingest(folder, url, **options)
+    assert len((await ingest(folder, url, **options)).skipped) == 2
+    await ingest(url, tmp_path / "down", **options)
+    assert sha256((tmp_path / "down/model.bin").read_bytes()) == sha256((folder / "model.bin").read_bytes())
+    (folder / "model.bin").unlink()
+    assert (await upload(folder, url, delete=True, **options)).deleted == [url + "model.bin"]

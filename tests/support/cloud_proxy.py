@@ -25,7 +25,7 @@ class Seen:
 
 def _kind(method, query):
     if "uploadId" in query:
-        return {"PUT": "part", "POST": "complete", "DELETE": "abort"}[method]
+        return {"PUT": "part", "POST": "complete", "DELETE": "abort", "GET": "parts"}[method]
     if "uploads" in query:
         return "create" if method == "POST" else "uploads"
     if "delete" in query:

@@ -28,7 +28,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", "hdfs://127.0.0.1/x", Path("gs://bucket/x")], ids=str)
+@pytest.mark.parametrize("url", ["sftp://127.0.0.1/x", "hdfs://127.0.0.1/x", Path("gs://bucket/x")], ids=str)
 @pytest.mark.parametrize("call", CALLS)
 def test_a_url_is_not_taken_for_a_local_path(tmp_path, monkeypatch, call, url):
     monkeypatch.chdir(folder_of(tmp_path, {"a": b"a"}))

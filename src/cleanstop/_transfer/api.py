@@ -13,7 +13,7 @@ from .._disk.space.floor import MinFree
 from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
 from .cache.api import Cache
-from .download.work import Ingestion, single_file
+from .download.work import Ingestion, is_bucket, single_file
 from .options import Codec, EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
 from .planning import names
 from .planning.items import SourceLike, Sources, as_source
@@ -63,6 +63,8 @@ async def ingest(
     ``sources`` is one, or an iterable or async iterable, of URLs, local files and folders, or ``Source``s.
     A local or cloud source may be a glob. ``include`` and ``exclude`` are ``fnmatch`` patterns for the names in
     ``dest``, in which ``*`` also matches ``/``; ``exclude`` wins, and matching nothing is an error.
+    ``dest`` may be a prefix in a cloud store, which is written with no local copy; ``extract``, ``all_or_nothing``,
+    ``keep_partial``, ``cache`` and ``quota`` then raise ``ValueError``.
     With ``marker``, the one source is a folder or prefix that ``upload`` wrote with that marker. Just the files that
     it lists are fetched, each verified; if it is missing, the run fails.
     With a ``cache``, each file is fetched once on this machine, and linked or copied from there.
@@ -122,6 +124,10 @@ def ingesting(
 
 
 def _ingestion(sources: Sources, dest: StrPath, marker: str | None, options: Options, *, keeps_all: bool) -> Work:
+    if is_bucket(dest):
+        from .download.to_bucket import BucketIngestion
+
+        return BucketIngestion(sources, dest, marker, options)
     if marker is None:
         return Ingestion(sources, dest, options, keeps_all=keeps_all)
     from .download.marked import MarkedIngestion
@@ -157,7 +163,7 @@ async def download(
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Result:
-    """Fetch one source to the file ``path``, as ``ingest`` would. Its error is raised as itself."""
+    """Fetch one source to the file or cloud object ``path``, as ``ingest`` would. Its error is raised as itself."""
     options = Options.from_kwargs(locals() | {"errors": "continue"})
     report = await finish(single_file(source, path, options), options)
     (result,) = report.done + report.skipped + report.failed
@@ -203,6 +209,7 @@ async def upload(
     marker: str | None = None,
     delete: bool = False,
     dry_run: bool = False,
+    keep_partial: bool = False,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     concurrency: int = 16,
@@ -231,7 +238,8 @@ async def upload(
     the report's ``would_send`` (which counts files that may be skipped) and ``would_delete``.
 
     A cancelled or failed upload leaves no partial object and no multipart upload. It waits up to 10 s for the store
-    to agree to that, then warns.
+    to agree to that, then warns. With ``keep_partial``, a multipart upload to S3 or GCS stays,
+    and the next run resumes it.
     """
     options = Options.from_kwargs(locals() | {"allow_placeholders": True})  # the files are the user's own
     from .upload.work import Upload

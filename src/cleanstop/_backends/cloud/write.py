@@ -9,11 +9,12 @@ from functools import partial
 from ..._core.errors import SourceError
 from ..._core.redact import redact
 from ..._guards.slots import Slots
-from ..base import Payload, Watch
+from ..base import Body, Payload, Retry, Watch
 from ..http.write import put_streamed
 from .buckets import Buckets, split
 from .multipart.azure import BlockUpload
 from .multipart.requests import Requests
+from .multipart.resumable import ResumableUpload
 from .multipart.s3 import MultipartUpload
 from .multipart.writer import ObjectWriter, part_size
 
@@ -26,6 +27,7 @@ class CloudUploadBackend:
     """``large`` limits the multipart uploads of a run, each of which holds several parts in memory."""
 
     retries_requests = True
+    resumes: str | None = None  # the local file whose unfinished upload is kept for the next run
 
     def __init__(self, buckets: Buckets, url: str, large: Slots) -> None:
         self.label, self.stored = redact(url), False
@@ -58,16 +60,43 @@ class CloudUploadBackend:
             if error.status != 404:
                 raise
 
-    async def put(self, payload: Payload, *, overwrite: bool) -> None:
+    async def metadata(self) -> dict[str, str] | None:
+        """None if the object is not there, or may not be read."""
         requests = await self._requests()
+        try:
+            headers = (await requests.send("HEAD", headers=requests.bucket.customer_key)).headers
+        except SourceError as error:
+            if error.status in (403, 404):
+                return None
+            raise
+        return {name.partition("-meta-")[2]: text for name, text in headers.items() if "-meta-" in name}
+
+    def _upload(self, requests: Requests, metadata: dict[str, str], overwrite: bool) -> BlockUpload | MultipartUpload:
         bucket = requests.bucket
         if not overwrite and bucket.settings.get("conditional_put") == "disabled":
             raise SourceError(
                 f"{self.label} was not sent: with conditional_put disabled, this store cannot be told not to "
                 'overwrite. Use if_exists="update" or "overwrite".'
             )
+        if self.resumes is not None and requests.bucket.scheme != "az":
+            return ResumableUpload(requests, metadata, self.resumes, overwrite=overwrite)
+        return (BlockUpload if bucket.scheme == "az" else MultipartUpload)(requests, metadata, overwrite=overwrite)
+
+    async def put_stream(
+        self, body: Body, size: int | None, metadata: dict[str, str], retry: Retry, *, overwrite: bool
+    ) -> None:
+        """Store bytes that can be read only once. If ``body`` raises, nothing is stored."""
+        writer = ObjectWriter(self._upload(await self._requests(), metadata, overwrite), retry)
+        try:
+            await writer.write(body, size)
+        finally:
+            self.stored = writer.stored
+
+    async def put(self, payload: Payload, *, overwrite: bool) -> None:
+        requests = await self._requests()
+        bucket = requests.bucket
         metadata = {"sha256": payload.checksum.partition(":")[2]}  # how a rerun knows it
-        upload = (BlockUpload if bucket.scheme == "az" else MultipartUpload)(requests, metadata, overwrite=overwrite)
+        upload = self._upload(requests, metadata, overwrite)
         is_large = payload.size > part_size(payload.size)
         if is_large and not overwrite and bucket.scheme == "gs":
             assert isinstance(upload, MultipartUpload)

@@ -24,6 +24,10 @@ from ..signals import Stopped
 _USUAL_CACHE = "<default>"
 
 
+def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value: str) -> Any:
+    return value if value.lower().startswith(("s3://", "gs://", "az://")) else options.path(context, parameter, value)
+
+
 @click.command(short_help="Fetch URLs, files and folders into a folder.")
 @click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
 @click.option("-i", "--input", "manifest", metavar="FILE", help="Read sources from a manifest; - is stdin.")
@@ -33,8 +37,8 @@ _USUAL_CACHE = "<default>"
     "dest",
     metavar="DIR",
     default=".",
-    callback=options.path,
-    help="Where the files go.  [default: .]",
+    callback=_folder_or_prefix,
+    help="Where the files go: a folder, or a cloud prefix.  [default: .]",
 )
 @click.option(
     "-O",
@@ -119,7 +123,7 @@ def fetch(
     A file gets its name only when it is whole. Ctrl-C keeps the whole files and removes the rest; run the same
     command again to fetch what is missing.
     """
-    from ..._transfer.download.work import single_file
+    from ..._transfer.download.work import is_bucket, single_file
     from ..._transfer.options import Options
     from ..._transfer.run import Run, running
 
@@ -127,6 +131,8 @@ def fetch(
     keywords["cache"] = _cache(keywords["cache"], keywords.pop("cache_max_size"))
     keywords = flags.keywords(keywords)
     _check_together(keywords, ray=ray is not None, recorded=write_manifest is not None)
+    if is_bucket(dest) and (name or ray or write_manifest):
+        raise click.UsageError("-O, --ray and --write-manifest need a local folder for -o")
     if write_manifest is not None:
         from ..work import recording
 
@@ -134,6 +140,10 @@ def fetch(
     with options.usage_errors():
         settings = Options(**keywords)
         sources, marks = gather(arguments, manifest, checksum, settings)
+        if is_bucket(dest):
+            from ..._transfer.download.to_bucket import BucketIngestion
+
+            BucketIngestion((), dest, None, settings)  # it refuses the options that need a disk
         if marker is not None:
             from ..._transfer.download.marked import Marked
 
@@ -145,7 +155,7 @@ def fetch(
         if mark in marks and not (keywords[flag] or quiet):
             output.say(f"note: when the manifest was written, files were {mark}; give --{flag} to do that again.")
     path, streams = (None, False) if name is None else destination.named_file(name, dest, sources)
-    if path is None:
+    if path is None and not is_bucket(dest):
         destination.warn_if_file_like(dest, sources)
     if dry_run:
         from ..work.preview import preview

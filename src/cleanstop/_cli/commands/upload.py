@@ -27,6 +27,7 @@ from ..signals import Stopped
 @flags.connection
 @flags.if_exists
 @flags.keep_going
+@click.option("--keep-partial", is_flag=True, help="Keep unfinished uploads to S3 or GCS, for the next run to resume.")
 @flags.max_rate
 @flags.min_free
 @click.option("--dry-run", is_flag=True, help="Print each file and where it would go; send nothing.")

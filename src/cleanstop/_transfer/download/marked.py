@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from ..._core.errors import ManifestError, SourceError
 from ..._core.redact import redact
 from ..._core.threads.calls import run_in_thread
 from ..._disk.target import StrPath
+from ..context import Context
 from ..options import Options
 from ..planning import names
 from ..planning.items import Item, Sources, as_source
@@ -27,16 +28,10 @@ class MarkedIngestion(Ingestion):
         self._marked = Marked(sources, marker, options)
         self._keeps_all = keeps_all
 
-    async def batches(self) -> AsyncGenerator[list[Item]]:
-        try:
-            sources = await self._marked.sources()
-        except (SourceError, ManifestError) as error:
-            yield [Item(self._marked.prefix, None, error)]
-            return
-        plan = Plan(sources, self._options, self._destination, keeps_all=self._keeps_all)
-        async with aclosing(plan.batches(self._context)) as batches:
-            async for batch in batches:
-                yield batch
+    def batches(self) -> AsyncGenerator[list[Item]]:
+        return self._marked.batches(
+            self._context, lambda sources: Plan(sources, self._options, self._destination, keeps_all=self._keeps_all)
+        )
 
 
 class Marked:
@@ -52,6 +47,16 @@ class Marked:
         self.prefix = names.resolve(as_source(sources), options.base_url)
         self._marker = checked_marker(marker)
         self._options = options
+
+    async def batches(self, context: Context, plan: Callable[[list[Source]], Plan]) -> AsyncGenerator[list[Item]]:
+        try:
+            sources = await self.sources()
+        except (SourceError, ManifestError) as error:
+            yield [Item(self.prefix, None, error)]
+            return
+        async with aclosing(plan(sources).batches(context)) as batches:
+            async for batch in batches:
+                yield batch
 
     async def sources(self) -> list[Source]:
         """Raises ``SourceError`` if the marker cannot be read, and ``ManifestError`` if it is no marker."""

@@ -5,9 +5,12 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import AsyncGenerator, Sequence
+from typing import TypeGuard
 
+from ..._backends.cloud import buckets as cloud
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.urls import scheme_of
 from ..._disk.target import StrPath, local_path
 from ..._formats.names import Shape
 from ..context import Context
@@ -17,7 +20,7 @@ from ..planning import names
 from ..planning.items import Item, SourceLike, Sources, as_source
 from ..planning.plan import Plan
 from ..report import Result
-from ..run import Task
+from ..run import Task, Work
 from ..source import Source, is_unchecked_on_hub
 from .file import FileDownload
 from .locking import LockedDownload
@@ -104,17 +107,26 @@ class Download(Ingestion):
 
     def task(self, context: Context, item: Item) -> Task:
         assert item.name is not None
-        options = self._options
-        if not options.renames:
-            return self._task(context, item.source, item.name, Shape(item.name))
-        own = names.own_name(item.source)  # its suffix tells the codec, which the final name no longer does
-        shape = names.shape(own, options)._replace(
-            name=item.name, archive="any" if options.extract else None, sniff=False
-        )
-        return self._task(context, item.source, own, shape)
+        return self._task(context, item.source, *chosen_shape(item.source, item.name, self._options))
 
 
-def single_file(source: SourceLike, path: StrPath, options: Options) -> Download:
+def chosen_shape(source: Source, name: str, options: Options) -> tuple[str, Shape]:
+    """What a source calls itself, and what becomes of it under a ``name`` that the caller chose."""
+    if not options.renames:
+        return name, Shape(name)
+    own = names.own_name(source)  # its suffix tells the codec, which the final name no longer does
+    return own, names.shape(own, options)._replace(name=name, archive="any" if options.extract else None, sniff=False)
+
+
+def is_bucket(dest: object) -> TypeGuard[str]:
+    return isinstance(dest, str) and scheme_of(dest) in cloud.SCHEMES
+
+
+def single_file(source: SourceLike, path: StrPath, options: Options) -> Work:
+    if is_bucket(path):
+        from .to_bucket import BucketDownload
+
+        return BucketDownload(source, path, options)
     folder, name = os.path.split(local_path(path))
     if name in ("", ".", ".."):
         raise IsADirectoryError(errno.EISDIR, "download needs a file's name; to fill a folder, use ingest", str(path))

@@ -26,7 +26,7 @@ class Plan:
         self,
         sources: Sources,
         options: Options,
-        destination: Destination,
+        destination: Destination | None,
         *,
         unique_names: bool = True,
         keeps_all: bool = True,
@@ -37,7 +37,9 @@ class Plan:
         self._sources: Any = sources if many else [as_source(sources)]
         self._options = options
         self._destination = destination
-        self._expander = SourceExpander(options, lambda: os.fspath(destination.shown), unique_names=unique_names)
+        self._expander = SourceExpander(
+            options, lambda: "" if destination is None else os.fspath(destination.shown), unique_names=unique_names
+        )
         self._keeps_all = keeps_all
         self._share = Share(options)
 
@@ -85,6 +87,8 @@ class Plan:
 
     def _too_big(self, items: list[Item]) -> Item | None:
         destination = self._destination
+        if destination is None:  # a bucket
+            return None
 
         def exists(name: str) -> bool:
             return destination.may_hold(path := destination.path(name)) and os.path.lexists(path)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import anyio
 
 from ..._backends.base import UploadBackend
+from ..._backends.cloud.write import CloudUploadBackend
 from ..._backends.registry import BackendRegistry
 from ..._core.errors import CleanstopError, SourceError, add_note
 from ..._core.redact import redact
@@ -194,11 +195,14 @@ class Upload:
         if self._destination is None:
             # Over HTTP a look is a download, and a lone file's URL is mostly signed for PUT only.
             look = self._is_folder or not self._target.http or self._options.if_exists != "update"
+            outlet = self._outlet(name)
+            if self._options.keep_partial and isinstance(outlet, CloudUploadBackend) and name != self._marker:
+                outlet.resumes = await run_in_thread(os.path.abspath, source.url)
             return UploadJob(
                 context,
                 source,
                 Path(name),
-                self._outlet(name),
+                outlet,
                 self._unmark,
                 if_exists=self._options.if_exists,
                 look=look,

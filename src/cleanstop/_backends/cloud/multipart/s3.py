@@ -87,7 +87,10 @@ class MultipartUpload:
         reply = await self._continue("PUT", {"partNumber": str(number)}, digests, part, watch)
         if not reply.etag:
             raise TransientError(f"{self._requests.label}: the store gave part {number:,} no ETag")
-        fields = f"<PartNumber>{number}</PartNumber><ETag>{html.escape(reply.etag, quote=False)}</ETag>"
+        self._note_part(number, reply.etag, digests)
+
+    def _note_part(self, number: int, etag: str, digests: Mapping[str, str]) -> None:
+        fields = f"<PartNumber>{number}</PartNumber><ETag>{html.escape(etag, quote=False)}</ETag>"
         if self._keeps_checksums:
             fields += f"<ChecksumSHA256>{digests['x-amz-checksum-sha256']}</ChecksumSHA256>"
         self._parts[number] = f"<Part>{fields}</Part>"

@@ -1,0 +1,75 @@
+"""A bucket as the destination of ``ingest`` and ``download``, and ``upload(delete=True)``."""
+
+import gzip
+
+import anyio
+import pytest
+from support.cloud import folder_of, large
+from support.ingestion import sha256
+
+from cleanstop import ChecksumError, Source, download, ingest, upload
+
+
+async def test_a_rerun_writes_only_what_changed(bucket, via, tmp_path):
+    folder = folder_of(tmp_path, {"big": large(), "empty": b"", "a.gz": gzip.compress(b"a")})
+    assert len((await ingest(folder, bucket.url(), decompress=True, **via)).done) == 3
+    assert (sha256(bucket.get("big")), bucket.get("empty"), bucket.get("a")) == (
+        sha256((folder / "big").read_bytes()),
+        b"",
+        b"a",
+    )
+    (folder / "empty").write_bytes(b"new")
+    report = await ingest(folder, bucket.url(), decompress=True, **via)
+    assert (len(report.skipped), bucket.get("empty"), bucket.uploads()) == (2, b"new", [])
+
+
+async def test_wrong_bytes_leave_the_old_object(bucket, via, big):
+    bucket.put("a", b"old")
+    with pytest.raises(ChecksumError):
+        await download(Source(big, checksum=sha256(b"other")), bucket.url("a"), **via)
+    with pytest.raises(FileExistsError):
+        await download(big, bucket.url("a"), if_exists="error", **via)
+    assert (bucket.get("a"), bucket.uploads()) == (b"old", [])
+
+
+@pytest.mark.parametrize("resumable", [False, True])
+async def test_a_cut_source_arrives_whole(bucket, via, resumable):
+    data, offsets = large(), []
+
+    async def chunks(offset):
+        offsets.append(offset)
+        if len(offsets) == 1:
+            yield data[:-5]
+            raise ConnectionResetError
+        yield data[offset:]
+
+    await download(Source.from_stream(chunks, "a", resumable=resumable), bucket.url("a"), **via)
+    assert (sha256(bucket.get("a")), bucket.uploads()) == (sha256(data), [])
+    assert offsets == [0, len(data) - 5 if resumable else 0]
+
+
+async def test_a_cancellation_leaves_no_object_and_no_upload(bucket, via):
+    async def chunks(offset):
+        for _ in range(48):  # more than is held in memory, so parts have arrived
+            yield bytes(1 << 20)
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    with anyio.CancelScope() as scope:
+        await download(Source.from_stream(chunks, "a"), bucket.url("a"), **via)
+    assert (list(bucket.names()), bucket.uploads()) == ([], [])
+
+
+async def test_a_marked_upload_is_pruned_and_copied(bucket, via, tmp_path):
+    for name in ("run/old", "run/x.log", "run2/other"):
+        bucket.put(name, b"old")
+    await upload(
+        folder_of(tmp_path, {"a": b"a"}), bucket.url("run"), marker="DONE", delete=True, exclude="*.log", **via
+    )
+    await ingest(bucket.url("run"), bucket.url("copy"), marker="DONE", **via)
+    assert set(bucket.names()) == {"run/a", "run/DONE", "run/x.log", "run2/other", "copy/a"}
+
+
+async def test_options_that_need_a_disk_are_refused(bucket, via, tmp_path):
+    with pytest.raises(ValueError, match="extract needs a local destination"):
+        await ingest(tmp_path, bucket.url(), extract=True, **via)
