@@ -57,3 +57,8 @@ def test_an_empty_source_deletes_nothing(tmp_path):
 def test_delete_refuses_a_target_that_holds_the_source(tmp_path):
     with pytest.raises(ValueError, match="inside the target"):
         sync.upload(fill(tmp_path / "a", "x"), tmp_path, delete=True)
+
+
+def test_a_folder_without_its_marker_says_so(tmp_path):
+    with pytest.raises(IngestError, match="has no DONE"):
+        sync.ingest(fill(tmp_path / "a", "x"), tmp_path / "b", marker="DONE")

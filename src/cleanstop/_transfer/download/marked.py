@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
+from ..._core.cancel import causes
 from ..._core.errors import ManifestError, SourceError
 from ..._core.redact import redact
 from ..._core.threads.calls import run_in_thread
@@ -68,7 +69,7 @@ class Marked:
         try:
             content = await remote.content(url, options)
         except SourceError as error:
-            if error.status != 404:
+            if error.status != 404 and not any(isinstance(each, FileNotFoundError) for each in causes(error)):
                 raise
             raise SourceError(
                 f"{prefix} has no {self._marker}, so its upload did not finish. Check the prefix, or upload it again.",
