@@ -75,7 +75,7 @@ def preview(
 ) -> int:
     """``path`` is from ``-O``. ``distinct`` says that one manifest has all the sources, and compared their names."""
     plan, backends = _Plan(as_json=as_json), BackendRegistry(None, options.engine, options.store_options)
-    folder = str(Path(dest, "x")).removesuffix("x")
+    folder = dest.removesuffix("/") + "/" if "://" in dest else str(Path(dest, "x")).removesuffix("x")
     renames = options.renames
     items: Iterable[tuple[Source, str | None, Exception | None, int | None, bool]]
     if path is not None:
