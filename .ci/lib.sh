@@ -3,8 +3,8 @@
 # need COMMAND PACKAGE...: install Debian packages unless the command is there.
 need() {
     command -v "$1" >/dev/null && return
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${@:2}"
+    flock "$CACHE/apt.lock" apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive flock "$CACHE/apt.lock" apt-get install -y -qq --no-install-recommends "${@:2}"
 }
 
 # find_python VERSION: print the path of a Python that can make a venv, installing one if there is none.

@@ -1,4 +1,4 @@
-"""The sample that `make test` takes of the storms, tried on a small suite."""
+"""The sample that `make test` takes, tried on a small suite."""
 
 import os
 import subprocess
@@ -42,10 +42,9 @@ def run(folder, *options):
     return {name: sorted(runs) for name, runs in ran.items()}
 
 
-def test_each_case_of_a_storm_runs_once_and_the_cases_share_out_the_loops(tmp_path):
+def test_each_case_runs_once_and_the_cases_share_out_the_loops(tmp_path):
     ran = run(tmp_path)
-    assert ran["plain"] == [("asyncio",), ("uvloop",)]
-    assert len(ran["marked"]) == 1
+    assert len(ran["plain"]) == len(ran["marked"]) == 1
     scenes, loops, trials = zip(*ran["found"], strict=True)
     assert (scenes, sorted(loops), trials) == (("a", "b"), ["asyncio", "uvloop"], ("3", "3"))
 

@@ -195,7 +195,7 @@ async def test_secrets_are_in_no_log_error_or_repr(server, tmp_path, engine, cap
     server.put("f.bin", DATA)
     server.always("f.bin", fault)
     url = server.url("f.bin").replace("://", "://me:hunter2@") + "?sig=hunter2&hunter2==#hunter2"
-    mirrors = [url.replace("http", "ftp"), "missing/f.bin?sig=hunter2", "http://me:hunter2@127.0.0.1:x/"]
+    mirrors = [url.replace("http", "htp"), "missing/f.bin?sig=hunter2", "http://me:hunter2@127.0.0.1:x/"]
     source = Source(url, checksum="0" * 64, mirrors=mirrors, headers={"X-Key": "hunter2"})
     events = []
     with pytest.raises(IngestError) as caught:

@@ -1,4 +1,4 @@
-"""How much of the matrix a run takes: a sample of each storm by default, and all of it with `--full`."""
+"""How much of the matrix a run takes: a sample by default, and all of it with `--full`."""
 
 import inspect
 import zlib
@@ -26,7 +26,7 @@ def scaled(count):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run each storm in every combination, with all its trials")
+    parser.addoption("--full", action="store_true", help="run each test in every combination, with all its trials")
 
 
 def pytest_configure(config):
@@ -71,10 +71,10 @@ def _skips_here(item):
 
 
 def _sample(items):
-    """Every test but the storms, and each case of a storm in one combination. The cases take turns at those."""
+    """Each case of a test in one combination, at which the cases take turns. The quickest run in them all."""
     kept, cases = set(), defaultdict(list)
     for item in items:
-        if item.get_closest_marker("storm"):
+        if item.get_closest_marker("storm") or item.path.parent.name not in _IN_MEMORY:
             case = tuple((name, id(value)) for name, value in _params(item).items() if name not in AXES)
             cases[item.nodeid.partition("[")[0], case].append(item)
         else:

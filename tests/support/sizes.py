@@ -24,6 +24,11 @@ def size_of(name):
     return getattr(*_place(name))
 
 
+def set_size(name, value):
+    """Set a limit for good, in a child process."""
+    setattr(*_place(name), value)
+
+
 @pytest.fixture
 def sizes(monkeypatch):
     """`sizes(batch=4000, stall_window=0.3)` sets limits until the test ends."""

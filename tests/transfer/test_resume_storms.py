@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import anyio
@@ -110,6 +111,8 @@ def test_two_processes_that_fetch_to_one_place_both_end_with_the_right_file(serv
     server.script("f.bin", meet, meet)
     code = (
         "import asyncio, sys, cleanstop; url, path, engine, how = sys.argv[1:];"
+        f"sys.path.append({str(Path(__file__).parents[1])!r}); from support.sizes import set_size;"
+        "set_size('holder_timeout', 0.02);"  # so that the second gives up waiting for the first
         "asyncio.run(cleanstop.download(url, path, engine=engine, if_exists=how))"
     )
     command = [sys.executable, "-c", code, server.url("f.bin"), tmp_path / "new" / "f.bin", engine, if_exists]
