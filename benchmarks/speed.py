@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import bed as beds
-from . import cache, hub, latency, local, prefetch, transfers
+from . import cache, hub, latency, local, prefetch, transfers, upload
 from .bed import Bed
 from .transfers import CORE, CURL, DURABLE, FAST, RCLONE, USUAL
 
@@ -121,6 +121,14 @@ def snapshots(bed: Bed, out: Results) -> None:
         out.ratio("The same, core install", took[CORE], 0.7, hub.THEIRS, took[hub.THEIRS])
 
 
+def uploading(bed: Bed, out: Results) -> None:
+    runs = upload.large(bed)
+    ours = runs["cleanstop"]
+    out.ratio("Uploading 1 GiB to SeaweedFS", ours.seconds, 1, "boto3", runs["boto3"].seconds)
+    out.ratio("The same", ours.seconds, 1, "rclone", runs["rclone"].seconds)
+    out.target("The same, peak memory", "200 MB", f"{ours.peak_bytes / 1e6:.0f} MB", ours.peak_bytes < 200e6)
+
+
 def dry_run(bed: Bed, out: Results) -> None:
     ours, reader = local.dry_run(bed)
     out.ratio("`--dry-run` of a million-line CSV", ours.seconds, 6, "`csv.DictReader`", reader.seconds)
@@ -190,6 +198,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "cache-hit": cache_hit,
     "capped": capped,
     "hub": snapshots,
+    "upload": uploading,
     "dry-run": dry_run,
     "extract": extract,
     "cancel": cancel,

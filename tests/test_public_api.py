@@ -29,6 +29,7 @@ from cleanstop.testing import _plugin
 
 PINNED = Path(__file__).with_name("public_api.txt")
 NEEDS = {"cleanstop.integrations.fsspec": "fsspec", "cleanstop.integrations.otel": "opentelemetry"}
+TORCH = "cleanstop.integrations.torch"
 PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__"}
 
 # Users are handed these and never make them, so their constructors are private.
@@ -182,7 +183,21 @@ OTHERS = {"objects handed out": handed_out_lines, "command line": command_lines,
 SECTIONS = [*public_modules(), *OTHERS]
 
 
+def load_without_torch():
+    """Importing torch takes seconds, so empty classes stand in for the two that are subclassed."""
+    origin = importlib.util.find_spec(TORCH).origin
+    tree = ast.parse(Path(origin).read_text(encoding="utf-8"))
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("from torch")]
+    module = types.ModuleType(TORCH)
+    module.__package__ = "cleanstop.integrations"
+    vars(module).update({name: type(name, (), {}) for name in ("FileSystemReader", "FileSystemWriter")})
+    exec(compile(tree, origin, "exec"), vars(module))
+    return module
+
+
 def load(name):
+    if name == TORCH:
+        return load_without_torch()
     if name != "cleanstop.integrations.ray":
         return importlib.import_module(name)
     # Ray has a test bed of its own, so this one is run without the imports that lead to it.
@@ -258,7 +273,7 @@ ALIASES = {
     for path in Path(cleanstop.__file__).parent.rglob("*.py")
     for name in re.findall(r"^(\w+): TypeAlias", path.read_text(encoding="utf-8"), re.MULTILINE)
 }
-IMPORTABLE = [name for name in public_modules() if name != "cleanstop.integrations.ray"]
+IMPORTABLE = [name for name in public_modules() if name not in ("cleanstop.integrations.ray", TORCH)]
 
 
 @pytest.mark.parametrize("section", [name for name in IMPORTABLE if not name.startswith("cleanstop.compat")])

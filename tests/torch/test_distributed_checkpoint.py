@@ -4,7 +4,6 @@ import signal
 from functools import partial
 
 import pytest
-
 from support import torch_jobs as jobs
 
 

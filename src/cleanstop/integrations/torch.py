@@ -69,9 +69,7 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
         """Called by torch on the coordinator: make a data folder, and put its name in each rank's plan."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._folder = folders.begin(self.path)
-        return [
-            dataclasses.replace(plan, storage_data=(self._folder.name, rank)) for rank, plan in enumerate(plans)
-        ]
+        return [dataclasses.replace(plan, storage_data=(self._folder.name, rank)) for rank, plan in enumerate(plans)]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         """Called by torch on each rank: write what ``plan`` lists. A failure removes the files of all ranks."""
@@ -163,7 +161,9 @@ class CheckpointReader(FileSystemReader):  # type: ignore[misc]
 
 def _local(path: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(path):
-        raise ValueError("A distributed checkpoint needs a folder, not a URL. Use checkpoints(remote=...) for a bucket.")
+        raise ValueError(
+            "A distributed checkpoint needs a folder, not a URL. Use checkpoints(remote=...) for a bucket."
+        )
     return Path(path).absolute()
 
 
