@@ -130,6 +130,34 @@ def replaces(rank, path):
     assert sorted(each.name[:9] for each in path.iterdir()) == [".metadata", "distcp-1-", "notes"]
 
 
+def saves_in_a_process(rank, path, port):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+    from cleanstop.integrations.torch import CheckpointWriter
+
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    kind = AsyncCheckpointerType.PROCESS
+    dcp.async_save(state(rank, 1), storage_writer=CheckpointWriter(path), async_checkpointer_type=kind).result()
+    assert_holds(path, rank, 1)
+
+
+def refuses(rank, path):
+    import pytest
+    import torch.distributed.checkpoint as dcp
+
+    from cleanstop.integrations.torch import CheckpointReader, CheckpointWriter
+
+    for kind in CheckpointReader, CheckpointWriter:
+        with pytest.raises(ValueError, match="not a URL"):
+            kind("s3://bucket/run")
+    with pytest.raises(ValueError, match="thread_count"):
+        CheckpointWriter(path, thread_count=0)
+    with pytest.raises(ValueError, match="use_collectives"):
+        dcp.save(state(rank, 1), storage_writer=CheckpointWriter(path), use_collectives=False)
+    assert not path.exists()
+
+
 def one_rank_fails(rank, path, thread_count):
     save(state(rank, 1), path)
     before = contents(path)

@@ -43,3 +43,11 @@ def test_a_save_that_a_newer_one_overtakes_fails_and_leaves_it_whole(run, path):
 
 def test_damage_is_noticed_before_any_rank_changes_its_state(run, path):
     assert run(jobs.notices_damage, path, ranks=2) == [0, 0]
+
+
+def test_what_cannot_work_is_refused(run, path):
+    assert run(jobs.refuses, path) == [0]
+
+
+def test_async_save_can_send_the_writer_to_another_process(run, path):
+    assert run(jobs.saves_in_a_process, path, 29500, ranks=2) == [0, 0]
