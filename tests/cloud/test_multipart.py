@@ -1,16 +1,12 @@
 """Uploads in parts against a small store in memory, which speaks for S3, GCS and Azure."""
 
 import os
-import re
 import subprocess
 import sys
-import threading
-from collections import defaultdict, deque
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote
 
 import anyio
 import pytest
+from support.cloud_memory import HANG, LOSE, memory_store
 from support.ingestion import noise
 from support.loops import on_every_loop
 
@@ -21,85 +17,7 @@ from cleanstop.testing import instant_retries
 
 PART = 1000
 DATA = noise(6 * PART + 1)
-LOSE, HANG = "the store acts, and its reply is lost", "no reply comes"
 every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
-
-
-class Store(ThreadingHTTPServer):
-    """A fault is a status, a status and a body, or one of the constants above."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.objects, self.parts, self.begun = {}, {}, {}
-        self.seen, self.faults = defaultdict(list), defaultdict(deque)
-        self.over = threading.Event()
-
-    def options(self, scheme):
-        endpoint = f"http://127.0.0.1:{self.server_port}"
-        return {
-            "s3": {"endpoint": endpoint, "region": "us-east-1", "access_key_id": "a", "secret_access_key": "b"},
-            "gs": {"base_url": endpoint, "skip_signature": True},
-            "az": {"endpoint": endpoint, "account_name": "a", "account_key": "Yg=="},
-        }[scheme]
-
-    def act(self, kind, key, query, headers, body):
-        metadata = {name: text for name, text in headers.items() if "-meta-" in name}
-        upload_id = query.get("uploadId")
-        if upload_id and upload_id not in self.begun:
-            return 404, {}, "<Error><Code>NoSuchUpload</Code></Error>"
-        if kind == "head" and key in self.objects:
-            return 200, self.objects[key][1] | {"content-length": len(self.objects[key][0])}, ""
-        if kind == "head":
-            return 404, {}, ""
-        if kind == "create":
-            self.begun[upload_id := f"id/{len(self.seen[kind])}+"] = metadata
-            return 200, {}, f"<R><UploadId>{upload_id}</UploadId></R>"
-        if kind == "part":
-            self.parts[name := query.get("blockid") or upload_id + query["partNumber"]] = body
-            return 200, {"etag": f'"{name}"'}, ""
-        if kind == "abort":
-            del self.begun[upload_id]
-            return 204, {}, ""
-        if key in self.objects and ("if-none-match" in headers or "x-goog-if-generation-match" in headers):
-            return (409, {}, "<Code>BlobAlreadyExists</Code>") if "x-ms-version" in headers else (412, {}, "")
-        if kind == "complete":
-            body = b"".join(self.parts[name] for name in re.findall('<(?:Latest>|ETag>")([^<"]+)', body.decode()))
-        self.objects[key] = body, self.begun.pop(upload_id, metadata)
-        return 200, {}, "<CompleteMultipartUploadResult></CompleteMultipartUploadResult>"
-
-
-def kind_of(method, query):
-    if "uploadId" in query:
-        return {"PUT": "part", "POST": "complete", "DELETE": "abort"}[method]
-    return {"block": "part", "blocklist": "complete"}.get(query.get("comp"), method.lower().replace("post", "create"))
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *args):
-        pass
-
-    def answer(self):
-        store, (path, _, query) = self.server, self.path.partition("?")
-        headers = {name.lower(): text for name, text in self.headers.items()}
-        body = self.rfile.read(int(headers.get("content-length", 0)))
-        kind = kind_of(self.command, query := dict(parse_qsl(query, keep_blank_values=True)))
-        store.seen[kind].append(headers)
-        fault = store.faults[kind].popleft() if store.faults[kind] else None
-        if fault == HANG:
-            store.over.wait()
-            return
-        if fault in (None, LOSE):
-            status, fields, text = store.act(kind, unquote(path).split("/", 2)[2], query, headers, body)
-        else:
-            (status, text), fields = (fault, "") if isinstance(fault, int) else fault, {}
-        if fault != LOSE:
-            self.send_response(status)
-            for name, value in ({"content-length": len(text)} | fields).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-    do_HEAD = do_PUT = do_POST = do_DELETE = answer
 
 
 @pytest.fixture
@@ -107,14 +25,8 @@ def store(monkeypatch):
     monkeypatch.setattr(writer, "part_size", lambda size, number=1: PART)
     monkeypatch.setattr("cleanstop._backends.cloud.write.part_size", writer.part_size)
     monkeypatch.setattr(writer, "_IN_FLIGHT", 3 * PART)
-    with Store() as store:
-        store.handle_error = lambda *_: None
-        thread = threading.Thread(target=store.serve_forever, args=[0.005])
-        thread.start()
+    with memory_store() as store:
         yield store
-        store.over.set()
-        store.shutdown()
-        thread.join()
 
 
 @pytest.fixture
