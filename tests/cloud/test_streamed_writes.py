@@ -9,8 +9,6 @@ from support.ingestion import noise
 from support.loops import on_every_loop
 
 from cleanstop import SourceError, atomic_write, sync
-from cleanstop._backends.cloud.multipart import writer
-from cleanstop._transfer.objects import files, stream
 from cleanstop.testing import instant_retries
 
 PART, CHUNK = 1000, 100
@@ -19,11 +17,8 @@ every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 
 
 @pytest.fixture
-def store(monkeypatch):
-    monkeypatch.setattr(writer, "part_size", lambda size, number=1: PART)
-    monkeypatch.setattr(writer, "_IN_FLIGHT", 3 * PART)
-    monkeypatch.setattr(stream, "MIN_PART", PART)
-    monkeypatch.setattr(files, "_CHUNK", CHUNK)
+def store(sizes):
+    sizes(part=PART, parts_in_flight=3 * PART, gcs_single_request=PART, object_chunk=CHUNK)
     with memory_store() as store:
         yield store
 

@@ -8,6 +8,10 @@ import pytest
 _ELSEWHERE = {
     "archive_members": "_formats.archives.member.MAX_MEMBERS",
     "cleanup_grace": "_disk.cleanup.leftovers.CLEANUP_GRACE",
+    "gcs_single_request": "_transfer.objects.stream.MIN_PART",
+    "object_chunk": "_transfer.objects.files._CHUNK",
+    "part": "_backends.cloud.multipart.writer.MIN_PART",
+    "parts_in_flight": "_backends.cloud.multipart.writer._IN_FLIGHT",
     "remote_manifest": "_transfer.planning.manifest.remote.LIMIT",
     "short_range": "_transfer.planning.braces.FEW",
     "write_chunk": "_disk.open_file.CHUNK",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from .. import MinFree, StrPath, sync
 from .._core.signals import logger
 from .._core.urls import scheme_of
+from .._disk.target import cloud_url
 from ..fs import sync as fs
 
 __all__ = ["CheckpointIO"]
@@ -21,21 +22,28 @@ __all__ = ["CheckpointIO"]
 class CheckpointIO:
     """Saves each checkpoint whole or not at all, and raises every failure. Use ``Trainer(plugins=[CheckpointIO()])``.
 
-    A path may be a cloud URL. A save that is interrupted leaves the old file.
+    A path may be an ``s3://``, ``gs://`` or ``az://`` URL, which is written with no local copy. A save that is
+    interrupted leaves the old file.
 
     Args:
         background: Copy the tensors, then write in a thread while training goes on. A save waits for the one before
             it, so there is one copy at most. A failure is logged at once, and raised by the next save, load or
             ``teardown``.
         min_free: A save that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+        store_options: For cloud URLs, the store's endpoint and credentials, as in ``ingest``.
 
     Raises:
         ImportError: Lightning is not installed.
     """
 
-    def __init__(self, *, background: bool = False, min_free: MinFree = "auto") -> None:
+    _store_options: Mapping[str, Any] | None = None  # for a pickle that has none
+
+    def __init__(
+        self, *, background: bool = False, min_free: MinFree = "auto", store_options: Mapping[str, Any] | None = None
+    ) -> None:
         _register()
         self._background, self._min_free = background, min_free
+        self._store_options = None if store_options is None else dict(store_options)
         self._thread: ThreadPoolExecutor | None = None
         self._queued: list[Future[None]] = []
         self._save_failed = False
@@ -49,9 +57,10 @@ class CheckpointIO:
         Raises:
             TypeError: ``storage_options`` was given. As in Lightning's own plugin, there are none.
             OSError: This save failed, or earlier work in the background did. ``SpaceError`` for a full disk.
+            SourceError: The store refused, or could not be reached.
         """
         if storage_options is not None:
-            raise TypeError("CheckpointIO takes no storage_options. Set a cloud store's options in the environment.")
+            raise TypeError("A save takes no storage_options. Use CheckpointIO(store_options=...) for a cloud store.")
         self._wait()
         self._save_failed = True  # until it is written
         self._run(self._save, _snapshot(checkpoint) if self._background else checkpoint, _resolve(path))
@@ -67,13 +76,14 @@ class CheckpointIO:
         if not scheme_of(name):
             return load(name, map_location=map_location, weights_only=weights_only)
         with sync.temp_dir() as folder:
+            local = folder / "checkpoint"
             try:
-                sync.download(name, folder / "checkpoint", durable=False, min_free=self._min_free)
+                sync.download(name, local, durable=False, min_free=self._min_free, store_options=self._store_options)
             except Exception as error:
                 if getattr(error, "status", None) == 404:
                     raise FileNotFoundError(f"No such checkpoint: {error}") from error
                 raise
-            return load(folder / "checkpoint", map_location=map_location, weights_only=weights_only)
+            return load(local, map_location=map_location, weights_only=weights_only)
 
     def remove_checkpoint(self, path: StrPath) -> None:
         """Remove the file or folder at ``path``, if any, after the last save. If that save fails, it is kept."""
@@ -103,17 +113,20 @@ class CheckpointIO:
             raise errors[0]
 
     def _save(self, checkpoint: dict[str, Any], path: str) -> None:
-        if scheme_of(path):
+        if not scheme_of(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._write(checkpoint, path)
+        elif cloud_url(path):
+            self._write(checkpoint, path)
+        else:  # an HTTP PUT has to know its size, and is sent again whole
             with sync.temp_dir() as folder:
                 self._write(checkpoint, folder / "checkpoint", durable=False)
                 sync.upload(folder / "checkpoint", path)
-        else:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            self._write(checkpoint, path, durable=True)
         self._save_failed = False
 
-    def _write(self, checkpoint: dict[str, Any], path: StrPath, *, durable: bool) -> None:
-        with sync.atomic_write(path, durable=durable, min_free=self._min_free) as file:
+    def _write(self, checkpoint: dict[str, Any], path: StrPath, *, durable: bool = True) -> None:
+        options = self._store_options
+        with sync.atomic_write(path, durable=durable, min_free=self._min_free, store_options=options) as file:
             try:
                 importlib.import_module("torch").save(checkpoint, file)
             except RuntimeError as error:
@@ -124,15 +137,13 @@ class CheckpointIO:
     def _remove(self, path: str) -> None:
         if self._save_failed:
             return
-        with suppress(FileNotFoundError):
-            if scheme_of(path):  # ModelCheckpoint already needs fsspec's filesystem for this store
-                files, name = importlib.import_module("fsspec.core").url_to_fs(path)
-                files.invalidate_cache()
-                files.rm(name, recursive=True)
-            elif os.path.isdir(path) and not os.path.islink(path):
-                fs.rmtree(path)
-            else:
-                fs.remove(path)
+        if os.path.isdir(path) and not os.path.islink(path):
+            fs.rmtree(path, missing_ok=True)
+            return
+        try:
+            fs.remove(path, missing_ok=True, store_options=self._store_options)
+        except IsADirectoryError:  # in a bucket
+            fs.rmtree(path, missing_ok=True, store_options=self._store_options)
 
 
 def _register() -> None:
