@@ -22,6 +22,14 @@ from cleanstop.testing import FlakyServer  # noqa: E402
 
 pytest_plugins = ["support.matrix"]
 
+# A cloud URL that is used by mistake meets a closed port, and no search for credentials begins.
+NO_CLOUD = {
+    **dict.fromkeys(["AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "AZURE_STORAGE_ENDPOINT"], "http://127.0.0.1:1"),
+    **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AZURE_STORAGE_ACCOUNT_KEY"], "dGVzdA=="),
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GCE_METADATA_HOST": "127.0.0.1:1",
+}
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -68,8 +76,10 @@ def _require_testbed(report):
 def _isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, forbid_blocking_calls():
         for name in list(os.environ):
-            if name.lower().endswith("_proxy"):
+            if name.lower().endswith("_proxy") or name.startswith(("AWS_", "AZURE_", "GOOGLE_")):
                 patch.delenv(name)
+        for name, value in NO_CLOUD.items():
+            patch.setenv(name, value)
         # Many tests start a Python, which would otherwise compile cleanstop anew.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         netrc = tmp_path_factory.mktemp("netrc") / "empty"

@@ -127,7 +127,8 @@ def test_the_cut_reads_and_time_outs_of_each_loop_are_transient():
 
 
 def test_sqlite_is_retried_only_while_it_is_busy(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "a")) as holder, closing(sqlite3.connect(tmp_path / "a", 0)) as other:
+    path = tmp_path / "a"
+    with closing(sqlite3.connect(path)) as holder, closing(sqlite3.connect(path, timeout=0)) as other:
         with pytest.raises(sqlite3.OperationalError) as missing:
             other.execute("select * from missing")
         holder.execute("begin exclusive")
