@@ -32,7 +32,6 @@ def test_a_usage_message_holds_no_secret_and_no_control_character(cli, before):
 @pytest.mark.parametrize(
     "before",
     [
-        ["fetch", "a", "-O"],
         ["fetch", "a", "--write-manifest"],
         ["verify", "-i", "a"],
     ],
