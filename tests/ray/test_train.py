@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray Data warns of its own defaults
 def test_two_workers_merge_their_files_into_one_checkpoint(cluster, tmp_path):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
