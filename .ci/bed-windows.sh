@@ -33,9 +33,9 @@ requirements="$("$VENV/bin/python" .ci/requirements.py test coverage ray obstore
 requirements+=$'\ncryptography==42.0.5\ncramjam==2.8.3'
 rm -rf "$home/site"
 uv=("$home/uv/bin/uv" pip install --quiet --python "$VENV/bin/python" --target "$home/site")
-# forbiddenfruit, which blockbuster needs, has no wheel, and needs no compiler.
+# pyftpdlib, and forbiddenfruit, which blockbuster needs, have no wheels, and need no compiler.
 "${uv[@]}" --python-platform x86_64-pc-windows-msvc --python-version "$version" \
-    --only-binary :all: --no-binary forbiddenfruit --requirements - <<<"$requirements"
+    --only-binary :all: --no-binary forbiddenfruit,pyftpdlib --requirements - <<<"$requirements"
 "${uv[@]}" --no-deps --reinstall .
 
 export WINEPREFIX="$home/wine" WINEDEBUG=-all

@@ -53,6 +53,8 @@ def _or_not_ours(harmless):
 @contextmanager
 def forbid_blocking_calls():
     buster = BlockBuster()
+    if sys.platform == "win32":
+        del buster.functions["os.path.abspath"]  # there it works on the text alone
     for function in buster.functions.values():
         function.can_block_predicate = _or_not_ours(function.can_block_predicate)
     buster.activate()
