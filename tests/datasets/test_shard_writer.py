@@ -30,7 +30,7 @@ async def listed(marker, into):
 @on_every_loop
 async def test_records_fill_shards_in_order(tmp_path):
     buffer = bytearray(b"c")
-    async with shard_writer(tmp_path / "new" / "{:02}.txt", max_records=3) as out:
+    async with shard_writer(tmp_path / "new/{:02}.txt", max_records=3) as out:
         for record in (b"a", "é", buffer, memoryview(b"d")):
             await out.write(record)
         assert out.paths == [tmp_path / "new" / "00.txt"]
