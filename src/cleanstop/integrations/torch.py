@@ -161,9 +161,7 @@ class CheckpointReader(FileSystemReader):  # type: ignore[misc]
 
 def _local(path: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(path):
-        raise ValueError(
-            "A distributed checkpoint needs a folder, not a URL. Use checkpoints(remote=...) for a bucket."
-        )
+        raise ValueError("A distributed checkpoint needs a folder, not a URL. Save to a folder, then upload() it.")
     return Path(path).absolute()
 
 
