@@ -1,30 +1,25 @@
-"""A training loop that is not async: python examples/checkpoints.py FOLDER
+"""A training loop that can be stopped at any moment: python examples/checkpoints.py FOLDER STEPS
 
-Each checkpoint is whole or not there, and the old one goes only once the new one is safe. On Windows, neither step
-fails because a virus scanner is looking at the file.
+Run it again, and it goes on from the newest whole checkpoint. After SIGTERM it saves once more and ends.
 """
 
 import pickle
 import sys
-from pathlib import Path
 
-import cleanstop.sync
-from cleanstop.fs.sync import makedirs, remove
+from cleanstop import sync
 
 
-def save(state, path):
-    """Stands for `torch.save`."""
-    with open(path, "wb") as file:
-        pickle.dump(state, file)
-
-
-def main(folder):
-    makedirs(folder, exist_ok=True)
-    for epoch in range(1, 4):
-        with cleanstop.sync.atomic_path(folder / f"epoch-{epoch}.pt") as path:
-            save({"epoch": epoch}, path)
-        remove(folder / f"epoch-{epoch - 1}.pt", missing_ok=True)
+def main(folder, steps):
+    with sync.checkpoints(folder, keep=2) as run:
+        found = run.latest()
+        state = pickle.loads((found.path / "model.pkl").read_bytes()) if found else {"step": 0}
+        print(f"Starting from step {state['step']}")
+        while state["step"] < steps and not run.stopping:
+            state["step"] += 1  # your training step
+            if state["step"] % 10 == 0 or run.stopping:
+                with run.save(state["step"]) as staging:
+                    (staging / "model.pkl").write_bytes(pickle.dumps(state))  # or torch.save
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], int(sys.argv[2]))

@@ -92,6 +92,10 @@ async def test_the_service_stops_a_job_at_its_quota(server, tmp_path):
         assert names_under(tmp_path) == []
 
 
-def test_checkpoints_keeps_only_the_last(tmp_path):
-    run("checkpoints.py", tmp_path / "run")
-    assert {name: pickle.loads(data) for name, data in contents(tmp_path).items()} == {"run/epoch-3.pt": {"epoch": 3}}
+def test_checkpoints_goes_on_from_the_newest_and_keeps_two(tmp_path):
+    run("checkpoints.py", tmp_path, "20")
+    first = (tmp_path / "step-00000020" / "DONE").read_bytes()
+    run("checkpoints.py", tmp_path, "30")
+    saved = {name: pickle.loads(data) for name, data in contents(tmp_path).items() if name.endswith(".pkl")}
+    assert saved == {"step-00000020/model.pkl": {"step": 20}, "step-00000030/model.pkl": {"step": 30}}
+    assert (tmp_path / "step-00000020" / "DONE").read_bytes() == first

@@ -20,7 +20,7 @@ FLOORS = [
     {"_transfer"},
     {"fs", "_atomic_write"},
     {"_bulk"},
-    {"_datasets"},
+    {"_datasets", "_checkpoints"},
     {"hub"},
     {"mds", "sync", "testing", "_policies", "_ingest"},
     {"compat", "integrations"},

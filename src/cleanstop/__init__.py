@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ._backends.http.session import UserHeaders
     from ._bulk.concurrent import Outcome, concurrently
     from ._bulk.process import ProcessError, run_in_process
+    from ._checkpoints.api import Checkpoint, CheckpointRun, checkpoints
     from ._core.units import Duration, Size
     from ._datasets.prefetch.api import prefetching
     from ._datasets.shards import ShardWriter, shard_writer
@@ -75,6 +76,7 @@ _HOMES = {
     "_backends.http.session": ["UserHeaders"],
     "_bulk.concurrent": ["Outcome", "concurrently"],
     "_bulk.process": ["ProcessError", "run_in_process"],
+    "_checkpoints.api": ["Checkpoint", "CheckpointRun", "checkpoints"],
     "_core.errors": [
         "BulkheadFull",
         "ChecksumError",
@@ -151,6 +153,8 @@ __all__ = [
     "Cache",
     "CacheEntry",
     "CachedFile",
+    "Checkpoint",
+    "CheckpointRun",
     "ChecksumError",
     "CircuitBreaker",
     "CircuitBreakerStatistics",
@@ -213,6 +217,7 @@ __all__ = [
     "atomic_path",
     "atomic_write",
     "check_cancelled",
+    "checkpoints",
     "concurrently",
     "download",
     "fallback",

@@ -6,6 +6,7 @@ own, so that is where its hooks are called and its sources are iterated.
 
 from .._core.exports import adopt as _adopt
 from ._bulk import concurrently, run_in_process
+from ._checkpoints import CheckpointRun, checkpoints
 from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
 from ._hub import snapshot_download
 from ._prefetch import prefetching
@@ -14,11 +15,13 @@ from ._streams import Run, ingesting, stream
 from ._transfers import download, ingest, upload
 
 __all__ = [
+    "CheckpointRun",
     "Run",
     "ShardWriter",
     "atomic_dir",
     "atomic_path",
     "atomic_write",
+    "checkpoints",
     "concurrently",
     "download",
     "ingest",

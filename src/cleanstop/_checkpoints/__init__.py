@@ -1,0 +1,1 @@
+"""Checkpoints: saving, keeping, finding and uploading them."""

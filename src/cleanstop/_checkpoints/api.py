@@ -1,0 +1,160 @@
+"""``checkpoints``, and what it gives."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from .._core import units
+from .._core.contexts import asynccontextmanager
+from .._core.units import Duration
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath
+from .._retry.policy import RetryPolicy
+from .settings import Settings, checked_metrics
+from .sigterm import Sigterm
+from .store import Store
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that has just been verified.
+
+    Attributes:
+        step: The step that it was saved as.
+        path: Its local folder.
+        metrics: What was saved with it. Empty if nothing was.
+    """
+
+    step: int
+    path: Path
+    metrics: dict[str, Any] = field(hash=False)
+
+
+def checkpoints(
+    dir: StrPath,
+    *,
+    keep: int | None = 3,
+    best: tuple[str, Literal["min", "max"]] | None = None,
+    remote: StrPath | None = None,
+    grace: Duration = 25,
+    rank: int = 0,
+    world_size: int = 1,
+    rank_timeout: Duration = 600,
+    lock_timeout: Duration = 30,
+    min_free: MinFree = "auto",
+    retry: RetryPolicy | None = None,
+    store_options: Mapping[str, Any] | None = None,
+) -> AbstractAsyncContextManager[CheckpointRun]:
+    """Open a folder of checkpoints, each of which is whole or not there. Opening removes what dead runs left.
+
+    Leaving the block waits for the saves and uploads under way, also after an error, and raises any that failed.
+    A cancellation stops them instead, and removes what is unfinished. In the main thread, the block handles SIGTERM.
+
+    Args:
+        dir: The local folder. It is made if it is missing.
+        keep: How many of the newest to keep, here and in ``remote``. ``None`` keeps all.
+        best: Also keep the best by a metric, such as ``("loss", "min")``.
+        remote: A bucket's URL or a folder, to which checkpoints are uploaded in the background.
+        grace: How long uploads, and waits for other ranks, may go on after SIGTERM.
+        rank: This process's number, from 0. Rank 0 uploads.
+        world_size: How many processes write each checkpoint. They must share ``dir``.
+        rank_timeout: How long this rank's finished files wait for the other ranks' before the save fails.
+        lock_timeout: How long to wait to rename or remove a file that another process holds.
+        min_free: With less free on the disk, a save does not begin and a transfer stops. ``None`` turns this off.
+        retry: The policy for transfers to and from ``remote``.
+        store_options: The endpoint, credentials and other settings of ``remote``'s store, as for ``upload``.
+
+    Raises:
+        ValueError: An argument is wrong.
+        OSError: The folder cannot be made or read.
+    """
+    settings = Settings(locals())
+    return open_run(settings, Sigterm(settings.grace))
+
+
+@asynccontextmanager
+async def open_run(settings: Settings, sigterm: Sigterm) -> AsyncIterator[CheckpointRun]:
+    store = Store(settings, sigterm)
+    with sigterm.handling():
+        async with store.opened():
+            yield CheckpointRun(store)
+
+
+class CheckpointRun:
+    """What ``checkpoints`` gives. Each method first waits for a ``save_later``, and raises any background failure.
+
+    After SIGTERM such a failure waits for the end of the block, so that it does not prevent the last save.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @property
+    def stopping(self) -> bool:
+        """Whether SIGTERM has come: time to save once more and leave the block."""
+        return self._store.sigterm.received
+
+    async def latest(self) -> Checkpoint | None:
+        """The last saved checkpoint that verifies, here or in ``remote``, from which it is fetched. None if none does.
+
+        It reads every file, and gives a ``RuntimeWarning`` for each checkpoint that it passes over. A cancellation
+        leaves no part of a fetch.
+
+        Raises:
+            SourceError: The remote cannot be read, so the newest is not known.
+            OSError: A file stays locked or may not be read, or there is no room for the fetch.
+        """
+        await self._store.begin_call()
+        entry = await self._store.latest()
+        if entry is None or entry.marker is None:
+            return None
+        return Checkpoint(entry.step, Path(entry.location), dict(entry.marker.metrics))
+
+    @asynccontextmanager
+    async def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> AsyncIterator[Path]:
+        """An empty folder to write in, which becomes the checkpoint of ``step`` if the block ends cleanly.
+
+        Old checkpoints are then removed. A cancellation or an error in the block removes the folder and nothing else.
+        With ranks, the checkpoint appears once every rank has left its block; none waits here for the others.
+
+        Args:
+            step: A whole number, 0 or more. A checkpoint of the same step is replaced.
+            metrics: Numbers or text to store with it, such as ``{"loss": 0.3}``.
+
+        Raises:
+            SpaceError: The disk is full.
+            PermissionError: A lock outlasted ``lock_timeout``. A note says so if the checkpoint was saved all the same.
+            FileExistsError: Something that is not a checkpoint has the step's name.
+            ValueError: The folder was left empty, or holds a link or a file named ``DONE``.
+        """
+        step, metrics = units.count(step, "step", 0), checked_metrics(metrics)
+        await self._store.begin_call()
+        async with self._store.save(step, metrics) as folder:
+            yield folder
+
+    async def save_later(
+        self, step: int, write: Callable[[Path], object], metrics: Mapping[str, Any] | None = None
+    ) -> None:
+        """``save`` in the background. It first waits for the previous one, and returns once this one is queued.
+
+        A failure is raised by the next call, or at the end of the run's block. A cancellation here only ends the wait.
+
+        Args:
+            step: A whole number, 0 or more. A checkpoint of the same step is replaced.
+            write: Called with the folder, in a thread. Give it a copy of the state, since training goes on.
+                It may call ``check_cancelled()`` to end early when the run is cancelled.
+            metrics: Numbers or text to store with it, such as ``{"loss": 0.3}``.
+
+        Raises:
+            TypeError: ``write`` is not a plain function.
+        """
+        step, metrics = units.count(step, "step", 0), checked_metrics(metrics)
+        if not callable(write) or inspect.iscoroutinefunction(write):
+            raise TypeError(f"write must be a plain function that takes the folder, not {write!r}")
+        await self._store.begin_call()
+        self._store.save_later(step, write, metrics)

@@ -1,0 +1,99 @@
+"""Which runs have a folder open, and the removal of what the dead ones left. Everything here blocks.
+
+A temp name's stamp proves nothing about a process in another container. So an open run locks a file that bears its
+stamp, and the system frees that lock when the run dies.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import ExitStack, suppress
+
+from .._core.file_lock import FileLock
+from .._core.threads.stop import pause
+from .._disk.cleanup import owners
+from .._disk.cleanup.leftovers import TEMP_NAME
+from .._disk.cleanup.sweep import sweep_folder
+from .._disk.locks import retry_if_locked
+
+_LOCK_NAME = re.compile(rf"\.cleanstop-run-1-(?P<owner>{owners.STAMP})-[0-9a-f]{{12}}-rank-(?P<rank>[0-9]+)")
+_DAY = 24 * 3600
+
+
+class Presence:
+    """This run's lock file, and a look at those of the others."""
+
+    def __init__(self, folder: str, rank: int) -> None:
+        self._folder = folder
+        self._lock: FileLock | None = None
+        self._seen: set[int] = set()
+        self.unproven: set[str] = set()
+        """The temp names that were there at first, and whose owner is not known to live."""
+        self.alone = True
+        """No other run had the folder open as this rank."""
+        self._rank = rank
+
+    def open(self) -> None:
+        name = f".cleanstop-run-1-{owners.stamp()}-{os.urandom(6).hex()}-rank-{self._rank}"
+        self._lock = FileLock(os.path.join(self._folder, name))
+        with suppress(OSError):  # a folder that is read-only or full can still be restored from
+            while not retry_if_locked(self._lock.try_acquire):  # another run is looking at it
+                pause(0.002)
+        names = retry_if_locked(os.listdir, self._folder)
+        alive, dead = set[str](), set[str]()
+        with ExitStack() as held:
+            locks = []
+            for match in filter(None, map(_LOCK_NAME.fullmatch, names)):
+                # Shared, so that ranks which open together do not take each other's look for a sign of life.
+                lock = FileLock(os.path.join(self._folder, match[0]), shared=True)
+                held.callback(lock.release)
+                if lock.path == self._lock.path:
+                    continue
+                state = _state(lock, match["owner"])
+                if state == "alive":
+                    alive.add(match["owner"])
+                    self._seen.add(int(match["rank"]))
+                elif state == "dead":
+                    dead.add(match["owner"])
+                    locks.append(lock)
+            temps = {match.string: match["owner"] for match in map(TEMP_NAME.match, names) if match}
+            for age, whose in ((0, dead - alive), (_DAY, set(temps.values()) - dead - alive)):
+                chosen = {name for name, owner in temps.items() if owner in whose}
+                self.unproven |= chosen
+                if chosen:
+                    only = chosen.__contains__
+                    sweep_folder(self._folder, recursive=False, age=age, partials=False, dry_run=False, only=only)
+            for lock in locks:  # last, since it is the proof
+                lock.release(remove=True)
+        self.alone = self._rank not in self._seen
+
+    def ended_ranks(self) -> set[int]:
+        """The ranks that have had the folder open since we opened it, and no longer do."""
+        assert self._lock is not None
+        alive = set()
+        for match in filter(None, map(_LOCK_NAME.fullmatch, retry_if_locked(os.listdir, self._folder))):
+            lock = FileLock(os.path.join(self._folder, match[0]), shared=True)
+            try:
+                if lock.path == self._lock.path or _state(lock, match["owner"]) != "dead":
+                    alive.add(int(match["rank"]))
+            finally:
+                lock.release()
+            self._seen.add(int(match["rank"]))
+        return self._seen - alive
+
+    def close(self, *, leave_trace: bool) -> None:
+        """With ``leave_trace`` the file stays, unlocked, to tell ranks that never saw this one not to wait for it."""
+        if self._lock is not None:
+            self._lock.release(remove=not leave_trace)
+
+
+def _state(lock: FileLock, owner: str) -> str:
+    """Whether a lock file's run is "alive", "dead" or "unknown". The caller releases ``lock``."""
+    try:
+        modified = os.stat(lock.path).st_mtime
+        if not lock.try_acquire():
+            return "alive"
+    except OSError:
+        return "unknown"
+    return "dead" if lock.enforced else owners.state(owner, modified)

@@ -1,0 +1,75 @@
+"""The arguments of ``checkpoints``, checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .._core import units
+from .._core.urls import is_local, local_path, scheme_of
+from .._disk.space.floor import MinFree, parse_floor
+from .._disk.target import absolute
+from .._retry.policy import RetryPolicy
+from .layout import Best
+from .reading import Place
+
+
+class Settings:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        if scheme_of(os.fspath(given["dir"])):
+            raise ValueError("dir must be a local folder; give the URL as remote=")
+        self.dir = absolute(given["dir"], "dir")
+        self.keep = None if given["keep"] is None else units.count(given["keep"], "keep")
+        self.best = _best(given["best"])
+        self.grace = units.seconds(given["grace"], "grace")
+        self.world_size = units.count(given["world_size"], "world_size")
+        self.rank = units.count(given["rank"], "rank", 0)
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank must be less than world_size, {self.world_size}, not {self.rank}")
+        self.rank_timeout = units.seconds(given["rank_timeout"], "rank_timeout")
+        self.lock_timeout = units.seconds(given["lock_timeout"], "lock_timeout")
+        self.min_free: MinFree = given["min_free"]
+        parse_floor(self.min_free)
+        if not isinstance(given["retry"], RetryPolicy | None):
+            raise TypeError(f"retry must be a policy from retrying(...), not {given['retry']!r}")
+        self.remote: Place | None = None
+        if given["remote"] is not None:
+            self.remote = Place(self._remote(os.fspath(given["remote"])), given["store_options"], given["retry"])
+
+    def _remote(self, location: str) -> str:
+        if scheme_of(location) in ("http", "https", "hf"):
+            raise ValueError("remote must be a bucket's URL, such as s3://bucket/run, or a folder")
+        if not is_local(location):
+            return location
+        path = absolute(local_path(location), "remote")
+        if os.path.realpath(path) == os.path.realpath(self.dir):
+            raise ValueError("remote must be another folder than dir")
+        return path
+
+
+def _best(best: object) -> Best | None:
+    match best:
+        case None:
+            return None
+        case (str(name), "min"):
+            return name, "min"
+        case (str(name), "max"):
+            return name, "max"
+    raise ValueError(f'best must be a metric and "min" or "max", such as ("loss", "min"), not {best!r}')
+
+
+def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy that JSON can hold. Tensors and NumPy's scalars become floats."""
+    if not isinstance(metrics, Mapping | None):
+        raise TypeError(f'metrics must be a mapping such as {{"loss": 0.3}}, not {type(metrics).__name__}')
+    checked = {}
+    for name, value in (metrics or {}).items():
+        if not isinstance(name, str):
+            raise TypeError(f"a metric's name must be text, not {name!r}")
+        try:
+            plain = value.item() if hasattr(value, "item") else value
+            checked[name] = plain if isinstance(plain, int | str | None) else float(plain)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"the metric {name!r} must be one number or text, not {type(value).__name__}") from None
+    return checked

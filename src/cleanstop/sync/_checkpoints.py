@@ -1,0 +1,138 @@
+"""The blocking ``checkpoints``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import cleanstop
+
+from .._core.contexts import contextmanager
+from .._core.threads.portal import Portal, blocking_block
+from .._core.units import Duration
+from .._disk.space.floor import MinFree
+from .._disk.target import StrPath
+from .._disk.torch_errors import unmasking_torch_errors
+from .._retry.policy import RetryPolicy
+
+
+def checkpoints(
+    dir: StrPath,
+    *,
+    keep: int | None = 3,
+    best: tuple[str, Literal["min", "max"]] | None = None,
+    remote: StrPath | None = None,
+    grace: Duration = 25,
+    rank: int = 0,
+    world_size: int = 1,
+    rank_timeout: Duration = 600,
+    lock_timeout: Duration = 30,
+    min_free: MinFree = "auto",
+    retry: RetryPolicy | None = None,
+    store_options: Mapping[str, Any] | None = None,
+) -> AbstractContextManager[CheckpointRun]:
+    """Open a folder of checkpoints, each of which is whole or not there. Opening removes what dead runs left.
+
+    Leaving the block waits for the saves and uploads under way, also after an error, and raises any that failed.
+    Ctrl-C stops them instead, and removes what is unfinished. In the main thread, the block handles SIGTERM.
+
+    Args:
+        dir: The local folder. It is made if it is missing.
+        keep: How many of the newest to keep, here and in ``remote``. ``None`` keeps all.
+        best: Also keep the best by a metric, such as ``("loss", "min")``.
+        remote: A bucket's URL or a folder, to which checkpoints are uploaded in the background.
+        grace: How long uploads, and waits for other ranks, may go on after SIGTERM.
+        rank: This process's number, from 0. Rank 0 uploads.
+        world_size: How many processes write each checkpoint. They must share ``dir``.
+        rank_timeout: How long this rank's finished files wait for the other ranks' before the save fails.
+        lock_timeout: How long to wait to rename or remove a file that another process holds.
+        min_free: With less free on the disk, a save does not begin and a transfer stops. ``None`` turns this off.
+        retry: The policy for transfers to and from ``remote``.
+        store_options: The endpoint, credentials and other settings of ``remote``'s store, as for ``upload``.
+
+    Raises:
+        ValueError: An argument is wrong.
+        OSError: The folder cannot be made or read.
+    """
+    given = dict(locals())
+    from .._checkpoints.api import open_run
+    from .._checkpoints.settings import Settings
+    from .._checkpoints.sigterm import Sigterm
+
+    settings = Settings(given)
+    sigterm = Sigterm(settings.grace)
+
+    @contextmanager
+    def block() -> Iterator[CheckpointRun]:
+        # The handler is set here, since the run's loop is not in the main thread.
+        with sigterm.handling(), blocking_block(open_run(settings, sigterm), CheckpointRun) as run:
+            yield run
+
+    return block()
+
+
+class CheckpointRun:
+    """What ``sync.checkpoints`` gives. Each method first waits for a ``save_later``, and raises any background failure.
+
+    After SIGTERM such a failure waits for the end of the block, so that it does not prevent the last save.
+    """
+
+    def __init__(self, portal: Portal, run: cleanstop.CheckpointRun) -> None:
+        self._portal = portal
+        self._run = run
+
+    @property
+    def stopping(self) -> bool:
+        """Whether SIGTERM has come: time to save once more and leave the block."""
+        return self._run.stopping
+
+    def latest(self) -> cleanstop.Checkpoint | None:
+        """The last saved checkpoint that verifies, here or in ``remote``, from which it is fetched. None if none does.
+
+        It reads every file, and gives a ``RuntimeWarning`` for each checkpoint that it passes over. Ctrl-C leaves
+        no part of a fetch.
+
+        Raises:
+            SourceError: The remote cannot be read, so the newest is not known.
+            OSError: A file stays locked or may not be read, or there is no room for the fetch.
+        """
+        return self._portal.call(self._run.latest)
+
+    @contextmanager
+    def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Iterator[Path]:
+        """An empty folder to write in, which becomes the checkpoint of ``step`` if the block ends cleanly.
+
+        Old checkpoints are then removed. Ctrl-C or an error in the block removes the folder and nothing else.
+        With ranks, the checkpoint appears once every rank has left its block; none waits here for the others.
+
+        Args:
+            step: A whole number, 0 or more. A checkpoint of the same step is replaced.
+            metrics: Numbers or text to store with it, such as ``{"loss": 0.3}``.
+
+        Raises:
+            SpaceError: The disk is full.
+            PermissionError: A lock outlasted ``lock_timeout``. A note says so if the checkpoint was saved all the same.
+            FileExistsError: Something that is not a checkpoint has the step's name.
+            ValueError: The folder was left empty, or holds a link or a file named ``DONE``.
+        """
+        with self._portal.enter(self._run.save(step, metrics)) as folder, unmasking_torch_errors():
+            yield folder
+
+    def save_later(self, step: int, write: Callable[[Path], object], metrics: Mapping[str, Any] | None = None) -> None:
+        """``save`` in the background. It first waits for the previous one, and returns once this one is queued.
+
+        A failure is raised by the next call, or at the end of the run's block. Ctrl-C here only ends the wait.
+
+        Args:
+            step: A whole number, 0 or more. A checkpoint of the same step is replaced.
+            write: Called with the folder, in a thread. Give it a copy of the state, since training goes on.
+                It may call ``check_cancelled()`` to end early when the run is cancelled.
+            metrics: Numbers or text to store with it, such as ``{"loss": 0.3}``.
+
+        Raises:
+            TypeError: ``write`` is not a plain function.
+        """
+        self._portal.call(partial(self._run.save_later, step, write, metrics))
