@@ -55,7 +55,7 @@ WINEDLLOVERRIDES+=";mountmgr.sys=" # each stat would wait for its answer
 
 if [[ $# == 0 || "$*" == --full ]]; then
     # Eager tasks would double the storms' time, and are the same on every system.
-    set -- "$@" -k "not eager" tests/{core,retry,guards,disk,temp,fs,formats,backends,transfer,cli} \
+    set -- "$@" -k "not eager" tests/{core,retry,guards,disk,temp,fs,formats,backends,transfer,checkpoints,cli} \
         tests/test_{sync,windows}.py tests/integrations/test_fsspec.py
 fi
 # Wine's Z: is the root. Python fails at start if its output is a file, hence the pipe.

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import bed as beds
-from . import cache, hub, latency, local, prefetch, transfers, upload
+from . import cache, checkpoints, hub, latency, local, prefetch, transfers, upload
 from .bed import Bed
 from .transfers import CORE, CURL, DURABLE, FAST, RCLONE, USUAL
 
@@ -169,6 +169,14 @@ def prefetching(bed: Bed, out: Results) -> None:
     out.target("Its peak memory, 400 and 4,000 files", "10% more", f"{few:.0f} and {many:.0f} MB", many <= 1.1 * few)
 
 
+def saves(bed: Bed, out: Results) -> None:
+    took = checkpoints.saves(bed)
+    out.ratio("`save` of a 1 GiB checkpoint", took["save"], 1.3, "a plain write and sync", took["plain"])
+    share = took["save_later"] / took["plain"]
+    figure = f"{took['save_later'] * 1e3:.1f} ms: {share:.2%}"
+    out.target("The loop held by `save_later`", "1% of that write", figure, share < 0.01)
+
+
 def _on_disk(out: Results, work: str, took: dict[str, float], notes: dict[str, str] | None = None) -> None:
     figures = {name: f"{seconds:.2f} s{(notes or {}).get(name, '')}" for name, seconds in took.items()}
     out.add("durable", {"Work": work} | figures)
@@ -206,6 +214,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "memory": memory,
     "scaling": scaling,
     "prefetching": prefetching,
+    "checkpoints": saves,
     "disk": disk,
     "slow-sync": slow_sync,
 }

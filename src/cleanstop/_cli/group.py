@@ -12,7 +12,7 @@ from .._core.errors import ManifestError
 from .._core.redact import scrub
 from .printing import advice, output
 
-COMMANDS = ("fetch", "upload", "ls", "verify", "cache", "sweep", "merge-index", "demo")
+COMMANDS = ("fetch", "upload", "ls", "verify", "cache", "checkpoints", "sweep", "merge-index", "demo")
 
 
 class _LazyGroup(click.Group):
