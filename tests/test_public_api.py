@@ -44,6 +44,7 @@ HANDED_OUT = {
     "RateLimiterStatistics",
     "RetryBlock",
     "SyncRetryBlock",
+    "CheckpointRun",
     "RetryBudgetStatistics",
     "CachedFile",
     "Run",

@@ -26,7 +26,7 @@ class Presence:
 
     def __init__(self, folder: str, rank: int) -> None:
         self._folder = folder
-        self._lock: FileLock | None = None
+        self._lock = FileLock("")  # named in ``open``, since the stamp is read from files
         self._seen: set[int] = set()
         self.unproven: set[str] = set()
         """The temp names that were there at first, and whose owner is not known to live."""
@@ -57,8 +57,8 @@ class Presence:
                 elif state == "dead":
                     dead.add(match["owner"])
                     locks.append(lock)
-            temps = {match.string: match["owner"] for match in map(TEMP_NAME.match, names) if match}
-            for age, whose in ((0, dead - alive), (_DAY, set(temps.values()) - dead - alive)):
+            temps = {name: match["owner"] for name in names if (match := TEMP_NAME.match(name))}
+            for age, whose in ((0, dead - alive), (_DAY, set(temps.values()) - dead - alive - {owners.stamp()})):
                 chosen = {name for name, owner in temps.items() if owner in whose}
                 self.unproven |= chosen
                 if chosen:
@@ -70,7 +70,6 @@ class Presence:
 
     def ended_ranks(self) -> set[int]:
         """The ranks that have had the folder open since we opened it, and no longer do."""
-        assert self._lock is not None
         alive = set()
         for match in filter(None, map(_LOCK_NAME.fullmatch, retry_if_locked(os.listdir, self._folder))):
             lock = FileLock(os.path.join(self._folder, match[0]), shared=True)
@@ -84,8 +83,7 @@ class Presence:
 
     def close(self, *, leave_trace: bool) -> None:
         """With ``leave_trace`` the file stays, unlocked, to tell ranks that never saw this one not to wait for it."""
-        if self._lock is not None:
-            self._lock.release(remove=not leave_trace)
+        self._lock.release(remove=not leave_trace)
 
 
 def _state(lock: FileLock, owner: str) -> str:

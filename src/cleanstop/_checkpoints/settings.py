@@ -43,7 +43,7 @@ class Settings:
         if not is_local(location):
             return location
         path = absolute(local_path(location), "remote")
-        if os.path.realpath(path) == os.path.realpath(self.dir):
+        if os.path.normpath(path) == os.path.normpath(self.dir):
             raise ValueError("remote must be another folder than dir")
         return path
 

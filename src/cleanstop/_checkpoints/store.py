@@ -224,8 +224,10 @@ class Store:
         overtaken = any(map(self._ranks.is_taken, self._parts[self._parts.index(part) + 1 :]))
         if self._ranks.is_published(part, overtaken=overtaken):
             return True
-        if self.sigterm.grace_is_over or time.monotonic() - part.since > self._settings.rank_timeout:
-            limit = "grace" if self.sigterm.grace_is_over else "rank_timeout"
+        waited = time.monotonic() - part.since
+        out_of_grace = self.sigterm.grace_is_over and waited > self._settings.grace
+        if out_of_grace or waited > self._settings.rank_timeout:
+            limit = "grace" if out_of_grace else "rank_timeout"
             late = ", ".join(map(str, self._ranks.missing(part.marker.step)))
             raise CleanstopError(
                 f"Step {part.marker.step} was not saved: rank {late} did not finish it in time. Check that every rank "
@@ -244,9 +246,9 @@ class Store:
             found = await self._latest(there)
         finally:
             await run_to_completion(partial(lock.release, remove=True))
-        if found and self._uploader and self._presence.alone and not self._has_saved:
-            if all(entry.saved < found.saved for entry in self._retention.whole(there)):
-                self._uploader.offer(found, None)  # the run that saved it ended before its upload did
+        unsent = found and all(entry.saved < found.saved for entry in self._retention.whole(there))
+        if found and unsent and self._uploader and self._presence.alone and not self._has_saved:
+            self._uploader.offer(found, None)  # the run that saved it ended before its upload did
         return found
 
     async def _latest(self, there: list[Entry]) -> Entry | None:

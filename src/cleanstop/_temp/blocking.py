@@ -25,6 +25,7 @@ from .._disk.space.floor import MinFree, full_disk_as_space_error
 from .._disk.space.quota import Space, space_at
 from .._disk.staging import StagedFile, StagedFolder
 from .._disk.target import StrPath, absolute, file_target, folder_target
+from .._disk.torch_errors import unmasking_torch_errors
 
 
 def temp_root(dir: StrPath | None) -> str:
@@ -54,7 +55,8 @@ def atomic_write(
         staged.create_for(target, private=permissions is not None)
         staged.initial = set_initial(staged.fd, target.old, permissions)
         handle.open()
-        yield handle
+        with unmasking_torch_errors():
+            yield handle
         handle.finish()
         staged.commit(target, overwrite=overwrite, mode=permissions)
 

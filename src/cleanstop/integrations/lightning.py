@@ -127,12 +127,7 @@ class CheckpointIO:
     def _write(self, checkpoint: dict[str, Any], path: StrPath, *, durable: bool = True) -> None:
         options = self._store_options
         with sync.atomic_write(path, durable=durable, min_free=self._min_free, store_options=options) as file:
-            try:
-                importlib.import_module("torch").save(checkpoint, file)
-            except RuntimeError as error:
-                if error.__context__ is not None and "unexpected pos" in str(error):  # torch's word for a failed write
-                    raise error.__context__ from None
-                raise
+            importlib.import_module("torch").save(checkpoint, file)
 
     def _remove(self, path: str) -> None:
         if self._save_failed:
