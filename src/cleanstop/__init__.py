@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from ._core.cancellation.time_limit import time_left
 from ._core.errors import (
     BulkheadFull,
     ChecksumError,
@@ -20,7 +21,6 @@ from ._core.errors import (
 from ._core.exports import Exports as _Exports
 from ._core.threads.calls import run_in_thread
 from ._core.threads.stop import check_cancelled
-from ._core.time_limit import time_left
 from ._retry.backoff import Backoff
 from ._retry.classify import file_locked, throttled, transient
 from ._retry.policy import RetryPolicy, retrying
@@ -63,13 +63,13 @@ if TYPE_CHECKING:
     from ._temp.sweep import sweep
     from ._transfer.api import download, ingest, ingesting, stream, upload
     from ._transfer.cache.api import Cache, CachedFile, CacheEntry
+    from ._transfer.monitoring.tracking import Progress
     from ._transfer.options import Codec, EngineName, Errors, IfExists, OnEvent, Segments, Transform
     from ._transfer.planning.items import SourceLike, Sources
     from ._transfer.planning.manifest.reader import read_manifest
     from ._transfer.report import Event, IngestError, Report, Result
     from ._transfer.run import Run
     from ._transfer.source import Source
-    from ._transfer.tracking import Progress
 
 # What is not imported above is loaded on first use, so that a program that only retries pays only for that.
 _HOMES = {
@@ -113,7 +113,7 @@ _HOMES = {
     "_retry.attempts": ["Attempt"],
     "_retry.block": ["RetryBlock", "SyncRetryBlock"],
     "_retry.settings": ["StopEvent"],
-    "_core.time_limit": ["time_left"],
+    "_core.cancellation.time_limit": ["time_left"],
     "_retry.budget": ["RetryBudget", "RetryBudgetStatistics"],
     "_retry.classify": ["Match", "On", "file_locked", "throttled", "transient"],
     "_retry.iteration": ["Factory"],
@@ -132,7 +132,7 @@ _HOMES = {
     "_transfer.report": ["Event", "IngestError", "Report", "Result"],
     "_transfer.run": ["Run"],
     "_transfer.source": ["Source"],
-    "_transfer.tracking": ["Progress"],
+    "_transfer.monitoring.tracking": ["Progress"],
 }
 _exports = _Exports(__name__, _HOMES)
 

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from cleanstop import CleanstopError, Source, ingest
-from cleanstop._transfer import progress
+from cleanstop._transfer.monitoring import progress
 
 
 async def some_bytes(offset):

@@ -5,7 +5,7 @@ import anyio
 from support.loops import on_every_loop
 
 from cleanstop import Event, Result, Source, ingest
-from cleanstop._transfer import progress
+from cleanstop._transfer.monitoring import progress
 from cleanstop.testing import Fault
 
 

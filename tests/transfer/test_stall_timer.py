@@ -3,7 +3,7 @@ import pytest
 from support.loops import on_virtual_clock
 
 from cleanstop._backends.base import TransientError
-from cleanstop._transfer import stall
+from cleanstop._transfer.monitoring import stall
 
 
 async def flow(watch, each_second, seconds):

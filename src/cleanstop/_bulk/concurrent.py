@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, overload
 import anyio
 
 from .._core import units
-from .._core.cancel import native_task, stop_if_cancelled
+from .._core.cancellation.cancel import native_task, stop_if_cancelled
+from .._core.cancellation.time_limit import TimeLimit, current_deadline
 from .._core.contexts import asynccontextmanager
 from .._core.tasks import IteratorScope, in_background, reraise, task_group
 from .._core.threads.calls import run_in_thread
-from .._core.time_limit import TimeLimit, current_deadline
 from .._transfer.hook_errors import StrayCancellation, as_failure, failing_on_stray_cancellation, raise_from_iterator
 
 if TYPE_CHECKING:

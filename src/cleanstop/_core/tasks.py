@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import anyio
 
-from .cancel import native_task
+from .cancellation.cancel import native_task
+from .cancellation.frames import holding_generator
 from .contexts import asynccontextmanager
-from .frames import holding_generator
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup

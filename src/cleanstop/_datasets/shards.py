@@ -20,7 +20,7 @@ import anyio
 
 from .. import fs
 from .._atomic_write import atomic_write
-from .._core.cancel import may_be_cancelled, stop_if_cancelled
+from .._core.cancellation.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
 from .._core.signals import logger

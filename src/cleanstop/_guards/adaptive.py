@@ -13,10 +13,10 @@ from functools import partial
 from .._core import units
 from .._retry.classify import On, classifier, throttled
 from .bulkhead import Bulkhead, BulkheadStatistics
-from .guard import Leave, is_refusal
-from .reporting import report
-from .shared import lock
-from .watch import Watch, start_watch
+from .common.guard import Leave, is_refusal
+from .common.reporting import report
+from .common.shared import lock
+from .common.watch import Watch, start_watch
 
 _RUN_AFTER_THROTTLING = 30
 _RUN_SHRINKS_TO = 0.75  # any faster, and slots would be added before the server's answer to the last one is in

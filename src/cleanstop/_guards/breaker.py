@@ -10,18 +10,18 @@ from functools import partial
 from typing import Any
 
 from .._core import units
-from .._core.cancel import causes, clock
+from .._core.cancellation.cancel import causes, clock
+from .._core.cancellation.time_limit import ended_by_time_limit
 from .._core.errors import CircuitOpen, describe
 from .._core.signals import logger
-from .._core.time_limit import ended_by_time_limit
 from .._retry.callables import is_async
 from .._retry.classify import On, classifier, transient
 from .circuit import Circuit, State
-from .guard import NOT_RUN, Guard, Leave, is_refusal, was_queued
-from .reporting import report
-from .shared import lock
-from .watch import Watch, start_watch
-from .wrapping import accepts
+from .common.guard import NOT_RUN, Guard, Leave, is_refusal, was_queued
+from .common.reporting import report
+from .common.shared import lock
+from .common.watch import Watch, start_watch
+from .common.wrapping import accepts
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from .._core import units
 from .._core.errors import BulkheadFull
-from .guard import Guard, Leave
-from .reporting import report
-from .shared import lock
-from .slots import QueueFull, Slots
+from .common.guard import Guard, Leave
+from .common.reporting import report
+from .common.shared import lock
+from .common.slots import QueueFull, Slots
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from types import CoroutineType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from .._core.cancel import stop_if_cancelled
+from .._core.cancellation.cancel import stop_if_cancelled
 from .._core.errors import describe
 from .._retry.callables import is_async, name_of, require_function
 from .._retry.classify import On, classifier, transient
-from .guard import checked_name
-from .reporting import report
-from .watch import Watch, start_watch, surely_not_cancelled
-from .wrapping import accepts, wrap
+from .common.guard import checked_name
+from .common.reporting import report
+from .common.watch import Watch, start_watch, surely_not_cancelled
+from .common.wrapping import accepts, wrap
 
 P = ParamSpec("P")
 T = TypeVar("T")

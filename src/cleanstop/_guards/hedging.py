@@ -9,14 +9,14 @@ from typing import Any
 import anyio
 
 from .._core import units
-from .._core.cancel import native_task, stop_if_cancelled
+from .._core.cancellation.cancel import native_task, stop_if_cancelled
+from .._core.cancellation.time_limit import TimeLimit, current_deadline
 from .._core.tasks import task_group
-from .._core.time_limit import TimeLimit, current_deadline
 from .._retry.budget import RetryBudget
 from .._retry.callables import name_of
-from .guard import checked_name
-from .reporting import report
-from .wrapping import AsyncF, wrap
+from .common.guard import checked_name
+from .common.reporting import report
+from .common.wrapping import AsyncF, wrap
 
 
 def hedge(

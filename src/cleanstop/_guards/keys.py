@@ -10,9 +10,9 @@ from typing import Any, Generic, TypeVar
 from .._core import units
 from .._core.threads.process_lock import ProcessLock
 from .._retry.callables import is_async, require_function
-from .guard import Guard
-from .shared import lock
-from .wrapping import accepts
+from .common.guard import Guard
+from .common.shared import lock
+from .common.wrapping import accepts
 
 K = TypeVar("K", bound=Hashable)
 G = TypeVar("G")

@@ -13,14 +13,14 @@ from typing import Any
 import anyio
 
 from .._core import units
-from .._core.cancel import clock, stop_if_cancelled
+from .._core.cancellation.cancel import clock, stop_if_cancelled
 from .._core.threads import stop
 from .._core.threads.calls import run_to_completion
-from .guard import NOT_RUN, Guard, Leave
+from .common.guard import NOT_RUN, Guard, Leave
+from .common.shared import lock
+from .common.slots import Slots
 from .rate.bucket import Bucket
 from .rate.shared import Claim, SharedBucket
-from .shared import lock
-from .slots import Slots
 
 _POLL_SECONDS = 0.05  # how soon plain code that waits notices a refund
 

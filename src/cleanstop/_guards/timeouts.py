@@ -8,13 +8,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._core import units
-from .._core.frames import OpenBlocks, holding_generator
+from .._core.cancellation.frames import OpenBlocks, holding_generator
+from .._core.cancellation.time_limit import TimeLimit
 from .._core.redact import scrub
-from .._core.time_limit import TimeLimit
 from .._retry.callables import name_of
-from .guard import checked_name
-from .reporting import report
-from .wrapping import AsyncF, wrap
+from .common.guard import checked_name
+from .common.reporting import report
+from .common.wrapping import AsyncF, wrap
 
 
 class Timeout:

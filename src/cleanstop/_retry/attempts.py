@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from .._core.cancel import cancel_requests, in_loop, stop_if_cancelled, was_cancelled
+from .._core.cancellation.cancel import cancel_requests, in_loop, stop_if_cancelled, was_cancelled
+from .._core.cancellation.frames import holding_generator
+from .._core.cancellation.time_limit import TimeLimit
 from .._core.errors import add_note
-from .._core.frames import holding_generator
 from .._core.tasks import reraise
 from .._core.threads.stop import pause
-from .._core.time_limit import TimeLimit
 from . import loop
 from .schedule import GAVE_UP, RetryEvent, Schedule
 

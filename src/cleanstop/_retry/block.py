@@ -12,11 +12,11 @@ from inspect import isawaitable
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
-from .._core.cancel import cancel_requests, causes, now, was_interrupted
-from .._core.deadlines import PlainDeadline
+from .._core.cancellation.cancel import cancel_requests, causes, now, was_interrupted
+from .._core.cancellation.deadlines import PlainDeadline
+from .._core.cancellation.frames import has_yielded
+from .._core.cancellation.time_limit import TimeLimit
 from .._core.errors import UnusedRetryWarning, add_note
-from .._core.frames import has_yielded
-from .._core.time_limit import TimeLimit
 from . import loop
 from .attempts import Attempt, Attempting, Attempts, marks
 from .callables import require_repeatable

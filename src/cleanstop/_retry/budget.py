@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .._core import units
-from .._core.cancel import clock
+from .._core.cancellation.cancel import clock
 from .._core.threads.process_lock import ProcessLock
 from .window import Window
 

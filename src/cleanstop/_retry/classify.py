@@ -13,7 +13,7 @@ from contextlib import suppress
 from types import UnionType
 from typing import Any, TypeAlias, Union, get_origin
 
-from .._core.cancel import causes
+from .._core.cancellation.cancel import causes
 from .._core.errors import raw_description
 from .callables import is_async
 from .clients.replies import RETRYABLE_STATUSES as RETRYABLE_STATUSES

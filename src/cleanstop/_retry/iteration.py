@@ -10,8 +10,8 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import anyio
 
-from .._core.cancel import cancel_requests, now
-from .._core.frames import holding_generator
+from .._core.cancellation.cancel import cancel_requests, now
+from .._core.cancellation.frames import holding_generator
 from .._core.tasks import IteratorScope, close_iterator
 from . import loop
 from .settings import Settings

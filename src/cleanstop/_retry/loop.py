@@ -15,12 +15,12 @@ from typing import Any, TypeVar, overload
 
 import anyio
 
-from .._core.cancel import cancel_requests, native_task, stop_if_cancelled
-from .._core.deadlines import PlainDeadline
+from .._core.cancellation.cancel import cancel_requests, native_task, stop_if_cancelled
+from .._core.cancellation.deadlines import PlainDeadline
+from .._core.cancellation.time_limit import TimeLimit
 from .._core.errors import ResultRejected
 from .._core.tasks import call_hook, reraise
 from .._core.threads.stop import check_cancelled, pause
-from .._core.time_limit import TimeLimit
 from .callables import name_of
 from .schedule import RetryEvent, Schedule
 from .settings import Settings, StopEvent

@@ -9,7 +9,7 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
-from .._core.frames import OpenBlocks, holding_generator
+from .._core.cancellation.frames import OpenBlocks, holding_generator
 from .._core.units import Duration
 from . import loop
 from .backoff import Backoff

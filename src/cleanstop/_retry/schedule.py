@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._core import units
-from .._core.cancel import now, was_cancelled, was_interrupted
-from .._core.deadlines import charge_plain_deadlines
+from .._core.cancellation.cancel import now, was_cancelled, was_interrupted
+from .._core.cancellation.deadlines import charge_plain_deadlines
+from .._core.cancellation.skipped import skipped_waits
+from .._core.cancellation.time_limit import current_deadline, time_to_wait
 from .._core.errors import Refusal, add_note, describe
 from .._core.redact import scrub
 from .._core.signals import logger, notify
-from .._core.skipped import skipped_waits
-from .._core.time_limit import current_deadline, time_to_wait
 from .backoff import retry_after, with_jitter
 from .callables import name_of
 

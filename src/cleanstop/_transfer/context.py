@@ -10,15 +10,15 @@ import anyio
 from .._backends.base import Backend
 from .._backends.registry import BackendRegistry
 from .._backends.stream import StreamBackend
-from .._core.cancel import native_task
+from .._core.cancellation.cancel import native_task
 from .._core.tasks import call_hook
 from .._disk.workers import DiskWorkers
 from .._retry.settings import Settings
-from .heartbeat import Heartbeat
 from .hook_errors import failing_on_stray_cancellation
 from .hosts import Host
+from .monitoring.heartbeat import Heartbeat
+from .monitoring.progress import ProgressTotals
 from .options import Options
-from .progress import ProgressTotals
 from .report import Event
 from .retries import begin, retried
 from .source import Source

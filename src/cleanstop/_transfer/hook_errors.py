@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import anyio
 
-from .._core.cancel import cancel_requests
+from .._core.cancellation.cancel import cancel_requests
 from .._core.contexts import contextmanager
 from .._core.errors import CleanstopError, describe
 from .._core.tasks import reraise

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, TypeVar
 import anyio
 
 from .._backends.base import TransientError
-from .._core.cancel import now
+from .._core.cancellation.cancel import now
+from .._core.cancellation.skipped import skipped_waits
 from .._core.errors import SourceError
-from .._core.skipped import skipped_waits
 from .._retry.clients.replies import THROTTLING_STATUSES
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import anyio
 
 from .._backends.base import RestartDownload, TransientError
-from .._core.cancel import stop_if_cancelled
+from .._core.cancellation.cancel import stop_if_cancelled
 from .._core.errors import SourceChanged, SourceError, SpaceError
 from .._core.tasks import reraise
 from .._core.units import plural

@@ -16,22 +16,22 @@ from typing import Protocol, Self
 
 import anyio
 
-from .._core.cancel import causes, stop_if_cancelled
+from .._core.cancellation.cancel import causes, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, add_note, add_way_out, describe
 from .._core.notebooks import shorten
 from .._core.signals import logger, notify, observers
 from .._core.tasks import in_background, reraise
 from .._core.units import plural
-from .._guards.slots import Slots
+from .._guards.common.slots import Slots
 from .context import Context
 from .hook_errors import StrayCancellation, as_failure, failing_on_stray_cancellation, raise_from_iterator
 from .interruption import what_was_kept
+from .monitoring.progress import showing
+from .monitoring.tracking import Progress, Tracker
 from .options import Options
 from .planning.items import Item
-from .progress import showing
 from .report import Event, IngestError, Report, Result
-from .tracking import Progress, Tracker
 from .workers import Workers
 
 _YIELD_EVERY = 32  # results that a consumer may take without a turn of the loop

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import anyio
 
 from .._core.tasks import task_group
-from .._guards.slots import Slots
+from .._guards.common.slots import Slots
 from .hook_errors import failing_on_stray_cancellation
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
+from .._core.cancellation.skipped import SkippedWaits, in_context, open_blocks
 from .._core.contexts import contextmanager
-from .._core.skipped import SkippedWaits, in_context, open_blocks
 
 
 def instant_retries() -> AbstractContextManager[list[float]]:

@@ -11,7 +11,7 @@ from urllib.parse import urljoin
 
 import anyio
 
-from ..._core.cancel import native_task
+from ..._core.cancellation.cancel import native_task
 from ..._core.errors import SourceError, requiring
 from ..._core.tasks import call_hook
 from ..._core.threads.calls import run_in_thread

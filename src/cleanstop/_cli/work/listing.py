@@ -10,11 +10,11 @@ import anyio
 from ..._core.tasks import reraise
 from ..._core.threads.bridge import run_blocking
 from ..._transfer.context import Context
+from ..._transfer.monitoring.stall import StallTimer
 from ..._transfer.options import Options
 from ..._transfer.planning.items import Item, SourceExpander
 from ..._transfer.retries import begin, retried
 from ..._transfer.source import Source
-from ..._transfer.stall import StallTimer
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from ..cancel import cancel_requests
+from ..cancellation.cancel import cancel_requests
 from ..errors import add_note
 from ..notebooks import shorten
 from .calls import Call

@@ -18,7 +18,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 import anyio
 
-from ..cancel import native_task, stop_if_cancelled
+from ..cancellation.cancel import native_task, stop_if_cancelled
 from ..contexts import asynccontextmanager
 from .pool import pool
 from .stop import StopFlag, current_flag

@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from ..cancel import cancel_requests
+from ..cancellation.cancel import cancel_requests
 from ..contexts import contextmanager
 from ..tasks import reraise, task_group
 from .bridge import POLL_SECONDS, LoopCall, wait_for_cleanup

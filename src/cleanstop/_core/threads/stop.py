@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import anyio
 
+from ..cancellation.time_limit import thread_timed_out
 from ..contexts import contextmanager
-from ..time_limit import thread_timed_out
 
 _POLL_SECONDS = 0.01
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 from ..._core.errors import CleanstopError
 from ..._core.threads.calls import ThreadCall
 from ..._core.threads.process_lock import ProcessLock
-from ..reporting import report
-from ..shared import in_event_loop, lock
+from ..common.reporting import report
+from ..common.shared import in_event_loop, lock
 from .bucket import Bucket
 from .file_store import FileStore
 from .store import POLL, Request, Store, Unavailable

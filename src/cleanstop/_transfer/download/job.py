@@ -9,15 +9,15 @@ import anyio
 
 from ..._backends.base import Backend, Body
 from ..._core import sizes
-from ..._core.cancel import stop_if_cancelled
+from ..._core.cancellation.cancel import stop_if_cancelled
 from ..._core.tasks import reraise
 from ..._retry import loop
 from ..context import Context
 from ..hosts import Host
-from ..meter import Meter
+from ..monitoring.meter import Meter
+from ..monitoring.stall import StallTimer
 from ..report import Event
 from ..retries import TransferSchedule
-from ..stall import StallTimer
 from .segments import Segments
 from .sinks.base import Sink
 from .spans import Span

@@ -16,7 +16,7 @@ from ..._formats.names import Shape
 from ..context import Context
 from ..destination import existing
 from ..destination.folder import Destination
-from ..heartbeat import Heartbeat
+from ..monitoring.heartbeat import Heartbeat
 from ..report import Result
 from .file import FileDownload
 from .state import DownloadState

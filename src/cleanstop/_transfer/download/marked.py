@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from ..._core.cancel import causes
+from ..._core.cancellation.cancel import causes
 from ..._core.errors import ManifestError, SourceError
 from ..._core.redact import redact
 from ..._core.threads.calls import run_in_thread

@@ -18,7 +18,7 @@ from ..._core.errors import SourceError
 from ..._core.tasks import reraise, task_group
 from ..context import Context
 from ..hook_errors import failing_on_stray_cancellation
-from ..stall import StallTimer
+from ..monitoring.stall import StallTimer
 from .ramp import Ramp
 from .range_checks import can_prove
 from .sinks.base import Sink

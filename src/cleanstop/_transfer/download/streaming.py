@@ -11,9 +11,9 @@ from ..._core.errors import SourceChanged, SourceError
 from ..._core.tasks import in_background
 from ..._formats.names import Shape
 from ..context import Context
+from ..monitoring.progress import showing
 from ..options import Options
 from ..planning import names
-from ..progress import showing
 from ..report import Event, Result
 from ..source import Source, is_unchecked_on_hub
 from .job import Job

@@ -15,7 +15,7 @@ import anyio
 
 from ..._backends.base import AlreadyExists, Body, RestartDownload, Version, Watch
 from ..._backends.cloud.write import CloudUploadBackend
-from ..._core.cancel import now
+from ..._core.cancellation.cancel import now
 from ..._core.errors import SourceError
 from ..._core.redact import redact
 from ..._core.tasks import in_background
@@ -23,6 +23,7 @@ from ..._core.urls import scheme_of
 from ..._formats.names import Shape
 from ..context import Context
 from ..destination import existing
+from ..monitoring.stall import StallTimer
 from ..options import Options
 from ..planning import hub, names
 from ..planning.items import Item, SourceLike, Sources, as_source
@@ -31,7 +32,6 @@ from ..report import Event, Result
 from ..retries import begin, retried
 from ..run import Task
 from ..source import Source, is_unchecked_on_hub
-from ..stall import StallTimer
 from .job import Job
 from .marked import Marked
 from .sinks.channel import Channel

@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 
 from ..._core import units
-from ..._core.cancel import stop_if_cancelled
+from ..._core.cancellation.cancel import stop_if_cancelled
 from ..._core.contexts import asynccontextmanager, contextmanager
 from ..._core.errors import SpaceError
 from ..._core.tasks import reraise

@@ -16,7 +16,7 @@ from ..._backends.cloud.buckets import split
 from ..._backends.cloud.multipart.azure import BlockUpload
 from ..._backends.cloud.multipart.s3 import MultipartUpload
 from ..._backends.cloud.multipart.writer import MIN_PART, ObjectWriter
-from ..._core.cancel import stop_if_cancelled
+from ..._core.cancellation.cancel import stop_if_cancelled
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import SourceError
 from ..._core.redact import redact

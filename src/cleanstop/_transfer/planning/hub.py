@@ -12,8 +12,8 @@ from ..._core.errors import SourceError
 from ..._core.threads.calls import run_in_thread
 from ..._core.threads.stop import check_cancelled
 from ..context import Context
+from ..monitoring.stall import StallTimer
 from ..source import Source, is_unchecked_on_hub
-from ..stall import StallTimer
 from .globs import Glob
 
 T = TypeVar("T")

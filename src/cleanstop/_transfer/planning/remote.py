@@ -12,8 +12,8 @@ from ..._backends.filesystems.listing import FolderListing
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_in_thread
 from ..context import Context
+from ..monitoring.stall import StallTimer
 from ..source import Source
-from ..stall import StallTimer
 from .globs import Glob
 
 Listed: TypeAlias = tuple[str, str, Version]  # a file's URL, relative name and version

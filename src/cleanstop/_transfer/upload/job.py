@@ -10,19 +10,19 @@ from typing import Literal, TypeVar
 
 from ..._backends.base import AlreadyExists, Body, RestartDownload, Retry, UploadBackend, Version, Watch
 from ..._backends.local import LocalBackend, version_of
-from ..._core.cancel import now
+from ..._core.cancellation.cancel import now
 from ..._core.errors import SourceError, add_note
 from ..._core.threads.calls import run_in_thread
 from ..._core.urls import local_path
 from ..._formats import checksums
 from ..context import Context
 from ..destination import existing
-from ..meter import Meter
+from ..monitoring.meter import Meter
+from ..monitoring.stall import StallTimer
 from ..options import IfExists
 from ..report import Event, Result
 from ..retries import begin, retried
 from ..source import Source
-from ..stall import StallTimer
 
 T = TypeVar("T")
 

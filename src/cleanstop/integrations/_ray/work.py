@@ -13,7 +13,7 @@ from typing import Any
 import anyio
 
 from ..._core import units
-from ..._core.cancel import native_task
+from ..._core.cancellation.cancel import native_task
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, describe, requiring
 from ..._core.threads.calls import run_in_thread

@@ -15,12 +15,12 @@ from typing import Any
 
 import anyio
 
-from .._core.contexts import asynccontextmanager, contextmanager
-from .._core.tasks import task_group
-from .._core.threads.calls import entered_in_thread, run_in_thread
-from .._core.units import format_size, plural
-from .report import Event
-from .source import Source
+from ..._core.contexts import asynccontextmanager, contextmanager
+from ..._core.tasks import task_group
+from ..._core.threads.calls import entered_in_thread, run_in_thread
+from ..._core.units import format_size, plural
+from ..report import Event
+from ..source import Source
 
 _REDRAW = 0.1
 _SPEED_SAMPLES = 50

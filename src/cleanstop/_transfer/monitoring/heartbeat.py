@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from .._core import sizes
-from .._core.contexts import asynccontextmanager
-from .._core.tasks import task_group
+from ..._core import sizes
+from ..._core.contexts import asynccontextmanager
+from ..._core.tasks import task_group
 
 if TYPE_CHECKING:
-    from .download.locking import DownloadLock
+    from ..download.locking import DownloadLock
 
 
 class Heartbeat:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
-from .._retry.callables import decorate, may_return_awaitable, name_of, returns_awaitable
+from ..._retry.callables import decorate, may_return_awaitable, name_of, returns_awaitable
 from .shared import in_event_loop
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,7 +6,7 @@ import asyncio
 import os
 import threading
 
-from .._core.cancel import trio_clock
+from ..._core.cancellation.cancel import trio_clock
 
 lock = threading.RLock()
 """Protects the state of every guard. It is never held during a wait, I/O, logging or a user's function.

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
-from .._backends.base import TransientError
-from .._core import sizes
-from .._core.cancel import now
-from .._core.time_limit import TimeLimit
-from .._core.units import format_size
+from ..._backends.base import TransientError
+from ..._core import sizes
+from ..._core.cancellation.cancel import now
+from ..._core.cancellation.time_limit import TimeLimit
+from ..._core.units import format_size
 
 
 @dataclass(slots=True, eq=False, repr=False)

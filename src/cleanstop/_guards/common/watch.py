@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import sys
 
-from .._core.cancel import cancel_requests, may_be_cancelled, was_cancelled, was_interrupted
-from .._core.task_state import scope_of
-from .._core.threads.stop import check_cancelled
+from ..._core.cancellation.cancel import cancel_requests, may_be_cancelled, was_cancelled, was_interrupted
+from ..._core.cancellation.task_state import scope_of
+from ..._core.threads.stop import check_cancelled
 from .shared import in_event_loop
 
 

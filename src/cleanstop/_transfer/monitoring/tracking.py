@@ -7,8 +7,8 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from .planning.items import Item
-from .report import Result
+from ..planning.items import Item
+from ..report import Result
 
 _RATE_SECONDS = 5.0
 _SAMPLE_EVERY = 0.1

@@ -7,10 +7,10 @@ from collections.abc import Callable, Coroutine
 from types import CoroutineType, TracebackType
 from typing import Any, Self, TypeAlias
 
-from .._core.cancel import stop_if_cancelled
-from .._core.errors import Refusal
-from .._core.frames import OpenBlocks
-from .._retry.classify import classifier
+from ..._core.cancellation.cancel import stop_if_cancelled
+from ..._core.cancellation.frames import OpenBlocks
+from ..._core.errors import Refusal
+from ..._retry.classify import classifier
 from .shared import lock
 from .watch import surely_not_cancelled
 from .wrapping import F, wrap

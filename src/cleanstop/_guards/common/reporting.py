@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from .._core.redact import scrub
-from .._core.signals import logger, notify
+from ..._core.redact import scrub
+from ..._core.signals import logger, notify
 
 
 def report(event: str, message: str, *args: object, level: int = logging.DEBUG, **fields: object) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import anyio
 
-from .._core.threads.stop import check_cancelled
+from ..._core.threads.stop import check_cancelled
 from .shared import in_event_loop, lock
 
 _POLL_SECONDS = 0.02  # for a cancellation, and for Ctrl-C on Windows

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from .._core.cancel import now
-from .context import Context
-from .report import PROGRESS_EVERY, Event
-from .source import Source
+from ..._core.cancellation.cancel import now
+from ..context import Context
+from ..report import PROGRESS_EVERY, Event
+from ..source import Source
 from .stall import StallTimer
 
 

@@ -1,0 +1,1 @@
+"""Cancellation checks, deadlines, and the clocks that they read."""

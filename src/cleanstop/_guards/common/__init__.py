@@ -1,0 +1,1 @@
+"""What the guards are built from."""

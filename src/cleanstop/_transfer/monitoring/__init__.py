@@ -1,0 +1,1 @@
+"""Watch transfers as they run: progress, pace and stalls."""
