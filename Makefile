@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := pytest -n auto --dist worksteal
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench docs
 
 demo: $(VENV)/.has-core
 	$(BIN)/cleanstop demo
@@ -26,6 +26,9 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy --strict --platform darwin src
 	$(BIN)/mypy --strict --platform win32 src
 
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build
+
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.outage
@@ -41,6 +44,7 @@ $(VENV)/.has-core: TARGET := .
 $(VENV)/.has-test: TARGET := .[test]
 $(VENV)/.has-lint: TARGET := .[test,lint]
 $(VENV)/.has-bench: TARGET := .[bench]
-$(VENV)/.has-bench $(VENV)/.has-core $(VENV)/.has-test $(VENV)/.has-lint: pyproject.toml | $(BIN)/pip
+$(VENV)/.has-docs: TARGET := .[docs]
+$(VENV)/.has-bench $(VENV)/.has-core $(VENV)/.has-docs $(VENV)/.has-test $(VENV)/.has-lint: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '$(TARGET)'
 	@touch $@
