@@ -57,7 +57,7 @@ class Presence:
                 elif state == "dead":
                     dead.add(match["owner"])
                     locks.append(lock)
-            temps = {name: match["owner"] for name in names if (match := TEMP_NAME.match(name))}
+            temps = {name: temp["owner"] for name in names if (temp := TEMP_NAME.match(name))}
             for age, whose in ((0, dead - alive), (_DAY, set(temps.values()) - dead - alive - {owners.stamp()})):
                 chosen = {name for name, owner in temps.items() if owner in whose}
                 self.unproven |= chosen
