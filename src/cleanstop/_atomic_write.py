@@ -56,9 +56,11 @@ def atomic_write(
     min_free: MinFree = "auto",
     store_options: Mapping[str, Any] | None = None,
 ) -> AbstractAsyncContextManager[Any]:
-    """A file that takes the name ``path`` if the block ends cleanly. Anything else leaves the old file.
+    """Write a file whole or not at all: it gets the name ``path`` only if the ``async with`` block ends cleanly.
 
-    A cancellation can arrive after the rename; ``f.committed`` says which happened.
+    An error or a cancellation in the block deletes what was written and leaves the old file.
+
+    A cancellation can also arrive just after the rename. ``f.committed`` is then true.
 
     Args:
         path: The final name. If it is a link, its target is replaced. An ``s3://``, ``gs://`` or ``az://`` URL is
@@ -76,9 +78,15 @@ def atomic_write(
         store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
 
     Raises:
-        FileExistsError: It is there, and ``overwrite`` is false.
+        FileExistsError: ``path`` exists, and ``overwrite`` is false.
         SpaceError: A limit was passed, or the disk is full.
         SourceError: The store refused, or could not be reached.
+
+    Examples:
+        ```python
+        async with atomic_write("metrics.json", "w") as f:
+            await f.write('{"loss": 0.93}')
+        ```
     """
     if url := cloud_url(path):
         from ._transfer.objects.files import async_file

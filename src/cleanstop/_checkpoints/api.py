@@ -22,7 +22,7 @@ from .store import Store
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint that has just been verified.
+    """A verified checkpoint, as returned by ``CheckpointRun.latest``.
 
     Attributes:
         step: The step that it was saved as.
@@ -50,7 +50,9 @@ def checkpoints(
     retry: RetryPolicy | None = None,
     store_options: Mapping[str, Any] | None = None,
 ) -> AbstractAsyncContextManager[CheckpointRun]:
-    """Open a folder of checkpoints, each of which is whole or not there. Opening removes what dead runs left.
+    """Open a folder of checkpoints, to save them atomically and resume from the newest.
+
+    Opening deletes the unfinished saves of runs that crashed.
 
     Leaving the block waits for the saves and uploads under way, also after an error, and raises any that failed.
     A cancellation stops them instead, and removes what is unfinished. In the main thread, the block handles SIGTERM.
@@ -72,6 +74,14 @@ def checkpoints(
     Raises:
         ValueError: An argument is wrong.
         OSError: The folder cannot be made or read.
+
+    Examples:
+        ```python
+        async with checkpoints("run", keep=3) as run:
+            found = await run.latest()
+            async with run.save(found.step + 1 if found else 0) as folder:
+                await run_in_thread((folder / "model.bin").write_bytes, b"weights")
+        ```
     """
     settings = Settings(locals())
     return open_run(settings, Sigterm(settings.grace))
@@ -86,9 +96,11 @@ async def open_run(settings: Settings, sigterm: Sigterm) -> AsyncIterator[Checkp
 
 
 class CheckpointRun:
-    """What ``checkpoints`` gives. Each method first waits for a ``save_later``, and raises any background failure.
+    """An open folder of checkpoints, from ``checkpoints``.
 
-    After SIGTERM such a failure waits for the end of the block, so that it does not prevent the last save.
+    Each method first waits for any ``save_later``, and raises the error of any background save or upload.
+
+    After SIGTERM such an error is raised only when the block ends, so that it does not prevent the last save.
     """
 
     def __init__(self, store: Store) -> None:
@@ -96,18 +108,18 @@ class CheckpointRun:
 
     @property
     def stopping(self) -> bool:
-        """Whether SIGTERM has come: time to save once more and leave the block."""
+        """Whether SIGTERM was received. If so, save once more and leave the block."""
         return self._store.sigterm.received
 
     async def latest(self) -> Checkpoint | None:
-        """The last saved checkpoint that verifies, here or in ``remote``, from which it is fetched. None if none does.
+        """Return the last saved checkpoint that is undamaged, or ``None``. If it is only in ``remote``, download it.
 
-        It reads every file, and gives a ``RuntimeWarning`` for each checkpoint that it passes over. A cancellation
-        leaves no part of a fetch.
+        It reads every file, and gives a ``RuntimeWarning`` for each damaged one that it skips. A cancellation
+        leaves no partial download.
 
         Raises:
             SourceError: The remote cannot be read, so the newest is not known.
-            OSError: A file stays locked or may not be read, or there is no room for the fetch.
+            OSError: A file stays locked or may not be read, or there is no room for the download.
         """
         await self._store.begin_call()
         entry = await self._store.latest()
@@ -117,7 +129,7 @@ class CheckpointRun:
 
     @asynccontextmanager
     async def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> AsyncIterator[Path]:
-        """An empty folder to write in, which becomes the checkpoint of ``step`` if the block ends cleanly.
+        """Give an empty folder to write in, which becomes the checkpoint of ``step`` if the block ends cleanly.
 
         Old checkpoints are then removed. A cancellation or an error in the block removes the folder and nothing else.
         With ranks, the checkpoint appears once every rank has left its block; none waits here for the others.

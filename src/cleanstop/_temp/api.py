@@ -74,12 +74,14 @@ def temp_file(
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> AbstractAsyncContextManager[Any]:
-    """A private file at ``f.path``, deleted when the block ends unless ``await f.commit(dest)`` moved it.
+    """Create a private temp file at ``f.path``, and delete it when the ``async with`` block ends.
+
+    To keep it, call ``await f.commit(dest)``. After an error or a cancellation the file is closed and deleted.
 
     Args:
         mode: ``"w"``, ``"w+"`` or ``"r+"``, with ``"b"`` for bytes. The file starts empty in each.
         dir: Where to make it. By default the system's temp folder.
-        prefix: Text for its name, after cleanstop's own part.
+        prefix: Text to put in its name, after the part that cleanstop generates.
         suffix: The end of its name, such as ``".csv"``.
         encoding: For a text mode. UTF-8 by default.
         errors: For a text mode, as in ``open``.
@@ -89,6 +91,17 @@ def temp_file(
         spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
         max_bytes: A write past this size raises ``SpaceError``.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+
+    Raises:
+        SpaceError: A limit was passed, or the disk is full. The file is deleted.
+        OSError: ``dir`` is missing or cannot be written to.
+
+    Examples:
+        ```python
+        async with temp_file("w", suffix=".csv") as f:
+            await f.write("id,label\\n")
+            await f.flush()  # now another program can read f.path
+        ```
     """
     context = blocking.temp_file(
         OpenMode(mode, encoding, errors, newline),
@@ -106,7 +119,10 @@ def temp_file(
 def atomic_path(
     path: StrPath, *, overwrite: bool = True, durable: bool = True, permissions: int | None = None
 ) -> AbstractAsyncContextManager[Path]:
-    """An unused path with the same file name. The file written there replaces ``path`` if the block ends cleanly.
+    """Give a temp path to write to, and move that file to ``path`` if the ``async with`` block ends cleanly.
+
+    It is for code that wants a path and not a file object. An error or a cancellation in the block deletes the temp
+    file and leaves the old one.
 
     Run a blocking writer with ``run_in_thread``, so that it has ended before the clean-up starts.
 
@@ -115,6 +131,16 @@ def atomic_path(
         overwrite: If false, an existing file raises ``FileExistsError``.
         durable: Sync the file before the rename, and its folder after it.
         permissions: Its mode, such as ``0o600``. By default the one that the writer chose, else the old file's.
+
+    Raises:
+        FileExistsError: ``path`` exists, and ``overwrite`` is false.
+        OSError: The block wrote nothing at the temp path, or left other files beside it.
+
+    Examples:
+        ```python
+        async with atomic_path("model.bin") as tmp:
+            await run_in_thread(tmp.write_bytes, b"weights")
+        ```
     """
     return entered_in_thread(blocking.atomic_path(path, overwrite=overwrite, durable=durable, permissions=permissions))
 
@@ -122,7 +148,9 @@ def atomic_path(
 def atomic_dir(
     path: StrPath, *, overwrite: bool = False, durable: bool = True, permissions: int | None = None
 ) -> AbstractAsyncContextManager[Path]:
-    """An empty folder that takes the name ``path`` if the block ends cleanly, and is deleted otherwise.
+    """Give an empty temp folder, and rename it to ``path`` if the ``async with`` block ends cleanly.
+
+    An error or a cancellation in the block deletes the temp folder, and leaves ``path`` as it was.
 
     Args:
         path: The final name.
@@ -130,6 +158,16 @@ def atomic_dir(
         durable: Sync its content before the rename, and its parent after it.
         permissions: Its mode, such as ``0o700``. By default the old folder's, or what the umask allows. A ``chmod``
             in the block is kept.
+
+    Raises:
+        FileExistsError: ``path`` exists, and ``overwrite`` is false.
+        OSError: ``path`` is the current folder, a parent of it or a mount point, or its parent is missing.
+
+    Examples:
+        ```python
+        async with atomic_dir("export") as folder:
+            await run_in_thread((folder / "config.json").write_text, "{}")
+        ```
     """
     return entered_in_thread(blocking.atomic_dir(path, overwrite=overwrite, durable=durable, permissions=permissions))
 
@@ -137,12 +175,17 @@ def atomic_dir(
 def temp_dir(
     *, dir: StrPath | None = None, prefix: str = "", suffix: str = "", permissions: int | None = None
 ) -> AbstractAsyncContextManager[Path]:
-    """A private folder, deleted with all that is in it when the block ends.
+    """Create a private temp folder, and delete it and its contents when the ``async with`` block ends.
+
+    It is also deleted after an error or a cancellation.
 
     Args:
         dir: Where to make it. By default the system's temp folder.
-        prefix: Text for its name, after cleanstop's own part.
+        prefix: Text to put in its name, after the part that cleanstop generates.
         suffix: The end of its name.
         permissions: Its mode. By default ``0o700``.
+
+    Raises:
+        OSError: ``dir`` is missing or cannot be written to. ``SpaceError`` if the disk is full.
     """
     return entered_in_thread(blocking.temp_dir(dir, prefix=prefix, suffix=suffix, permissions=permissions))

@@ -130,13 +130,23 @@ class _TempFile:
 
     @property
     def committed(self) -> bool:
-        """Has the file taken its final name? A cancellation can arrive just after it has."""
+        """Whether the file has its final name. A cancellation can arrive just after the rename."""
         return self._write_buffer.handle.staged.committed
 
     async def commit(self, dest: StrPath, overwrite: bool = True, durable: bool = True) -> None:
-        """Close a ``temp_file`` and move it to ``dest`` atomically, from another filesystem too.
+        """Close a ``temp_file`` and move it to ``dest`` atomically, also from another filesystem.
 
-        Without ``overwrite``, an existing ``dest`` raises ``FileExistsError``. ``durable`` syncs it and its folder.
+        After a cancellation, ``dest`` has its old content or the whole new content. ``committed`` says which.
+
+        Args:
+            dest: The final name, a local path.
+            overwrite: Whether to replace an existing file.
+            durable: Sync the file before the rename, and its folder after it.
+
+        Raises:
+            FileExistsError: ``dest`` exists, and ``overwrite`` is false.
+            SpaceError: There is no room at ``dest``. The temp file stays until its block ends.
+            AttributeError: The file is from ``atomic_write``, which commits by itself.
         """
         await run_in_thread(self._write_buffer.handle.commit_to, dest, overwrite, durable)
 
@@ -154,23 +164,50 @@ class _TempFile:
 
     # These two are not `async def`, so that a call that nobody awaits is noticed.
     def write(self, data: Any, /) -> Coroutine[Any, Any, int]:
-        """Write ``data``. A cancellation point."""
+        """Write to the file, and return the number of bytes or characters. Await it; it is a cancellation point.
+
+        Small writes are buffered, so their error may be raised by a later call or by the commit.
+
+        Args:
+            data: Bytes for a binary file, a string for a text file.
+
+        Raises:
+            SpaceError: A limit was passed, or the disk is full. The file is deleted.
+            TypeError: ``data`` does not suit the file's mode.
+        """
         return self._write_buffer.track(self._write_buffer.write(data))
 
     def writelines(self, lines: Iterable[Any], /) -> Coroutine[Any, Any, None]:
+        """Call ``write`` for each item. Await it; a cancellation stops it between items.
+
+        Args:
+            lines: Bytes or strings. No newlines are added.
+        """
         return self._write_buffer.track(self._write_buffer.writelines(lines))
 
 
 class AsyncBinaryFile(_TempFile, AsyncBufferedReader):
-    """A binary temp file, with aiofiles' interface."""
+    """The file that ``atomic_write`` and ``temp_file`` give in a binary mode.
+
+    It has aiofiles' interface: await ``read``, ``write``, ``seek``, ``flush`` and the rest. A cancelled call returns
+    only once its thread has stopped.
+    """
 
     async def readinto1(self, buffer: Any, /) -> int:
-        """Read into ``buffer`` with at most one read of the file. Returns the number of bytes."""
+        """Read with at most one system call, and return the number of bytes.
+
+        Args:
+            buffer: A writable buffer to fill, such as a ``bytearray``.
+        """
         return await self._write_buffer.run_in_executor(None, lambda: int(self._write_buffer.file.readinto1(buffer)))
 
 
 class AsyncTextFile(_TempFile, AsyncTextIOWrapper):
-    """A text temp file, with aiofiles' interface."""
+    """The file that ``atomic_write`` and ``temp_file`` give in a text mode.
+
+    It has aiofiles' interface: await ``read``, ``write``, ``seek``, ``flush`` and the rest. A cancelled call returns
+    only once its thread has stopped.
+    """
 
 
 def wrap(handle: Handle) -> Any:

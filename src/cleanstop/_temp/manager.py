@@ -26,12 +26,25 @@ from .files import AsyncBinaryFile, AsyncTextFile
 
 
 class TempManager:
-    """Temp files and folders in ``dir`` that share a ``quota``. All are gone when its block ends.
+    """A group of temp files and folders that share one quota and one lifetime. Use it with ``async with``.
+
+    When its block ends, also by an error or a cancellation, everything that it created is deleted.
 
     Args:
         dir: Where to make them. By default the system's temp folder.
         quota: A write that would take their total past this raises ``SpaceError``.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+
+    Raises:
+        RuntimeError: It is entered while it is already open, or used outside its block.
+
+    Examples:
+        ```python
+        async with TempManager(quota="1GB") as temps:
+            async with temps.file(keep=True) as f:
+                await f.write(b"rows")
+            print(f.path, temps.used)
+        ```
     """
 
     def __init__(self, dir: StrPath | None = None, *, quota: Size | None = None, min_free: MinFree = "auto") -> None:
@@ -105,9 +118,23 @@ class TempManager:
         max_bytes: Size | None = None,
         keep: bool = False,
     ) -> AsyncIterator[Any]:
-        """A ``temp_file``, with the same arguments.
+        """Create a ``temp_file`` that counts towards the quota. An error or a cancellation in its block deletes it.
 
-        With ``keep``, one whose block ends cleanly lives on the disk as long as the manager.
+        Args:
+            mode: ``"w"``, ``"w+"`` or ``"r+"``, with ``"b"`` for bytes. The file starts empty in each.
+            prefix: Text to put in its name, after the part that cleanstop generates.
+            suffix: The end of its name, such as ``".csv"``.
+            encoding: For a text mode. UTF-8 by default.
+            errors: For a text mode, as in ``open``.
+            newline: For a text mode, as in ``open``.
+            permissions: Its mode. By default ``0o600`` until it is committed.
+            spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
+            max_bytes: A write past this size raises ``SpaceError``.
+            keep: If its block ends cleanly, keep the file until the manager's block ends.
+
+        Raises:
+            SpaceError: The quota or another limit was passed, or the disk is full.
+            RuntimeError: The manager is not open.
         """
         context = blocking.temp_file(
             OpenMode(mode, encoding, errors, newline),
@@ -127,7 +154,18 @@ class TempManager:
     def directory(
         self, *, prefix: str = "", suffix: str = "", permissions: int | None = None
     ) -> AbstractAsyncContextManager[Path]:
-        """A ``temp_dir``, with the same arguments. What cleanstop writes in it counts towards the quota."""
+        """Create a ``temp_dir``, which is deleted when its block ends, also by a cancellation.
+
+        What cleanstop writes in it counts towards the quota. What other code writes does not.
+
+        Args:
+            prefix: Text to put in its name, after the part that cleanstop generates.
+            suffix: The end of its name.
+            permissions: Its mode. By default ``0o700``.
+
+        Raises:
+            RuntimeError: The manager is not open.
+        """
         return entered_in_thread(self._directory(prefix, suffix, permissions))
 
     @contextmanager

@@ -18,9 +18,10 @@ async def sweep(
     partials: bool = False,
     dry_run: bool = False,
 ) -> SweepResult:
-    """Remove the temp files of dead processes. Returns a list of them, whose ``kept`` says what stays and why.
+    """Remove the temp files that killed or crashed processes left.
 
-    A folder that was set aside for a replacement that never came is put back. A cancellation stops it between entries.
+    If a process died while ``atomic_dir`` was replacing a folder, the old folder is put back. A cancellation stops the
+    sweep between entries.
 
     Args:
         dir: The folder to search, with all beneath it. By default the top of the system's temp folder.
@@ -28,6 +29,12 @@ async def sweep(
             (seconds or a ``timedelta``). Their owners cannot be checked. A process seen to be alive keeps its files.
         partials: Also remove what ``keep_partial`` kept.
         dry_run: Remove nothing, and return what would go.
+
+    Returns:
+        The removed paths. Its ``kept`` has the temp files that stay, each with the reason.
+
+    Raises:
+        OSError: ``dir`` cannot be read. A file that cannot be removed only gives a ``RuntimeWarning``.
     """
     age = math.inf if older_than is None else units.seconds(older_than, "older_than")
     return await run_in_thread(

@@ -56,7 +56,15 @@ stat = _here_or_in_cloud(sync.stat)
 
 
 async def wait_for_file(path: StrPath, *, timeout: units.Duration | None = None) -> None:
-    """Wait until ``path`` exists, or raise ``TimeoutError``. It holds no thread while it waits."""
+    """Wait until ``path`` exists. It holds no thread while it waits, and a cancellation ends the wait.
+
+    Args:
+        path: A local file or folder.
+        timeout: How many seconds to wait. By default there is no limit.
+
+    Raises:
+        TimeoutError: It did not appear in time.
+    """
     local_path(path)
     limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
     end = anyio.current_time() + limit
@@ -77,7 +85,11 @@ class _Calls:
 
 
 class Opening:
-    """The result of ``fs.open``. Await it for the file, or use ``async with`` to close it even when cancelled."""
+    """The result of ``fs.open``. Await it for the file, or use ``async with`` to close it even when cancelled.
+
+    Args:
+        opener: Opens the blocking file. ``fs.open`` supplies it.
+    """
 
     def __init__(self, opener: Callable[[], Any]) -> None:
         self._opener = opener
@@ -101,7 +113,26 @@ class Opening:
 def _opening(operation: Callable[P, Any]) -> Callable[P, Opening]:
     @functools.wraps(operation, assigned=("__name__", "__qualname__"))
     def call(*args: P.args, **kwargs: P.kwargs) -> Opening:
-        """The built-in ``open``, giving a file with aiofiles' interface. Await it, or use ``async with``."""
+        """The built-in ``open``, giving a file with aiofiles' interface. Await it, or use ``async with``.
+
+        Only the opening waits for a lock. A cancellation while it opens, or in the block, closes the file. What was
+        written stays; to write a file whole or not at all, use ``atomic_write``.
+
+        Args:
+            file: A local path, or a file descriptor.
+            mode: Such as ``"r"`` or ``"wb"``.
+            buffering: The buffer's size, as in the built-in ``open``.
+            encoding: For a text mode. By default the locale's.
+            errors: For a text mode, how to handle encoding errors.
+            newline: For a text mode, how to translate line endings.
+            closefd: If false, closing the file leaves a given descriptor open.
+            opener: Called with the path and the flags, to get a descriptor.
+            lock_timeout: How many seconds to wait while another process has the file locked.
+
+        Raises:
+            ValueError: ``file`` is a URL.
+            OSError: It cannot be opened. ``PermissionError`` if the lock outlasted ``lock_timeout``.
+        """
         return Opening(functools.partial(operation, *args, **kwargs))
 
     call.__annotations__ = operation.__annotations__ | {"return": Opening}

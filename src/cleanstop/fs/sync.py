@@ -59,7 +59,23 @@ def open(
     *,
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> IO[Any]:
-    """The built-in ``open``."""
+    """The built-in ``open``, which waits if the file is locked. Only the opening waits, not reads or writes.
+
+    Args:
+        file: A local path, or a file descriptor.
+        mode: Such as ``"r"`` or ``"wb"``.
+        buffering: The buffer's size, as in the built-in ``open``.
+        encoding: For a text mode. By default the locale's.
+        errors: For a text mode, how to handle encoding errors.
+        newline: For a text mode, how to translate line endings.
+        closefd: If false, closing the file leaves a given descriptor open.
+        opener: Called with the path and the flags, to get a descriptor.
+        lock_timeout: How many seconds to wait while another process has the file locked.
+
+    Raises:
+        ValueError: ``file`` is a URL.
+        OSError: It cannot be opened. ``PermissionError`` if the lock outlasted ``lock_timeout``.
+    """
     if not isinstance(file, int):
         local_path(file, "file")
     arguments = file, mode, buffering, encoding, errors, newline, closefd, opener
@@ -74,7 +90,7 @@ def remove(
     lock_timeout: Duration = LOCK_TIMEOUT,
     store_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """``os.remove``, for a file or an object in a bucket.
+    """Remove a file or an object in a bucket, like ``os.remove``. A cancellation ends the wait for a lock.
 
     Args:
         path: A local path, or an ``s3://``, ``gs://`` or ``az://`` URL.
@@ -99,7 +115,20 @@ def remove(
 def rmdir(
     path: StrPath, *, dir_fd: int | None = None, missing_ok: bool = False, lock_timeout: Duration = LOCK_TIMEOUT
 ) -> None:
-    """``os.rmdir``."""
+    """Remove an empty folder, like ``os.rmdir``.
+
+    A cancellation ends the wait for a lock. The system call itself is never cut short.
+
+    Args:
+        path: A local folder.
+        dir_fd: The folder that a relative path starts from.
+        missing_ok: Do nothing if it does not exist.
+        lock_timeout: How many seconds to wait while another process has the file locked.
+
+    Raises:
+        FileNotFoundError: It does not exist.
+        OSError: It is not empty, or the lock outlasted ``lock_timeout``.
+    """
     local_path(path)
     with suppress(FileNotFoundError) if missing_ok else nullcontext():
         retry_if_locked(os.rmdir, path, lock_timeout=lock_timeout, **_given(dir_fd=dir_fd))
@@ -117,7 +146,9 @@ def rmtree(
     store_options: Mapping[str, Any] | None = None,
     whole_bucket: bool = False,
 ) -> None:
-    """``shutil.rmtree``. It follows no link, clears Windows' read-only flag, and stops between entries.
+    """Remove a folder and its contents, like ``shutil.rmtree``. It follows no link, and clears Windows' read-only flag.
+
+    A cancellation stops it between entries, so part of the folder may remain.
 
     Args:
         path: A local folder, or the URL of one in a bucket. ``s3://b/step-1`` means all beneath ``s3://b/step-1/``.
@@ -170,7 +201,21 @@ def replace(
     dst_dir_fd: int | None = None,
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> None:
-    """``os.replace``."""
+    """Rename a file or folder over any existing file, like ``os.replace``.
+
+    A cancellation ends the wait for a lock. The system call itself is never cut short.
+
+    Args:
+        src: The present path.
+        dst: The new path, on the same filesystem.
+        src_dir_fd: The folder that a relative ``src`` starts from.
+        dst_dir_fd: The folder that a relative ``dst`` starts from.
+        lock_timeout: How many seconds to wait while another process has the file locked.
+
+    Raises:
+        FileNotFoundError: ``src`` does not exist.
+        PermissionError: Access is denied, or the lock outlasted ``lock_timeout``.
+    """
     _prepare(src, dst, moving=True)
     retry_if_locked(
         os.replace, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
@@ -185,7 +230,21 @@ def rename(
     dst_dir_fd: int | None = None,
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> None:
-    """``os.rename``."""
+    """Rename a file or folder, like ``os.rename``. On Windows ``dst`` must not exist.
+
+    A cancellation ends the wait for a lock. The system call itself is never cut short.
+
+    Args:
+        src: The present path.
+        dst: The new path, on the same filesystem.
+        src_dir_fd: The folder that a relative ``src`` starts from.
+        dst_dir_fd: The folder that a relative ``dst`` starts from.
+        lock_timeout: How many seconds to wait while another process has the file locked.
+
+    Raises:
+        FileNotFoundError: ``src`` does not exist.
+        PermissionError: Access is denied, or the lock outlasted ``lock_timeout``.
+    """
     _prepare(src, dst, moving=True)
     retry_if_locked(
         os.rename, src, dst, lock_timeout=lock_timeout, **_given(src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
@@ -200,7 +259,25 @@ def copy(
     min_free: MinFree = "auto",
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> _PathT | str:
-    """``shutil.copy``, but ``dst`` is the old file or the whole new one. It stops at the next chunk."""
+    """Copy a file, like ``shutil.copy``, but atomically: ``dst`` is the old file or the whole new one.
+
+    A cancellation stops it at the next chunk, and deletes the partial copy.
+
+    Args:
+        src: A local file.
+        dst: The new file's path, or a folder to put it in.
+        follow_symlinks: If false and ``src`` is a link, copy the link itself.
+        min_free: Raise ``SpaceError`` rather than leave less than this free on the disk. ``None`` turns this off.
+        lock_timeout: How many seconds to wait while another process has the file locked.
+
+    Returns:
+        The path of the copy.
+
+    Raises:
+        FileNotFoundError: ``src`` does not exist.
+        SpaceError: There is no room for the copy.
+        PermissionError: Access is denied, or the lock outlasted ``lock_timeout``.
+    """
     _prepare(src, dst, moving=False)
     dest = os.path.join(dst, os.path.basename(src)) if os.path.isdir(dst) else dst
     Copier(lock_timeout, min_free).copy(os.fsdecode(src), os.fsdecode(dest), follow_symlinks=follow_symlinks)
@@ -215,7 +292,26 @@ def move(
     min_free: MinFree = "auto",
     lock_timeout: Duration = LOCK_TIMEOUT,
 ) -> _PathT | str:
-    """``shutil.move``, but atomic at ``dst``. Across filesystems, ``src`` goes only once its copy is on the disk."""
+    """Move a file or folder, like ``shutil.move``, but atomically at ``dst``.
+
+    Across filesystems, ``src`` is deleted only once its copy is synced to the disk. After a cancellation, the source
+    or the destination is there, whole.
+
+    Args:
+        src: A local file or folder.
+        dst: The new path, or an existing folder to put it in.
+        copy_function: Copies each file when a rename is not possible, as in ``shutil.move``.
+        min_free: Raise ``SpaceError`` rather than leave less than this free on the disk. ``None`` turns this off.
+        lock_timeout: How many seconds to wait while another process has the file locked.
+
+    Returns:
+        The new path.
+
+    Raises:
+        shutil.Error: ``dst`` is a folder that already has an entry of that name.
+        SpaceError: There is no room on the other filesystem.
+        PermissionError: Access is denied, or the lock outlasted ``lock_timeout``.
+    """
     _prepare(src, dst, moving=True)
     source = _bare(src)
     dest: _PathT | str = dst
@@ -230,7 +326,19 @@ def move(
 def makedirs(
     name: StrPath, mode: int = 0o777, exist_ok: bool = False, *, lock_timeout: Duration = LOCK_TIMEOUT
 ) -> None:
-    """``os.makedirs``."""
+    """Create a folder and any missing parents, like ``os.makedirs``.
+
+    A cancellation ends the wait for a lock. The system call itself is never cut short.
+
+    Args:
+        name: A local path.
+        mode: The permissions of the last folder, before the umask.
+        exist_ok: Do nothing if the folder exists.
+        lock_timeout: How many seconds to wait while another process has the file locked.
+
+    Raises:
+        FileExistsError: It exists, and ``exist_ok`` is false or it is not a folder.
+    """
     local_path(name, "name")
     retry_if_locked(os.makedirs, name, mode, exist_ok, lock_timeout=lock_timeout)
 
@@ -241,7 +349,9 @@ def listdir(
     lock_timeout: Duration = LOCK_TIMEOUT,
     store_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """``os.listdir``. In a bucket, it gives the sorted names of the objects and folders directly beneath ``path``.
+    """List the names in a folder, like ``os.listdir``.
+
+    In a bucket, it gives the sorted names of the objects and folders directly beneath ``path``.
 
     Args:
         path: A local folder, or an ``s3://``, ``gs://`` or ``az://`` URL.
@@ -268,7 +378,9 @@ def stat(
     lock_timeout: Duration = LOCK_TIMEOUT,
     store_options: Mapping[str, Any] | None = None,
 ) -> os.stat_result:
-    """``os.stat``. In a bucket, it gives the size, the time of the last change, and the kind: file or folder.
+    """Describe a file or folder, like ``os.stat``.
+
+    In a bucket, it gives the size, the time of the last change, and the kind: file or folder.
 
     Args:
         path: A local path, or an ``s3://``, ``gs://`` or ``az://`` URL.
@@ -289,7 +401,15 @@ def stat(
 
 
 def wait_for_file(path: StrPath, *, timeout: Duration | None = None) -> None:
-    """Wait until ``path`` exists, or raise ``TimeoutError``."""
+    """Wait until ``path`` exists. Ctrl-C ends the wait.
+
+    Args:
+        path: A local file or folder.
+        timeout: How many seconds to wait. By default there is no limit.
+
+    Raises:
+        TimeoutError: It did not appear in time.
+    """
     local_path(path)
     limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
     end = time.monotonic() + limit

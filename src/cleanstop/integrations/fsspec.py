@@ -41,7 +41,16 @@ def _refuse_remote(path: Any) -> None:
 
 
 class LocalFileSystem(local.LocalFileSystem):  # type: ignore[misc]
-    """Each operation waits up to ``lock_timeout`` while another process holds the file."""
+    """fsspec's local filesystem, with each operation waiting while another process has the file locked.
+
+    Args:
+        auto_mkdir: Create a file's parent folders when it is opened for writing.
+        lock_timeout: How many seconds to wait. After that, the original error is raised.
+        **kwargs: Passed to fsspec's ``LocalFileSystem``.
+
+    Raises:
+        ValueError: An operation was given a URL that is not local.
+    """
 
     def __init__(self, auto_mkdir: bool = False, *, lock_timeout: units.Duration = LOCK_TIMEOUT, **kwargs: Any) -> None:
         super().__init__(auto_mkdir=auto_mkdir, **kwargs)
@@ -145,6 +154,9 @@ class _InTransaction(local.LocalFileOpener):  # type: ignore[misc]
 
 
 def install() -> None:
-    """Register ``LocalFileSystem`` for ``file`` and ``local``, and so for plain paths, in this process."""
+    """Register ``LocalFileSystem`` for ``file`` and ``local``, and so for plain paths, in this process.
+
+    Filesystem objects that were created earlier are not changed.
+    """
     for protocol in ("file", "local"):
         fsspec.register_implementation(protocol, LocalFileSystem, clobber=True)

@@ -20,7 +20,7 @@ __all__ = ["CheckpointIO"]
 
 
 class CheckpointIO:
-    """Saves each checkpoint whole or not at all, and raises every failure. Use ``Trainer(plugins=[CheckpointIO()])``.
+    """A Lightning plugin that saves each checkpoint whole or not at all, and raises every failure.
 
     A path may be an ``s3://``, ``gs://`` or ``az://`` URL, which is written with no local copy. A save that is
     interrupted leaves the old file.
@@ -34,6 +34,11 @@ class CheckpointIO:
 
     Raises:
         ImportError: Lightning is not installed.
+
+    Examples:
+        ```python
+        trainer = Trainer(plugins=[CheckpointIO(background=True)])
+        ```
     """
 
     _store_options: Mapping[str, Any] | None = None  # for a pickle that has none
@@ -52,7 +57,12 @@ class CheckpointIO:
         return {**vars(self), "_thread": None, "_queued": []}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None) -> None:
-        """Write ``checkpoint`` to ``path``, and make its folder if need be.
+        """Write a checkpoint, and create its folder if needed. A failure or Ctrl-C leaves the old file.
+
+        Args:
+            checkpoint: The state to pass to ``torch.save``.
+            path: A local path or a URL.
+            storage_options: Must be ``None``.
 
         Raises:
             TypeError: ``storage_options`` was given. As in Lightning's own plugin, there are none.
@@ -66,7 +76,12 @@ class CheckpointIO:
         self._run(self._save, _snapshot(checkpoint) if self._background else checkpoint, _resolve(path))
 
     def load_checkpoint(self, path: StrPath, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
-        """Read ``path`` once queued work has ended. ``map_location`` and ``weights_only`` go to ``torch.load``.
+        """Wait for any background save, then read a checkpoint and return it.
+
+        Args:
+            path: A local path or a URL.
+            map_location: Passed to ``torch.load``.
+            weights_only: Passed to ``torch.load``.
 
         Raises:
             FileNotFoundError: There is no such checkpoint.
@@ -86,7 +101,11 @@ class CheckpointIO:
             return load(local, map_location=map_location, weights_only=weights_only)
 
     def remove_checkpoint(self, path: StrPath) -> None:
-        """Remove the file or folder at ``path``, if any, after the last save. If that save fails, it is kept."""
+        """Remove a checkpoint once the last save has finished. If that save failed, nothing is removed.
+
+        Args:
+            path: A file or a folder, local or in a bucket. It need not exist.
+        """
         self._run(self._remove, _resolve(path))
 
     def teardown(self) -> None:

@@ -22,6 +22,9 @@ def checkpoint_upload_fn(dest: StrPath, **options: Any) -> Callable[[Any, str], 
     Args:
         dest: The run's folder or cloud URL: ``RunConfig``'s ``storage_path``, then its ``name``.
         **options: For ``cleanstop.sync.upload``, such as ``retry``, ``max_rate`` or ``store_options``.
+
+    Raises:
+        ImportError: Ray Train is not installed.
     """
     train = importlib.import_module("ray.train")
     marker = f"rank-{train.get_context().get_world_rank()}.manifest.json"

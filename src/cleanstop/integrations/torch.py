@@ -24,10 +24,6 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
     If a rank fails or is interrupted, the files of all ranks are removed, and the checkpoint that was there stays.
     The error is in the ``failures`` of torch's ``CheckpointException``. torch's own reader can load the result.
 
-    Example::
-
-        dcp.save(state, storage_writer=CheckpointWriter("checkpoint"))
-
     Args:
         path: A folder that all ranks share. It is made if it is missing. Other files in it are left alone.
         thread_count: How many files each rank writes at once.
@@ -37,6 +33,11 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
 
     Raises:
         ValueError: ``path`` is a URL, or ``thread_count`` is less than 1.
+
+    Examples:
+        ```python
+        dcp.save(state, storage_writer=CheckpointWriter("checkpoint"))
+        ```
     """
 
     def __init__(
@@ -54,11 +55,19 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
         self._durable, self._min_free = durable, min_free
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """Called by torch: save to the folder ``checkpoint_id`` from now on."""
+        """Called by torch: save to the folder ``checkpoint_id`` from now on.
+
+        Args:
+            checkpoint_id: A local folder, or ``None`` to keep the present one.
+        """
         super().reset(checkpoint_id and _local(checkpoint_id))
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        """Called by torch on each rank: check that the save may go ahead."""
+        """Called by torch on each rank: check that the save may go ahead.
+
+        Args:
+            plan: This rank's ``SavePlan``.
+        """
         if not getattr(self, "use_collectives", True):
             raise ValueError("CheckpointWriter commits all ranks together, so it needs use_collectives=True")
         if not self.overwrite and (self.path / folders.METADATA).exists():
@@ -66,13 +75,22 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """Called by torch on the coordinator: make a data folder, and put its name in each rank's plan."""
+        """Called by torch on the coordinator: make a data folder, and put its name in each rank's plan.
+
+        Args:
+            plans: The ``SavePlan`` of each rank.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         self._folder = folders.begin(self.path)
         return [dataclasses.replace(plan, storage_data=(self._folder.name, rank)) for rank, plan in enumerate(plans)]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        """Called by torch on each rank: write what ``plan`` lists. A failure removes the files of all ranks."""
+        """Called by torch on each rank: write what ``plan`` lists. A failure removes the files of all ranks.
+
+        Args:
+            plan: This rank's ``SavePlan``.
+            planner: The ``SavePlanner`` that supplies the data.
+        """
         name, rank = plan.storage_data
         folder = self.path / name
         if getattr(planner, "_enable_plan_caching", False):  # the plan may be an earlier save's
@@ -101,7 +119,12 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
         return written
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        """Called by torch on the coordinator, if no rank failed: commit ``metadata``, with the ranks' ``results``."""
+        """Called by torch on the coordinator, if no rank failed: commit ``metadata``, with the ranks' ``results``.
+
+        Args:
+            metadata: The checkpoint's ``Metadata``.
+            results: What ``write_data`` returned on each rank.
+        """
         folder = self._folder
         metadata.version = filesystem.CURRENT_DCP_VERSION
         metadata.storage_meta = self.storage_meta()
@@ -128,17 +151,31 @@ class CheckpointReader(FileSystemReader):  # type: ignore[misc]
 
     Raises:
         ValueError: ``path`` is a URL.
+
+    Examples:
+        ```python
+        dcp.load(state, storage_reader=CheckpointReader("checkpoint"))
+        ```
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(_local(path))
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """Called by torch: load from the folder ``checkpoint_id`` from now on."""
+        """Called by torch: load from the folder ``checkpoint_id`` from now on.
+
+        Args:
+            checkpoint_id: A local folder, or ``None`` to keep the present one.
+        """
         super().reset(checkpoint_id and _local(checkpoint_id))
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        """Verify and read the metadata. torch reports a failure here as an ``AssertionError`` with our message."""
+        """Verify and read the metadata. torch reports a failure here as an ``AssertionError`` with our message.
+
+        Args:
+            *args: Passed to torch's reader.
+            **kwargs: Passed to torch's reader.
+        """
         if kwargs.get("rank") is None:
             folders.check_metadata(self.path / folders.METADATA)
         try:
@@ -147,7 +184,11 @@ class CheckpointReader(FileSystemReader):  # type: ignore[misc]
             raise ChecksumError(f"The metadata in {self.path} is damaged ({error}). Load an earlier one.") from error
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        """Called by torch on each rank: verify what ``plan`` lists."""
+        """Called by torch on each rank: verify what ``plan`` lists.
+
+        Args:
+            plan: This rank's ``LoadPlan``.
+        """
         for index in dict.fromkeys(item.storage_index for item in plan.items):
             place = self.storage_data[index]
             path = self.path / place.relative_path

@@ -18,7 +18,14 @@ from .partial_names import PARTIAL_NAME
 
 
 class SweepResult(list[Path]):
-    """The paths that ``sweep`` removed. ``kept`` has the temp files that it left, each with the reason."""
+    """The list of paths that ``sweep`` removed, or would remove in a dry run.
+
+    Args:
+        paths: The removed paths.
+
+    Attributes:
+        kept: The temp files that were left in place, each with the reason.
+    """
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         super().__init__(paths)

@@ -137,13 +137,23 @@ class _Committable:
 
     @property
     def committed(self) -> bool:
-        """Has the file taken its final name?"""
+        """Whether the file has its final name."""
         return self._handle.staged.committed
 
     def commit(self, dest: StrPath, overwrite: bool = True, durable: bool = True) -> None:
-        """Close a ``temp_file`` and move it to ``dest`` atomically.
+        """Close a ``temp_file`` and move it to ``dest`` atomically, also from another filesystem.
 
-        Without ``overwrite``, an existing ``dest`` raises ``FileExistsError``. ``durable`` syncs it and its folder.
+        After Ctrl-C, ``dest`` has its old content or the whole new content. ``committed`` says which.
+
+        Args:
+            dest: The final name, a local path.
+            overwrite: Whether to replace an existing file.
+            durable: Sync the file before the rename, and its folder after it.
+
+        Raises:
+            FileExistsError: ``dest`` exists, and ``overwrite`` is false.
+            SpaceError: There is no room at ``dest``. The temp file stays until its block ends.
+            AttributeError: The file is from ``atomic_write``, which commits by itself.
         """
         self._handle.commit_to(dest, overwrite, durable)
 
@@ -152,14 +162,15 @@ class _Committable:
         self._handle.rollover()
 
     def close(self) -> None:
+        """Flush and close the file. A ``temp_file`` stays on the disk until its block ends."""
         super().close()  # type: ignore[misc]
         if "_handle" in vars(self):  # there is none if the encoding was refused
             self._handle.closed()
 
 
 class BinaryFile(_Committable, io.BufferedRandom):
-    pass
+    """The ordinary file object that ``sync.atomic_write`` and ``sync.temp_file`` give in a binary mode."""
 
 
 class TextFile(_Committable, io.TextIOWrapper):
-    pass
+    """The ordinary file object that ``sync.atomic_write`` and ``sync.temp_file`` give in a text mode."""
