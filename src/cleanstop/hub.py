@@ -89,7 +89,7 @@ async def snapshot_download(
         concurrency: The most files at once.
         segments: The most connections for one large file.
         retry: The policy for each request, such as ``retrying(attempts=3)``.
-        client: Your own httpx or aiohttp client.
+        client: Your own ``httpx.AsyncClient``, which is left open.
         headers: More headers for the Hub, or a function that gives them. The storage hosts do not get them.
         engine: The HTTP library, as for ``ingest``.
         keep_partial: Keep what has come of files over 64 KiB. If false, the next call starts them again.
@@ -106,11 +106,13 @@ async def snapshot_download(
             cannot be fetched, or the Hub is out of reach and the cache lacks a file.
         ChecksumError: A file's content is not what the listing says.
         SpaceError: The disk or the quota is full.
-        TypeError, ValueError: An argument is wrong.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has a wrong value.
 
-    Example::
-
+    Examples:
+        ```python
         folder = await snapshot_download("openai-community/gpt2", allow_patterns=["*.json", "*.safetensors"])
+        ```
     """
     concurrency = concurrency if max_workers is None else units.count(max_workers, "max_workers")
     fixed = {"if_exists": "overwrite" if force_download else "update", "allow_placeholders": True}

@@ -77,14 +77,34 @@ async def merge_index(
     store_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]: ...
 async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
-    """Join the indexes of a dataset's partitions into ``index.json`` in the folder ``out``, and return it.
+    """Merge the indexes of an MDS dataset's partitions into one ``index.json``.
 
-    With ``index_file_urls``, those are merged in the order given. Without, every ``index.json`` beneath ``out`` is,
-    in natural order. Each location is a path, a URL or a ``(local, remote)`` pair. ``keep_local=False`` leaves no
-    local copy of the merged index. ``download_timeout`` is the seconds for reading one index, retries included.
+    Call it as ``merge_index(out)`` to merge every ``index.json`` beneath ``out``, in natural order, or as
+    ``merge_index(index_file_urls, out)`` to merge those in the order given. Each location is a path, a URL or a
+    ``(local, remote)`` pair.
 
-    Shards are never touched. After an error or a cancellation each ``index.json`` is the old one or the whole new
+    Shards are never touched. After an error or a cancellation each ``index.json`` is the old one or the complete new
     one, and no temp file or connection is left.
+
+    Args:
+        *args: ``index_file_urls``, if any; ``out``, the folder to write to; ``keep_local``, which if false leaves no
+            local copy of the merged index and removes an earlier one; and ``download_timeout``, the seconds for reading
+            one index, retries included (60 by default).
+        **keywords: Any of those by name, and ``concurrency``, ``retry``, ``headers`` and ``store_options`` as for
+            ``ingest``.
+
+    Returns:
+        The content of the merged index.
+
+    Raises:
+        ManifestError: An index is damaged, or ``out`` has no partitions.
+        TimeoutError: Reading an index took longer than ``download_timeout``.
+
+    Examples:
+        ```python
+        index = await merge_index("s3://bucket/dataset")
+        print(len(index["shards"]))
+        ```
     """
     listed = "index_file_urls" in keywords or (bool(args) and "out" in keywords)
     if listed or (len(args) > 1 and isinstance(args[1], str | os.PathLike | tuple | list)):

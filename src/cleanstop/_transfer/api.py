@@ -58,21 +58,76 @@ async def ingest(
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Report:
-    """Fetch ``sources`` into the folder ``dest``. Each file there is whole and verified, or is not there.
+    """Download files into a folder. Each file there is complete and verified, or is not there.
 
-    ``sources`` is one, or an iterable or async iterable, of URLs, local files and folders, or ``Source``s.
-    A local or cloud source may be a glob. ``include`` and ``exclude`` are ``fnmatch`` patterns for the names in
-    ``dest``, in which ``*`` also matches ``/``; ``exclude`` wins, and matching nothing is an error.
-    ``dest`` may be a prefix in a cloud store, which is written with no local copy; ``extract``, ``all_or_nothing``,
-    ``keep_partial``, ``cache`` and ``quota`` then raise ``ValueError``.
-    With ``marker``, the one source is a folder or prefix that ``upload`` wrote with that marker. Just the files that
-    it lists are fetched, each verified; if it is missing, the run fails.
-    With a ``cache``, each file is fetched once on this machine, and linked or copied from there.
-    When a file fails, ``errors="raise"`` stops the rest and raises ``IngestError`` from its error;
-    ``"continue"`` goes on and returns the report.
+    Transient errors are retried, broken transfers are resumed, and a second run skips the files that are up to date.
 
-    When cancelled, writing stops at the next chunk. Whole files stay. Partial ones are gone, and all connections
-    closed, before the cancellation leaves this call.
+    When cancelled, writing stops at the next chunk. Complete files stay. Partial files are removed (unless
+    ``keep_partial``) and all connections are closed before the cancellation leaves this call.
+
+    Args:
+        sources: A URL, a local file or folder, or a ``Source``; or an iterable or async iterable of them. A cloud URL
+            that ends in ``/`` is a prefix, ``shard-{000..127}.tar`` is a range, and all but HTTP URLs may be globs.
+        dest: The folder, which is created if needed. It may be a prefix in a cloud store, which is written with no
+            local copy; ``extract``, ``all_or_nothing``, ``keep_partial``, ``cache`` and ``quota`` are then refused.
+        marker: The name of the manifest that ``upload`` wrote into the one folder or prefix in ``sources``. Only the
+            files that it lists are fetched, each verified. If it is missing, the run fails.
+        base_url: The URL or local folder that relative sources are joined to. Files keep their paths below it.
+        include: One or more ``fnmatch`` patterns. Only files whose names in ``dest`` match one are fetched. ``*`` also
+            matches ``/``. Matching nothing is an error.
+        exclude: Patterns for files to leave out, even if ``include`` matches them.
+        concurrency: The most files to transfer at once.
+        segments: The most connections for one large file. ``"auto"`` adds them, up to 12, while that is faster.
+        retry: The policy for each file, such as ``retrying(attempts=3)``. Its ``timeout`` limits one file. By default
+            it is inherited from the enclosing ``retrying()`` block, or else is the default policy.
+        client: Your own ``httpx.AsyncClient`` (or httpx2's), which sends every HTTP request and is left open.
+        headers: Request headers, or a function, sync or async, that returns them for each request. They are sent only
+            to each source's own origin, never to a redirect or mirror elsewhere.
+        engine: The HTTP library, if there is no ``client``. ``"fast"`` is libcurl, which needs the ``fast`` extra and
+            asyncio. ``"auto"`` uses it if it can, and else ``"httpx"``. ``"aiohttp"`` is an older name for ``"fast"``.
+        if_exists: What to do with a file that is already in ``dest``. ``"update"`` fetches it unless it is up to date,
+            ``"skip"`` keeps it unchecked, ``"overwrite"`` always fetches it, and ``"error"`` fails it.
+        errors: What to do when a file fails. ``"raise"`` stops the others and raises ``IngestError``. ``"continue"``
+            fetches the others, and lists the failure in ``report.failed``.
+        keep_partial: Keep unfinished files under hidden names, for the next run with this option to resume.
+        keep_paths: Save each remote source under its URL's whole path, and not only the last part.
+        all_or_nothing: Download into a temp folder, and rename it to ``dest`` once every file has arrived. It cannot be
+            combined with ``keep_partial`` or several ranks.
+        allow_placeholders: Accept a web page, an error message or a Git LFS pointer that arrives in place of a file.
+        decompress: Decompress files by their suffix (``.gz``, ``.bz2``, ``.xz``, ``.zst``, ``.br``, ``.sz``), and drop
+            that suffix. Other files are saved as they are.
+        decoder_memory: The most memory that decompressing one file may use.
+        extract: Unpack each zip or tar archive into a folder, which appears complete or not at all.
+        transform: A function that takes a file's chunks as an async iterator of bytes, and yields the bytes to save. It
+            runs on the event loop, after ``decompress``.
+        compress: Compress each file with this codec, and add its suffix. It cannot be combined with ``extract``.
+        cache: A ``Cache``. Each file is then downloaded once on this machine, and linked or copied from there.
+        quota: The most bytes that this run may write and keep, such as ``"50GB"``.
+        min_free: The free space to leave on the disk, as for ``atomic_write``. ``None`` turns the check off.
+        max_rate: The most bytes a second, for all files together.
+        min_rate: A connection that brings fewer bytes a second than this, over 30 s, is dropped and retried. ``None``
+            waits for ever.
+        durable: Sync each file before it gets its name, and each folder at the end, so that they survive a power cut.
+        store_options: Settings for a cloud store or an fsspec filesystem, such as ``{"skip_signature": True}``.
+        rank: Which share of the files this process fetches, counting from 0.
+        world_size: The number of processes that share the files. Each file is in exactly one share.
+        progress: Show a progress bar on stderr.
+        on_event: A function, sync or async, that is called with each ``Event``. If it raises, the run stops.
+
+    Returns:
+        A ``Report`` with a ``Result`` for each file.
+
+    Raises:
+        IngestError: A file failed, with ``errors="raise"``. The file's error is the ``__cause__``, and ``report`` lists
+            what was kept.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has a wrong value, or two cannot be combined.
+
+    Examples:
+        ```python
+        report = await ingest("https://example.com/shard-{000..003}.tar", "data", progress=True)
+        print(len(report.done), "fetched,", len(report.skipped), "up to date")
+        ```
     """
     options = Options.from_kwargs(locals())
     return await finish(_ingestion(sources, dest, marker, options, keeps_all=True), options)
@@ -115,9 +170,59 @@ def ingesting(
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> AbstractAsyncContextManager[Run]:
-    """``ingest`` as it happens: ``async for result in run``, or ``await run.wait()``.
+    """Download files as ``ingest`` does, and get each result as soon as it is ready.
 
-    Leaving the block stops what is unfinished. ``run.report`` is live and survives a cancellation.
+    The block gives a ``Run``. Iterate over it, or call its ``wait()``. Leaving the block in any way, cancellation
+    included, stops the unfinished files and removes their partial files. Complete files stay, and ``run.report`` lists
+    them.
+
+    Args:
+        sources: As for ``ingest``.
+        dest: As for ``ingest``.
+        marker: As for ``ingest``.
+        base_url: As for ``ingest``.
+        include: As for ``ingest``.
+        exclude: As for ``ingest``.
+        concurrency: As for ``ingest``.
+        segments: As for ``ingest``.
+        retry: As for ``ingest``.
+        client: As for ``ingest``.
+        headers: As for ``ingest``.
+        engine: As for ``ingest``.
+        if_exists: As for ``ingest``.
+        errors: As for ``ingest``.
+        keep_partial: As for ``ingest``.
+        keep_paths: As for ``ingest``.
+        all_or_nothing: As for ``ingest``.
+        allow_placeholders: As for ``ingest``.
+        decompress: As for ``ingest``.
+        decoder_memory: As for ``ingest``.
+        extract: As for ``ingest``.
+        transform: As for ``ingest``.
+        compress: As for ``ingest``.
+        cache: As for ``ingest``.
+        quota: As for ``ingest``.
+        min_free: As for ``ingest``.
+        max_rate: As for ``ingest``.
+        min_rate: As for ``ingest``.
+        durable: As for ``ingest``.
+        store_options: As for ``ingest``.
+        rank: As for ``ingest``.
+        world_size: As for ``ingest``.
+        progress: As for ``ingest``.
+        on_event: As for ``ingest``.
+
+    Raises:
+        IngestError: A file failed, with ``errors="raise"``.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has a wrong value, or two cannot be combined.
+
+    Examples:
+        ```python
+        async with ingesting(["a.csv", "b.csv"], "data", base_url="https://example.com/") as run:
+            async for result in run:
+                print(result.path, run.progress.files_done)
+        ```
     """
     options = Options.from_kwargs(locals())
     return running(_ingestion(sources, dest, marker, options, keeps_all=False), options, paced=True)
@@ -163,7 +268,54 @@ async def download(
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Result:
-    """Fetch one source to the file or cloud object ``path``, as ``ingest`` would. Its error is raised as itself."""
+    """Download one file, with the retries, resuming and checks of ``ingest``.
+
+    After an error or a cancellation, ``path`` holds what it held before or the complete new file. No partial file is
+    left, unless ``keep_partial``.
+
+    Args:
+        source: A URL, a local file or a ``Source``. Use a ``Source`` to give a checksum or mirrors.
+        path: The file to write, or a cloud object's URL. With ``extract``, the folder to unpack into.
+        extract: Unpack the source into the folder ``path``. A source that is not an archive is an error.
+        compress: Compress the file with this codec. No suffix is added to ``path``.
+        base_url: As for ``ingest``.
+        segments: As for ``ingest``.
+        retry: As for ``ingest``.
+        client: As for ``ingest``.
+        headers: As for ``ingest``.
+        engine: As for ``ingest``.
+        if_exists: As for ``ingest``.
+        keep_partial: As for ``ingest``.
+        allow_placeholders: As for ``ingest``.
+        decompress: As for ``ingest``.
+        decoder_memory: As for ``ingest``.
+        transform: As for ``ingest``.
+        cache: As for ``ingest``.
+        quota: As for ``ingest``.
+        min_free: As for ``ingest``.
+        max_rate: As for ``ingest``.
+        min_rate: As for ``ingest``.
+        durable: As for ``ingest``.
+        store_options: As for ``ingest``.
+        progress: As for ``ingest``.
+        on_event: As for ``ingest``.
+
+    Returns:
+        The file's ``Result``, whose ``status`` is ``"done"`` or ``"skipped"``.
+
+    Raises:
+        SourceError: The source cannot be read. ``status`` has the HTTP status, if there was one.
+        SourceChanged: The source kept changing during the download.
+        ChecksumError: The checksum or size is not the expected one.
+        SpaceError: The file does not fit in ``quota``, ``min_free`` or the disk.
+        OSError: ``path`` cannot be written, or it exists and ``if_exists="error"``.
+
+    Examples:
+        ```python
+        result = await download("https://example.com/model.bin", "models/latest.bin")
+        print(result.size, result.checksum)
+        ```
+    """
     options = Options.from_kwargs(locals() | {"errors": "continue"})
     report = await finish(single_file(source, path, options), options)
     (result,) = report.done + report.skipped + report.failed
@@ -191,10 +343,41 @@ def stream(
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
-    """A source's bytes as they arrive, resumed unseen when a connection breaks. Leaving the block closes it.
+    """Read a source's bytes as they arrive, without saving them. A broken connection is resumed.
 
-    Bytes cannot be taken back, so it raises ``SourceChanged`` where a file would start again, and
-    ``ChecksumError`` after the last chunk: trust what you made of them only when the loop has ended.
+    The block gives an iterator of chunks. Leaving it in any way, cancellation included, closes the connection. The
+    checksum can be checked only after the last chunk, so do not trust what you made of the bytes until the loop has
+    ended.
+
+    Args:
+        source: A URL, a local file or a ``Source``.
+        base_url: As for ``ingest``.
+        retry: As for ``ingest``.
+        client: As for ``ingest``.
+        headers: As for ``ingest``.
+        engine: As for ``ingest``.
+        allow_placeholders: As for ``ingest``.
+        decompress: As for ``ingest``.
+        decoder_memory: As for ``ingest``.
+        transform: As for ``ingest``.
+        compress: As for ``ingest``.
+        max_rate: As for ``ingest``.
+        min_rate: As for ``ingest``.
+        store_options: As for ``ingest``.
+        progress: As for ``ingest``.
+        on_event: As for ``ingest``.
+
+    Raises:
+        SourceError: The source cannot be read.
+        SourceChanged: The transfer would have to start again, after some chunks were handed out.
+        ChecksumError: After the last chunk, if the checksum or size is not the expected one.
+
+    Examples:
+        ```python
+        async with stream("https://example.com/train.csv") as chunks:
+            async for line in lines(chunks):
+                print(line)
+        ```
     """
     options = Options.from_kwargs(locals())
     from .download.streaming import streaming
@@ -227,19 +410,50 @@ async def upload(
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Report:
-    """Send a file, or a folder's contents, to a cloud store, an HTTP ``PUT`` URL or a local path.
+    """Upload a file, or a folder's contents, to a cloud store, an HTTP ``PUT`` URL or a local path.
 
-    ``path`` may be a glob, and ``include`` and ``exclude`` choose files by their relative names, as in ``ingest``.
-    A file is skipped only if the other side has its checksum. ``marker`` names a manifest of sizes and checksums
-    that is written last, so that readers can tell a whole upload; an earlier one goes before anything changes.
+    After an error or a cancellation, the files that had arrived stay, and there is no partial object. Unfinished
+    multipart uploads are aborted; if the store does not confirm that within 10 s, there is a ``RuntimeWarning``.
 
-    ``delete`` removes the target's files that the folder ``path`` lacks, but only once everything is sent, and none
-    that ``include`` or ``exclude`` leave out. An empty folder is then an error. ``dry_run`` changes nothing, and fills
-    the report's ``would_send`` (which counts files that may be skipped) and ``would_delete``.
+    Args:
+        path: A local file, folder or glob.
+        url: The target. A folder's contents go beneath it. A single file goes to ``url`` itself, or keeps its name if
+            ``url`` ends in ``/``.
+        marker: The name of a manifest of sizes and checksums to write last, so that readers can tell that the upload is
+            complete. An earlier one is removed before anything else changes.
+        delete: Once everything is sent, remove the target's files that the folder ``path`` lacks, except those that
+            ``include`` or ``exclude`` leave out. An empty folder is then an error.
+        dry_run: Change nothing, and fill the report's ``would_send`` and ``would_delete``.
+        keep_partial: Keep an unfinished multipart upload to S3 or GCS, for the next run with this option to resume.
+        include: As for ``ingest``, matched against the files' relative names.
+        if_exists: As for ``ingest``. ``"update"`` skips a file only if the target has the same checksum.
+        exclude: As for ``ingest``.
+        concurrency: As for ``ingest``.
+        retry: As for ``ingest``.
+        client: As for ``ingest``.
+        headers: As for ``ingest``.
+        engine: As for ``ingest``.
+        errors: As for ``ingest``.
+        min_free: As for ``ingest``.
+        max_rate: As for ``ingest``.
+        min_rate: As for ``ingest``.
+        durable: As for ``ingest``.
+        store_options: As for ``ingest``.
+        progress: As for ``ingest``.
+        on_event: As for ``ingest``.
 
-    A cancelled or failed upload leaves no partial object and no multipart upload. It waits up to 10 s for the store
-    to agree to that, then warns. With ``keep_partial``, a multipart upload to S3 or GCS stays,
-    and the next run resumes it.
+    Returns:
+        A ``Report`` with a ``Result`` for each file.
+
+    Raises:
+        IngestError: A file failed, with ``errors="raise"``. The file's error is the ``__cause__``.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has a wrong value, or two cannot be combined.
+
+    Examples:
+        ```python
+        await upload("checkpoint", "s3://bucket/run/step-100/", marker="DONE")
+        ```
     """
     options = Options.from_kwargs(locals() | {"allow_placeholders": True})  # the files are the user's own
     from .upload.work import Upload

@@ -18,9 +18,17 @@ PROGRESS_EVERY = 0.1
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """What became of one file. ``size`` and ``checksum`` are of the source's bytes, where known.
+    """The outcome of one file's transfer.
 
-    ``notes`` tell of what did not fail the file but is worth knowing, such as an archive member that was left out.
+    Attributes:
+        source: Where the file came from.
+        path: The file or extracted folder that it was saved as, or None if there is none.
+        status: ``"done"``, ``"skipped"`` if it was already there, or ``"failed"``.
+        size: The size of the source's own bytes, before any decompression, if known.
+        checksum: The checksum of those bytes, if known. It is SHA-256 unless the source names another algorithm.
+        attempts: How many attempts were made.
+        error: Why it failed, or None.
+        notes: Warnings that did not fail the file, such as an archive member that was left out.
     """
 
     source: Source
@@ -61,7 +69,15 @@ Result.__setstate__ = _restore_result  # type: ignore[attr-defined]  # early Pyt
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A step in one file's transfer. ``done``, ``skipped`` and ``failed`` carry its ``result``."""
+    """A step in one file's transfer, as passed to ``on_event``.
+
+    Attributes:
+        kind: What happened. A file's ``"progress"`` events are at least 0.1 s apart.
+        source: The file's source.
+        bytes_done: The bytes transferred so far.
+        bytes_total: The file's size, or None if it is not known.
+        result: The file's ``Result``, for ``"done"``, ``"skipped"`` and ``"failed"``.
+    """
 
     kind: Literal["started", "progress", "retry", "done", "skipped", "failed"]
     source: Source
@@ -72,10 +88,16 @@ class Event:
 
 @dataclass(repr=False)
 class Report:
-    """The results so far, in the order in which files ended. ``bytes`` is the size of those ``done``.
+    """The results of a run, in the order in which its files ended.
 
-    ``deleted`` has the URLs or paths that ``upload(delete=True)`` removed. A dry run fills ``would_send`` and
-    ``would_delete`` instead of the rest.
+    Attributes:
+        done: The files that were transferred.
+        skipped: The files that were already there.
+        failed: The files that failed, each with its ``error``.
+        bytes: The total size of the files in ``done``.
+        deleted: The URLs or paths that ``upload(delete=True)`` removed.
+        would_send: After ``upload(dry_run=True)``, the target of each file, whether or not it is there already.
+        would_delete: After ``upload(dry_run=True)``, what ``delete=True`` would remove.
     """
 
     done: list[Result] = field(default_factory=list)
@@ -89,7 +111,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Nothing has failed, and the run was not stopped early."""
+        """True if no file has failed and the run was not stopped early."""
         return not self.failed and not self._cut_short
 
     def to_dict(self) -> dict[str, Any]:
@@ -109,7 +131,12 @@ class Report:
 
 
 class IngestError(CleanstopError):
-    """A file failed and the rest were stopped. Its error is the ``__cause__``; ``report`` has what was kept."""
+    """A file failed, so the run was stopped. The file's own error is the ``__cause__``.
+
+    Args:
+        message: Which file failed, and why.
+        report: The run's results, kept as the attribute ``report``. The files that it lists as done are complete.
+    """
 
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)

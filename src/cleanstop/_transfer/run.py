@@ -71,9 +71,12 @@ class Work(Protocol):
 
 
 class Run:
-    """An ingestion under way. Iterate it for each file's ``Result``; ``report`` is live.
+    """A run in progress, as given by ``ingesting``. Use ``async for`` to get each file's ``Result``.
 
-    A result that has not been taken holds its slot, so a slow consumer slows the run down.
+    A result that you have not taken yet counts against ``concurrency``, so a slow consumer slows the run down.
+
+    Attributes:
+        report: The results so far. It is still correct after a cancellation.
     """
 
     def __init__(self, work: Work, options: Options, *, paced: bool) -> None:
@@ -113,7 +116,11 @@ class Run:
         raise StopAsyncIteration
 
     async def wait(self) -> Report:
-        """Let the run finish without looking at each result, and return the report."""
+        """Wait for the run to finish without looking at each result, and return its report.
+
+        Raises:
+            IngestError: A file failed, with ``errors="raise"``.
+        """
         return await self._follow(None)
 
     async def _follow(self, on_result: Callable[[Result], None] | None) -> Report:

@@ -39,11 +39,27 @@ class _Checked:
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Source(_Checked):
-    """A URL, local file or folder, and what is known of it. ``str()`` shows it without its secrets.
+    """A URL, local file or folder to fetch, with what you know about it, such as its checksum.
 
-    ``path`` is the name to save it under, inside the destination. ``checksum`` (``"sha256:..."``, or bare hex) and
-    ``size`` are of the source's own bytes. ``mirrors`` are tried in turn if it fails. ``headers`` go to its own
-    origin only.
+    It is immutable. ``str()`` and ``repr()`` leave out passwords and query values.
+
+    Args:
+        url: A URL or a local path. A relative one is joined to the run's ``base_url``, unless it is a ``Path``.
+        path: The name to save it under, relative to the destination. By default it comes from ``url``.
+        checksum: ``"algorithm:hex"``, such as ``"sha256:9f86..."``, or the bare hex of MD5, SHA-1 or SHA-2. It is of
+            the source's own bytes, before any decompression.
+        size: The exact size of those bytes.
+        mirrors: Other URLs or local files with the same content, tried in order if ``url`` fails.
+        headers: Request headers for this source, or a function that returns them. Only its own origin gets them.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: ``url`` or ``path`` is empty, or ``checksum`` or ``size`` cannot be parsed.
+
+    Examples:
+        ```python
+        await ingest(Source("https://example.com/a.csv", "train/a.csv"), "data")
+        ```
     """
 
     url: str
@@ -94,10 +110,20 @@ class Source(_Checked):
         size: units.Size | None = None,
         resumable: bool = False,
     ) -> Source:
-        """Your own bytes: ``factory(offset)`` gives an async iterator of them.
+        """Make a source from your own async iterator of bytes, such as a database export.
 
-        After a failure it is called again: with the offset reached if ``resumable``, else with 0. Each iterator
-        is closed, also on cancellation.
+        Each iterator is closed when it is no longer needed, also on cancellation.
+
+        Args:
+            factory: Called as ``factory(offset)``, it returns an async iterator of the bytes from that offset on. It is
+                called again for each retry.
+            path: The name to save it under, relative to the destination.
+            checksum: As for ``Source``.
+            size: As for ``Source``.
+            resumable: Whether ``factory`` can start in the middle. If false, ``offset`` is always 0.
+
+        Raises:
+            TypeError: ``factory`` is not a function.
         """
         require_function(factory, "factory")
         source = cls(f"stream:{_location(path, 'path')}", path, checksum=checksum, size=size)

@@ -58,14 +58,59 @@ async def ingest(
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Report:
-    """``cleanstop.ingest``, spread over a running Ray cluster. Every node must have ``dest`` at the same path.
+    """Download files as ``cleanstop.ingest`` does, spread over a running Ray cluster. It works on asyncio only.
 
-    There are ``workers`` actors, by default one on each node with CPUs, and each fetches ``concurrency`` files at
-    once. ``quota`` and ``max_rate`` are for the whole run, and ``on_event`` is called here. A lost worker's files go
-    to the others. There is no ``client``, since connections cannot be sent to another process, and no
-    ``all_or_nothing``, since a worker that is cut off could still write into what was published.
+    If a worker is lost, the others take over its files. When cancelled, every live worker has removed its partial files
+    before the cancellation leaves this call.
 
-    When cancelled, every live worker has removed its partial files before the cancellation leaves this call.
+    There is no ``client``, since connections cannot be sent to another process, and no ``all_or_nothing``, since a
+    worker that is cut off could still write into the published folder. ``retry``, ``headers``, ``transform`` and
+    ``store_options`` are pickled, so their functions run on the workers.
+
+    Args:
+        sources: As for ``cleanstop.ingest``. A local source must be at the same path on every node.
+        dest: A folder that every node has at the same path.
+        address: ``"HOST:PORT"`` or ``"auto"``. By default, the cluster that this process is connected to, or else
+            ``"auto"``. No cluster is started, and the process stays connected.
+        workers: The number of actors, spread over the nodes that have CPUs. By default one on each. They reserve no
+            CPU.
+        concurrency: The most files at once on each worker.
+        quota: The most bytes for all workers' finished files. An unfinished file counts only on its own worker, so the
+            disk may briefly hold more.
+        max_rate: The most bytes a second for the whole run, split evenly between the workers.
+        on_event: Called in this process with each ``Event``. A file has about five ``"progress"`` events a second.
+        base_url: As for ``cleanstop.ingest``.
+        include: As for ``cleanstop.ingest``.
+        exclude: As for ``cleanstop.ingest``.
+        segments: As for ``cleanstop.ingest``.
+        retry: As for ``cleanstop.ingest``.
+        headers: As for ``cleanstop.ingest``.
+        engine: As for ``cleanstop.ingest``.
+        if_exists: As for ``cleanstop.ingest``.
+        errors: As for ``cleanstop.ingest``.
+        keep_partial: As for ``cleanstop.ingest``.
+        decompress: As for ``cleanstop.ingest``.
+        decoder_memory: As for ``cleanstop.ingest``.
+        extract: As for ``cleanstop.ingest``.
+        transform: As for ``cleanstop.ingest``.
+        compress: As for ``cleanstop.ingest``.
+        min_free: As for ``cleanstop.ingest``.
+        min_rate: As for ``cleanstop.ingest``.
+        durable: As for ``cleanstop.ingest``.
+        store_options: As for ``cleanstop.ingest``.
+        progress: As for ``cleanstop.ingest``.
+
+    Returns:
+        A ``Report`` of all workers' files.
+
+    Raises:
+        IngestError: A file failed, with ``errors="raise"``.
+        CleanstopError: Every worker was lost. Complete files stay, so run it again.
+
+    Examples:
+        ```python
+        report = await ingest("s3://bucket/dataset/", "/mnt/shared/data", workers=8)
+        ```
     """
     options = Options.from_kwargs(locals())
     async with spreading(sources, dest, options, address, workers, paced=False) as run:

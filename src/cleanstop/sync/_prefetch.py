@@ -54,11 +54,12 @@ def prefetching(
     the block in any way stops the downloads and deletes all the files. Ctrl-C in one wait loses no file.
     The downloads run on a loop in another thread, so they go on while the caller computes.
 
-    Example::
-
+    Examples:
+        ```python
         with sync.prefetching("s3://bucket/shards/", budget="10GB", shuffle=epoch) as files:
             for result in files:
                 train_on(result.path)
+        ```
 
     Args:
         sources: What ``ingest`` takes. It is read lazily and in order, and a repeat is fetched again.
@@ -74,7 +75,7 @@ def prefetching(
         concurrency: The most downloads at once.
         segments: Connections for one large file.
         retry: The policy for each file.
-        client: Your own httpx or aiohttp client.
+        client: Your own ``httpx.AsyncClient``, which is left open.
         headers: Request headers, or a function that gives them.
         engine: Which HTTP library to use.
         errors: With ``"raise"``, a file's error is raised when its turn comes. With ``"continue"`` the file is a
@@ -94,6 +95,7 @@ def prefetching(
         SpaceError: A file needs more than ``budget``, or the disk is full.
         SourceError: A file cannot be fetched. Whatever ``errors`` is, a prefix cannot be listed.
         ChecksumError: A file's content is wrong.
-        TypeError, ValueError: An argument is wrong.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has a wrong value.
     """
     return blocking_block(api.prefetching(**locals()), Portal.iterate)

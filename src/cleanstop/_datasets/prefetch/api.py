@@ -59,11 +59,12 @@ def prefetching(
     Each ``Result`` has the ``path`` of a whole, verified file, which is deleted when the next is asked for. Leaving
     the block in any way stops the downloads and deletes all the files. Cancelling one wait loses no file.
 
-    Example::
-
+    Examples:
+        ```python
         async with prefetching("https://example.com/shard-{000..999}.tar", budget="10GB", shuffle=epoch) as files:
             async for result in files:
                 await train_on(result.path)
+        ```
 
     Args:
         sources: What ``ingest`` takes. It is read lazily and in order, and a repeat is fetched again.
@@ -79,7 +80,7 @@ def prefetching(
         concurrency: The most downloads at once.
         segments: Connections for one large file.
         retry: The policy for each file.
-        client: Your own httpx or aiohttp client.
+        client: Your own ``httpx.AsyncClient``, which is left open.
         headers: Request headers, or a function that gives them.
         engine: Which HTTP library to use.
         errors: With ``"raise"``, a file's error is raised when its turn comes. With ``"continue"`` the file is a
@@ -99,7 +100,8 @@ def prefetching(
         SpaceError: A file needs more than ``budget``, or the disk is full.
         SourceError: A file cannot be fetched. Whatever ``errors`` is, a prefix cannot be listed.
         ChecksumError: A file's content is wrong.
-        TypeError, ValueError: An argument is wrong.
+        TypeError: An argument has the wrong type.
+        ValueError: An argument has a wrong value.
     """
     options = Options.from_kwargs(locals() | {"durable": False})
     room = Budget(budget, concurrency)

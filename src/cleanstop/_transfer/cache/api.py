@@ -64,10 +64,11 @@ class Cache:
     Raises:
         ValueError: ``dir`` is a URL, or ``max_size`` is not a size.
 
-    Example::
-
+    Examples:
+        ```python
         cache = Cache(max_size="50GB")
         await ingest(urls, "data", cache=cache)
+        ```
     """
 
     def __init__(self, dir: StrPath | None = None, *, max_size: Size | None = None) -> None:
@@ -137,10 +138,11 @@ class Cache:
             ChecksumError: On entering, if the source's bytes are not the expected ones.
             SpaceError: On entering, if the disk has no room for it.
 
-        Example::
-
+        Examples:
+            ```python
             async with cache.open("https://example.com/vocab.json") as path:
                 vocabulary = json.loads(path.read_bytes())
+            ```
         """
         options = Options.from_kwargs(locals() | {"errors": "continue"})
         return CachedFile(self, source, options)

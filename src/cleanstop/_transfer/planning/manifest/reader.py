@@ -67,9 +67,10 @@ def read_manifest(
     Raises:
         ManifestError: With the file, the line and the cause.
 
-    Example::
-
+    Examples:
+        ```python
         await ingest(read_manifest("datapackage.json"), "data")
+        ```
     """
     options = Options(keep_paths=keep_paths, errors=errors, retry=retry, headers=headers, store_options=store_options)
     return [source for _, source in read(os.fsdecode(path), base_url, options=options)]
