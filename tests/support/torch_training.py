@@ -61,3 +61,15 @@ def die_once_uploaded(bucket, step):
     while f"run/step-{step:08}/DONE" not in bucket.names():
         time.sleep(0.02)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def save_and_load_sharded(rank, folder):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    with sync.checkpoints(folder, rank=rank, world_size=2) as run, run.save(1) as into:
+        dcp.save({f"shard{rank}": torch.full((4,), rank + 1.0)}, checkpoint_id=into)
+    with sync.checkpoints(folder, rank=rank, world_size=2) as run:
+        state = {"shard0": torch.zeros(4), "shard1": torch.zeros(4)}
+        dcp.load(state, checkpoint_id=run.latest().path)
+    assert [each.tolist() for each in state.values()] == [[1] * 4, [2] * 4]

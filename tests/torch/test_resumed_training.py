@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from support.torch_jobs import run
-from support.torch_training import train
+from support.torch_training import save_and_load_sharded, train
 
 
 def finish(folder, scratch, ranks, bucket=None):
@@ -35,3 +35,7 @@ def test_a_run_restored_from_s3_ends_with_the_same_weights(stop, exit_code, firs
     assert finish(tmp_path / "empty", tmp_path, ranks, bucket) == [{"first": first, "weights": weights}] * ranks
     assert {name.split("/")[1] for name in bucket.names() if "/step-" in name} == {"step-00000006", "step-00000009"}
     assert bucket.uploads() == []
+
+
+def test_torchs_own_distributed_writer_works_in_a_save_with_ranks(tmp_path):
+    assert run(save_and_load_sharded, tmp_path / "run", ranks=2, scratch=tmp_path) == [0, 0]
