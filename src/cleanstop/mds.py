@@ -86,12 +86,15 @@ async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
     Shards are never touched. After an error or a cancellation each ``index.json`` is the old one or the complete new
     one, and no temp file or connection is left.
 
-    Args:
-        *args: ``index_file_urls``, if any; ``out``, the folder to write to; ``keep_local``, which if false leaves no
-            local copy of the merged index and removes an earlier one; and ``download_timeout``, the seconds for reading
-            one index, retries included (60 by default).
-        **keywords: Any of those by name, and ``concurrency``, ``retry``, ``headers`` and ``store_options`` as for
-            ``ingest``.
+    Keyword Args:
+        index_file_urls (Iterable[Location]): The partitions' indexes. Of a pair, the local file is read if it exists.
+        out (Location): The folder or cloud prefix to write ``index.json`` to. Of a pair, both get it.
+        keep_local (bool): True by default. False leaves no local copy of the merged index, and removes an earlier one.
+        download_timeout (float | None): The seconds for reading one index, retries included. By default 60.
+        concurrency (int): The most indexes to read at once. By default 16.
+        retry (RetryPolicy | None): As for ``ingest``.
+        headers (UserHeaders | None): As for ``ingest``.
+        store_options (Mapping[str, Any] | None): As for ``ingest``.
 
     Returns:
         The content of the merged index.
