@@ -36,7 +36,7 @@ _END = object()
 
 @dataclass(frozen=True, slots=True)
 class Outcome(Generic[Item, Value]):
-    """What became of one item of ``concurrently``.
+    """The result or error for one item of ``concurrently``.
 
     Attributes:
         item: The item.
@@ -83,7 +83,7 @@ def concurrently(
     Args:
         fn: An async function, or a plain one, which runs as in ``run_in_thread``. An awaitable result is awaited.
         items: Any iterable, plain or async, even an endless one. It is read on the loop, at most ``limit`` items
-            ahead of the outcomes taken, or four times that in order. A generator is closed when the block ends.
+            ahead of the outcomes taken, or four times that if ``ordered``. A generator is closed when the block ends.
         limit: The most calls at once.
         ordered: Give outcomes in the order of the items. If false, give each as soon as its call ends.
         errors: With ``"raise"``, the first error cancels the other calls. It is raised as itself after the outcomes
@@ -93,11 +93,12 @@ def concurrently(
         Exception: What ``fn`` raised, or, after the outcomes of the items before, what reading ``items`` raised.
         TypeError, ValueError: An argument is wrong.
 
-    Example::
-
+    Examples:
+        ```python
         async with concurrently(fetch, urls, limit=8) as outcomes:
             async for outcome in outcomes:
                 print(outcome.item, outcome.value)
+        ```
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes one item, not {type(fn).__name__}")

@@ -38,9 +38,10 @@ _PROBLEMS = {
 
 
 class ProcessError(CleanstopError):
-    """A process of ``run_in_process`` died, or its call or its outcome could not be passed between the processes.
+    """A process of ``run_in_process`` died, or the call or its result could not be sent between the processes.
 
-    ``returncode`` is the exit status of a process that died, as in ``subprocess``: ``-9`` for ``SIGKILL``. Else None.
+    Attributes:
+        returncode: The exit status of a process that died, as in ``subprocess``: ``-9`` for ``SIGKILL``. Else None.
     """
 
     def __init__(self, message: str, returncode: int | None = None) -> None:
@@ -74,10 +75,11 @@ async def run_in_process(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         ProcessError: The process died, or could not load the call or send its outcome.
         TypeError: ``fn`` or an argument cannot be pickled.
 
-    Example::
-
+    Examples:
+        ```python
         async with timeout(30):
             text = await run_in_process(extract_text, "scan.pdf")
+        ```
     """
     if not callable(fn):
         raise TypeError(f"run_in_process needs a function, not {type(fn).__name__}: pass its arguments after it")

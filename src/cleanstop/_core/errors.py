@@ -13,7 +13,7 @@ from .redact import scrub
 
 
 class CleanstopError(Exception):
-    """The base of cleanstop's own errors. Their messages hold no secrets and no control characters."""
+    """The base class of cleanstop's own errors. Secrets and control characters are removed from their messages."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(scrub(arg) if isinstance(arg, str) else arg for arg in args))
@@ -26,7 +26,10 @@ class CleanstopError(Exception):
 
 
 class SpaceError(CleanstopError, OSError):
-    """A write would pass ``max_bytes``, ``quota`` or ``min_free``, or the disk is full."""
+    """The disk is full, or a write would break the ``max_bytes``, ``quota`` or ``min_free`` limit.
+
+    It is also an ``OSError``, with ``errno.ENOSPC``.
+    """
 
     def __init__(self, message: str) -> None:
         OSError.__init__(self, errno.ENOSPC, scrub(message))
@@ -39,7 +42,11 @@ class SpaceError(CleanstopError, OSError):
 
 
 class SourceError(CleanstopError):
-    """A file could not be transferred. ``status`` is the HTTP status, if that was the cause."""
+    """A file could not be transferred.
+
+    Attributes:
+        status: The HTTP status, if that was the cause, or else None.
+    """
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -51,7 +58,12 @@ class SourceChanged(CleanstopError):
 
 
 class ChecksumError(CleanstopError):
-    """The source's bytes do not have the ``expected`` checksum or size, but the ``actual`` one."""
+    """A file does not have the checksum or size that it should.
+
+    Attributes:
+        expected: The checksum or size that it should have.
+        actual: The one that it has.
+    """
 
     def __init__(self, message: str, expected: str | None = None, actual: str | None = None) -> None:
         super().__init__(message)
@@ -64,7 +76,11 @@ class ManifestError(CleanstopError, ValueError):
 
 
 class ResultRejected(CleanstopError):
-    """``until`` accepted no result; ``result`` is the last one."""
+    """Retrying ended without a result that ``until`` accepts.
+
+    Attributes:
+        result: The last result.
+    """
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
@@ -83,9 +99,11 @@ class Refusal(CleanstopError):
 
 
 class CircuitOpen(Refusal):
-    """A circuit breaker refused the call. ``retry_after`` is the seconds until it will let one through.
+    """A circuit breaker refused the call. Its ``__cause__`` is the last failure that the breaker counted.
 
-    ``name`` is the breaker's, and ``__cause__`` is the last failure that it counted.
+    Attributes:
+        retry_after: The seconds until the breaker will let a call through.
+        name: The breaker's name, or None.
     """
 
     def __init__(self, message: str, retry_after: float = 0.0, *, name: str | None = None) -> None:
@@ -94,11 +112,18 @@ class CircuitOpen(Refusal):
 
 
 class BulkheadFull(Refusal):
-    """A bulkhead refused the call, because its queue is full. ``name`` is the bulkhead's."""
+    """A ``Bulkhead`` or ``AdaptiveLimit`` refused the call, because its queue is full.
+
+    Attributes:
+        name: The guard's name, or None.
+    """
 
 
 class UnusedRetryWarning(UserWarning):
-    """A retryable error left an ``async with retrying(...)`` block in which nothing was retried."""
+    """A retryable error left an ``async with retrying(...)`` block in which nothing was retried.
+
+    Python cannot run a ``with`` body twice. Call or iterate the ``RetryBlock`` that the block gives.
+    """
 
 
 def add_note(error: BaseException, note: str) -> None:

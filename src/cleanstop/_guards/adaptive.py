@@ -25,7 +25,12 @@ _SHORTEST_RUN = 5.0  # once throttled, it grows by at most a fifth each round
 
 @dataclass(frozen=True, slots=True)
 class AdaptiveLimitStatistics(BulkheadStatistics):
-    """A bulkhead's statistics, the ``limit`` now, and all the calls that were ever ``throttled``."""
+    """A snapshot of an ``AdaptiveLimit``. It also has the attributes of ``BulkheadStatistics``.
+
+    Attributes:
+        limit: How many calls may run at once now.
+        throttled: The calls throttled since the guard was made.
+    """
 
     limit: int
     throttled: int
@@ -44,7 +49,7 @@ class AdaptiveLimit(Bulkhead):
         max: The highest limit.
         on: The errors that mean "too many at once", as for ``retrying``.
         queue: How many calls may wait. With None, any number.
-        name: What errors, logs and metrics call it.
+        name: Its name in errors, logs and metrics.
 
     Raises:
         BulkheadFull: From a call, if ``queue`` calls are waiting already.

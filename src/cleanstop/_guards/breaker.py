@@ -26,7 +26,14 @@ from .common.wrapping import accepts
 
 @dataclass(frozen=True, slots=True)
 class CircuitBreakerStatistics:
-    """The ``state``, the ``calls`` and ``failures`` in the window, and all the calls ever ``rejected``."""
+    """A snapshot of a ``CircuitBreaker``.
+
+    Attributes:
+        state: ``"closed"``, ``"open"`` or ``"half_open"``.
+        calls: The calls in the current window.
+        failures: How many of those failed.
+        rejected: The calls refused since the breaker was made.
+    """
 
     state: State
     calls: int
@@ -44,15 +51,25 @@ class CircuitBreaker(Guard):
     Args:
         on: The errors that are failures, as for ``retrying``. Any other is a success: the other side did answer.
         failure_rate: The share of the calls in ``window`` that must fail for the circuit to open.
-        min_calls: How many calls in ``window`` it needs to judge.
-        window: For how long a call counts.
-        reset_after: How long the circuit stays open before it lets probes through.
-        probes: How many calls it then lets through. It closes if they all succeed, and opens again if one fails.
-        name: What errors, logs and metrics call it.
+        min_calls: The circuit does not open with fewer calls than this in ``window``.
+        window: How long a call is counted, in seconds or as a ``timedelta``.
+        reset_after: How long the circuit stays open before it lets trial calls (probes) through.
+        probes: How many probes it lets through. It closes if they all succeed, and opens again if one fails.
+        name: Its name in errors, logs and metrics.
         on_change: A plain function, called with the old state and the new one. What it raises is logged.
 
     Raises:
         CircuitOpen: From a call that is refused. Its ``__cause__`` is the last failure.
+
+    Examples:
+        ```python
+        breaker = CircuitBreaker(name="search")  # one for each service
+
+
+        @breaker
+        async def search(client, url):
+            return (await client.get(url)).raise_for_status()
+        ```
     """
 
     def __init__(

@@ -14,7 +14,13 @@ from .common.slots import QueueFull, Slots
 
 @dataclass(frozen=True, slots=True)
 class BulkheadStatistics:
-    """The calls that are ``running`` and ``waiting`` now, and all that were ever ``rejected``."""
+    """A snapshot of a ``Bulkhead``.
+
+    Attributes:
+        running: The calls that are running.
+        waiting: The calls that are waiting for a slot.
+        rejected: The calls refused since the guard was made.
+    """
 
     running: int
     waiting: int
@@ -30,10 +36,16 @@ class Bulkhead(Guard):
     Args:
         limit: How many calls may run at once.
         queue: How many may wait. With None, any number.
-        name: What errors, logs and metrics call it.
+        name: Its name in errors, logs and metrics.
 
     Raises:
         BulkheadFull: From a call, if ``queue`` calls are waiting already.
+
+    Examples:
+        ```python
+        @Bulkhead(10, queue=100)
+        async def query(sql): ...
+        ```
     """
 
     def __init__(self, limit: int, *, queue: int | None = None, name: str | None = None) -> None:

@@ -53,12 +53,12 @@ def fallback(
         handler: Makes the result. It may be async if the function is. What it raises comes through.
         on: The errors to replace, as for ``retrying``.
         with_args: Call ``handler(error, *args, **kwargs)``, with the arguments of the call.
-        name: What logs and metrics call it. By default, the function's name.
+        name: Its name in logs and metrics. By default, the function's name.
 
     Raises:
         TypeError: ``handler`` is async and the function is plain.
 
-    Example:
+    Examples:
         >>> @fallback(lambda error, key: cache.get(key), with_args=True)
         ... async def look_up(key): ...
     """

@@ -33,10 +33,19 @@ def hedge(
         copies: The most copies, the first included.
         budget: Each call adds to it, and each further copy is charged to it as a retry. While it is spent, no copy
             starts, and the call goes on with those that it has.
-        name: What logs and metrics call it. By default, the function's name.
+        name: Its name in logs and metrics. By default, the function's name.
 
     Raises:
         TypeError: On a plain function, since a copy that lost could not be interrupted.
+
+    Examples:
+        Use it only on calls that are safe to make twice.
+
+        ```python
+        @hedge(0.5)
+        async def fetch(client, url):
+            return (await client.get(url)).raise_for_status().json()
+        ```
     """
     delay, most, name = units.seconds(after, "after"), units.count(copies, "copies"), checked_name(name)
     if budget is not None and not isinstance(budget, RetryBudget):

@@ -19,7 +19,10 @@ G = TypeVar("G")
 
 
 class Keyed(Generic[K, G]):
-    """What ``keyed`` returns. ``guards[key]`` is that key's guard; ``in``, ``len`` and iteration make none."""
+    """A collection with one guard for each key. Make one with ``keyed``, which explains the parameters.
+
+    ``guards[key]`` returns that key's guard, and makes it on first use. ``in``, ``len`` and iteration make none.
+    """
 
     def __init__(self, factory: Callable[[K], G], max_keys: int) -> None:
         self._factory = factory
@@ -72,7 +75,7 @@ def keyed(factory: Callable[[Any], G], *, max_keys: int = 1024) -> Keyed[Any, G]
         max_keys: How many guards to keep. Past that, the least recently used is forgotten, but never a bulkhead or
             limit that has calls running or waiting.
 
-    Example:
+    Examples:
         >>> breakers = keyed(lambda host: CircuitBreaker(name=host))
         >>> with breakers["example.com"]:
         ...     pass

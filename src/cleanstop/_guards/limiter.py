@@ -27,7 +27,13 @@ _POLL_SECONDS = 0.05  # how soon plain code that waits notices a refund
 
 @dataclass(frozen=True, slots=True)
 class RateLimiterStatistics:
-    """The units ``available`` now, the calls ``waiting``, and the units ``acquired`` so far, less those refunded."""
+    """A snapshot of a ``RateLimiter``.
+
+    Attributes:
+        available: The units in the bucket.
+        waiting: The calls that are waiting for units.
+        acquired: The units taken so far, less those refunded.
+    """
 
     available: float
     waiting: int
@@ -53,10 +59,11 @@ class RateLimiter(Guard):
         TypeError, ValueError: An argument is not valid.
         ImportError: ``shared`` is a Redis URL, and the ``redis`` extra is not installed.
 
-    Example::
-
+    Examples:
+        ```python
         @RateLimiter(500, per=60, burst=10, shared="api.limit")
         async def fetch(url): ...
+        ```
     """
 
     def __init__(
@@ -102,7 +109,10 @@ class RateLimiter(Guard):
             await self._wait_for(n)
 
     def acquire_sync(self, n: float = 1) -> None:
-        """``acquire`` for plain code. Ctrl-C, or cancelling the task that waits for this thread, ends the wait."""
+        """The blocking form of ``acquire``, which explains the parameters.
+
+        Ctrl-C, or cancelling the task that waits for this thread, ends the wait and takes no units.
+        """
         n = _amount(n)
         if self._take_now(n):
             return
@@ -117,9 +127,15 @@ class RateLimiter(Guard):
             self._end_turn()
 
     def try_acquire(self, n: float = 1) -> bool:
-        """Take ``n`` units if they are there now and no waiter is owed them, and return whether it did.
+        """Take ``n`` units without waiting, if they are available and no waiting call needs them.
 
         With ``shared``, this blocks until the store answers. On an event loop, use ``try_acquire_async``.
+
+        Args:
+            n: How many units.
+
+        Returns:
+            Whether it took them.
 
         Raises:
             CleanstopError, OSError: The ``shared`` store is set up wrongly.
@@ -128,7 +144,10 @@ class RateLimiter(Guard):
         return self._take_now(n) if self._shared is None else self._ask_blocking(self._shared, Claim(n, waiter=""))
 
     async def try_acquire_async(self, n: float = 1) -> bool:
-        """``try_acquire`` that asks a ``shared`` store from a thread. Cancelled, it takes nothing."""
+        """The async form of ``try_acquire``, which explains the parameters.
+
+        It asks a ``shared`` store from a thread, so the event loop is not blocked. If cancelled, it takes no units.
+        """
         n = _amount(n)
         await stop_if_cancelled()
         return self._take_now(n) if self._shared is None else await self._ask(self._shared, Claim(n, waiter=""))
@@ -137,20 +156,30 @@ class RateLimiter(Guard):
         """Give back ``n`` units that were not used. The bucket still holds at most ``burst``.
 
         On an event loop, a ``shared`` store is told from a thread, and this returns at once.
+
+        Args:
+            n: How many units.
         """
         self._adjust(_amount(n), 0.0)
 
     def pause(self, seconds: units.Duration) -> None:
-        """Let nothing through for ``seconds``, as after a 429. It holds back waiters too, and shortens no other pause.
+        """Let no call through for a while, such as after an HTTP 429. Calls that are already waiting are held too.
 
-        On an event loop, a ``shared`` store is told from a thread, and this returns at once.
+        The bucket keeps filling meanwhile. On an event loop, a ``shared`` store is updated from a thread, and this
+        returns at once.
+
+        Args:
+            seconds: How long, in seconds or as a ``timedelta``. It never shortens an earlier pause.
+
+        Raises:
+            ValueError: ``seconds`` is negative or infinite.
         """
         if (seconds := units.seconds(seconds, "seconds")) == math.inf:
             raise ValueError("seconds must be finite")
         self._adjust(0.0, seconds)
 
     def statistics(self) -> RateLimiterStatistics:
-        """A snapshot. With ``shared``, it counts this limiter's calls, and goes by the store's last answer."""
+        """Return a snapshot. With ``shared``, only this limiter's calls are counted, and the store is not asked."""
         with lock:
             available = self._bucket.available(clock()) if self._shared is None else self._shared.available()
             return RateLimiterStatistics(available, self._turn.taken + self._turn.waiting, self._acquired)

@@ -91,10 +91,16 @@ def timeout(seconds: units.Duration, *, name: str | None = None) -> Timeout:
 
     Args:
         seconds: How long the call or block may take.
-        name: What errors, logs and metrics call it. By default, the decorated function's name.
+        name: Its name in errors, logs and metrics. By default, the decorated function's name.
 
     Raises:
         TimeoutError: From the call or block, once it has cleaned up.
         TypeError: On a plain function or in ``with``, since plain code cannot be interrupted.
+
+    Examples:
+        ```python
+        async with timeout(5):
+            await client.get(url)
+        ```
     """
     return Timeout(units.seconds(seconds, "seconds"), checked_name(name))

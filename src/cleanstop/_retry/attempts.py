@@ -45,7 +45,13 @@ def marks() -> tuple[Attempting, ...]:
 
 
 class Attempt:
-    """One turn of ``for attempt in retry``, async or plain. Enter it with ``with``; ``number`` counts from 1."""
+    """One attempt of ``for attempt in retry`` or ``async for attempt in retry``.
+
+    Put the code to retry under ``with attempt:``. A retryable error there is caught, and the loop goes round again.
+
+    Attributes:
+        number: The number of this attempt, counted from 1.
+    """
 
     def __init__(self, attempts: Attempts, number: int) -> None:
         self.number = number

@@ -28,7 +28,7 @@ _random = random.SystemRandom()
 
 @dataclass(frozen=True, slots=True)
 class Backoff:
-    """Waits that grow exponentially, with jitter, for the ``wait`` of ``retrying``.
+    """Exponential backoff with jitter, for ``retrying(wait=...)``.
 
     The wait before retry ``n``, counted from 0, is ``min(cap, initial * factor**n) * uniform(1 - jitter, 1)``.
 

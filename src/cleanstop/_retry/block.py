@@ -110,7 +110,21 @@ class Block:
 
 
 class RetryBlock(Block):
-    """What ``async with retrying(...)`` gives: call it to retry one call, iterate it to retry a few lines."""
+    """The value of ``async with retrying(...)``. Call it to retry one call, or iterate it to retry a few lines.
+
+    Each use has its own count of attempts, and the policy's ``timeout`` covers the whole block. A cancelled task is
+    never retried.
+
+    Examples:
+        ```python
+        async with retrying(attempts=3) as retry:
+            page = await retry(client.get, url)
+
+            async for attempt in retry:
+                with attempt:
+                    (await client.get(url)).raise_for_status()
+        ```
+    """
 
     def __init__(self, settings: Settings, generator: FrameType | None) -> None:
         self._whole = Schedule(settings, "the retrying block", now(), cancel_requests())
@@ -146,9 +160,15 @@ class RetryBlock(Block):
 
 
 class SyncRetryBlock(Block):
-    """What ``with retrying(...)`` gives: call it to retry one call, iterate it to retry a few lines.
+    """The value of ``with retrying(...)``. Call it to retry one call, or iterate it to retry a few lines.
 
-    Its waits block the thread. ``timeout`` interrupts nothing: no wait starts that would pass it.
+    Its waits block the thread. ``timeout`` interrupts nothing, but no wait starts that would end after it.
+
+    Examples:
+        ```python
+        with retrying(attempts=3) as retry:
+            page = retry(httpx.get, url)
+        ```
     """
 
     def __init__(self, settings: Settings, generator: FrameType | None) -> None:

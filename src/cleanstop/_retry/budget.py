@@ -12,7 +12,13 @@ from .window import Window
 
 @dataclass(frozen=True, slots=True)
 class RetryBudgetStatistics:
-    """The ``calls`` and ``retries`` in a budget's window, and all the retries that it has ``refused``."""
+    """A snapshot of a ``RetryBudget``.
+
+    Attributes:
+        calls: The calls in the current window.
+        retries: The retries in the current window.
+        refused: The retries refused since the budget was made.
+    """
 
     calls: int
     retries: int
@@ -20,16 +26,16 @@ class RetryBudgetStatistics:
 
 
 class RetryBudget:
-    """For ``retrying(budget=...)``: allow ``ratio`` retries for each call of the last ``window`` seconds.
+    """A limit on the retries of many calls together, so that retries do not overload a failing service.
 
-    However few the calls, ``min_retries`` are allowed. A retry that is cancelled before it starts costs nothing.
-    Any number of tasks, threads and loops may share one.
+    Pass it as ``budget=`` to ``retrying`` or ``hedge``. When it is spent, a failed call gives up instead of retrying.
+    A retry that is cancelled before it starts costs nothing. Any number of tasks, threads and loops may share one.
 
     Args:
-        ratio: The retries that each call earns.
-        min_retries: The retries allowed in one window, whatever the calls.
-        window: How long calls and retries are remembered.
-        name: For errors, logs and metrics.
+        ratio: The retries allowed for each call in the window: 0.2 is one retry for five calls.
+        min_retries: The retries allowed in one window, however few the calls.
+        window: How long calls and retries are counted, in seconds or as a ``timedelta``.
+        name: Its name in errors, logs and metrics.
 
     Raises:
         TypeError, ValueError: An argument is of the wrong type or out of range.

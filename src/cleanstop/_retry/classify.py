@@ -50,20 +50,20 @@ _STREAM_CODES = r"\b(api|server|timeout)_error"  # a model's reply may fail afte
 
 
 def transient(error: BaseException) -> bool:
-    """Tell whether an error may pass by itself. This is the default ``on`` of ``retrying``.
+    """Tell whether an error is temporary, so that a retry may succeed. This is the default ``on`` of ``retrying``.
 
     True for connection errors, cut reads and time-outs; HTTP 408, 425, 429, 500, 502 to 504, 520 to 524 and 529;
     a database's deadlock, serialization failure, lock time-out or restart; throttling; Windows file locks; and
     a guard's refusal. False for a wrong password, a constraint, a bad certificate, a transfer that has given up,
     and any error that it does not know. A server's ``x-should-retry`` header is obeyed.
 
-    The usual HTTP, database, cloud and model clients are known without being imported; docs/transient.md lists them.
+    The usual HTTP, database, cloud and model clients are known without being imported; the manual lists them.
     An operation that failed with a transient error may still have taken effect.
 
     Args:
         error: Any exception. A group is transient if all of its members are.
 
-    Example:
+    Examples:
         >>> policy = retrying(on=(transient, KeyError))
     """
     error, known = look_up(error)
@@ -90,12 +90,12 @@ def throttled(error: BaseException) -> bool:
     """Tell whether an error means that the server wants fewer calls.
 
     True for HTTP 429, 503 and 529, gRPC's ``RESOURCE_EXHAUSTED``, and the throttling errors of the cloud and model
-    SDKs. False for ``insufficient_quota``, which no slower pace mends, and for the refusals of your own guards.
+    SDKs. False for ``insufficient_quota``, which slowing down does not fix, and for the refusals of your own guards.
 
     Args:
         error: Any exception. A group is throttled if all of its members are.
 
-    Example:
+    Examples:
         >>> policy = retrying(on=throttled, attempts=20)
     """
     error, _ = look_up(error)
@@ -136,10 +136,13 @@ def _network_failure(error: OSError) -> bool:
 
 
 def file_locked(error: BaseException) -> bool:
-    """Is ``error`` what Windows raises while another process holds a file?
+    """Tell whether an error is what Windows raises while another process has a file open.
 
-    "Access denied" also means a read-only file, or a folder where a file should be. Those will not pass,
-    so this looks at the paths in the error to tell them apart.
+    Windows also says "Access denied" for a read-only file, and for a folder where a file should be. A retry cannot
+    fix those, so this looks at the paths in the error and returns False for them.
+
+    Args:
+        error: Any exception.
     """
     if not isinstance(error, OSError):
         return False

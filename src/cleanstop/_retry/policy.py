@@ -41,7 +41,17 @@ _BACKOFF = Backoff()
 
 
 class RetryPolicy:
-    """When and how to retry; made by ``retrying``. Immutable, so any number of tasks may share one."""
+    """A set of rules for when and how to retry. Make one with ``retrying``.
+
+    It is a decorator, and a ``with`` or ``async with`` block. It is immutable, so any number of tasks and threads may
+    share one, and it can be pickled if its arguments can.
+
+    Args:
+        **arguments: The keyword arguments of ``retrying``.
+
+    Raises:
+        TypeError, ValueError: An argument is unknown or not valid.
+    """
 
     __slots__ = ("_blocks", "_given", "_settings")
     _blocks: OpenBlocks[Any]
@@ -62,19 +72,51 @@ class RetryPolicy:
         object.__setattr__(self, "_settings", check(given))
 
     def replace(self, **changes: Any) -> RetryPolicy:
-        """A policy like this one, with some of ``retrying``'s arguments changed."""
+        """Return a copy of this policy with some arguments changed.
+
+        Args:
+            **changes: Keyword arguments of ``retrying``.
+
+        Raises:
+            TypeError, ValueError: An argument is unknown or not valid.
+        """
         return RetryPolicy(**self._given | changes)
 
     async def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Retry ``fn(*args, **kwargs)``."""
+        """Await ``fn(*args, **kwargs)`` with retries, and return its result. A cancelled task is never retried.
+
+        Args:
+            fn: An async function. Pass the function, not a coroutine, which can run only once.
+            *args: Its arguments.
+            **kwargs: Its keyword arguments.
+
+        Raises:
+            Exception: The last attempt's error, with a note that says why retrying ended.
+            TimeoutError: The policy's ``timeout`` passed.
+            ResultRejected: The policy's ``until`` accepted no result.
+        """
         require_repeatable(fn)
         return await loop.run(loop.begin(self._settings, fn), fn, args, kwargs)  # type: ignore[no-any-return]
 
     def iterate(self, factory: Factory[T], /) -> AbstractAsyncContextManager[AsyncIterator[T]]:
-        """Iterate ``factory(0)``, and after a failure ``factory(n)``, where ``n`` items have been delivered.
+        """Iterate over a stream of items, and after a failure resume where it stopped.
 
         The whole iteration shares ``attempts`` and ``timeout``; ``attempt_timeout`` bounds the wait for one item.
-        Leaving the block closes the iterator.
+        Leaving the block, also by cancellation, closes the iterator.
+
+        Args:
+            factory: Called with the number of items delivered so far, at first 0. It returns an iterable, async or
+                plain, of the items after those.
+
+        Raises:
+            Exception: The last attempt's error, from the iteration.
+
+        Examples:
+            ```python
+            async with retrying().iterate(lambda start: read_rows(offset=start)) as rows:
+                async for row in rows:
+                    print(row)
+            ```
         """
         require_function(factory, "factory")
         return Iteration(self._settings, factory)
@@ -218,40 +260,52 @@ def retrying(
     on_giveup: Callable[[RetryEvent], object] | None = None,
     max_retry_after: Duration | None = 300,
 ) -> Any:
-    """A retry policy: a decorator, and a ``with`` or ``async with`` block. A cancelled task is never retried.
+    """Make a retry policy, to use as a decorator or as a ``with`` or ``async with`` block.
+
+    It works on async and plain functions. A cancelled task is never retried, whatever ``on`` says. On a
+    context-manager function, entering is retried and the body is not. A block does not run its own body again: see
+    ``RetryBlock``. Durations are seconds or a ``timedelta``.
 
     Args:
-        on: The errors to retry: a class, a predicate, or a tuple or list of those. None means ``transient``.
-        match: Substrings or compiled patterns, one of which the error's text must hold.
-        until: A test of the result. When attempts run out, ``ResultRejected`` has the last result.
+        fn: The function, when written as a bare ``@retrying``. It then follows the policy of an enclosing
+            ``retrying`` block, if there is one.
+        on: The errors to retry: a class, a predicate, or a tuple or list of those. The default is ``transient``. Only
+            an ``Exception`` is retried, and an exception group only if all of its members are.
+        match: Substrings or compiled patterns, one of which must occur in ``str(error)``. Without ``on``, any
+            ``Exception`` that matches is retried.
+        until: A function that takes the result and returns true to accept it. Any other result is retried.
         attempts: The most attempts, the first included; None for no limit. If this and ``wait`` are left out, a
             transfer also keeps trying for 75 s while its host is busy or has gone away.
-        wait: A ``Backoff``, a duration, a list of durations whose last repeats, or ``wait(attempt_number, error)``.
-            A server's ``Retry-After`` is the least.
-        timeout: Bounds the whole call or block. Interrupts async code with ``TimeoutError``; in plain code,
-            no wait starts that would pass it.
-        attempt_timeout: Bounds one attempt, which is then retried.
-        budget: A ``RetryBudget`` shared with other calls.
-        cleanup: Called, sync or async, after each failed attempt.
-        on_retry: Called, sync or async, with a ``RetryEvent`` before each wait.
-        name: For logs and events; by default the function's.
-        give_up_after: No retry starts later than this after the call began. Interrupts nothing.
-        stop: An asyncio, anyio or threading ``Event``. Once it is set, waits end and no retry starts.
-        on_giveup: Called, sync or async, with a ``RetryEvent`` when retrying ends in an error. Not after a
-            cancellation, nor when the first attempt raises an error that is not retried.
+        wait: The wait between attempts: a ``Backoff``, a duration, a list of durations whose last repeats, or a
+            function ``wait(attempt_number, error)``. It is never shorter than a server's ``Retry-After``.
+        timeout: A time limit for the whole call or block. It interrupts async code. Plain code is not interrupted,
+            but no wait starts that would end after the limit.
+        attempt_timeout: A time limit for one attempt, which is then retried whatever ``on`` says. Async code only.
+        budget: A ``RetryBudget`` shared with other calls. When it is spent, the call gives up.
+        cleanup: A function, async or plain, called after each failed attempt: the last too, but not a cancelled one.
+        on_retry: A function, async or plain, called with a ``RetryEvent`` before each wait.
+        name: The name in logs and events. The default is the function's.
+        give_up_after: No retry starts later than this after the call began. It interrupts nothing.
+        stop: An asyncio, anyio, trio or threading ``Event``. Once it is set, waits end and no retry starts.
+        on_giveup: A function, async or plain, called with a ``RetryEvent`` when retrying ends in an error. It is not
+            called after a cancellation, or when the first attempt raises an error that is not retried.
         max_retry_after: Give up if a server asks for a longer wait than this; None for no limit.
 
+    Returns:
+        A ``RetryPolicy``, or the decorated function if ``fn`` is given.
+
     Raises:
-        TypeError, ValueError: An argument is wrong. The message names it.
+        TypeError, ValueError: An argument is not valid. The message names it.
+        Exception: From a call that gives up: the last attempt's own error, with a note that says why.
+        TimeoutError: From a call that ``timeout`` interrupts.
+        ResultRejected: From a call for which ``until`` accepted no result.
 
-    On giving up, the last error is raised as itself, with a note that says why. On a context-manager function,
-    the entering is retried, and never the body.
-
-    Example::
-
+    Examples:
+        ```python
         @retrying(on=(transient, KeyError), wait=[1, 5, 30], give_up_after=120)
         async def fetch(client, url):
             return (await client.get(url)).raise_for_status().json()
+        ```
     """
     given = {argument: value for argument, value in locals().items() if argument != "fn"}
     if isinstance(fn, tuple | list) or (isinstance(fn, type) and issubclass(fn, BaseException)):

@@ -30,7 +30,7 @@ GAVE_UP = "cleanstop: gave up"
 
 @dataclass(frozen=True, slots=True)
 class RetryEvent:
-    """What ``on_retry`` and ``on_giveup`` are told of a failed attempt.
+    """The details of a failed attempt, passed to ``on_retry`` and ``on_giveup``.
 
     Attributes:
         name: The policy's name, or else the function's.

@@ -27,7 +27,7 @@ class StopEvent(Protocol):
     """What ``retrying(stop=...)`` takes: an ``Event`` of asyncio, anyio, trio, threading or multiprocessing."""
 
     def is_set(self) -> bool:
-        """Has the event been set?"""
+        """Return whether the event has been set."""
 
 
 @dataclass(frozen=True, slots=True)

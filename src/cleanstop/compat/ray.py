@@ -59,11 +59,18 @@ def call_with_retry(
     """Retry ``f(*args, **kwargs)``. Await the result if ``f`` is async. A cancelled task is never retried.
 
     Args:
+        f: The function, async or plain.
         description: The name of the work in logs and events.
         match: Substrings or regular expressions, one of which must occur in ``format_exception(error)``.
             None retries every ``Exception``, and an empty list none.
         max_attempts: The most attempts, the first included.
         max_backoff_s: Waits double from 1 s up to this, and then each is varied by up to 20%.
+        *args: The function's arguments.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        Exception: The last attempt's error, with a note that says why retrying ended.
+        TypeError, ValueError: An argument is not valid.
     """
     require_function(f, "f")
     settings = _settings(description, match, max_attempts, max_backoff_s, _call_wait)
@@ -73,7 +80,14 @@ def call_with_retry(
 def retry(
     description: str, match: Sequence[str] | None = None, max_attempts: int = 10, max_backoff_s: float = 32
 ) -> Callable[[_F], _F]:
-    """``call_with_retry`` as a decorator, for functions and methods."""
+    """The decorator form of ``call_with_retry``, which explains the parameters. It works on functions and methods.
+
+    Examples:
+        ```python
+        @retry("upload the checkpoint", match=DEFAULT_RETRIED_IO_ERRORS)
+        def upload(): ...
+        ```
+    """
     if callable(description):
         raise TypeError('retry needs a description: write @retry("what the function does")')
     settings = _settings(description, match, max_attempts, max_backoff_s, _call_wait)
@@ -91,10 +105,19 @@ def iterate_with_retry(
 ) -> Resuming[_T]:
     """Iterate ``iterable_factory()``; after a failure call it again, and skip the items already yielded.
 
-    Use ``for``, or ``async for`` if the factory or its iterable is async. The whole iteration shares
-    ``max_attempts``. Each wait is a random part of 2 s, 4 s and so on up to ``max_backoff_s``. A cancelled task is
-    never retried. To leave early, call ``close()`` or ``aclose()``, as with a generator. With ``unwrap_cause``,
-    ``match`` also sees the error's ``__cause__``.
+    Use ``for``, or ``async for`` if the factory or its iterable is async. A cancelled task is never retried. To leave
+    early, call ``close()`` or ``aclose()``, as with a generator.
+
+    Args:
+        iterable_factory: Returns the same items, from the first, each time it is called.
+        description: The name of the work in logs and events.
+        match: The errors to retry, as for ``call_with_retry``.
+        max_attempts: The most attempts for the whole iteration, the first included.
+        max_backoff_s: Each wait is a random part of 2 s, 4 s and so on, up to this.
+        unwrap_cause: Also try ``match`` on the error's ``__cause__``.
+
+    Raises:
+        Exception: The last attempt's error, from the iteration.
     """
     require_function(iterable_factory, "iterable_factory")
     settings = _settings(description, match, max_attempts, max_backoff_s, _iteration_wait, unwrap_cause)
@@ -153,7 +176,12 @@ def format_exception(exc: BaseException, include_cause: bool = False) -> str:
 
 
 def matches_error(pattern: str, error_str: str) -> bool:
-    """Does ``pattern`` occur in ``error_str``, as a substring or else as a valid regular expression?"""
+    """Tell whether one entry of ``match`` occurs in an error's text.
+
+    Args:
+        pattern: Tried as a substring, and then as a regular expression if it is a valid one.
+        error_str: The text, as from ``format_exception``.
+    """
     try:
         return pattern in error_str or re.search(pattern, error_str) is not None
     except (re.error, OverflowError):

@@ -113,19 +113,37 @@ def _is_error_class(value: object) -> bool:
 
 
 def get_list_arg(text: str) -> list[str]:
-    """The parts of ``text`` between commas; none if it is empty."""
+    """Split a command-line value into a list.
+
+    Args:
+        text: Items with commas between them. Empty text gives ``[]``.
+    """
     if not text:
         return []
     return text.split(",")
 
 
 def bytes_to_int(bytes_str: str | float) -> int:
-    """Bytes, from a number or text such as ``"1.5 GB"``. ``kb`` to ``yb`` are powers of 1024. Truncates."""
+    """Convert a size to a whole number of bytes, dropping any fraction.
+
+    Args:
+        bytes_str: A number, or text such as ``"1.5 GB"``. The units are ``b``, and ``kb`` to ``yb`` as powers of 1024.
+
+    Raises:
+        ValueError: The number or the unit cannot be read.
+    """
     return _scaled(bytes_str, _BYTES)
 
 
 def number_abbrev_to_int(abbrev_str: str | float) -> int:
-    """A count, from a number or text such as ``"1.5k"``. ``k m b t`` are powers of 1000. Truncates."""
+    """Convert an abbreviated count to a whole number, dropping any fraction.
+
+    Args:
+        abbrev_str: A number, or text such as ``"1.5k"``. ``k``, ``m``, ``b`` and ``t`` are powers of 1000.
+
+    Raises:
+        ValueError: The number or the suffix cannot be read.
+    """
     return _scaled(abbrev_str, _COUNTS)
 
 
@@ -146,10 +164,18 @@ def _scaled(value: str | float, factors: dict[str, int]) -> int:
 def wait_for_file_to_exist(
     filename: str | os.PathLike[str], poll_interval: float, timeout: float, err_msg: str
 ) -> None:
-    """Block until ``filename`` exists, and one ``poll_interval`` more, in which its writer may finish.
+    """Block until a file exists, and for one ``poll_interval`` more, in which its writer may finish.
 
-    After ``timeout`` seconds, raises a ``RuntimeError`` that begins with ``err_msg``. Under ``run_in_thread``, a
-    cancellation ends the wait.
+    Under ``run_in_thread``, a cancellation ends the wait.
+
+    Args:
+        filename: A local path.
+        poll_interval: The seconds between checks.
+        timeout: The most seconds to wait.
+        err_msg: The start of the error's message.
+
+    Raises:
+        RuntimeError: The file did not appear within ``timeout``.
     """
     local_path(filename, "filename")
     interval, limit = units.seconds(poll_interval, "poll_interval"), units.seconds(timeout, "timeout")
@@ -162,7 +188,12 @@ def wait_for_file_to_exist(
 
 
 def get_import_exception_message(package_name: str, extra_deps: str) -> str:
-    """The text that says ``package_name`` is missing, and to install cleanstop's extra ``extra_deps``."""
+    """Return a message that says a package is missing, and how to install it.
+
+    Args:
+        package_name: The missing package.
+        extra_deps: The extra of cleanstop that provides it.
+    """
     return missing_extra(package_name, extra_deps)
 
 
@@ -180,10 +211,14 @@ def clean_stale_shared_memory() -> None:
 
 
 def merge_index(*args: Any, **kwargs: Any) -> None:
-    """``cleanstop.mds.merge_index``, blocking. Ctrl-C cancels it, and is raised once it has cleaned up.
+    """The blocking form of ``cleanstop.mds.merge_index``: merge the indexes of MDS partitions into one.
 
-    Call it as ``merge_index(index_file_urls, out, keep_local=True, download_timeout=60)``, or without the first
-    argument to merge the partitions under ``out``. Each location is a path, a URL or a ``(local, remote)`` pair.
+    Each location is a path, a URL or a ``(local, remote)`` pair. Ctrl-C cancels it, and is raised after clean-up.
+
+    Args:
+        *args: ``index_file_urls, out, keep_local=True, download_timeout=60``. Leave out the first to merge the
+            partitions under ``out``.
+        **kwargs: The same by name, and the other options of ``cleanstop.mds.merge_index``.
     """
     from .. import mds  # brings in the transfer code, which the other functions do not need
 

@@ -58,10 +58,11 @@ class RetryTransport(_AsyncBase):
     Raises:
         TypeError: An argument is of the wrong kind.
 
-    Example::
-
+    Examples:
+        ```python
         transport = RetryTransport(guards=[keyed(lambda host: CircuitBreaker(name=host))])
         async with httpx.AsyncClient(transport=transport) as client: ...
+        ```
     """
 
     def __init__(

@@ -50,11 +50,17 @@ class _Observer:
 
 
 def instrument(*, meter_provider: metrics.MeterProvider | None = None) -> None:
-    """Report to ``meter_provider``, by default the global one, and to the current span. Twice reports once."""
+    """Report retries, guard events, transfers and clean-ups to OpenTelemetry, as counters and span events.
+
+    Events go to the current span. A second call replaces the first, so nothing is reported twice.
+
+    Args:
+        meter_provider: Where the counters go. The default is the global provider.
+    """
     uninstrument()
     signals.observers.append(_Observer(metrics.get_meter("cleanstop", meter_provider=meter_provider)))
 
 
 def uninstrument() -> None:
-    """Stop reporting."""
+    """Stop reporting to OpenTelemetry. It does nothing if ``instrument`` was not called."""
     signals.observers[:] = [observer for observer in signals.observers if not isinstance(observer, _Observer)]

@@ -15,19 +15,33 @@ _MISSES = 3
 
 
 async def cancel_everywhere(fn: Callable[[], Awaitable[object]], check: Callable[[], object]) -> int:
-    """Run `fn()` again and again, cancelling it at each suspension point in turn.
+    """Test that code cleans up when cancelled: run `fn()` many times, cancelling it at each suspension point in turn.
 
     Each point is tried as the task suspends and again as it is about to wake, and the points of tasks
     that `fn` spawns count too. On asyncio the ways are `task.cancel()` once, `task.cancel()` at every
     step until the call ends (which reaches into its clean-up), `asyncio.timeout`, an
     `asyncio.TaskGroup` sibling failing, and an anyio cancel scope. On trio it is a cancel scope.
 
-    `check()`, sync or async, should raise if something was left behind. It is called at the moment a
-    cancelled call ends, with the garbage collector off, and also after each run that finished first.
-    `fn` must be able to finish when left alone.
+    Args:
+        fn: The async function to test, without arguments. It must be able to finish when left alone.
+        check: A function, async or plain, that raises if something was left behind. It is called at the moment a
+            cancelled call ends, with the garbage collector off, and also after each run that finished first.
 
-    Returns the number of runs that were cancelled. An error from `fn` or `check` comes through as
-    itself, with a note of the way and the point. A swallowed cancellation is an `AssertionError`.
+    Returns:
+        The number of runs that were cancelled.
+
+    Raises:
+        AssertionError: `fn` swallowed a cancellation.
+        Exception: What `fn` or `check` raised, with a note of how and where the run was cancelled.
+
+    Examples:
+        ```python
+        def no_files_left():
+            assert not list(folder.iterdir())
+
+
+        await cancel_everywhere(lambda: process(folder), no_files_left)
+        ```
     """
     cancelled = 0
     for name, way in available_ways().items():

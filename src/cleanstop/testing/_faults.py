@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """One way for `FlakyServer` to misbehave. Fields combine, and `Fault()` behaves.
+    """One way for `FlakyServer` to misbehave. Fields combine, and `Fault()` is a normal reply.
 
     A PUT stores nothing when it meets `drop`, `raw`, `redirect` or a `status` of 300 or more.
 

@@ -15,6 +15,13 @@ def instant_retries() -> AbstractContextManager[list[float]]:
     It holds for this task, the tasks that it starts, and all other threads. A skipped wait counts towards the
     policy's ``timeout`` and ``give_up_after``, and moves the clock of breakers, rate limiters and budgets until the
     block ends. Waits for file locks, and those of guards, stay real.
+
+    Examples:
+        ```python
+        with instant_retries() as waits:
+            await fetch_that_fails_twice()
+        assert len(waits) == 2
+        ```
     """
     return recording([])
 

@@ -24,20 +24,31 @@ _FIRST_MODIFIED = 1_577_836_800  # 2020-01-01
 
 
 class FlakyServer:
-    """An HTTP/1.1 server on 127.0.0.1 that serves `files` (name to content) with scripted faults.
+    """An HTTP/1.1 server on 127.0.0.1 that serves files with scripted faults, for tests.
 
     It runs in threads, inside `with` or `async with`, so any event loop, plain code or a subprocess
     can be its client. Leaving the block, even by cancellation, closes every socket and joins every
-    thread. With `ssl_context` it speaks HTTPS.
+    thread.
 
     GET and HEAD serve files, with one Range and If-Range. PUT stores a file once its whole body has
     arrived. Other methods get 200.
+
+    Args:
+        files: The files to serve: each name with its content.
+        ssl_context: A server-side context, to speak HTTPS.
 
     Attributes:
         requests: Every request so far, in order of arrival.
         stalled: Set when a reply stalls, and cleared by `release()`.
         idle: Set while `connections` is 0. The server sees a close a moment after the client makes
             it, so wait on this to check that a client left nothing open.
+
+    Examples:
+        ```python
+        with FlakyServer({"a.csv": b"id,label"}) as server:
+            server.script("a.csv", Fault(status=503), Fault(cut_after=3))
+            await download(server.url("a.csv"), "a.csv")
+        ```
     """
 
     def __init__(self, files: Mapping[str, bytes] | None = None, *, ssl_context: ssl.SSLContext | None = None) -> None:
@@ -71,7 +82,14 @@ class FlakyServer:
         return self._connections
 
     def url(self, name: str = "") -> str:
-        """The URL of `name`, percent-encoded. The file need not exist."""
+        """Return the URL of a file, percent-encoded.
+
+        Args:
+            name: The file's name. It need not exist. Without one, this is the server's base URL.
+
+        Raises:
+            RuntimeError: The server has not been started.
+        """
         if self._port is None:
             raise RuntimeError("FlakyServer has no URL until it starts; enter it with `with` or `async with`")
         return f"{'https' if self._ssl_context else 'http'}://127.0.0.1:{self._port}/{quote(name)}"
@@ -89,10 +107,15 @@ class FlakyServer:
     ) -> None:
         """Add or replace a file. Replies already under way finish with the old content.
 
-        `etag` and `modified` are the ETag and Last-Modified headers as sent; None leaves one out.
-        By default the ETag is strong, the date is years ago, and both change with the content.
-        `ranges=False` ignores Range, `if_range=False` ignores If-Range, and `headers` go with
-        every reply that serves the file.
+        Args:
+            name: The path to serve it at, without a leading slash.
+            content: Its bytes.
+            etag: The ETag header as sent, or None for none. By default it is strong, and changes with the content.
+            modified: The Last-Modified header as sent, or None for none. By default it is years ago, and changes with
+                the content.
+            ranges: If false, Range headers are ignored.
+            if_range: If false, If-Range headers are ignored.
+            headers: Sent with every reply that serves the file.
         """
         digest = hashlib.sha256(content).hexdigest()[:32]
         if etag is ...:
@@ -104,17 +127,24 @@ class FlakyServer:
             self._files[name] = File(bytes(content), etag, modified, ranges, if_range, dict(headers or {}))
 
     def script(self, name: str, *faults: Step) -> None:
-        """Give each following request for `name` the next of `faults`, replacing any earlier script.
+        """Set the faults for the next requests for a file, one for each request. This replaces any earlier script.
 
-        Each is a `Fault`, None to behave, or a function from the `Request` to either. A function runs
-        in a server thread before the file is looked up, so it may call `put`. If it raises, the
-        connection closes and the error is raised again when the server's block ends.
+        Args:
+            name: The file's name.
+            *faults: Each is a `Fault`, None for a normal reply, or a function from the `Request` to either. A function
+                runs in a server thread before the file is looked up, so it may call `put`. If it raises, the
+                connection closes and the error is raised again when the server's block ends.
         """
         with self._lock:
             self._scripts[name] = deque(map(_checked, faults))
 
     def always(self, name: str, fault: Step) -> None:
-        """Give `fault` to every request for `name` that no script covers. None lifts it."""
+        """Set the fault for every request for a file that no script covers.
+
+        Args:
+            name: The file's name.
+            fault: A `Fault` or a function, as for `script`. None restores normal replies.
+        """
         with self._lock:
             self._always[name] = _checked(fault)
 

@@ -258,12 +258,14 @@ def time_left() -> float | None:
     scopes, but not ``asyncio.timeout``. It works in plain code too. A thread sees the cleanstop deadlines of the code
     whose context it has, as under ``run_in_thread``.
 
-    Example:
-        Plain code cannot be interrupted, so hand the deadline to the call that blocks::
+    Examples:
+        Plain code cannot be interrupted, so hand the deadline to the call that blocks:
 
-            @retrying(timeout=30)
-            def fetch(url):
-                return httpx.get(url, timeout=time_left()).raise_for_status()
+        ```python
+        @retrying(timeout=30)
+        def fetch(url):
+            return httpx.get(url, timeout=time_left()).raise_for_status()
+        ```
     """
     left = min([plain_time_left(), *_limits_left()])
     return None if left == math.inf else max(0.0, left)

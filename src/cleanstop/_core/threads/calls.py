@@ -143,10 +143,24 @@ class ThreadCall(Call[T]):
 
 
 async def run_in_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run a blocking function in a worker thread, and never leave it running.
+    """Run a blocking function in a worker thread, and return its result.
 
-    If the task is already cancelled, ``fn`` does not start. If it is cancelled later, the cancellation
-    is raised once ``fn`` has ended; ``fn`` may call ``check_cancelled()`` to end early.
+    Unlike ``asyncio.to_thread``, it never leaves the function running. If the task is already cancelled, ``fn`` does
+    not start. If it is cancelled later, the cancellation is raised once ``fn`` has ended; ``fn`` may call
+    ``check_cancelled()`` to end early.
+
+    Args:
+        fn: A plain function.
+        *args: Its arguments.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        Exception: What ``fn`` raised.
+
+    Examples:
+        ```python
+        text = await run_in_thread(Path("notes.txt").read_text)
+        ```
     """
     await stop_if_cancelled()
     return await ThreadCall(partial(fn, *args, **kwargs)).result()

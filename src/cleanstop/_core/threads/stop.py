@@ -39,6 +39,21 @@ def check_cancelled() -> None:
 
     Under ``run_in_thread`` it reports every kind of cancellation. Under ``anyio.to_thread`` it reports cancel scopes
     and cleanstop's time-outs, and under ``asyncio.to_thread`` only those time-outs. Anywhere else it does nothing.
+
+    Raises:
+        asyncio.CancelledError: The task was cancelled. Let it pass. Under ``anyio.to_thread`` on trio, it is
+            ``trio.Cancelled``.
+
+    Examples:
+        ```python
+        def convert(paths):
+            for path in paths:
+                check_cancelled()
+                convert_one(path)
+
+
+        await run_in_thread(convert, paths)
+        ```
     """
     flag = current_flag.get()
     if flag is not None:
