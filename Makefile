@@ -27,7 +27,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy --strict --platform win32 src
 
 docs: $(VENV)/.has-docs
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed
