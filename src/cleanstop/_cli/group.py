@@ -33,7 +33,7 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="cleanstop", message="cleanstop %(version)s")
 def cleanstop() -> None:
-    """Fetch datasets. Stop at any moment, and find only whole files."""
+    """Download, upload and verify datasets. Stopping a command leaves no partial files."""
 
 
 def dispatch() -> int:

@@ -30,29 +30,16 @@ def atomic_write(
     min_free: MinFree = "auto",
     store_options: Mapping[str, Any] | None = None,
 ) -> Iterator[Any]:
-    """An ordinary file that takes the name ``path`` if the block ends cleanly. Anything else leaves the old one.
+    """Write a file whole or not at all. It gives an ordinary file object.
 
-    A cancellation can arrive after the rename; ``f.committed`` says which happened.
+    The blocking form of ``cleanstop.atomic_write``, which explains the parameters and errors.
+    An error or Ctrl-C in the block deletes what was written and leaves the old file.
 
-    Args:
-        path: The final name. If it is a link, its target is replaced. An ``s3://``, ``gs://`` or ``az://`` URL is
-            sent as it is written, with no local copy; that file cannot seek or be read.
-        mode: ``"w"``, ``"wb"``, ``"w+"`` or ``"w+b"``.
-        encoding: For a text mode. UTF-8 by default.
-        errors: For a text mode, as in ``open``.
-        newline: For a text mode, as in ``open``.
-        overwrite: If false, an existing file raises ``FileExistsError``.
-        durable: Sync the file before the rename, and its folder after it.
-        permissions: Its mode, such as ``0o600``. By default the old file's, or what the umask allows. A ``chmod``
-            in the block is kept.
-        max_bytes: A write past this size raises ``SpaceError``.
-        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
-        store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
-
-    Raises:
-        FileExistsError: It is there, and ``overwrite`` is false.
-        SpaceError: A limit was passed, or the disk is full.
-        SourceError: The store refused, or could not be reached.
+    Examples:
+        ```python
+        with sync.atomic_write("state.pkl") as f:
+            pickle.dump({"epoch": 3}, f)
+        ```
     """
     how = OpenMode(mode, encoding, errors, newline)
     if url := cloud_url(path):
@@ -83,21 +70,10 @@ def temp_file(
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
 ) -> Iterator[Any]:
-    """A private file at ``f.path``, deleted when the block ends unless ``f.commit(dest)`` moved it.
+    """Create a private temp file at ``f.path``. It gives an ordinary file object.
 
-    Args:
-        mode: ``"w"``, ``"w+"`` or ``"r+"``, with ``"b"`` for bytes. The file starts empty in each.
-        dir: Where to make it. By default the system's temp folder.
-        prefix: Text for its name, after cleanstop's own part.
-        suffix: The end of its name, such as ``".csv"``.
-        encoding: For a text mode. UTF-8 by default.
-        errors: For a text mode, as in ``open``.
-        newline: For a text mode, as in ``open``.
-        permissions: Its mode, also once committed. By default ``0o600``, and once committed that of the file it
-            replaces, or what the umask allows.
-        spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
-        max_bytes: A write past this size raises ``SpaceError``.
-        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+    The blocking form of ``cleanstop.temp_file``, which explains the parameters and errors.
+    The file is deleted when the block ends, also by an error or Ctrl-C, unless ``f.commit(dest)`` moved it.
     """
     how = OpenMode(mode, encoding, errors, newline)
     life = blocking.temp_file(
@@ -117,13 +93,10 @@ def temp_file(
 def atomic_path(
     path: StrPath, *, overwrite: bool = True, durable: bool = True, permissions: int | None = None
 ) -> AbstractContextManager[Path]:
-    """An unused path with the same file name. The file written there replaces ``path`` if the block ends cleanly.
+    """Give a temp path to write to, and move that file to ``path`` if the block ends cleanly.
 
-    Args:
-        path: The final name. If it is a link, its target is replaced.
-        overwrite: If false, an existing file raises ``FileExistsError``.
-        durable: Sync the file before the rename, and its folder after it.
-        permissions: Its mode, such as ``0o600``. By default the one that the writer chose, else the old file's.
+    The blocking form of ``cleanstop.atomic_path``, which explains the parameters and errors.
+    An error or Ctrl-C in the block deletes the temp file and leaves the old one.
     """
     return blocking.atomic_path(path, overwrite=overwrite, durable=durable, permissions=permissions)
 
@@ -131,14 +104,10 @@ def atomic_path(
 def atomic_dir(
     path: StrPath, *, overwrite: bool = False, durable: bool = True, permissions: int | None = None
 ) -> AbstractContextManager[Path]:
-    """An empty folder that takes the name ``path`` if the block ends cleanly, and is deleted otherwise.
+    """Give an empty temp folder, and rename it to ``path`` if the block ends cleanly.
 
-    Args:
-        path: The final name.
-        overwrite: If true, an existing folder is replaced with all that is in it. Else it raises ``FileExistsError``.
-        durable: Sync its content before the rename, and its parent after it.
-        permissions: Its mode, such as ``0o700``. By default the old folder's, or what the umask allows. A ``chmod``
-            in the block is kept.
+    The blocking form of ``cleanstop.atomic_dir``, which explains the parameters and errors.
+    An error or Ctrl-C in the block deletes the temp folder, and leaves ``path`` as it was.
     """
     return blocking.atomic_dir(path, overwrite=overwrite, durable=durable, permissions=permissions)
 
@@ -146,12 +115,9 @@ def atomic_dir(
 def temp_dir(
     *, dir: StrPath | None = None, prefix: str = "", suffix: str = "", permissions: int | None = None
 ) -> AbstractContextManager[Path]:
-    """A private folder, deleted with all that is in it when the block ends.
+    """Create a private temp folder.
 
-    Args:
-        dir: Where to make it. By default the system's temp folder.
-        prefix: Text for its name, after cleanstop's own part.
-        suffix: The end of its name.
-        permissions: Its mode. By default ``0o700``.
+    The blocking form of ``cleanstop.temp_dir``, which explains the parameters and errors.
+    It is deleted with its contents when the block ends, also by an error or Ctrl-C.
     """
     return blocking.temp_dir(dir, prefix=prefix, suffix=suffix, permissions=permissions)

@@ -10,16 +10,18 @@ import click
 import cleanstop
 
 from ..._core.units import format_size, plural
-from ..parsing import flags, options
+from ..parsing import completion, flags, options
 from ..printing import output
 from ..running import run
 
-_folder = click.argument("folder", metavar="[DIR]", required=False, callback=options.path)
+_folder = click.argument(
+    "folder", metavar="[DIR]", required=False, callback=options.path, shell_complete=completion.folders
+)
 
 
 @click.group(short_help="List or prune the cache of downloads.")
 def cache() -> None:
-    """Look after the cache that fetch --cache fills. DIR is $CLEANSTOP_CACHE by default, or the user's own cache."""
+    """List or prune the cache of fetch --cache. DIR defaults to $CLEANSTOP_CACHE, or the user's cache folder."""
 
 
 @cache.command(short_help="List the cached files.")
@@ -36,12 +38,17 @@ def ls(folder: str | None, as_json: bool) -> int:
 
 @cache.command(short_help="Remove cached files that are not in use.")
 @_folder
-@click.option("--max-size", metavar="SIZE", callback=options.size, help="Remove the least recently used, down to SIZE.")
 @click.option(
-    "--older-than", metavar="AGE", callback=options.age, help="Remove those unused for this long: 30m, 12h or 7d."
+    "--max-size",
+    metavar="SIZE",
+    callback=options.size,
+    help="Remove the least recently used files until the cache fits in SIZE.",
+)
+@click.option(
+    "--older-than", metavar="AGE", callback=options.age, help="Remove files unused for this long: 30m, 12h or 7d."
 )
 @click.option("--all", "everything", is_flag=True, help="Remove every file.")
-@click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 @flags.as_json
 def prune(
     folder: str | None, max_size: str | None, older_than: float | None, everything: bool, dry_run: bool, as_json: bool

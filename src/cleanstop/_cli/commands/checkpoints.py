@@ -12,7 +12,7 @@ import click
 
 from ..._core.redact import redact
 from ..._core.units import format_size, plural
-from ..parsing import flags, options
+from ..parsing import completion, flags, options
 from ..printing import output
 from ..running import run
 
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from ..._checkpoints.layout import Entry
     from ..._checkpoints.reading import Place
 
-_location = click.argument("location", metavar="DIR_OR_URL")
-_as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON line a checkpoint on stdout.")
-_quiet = click.option("-q", "--quiet", is_flag=True, help="No summary.")
+_location = click.argument("location", metavar="DIR_OR_URL", shell_complete=completion.folders)
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per checkpoint on stdout.")
+_quiet = click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
 
 
 @click.group(short_help="List or verify a run's checkpoints.")
@@ -37,7 +37,7 @@ def checkpoints() -> None:
 @_as_json
 @_quiet
 def ls(location: str, as_json: bool, quiet: bool, **store_flags: Any) -> int:
-    """List the checkpoints, oldest first: name, time of saving, size and metrics. Only their markers are read."""
+    """List the checkpoints, oldest first: name, time of saving, size and metrics. Nothing is verified."""
     _, entries = _find(location, store_flags)
     for entry in entries:
         _show(entry, "unreadable" if entry.problem else "unchecked", entry.problem, as_json)
@@ -50,13 +50,13 @@ def ls(location: str, as_json: bool, quiet: bool, **store_flags: Any) -> int:
 
 @checkpoints.command(short_help="Check every file against its checksum.")
 @_location
-@click.option("--step", metavar="N", type=click.IntRange(min=0), help="Only the checkpoint of this step.")
+@click.option("--step", metavar="N", type=click.IntRange(min=0), help="Verify only the checkpoint of this step.")
 @flags.no_sign_request
 @flags.store_option
 @_as_json
 @_quiet
 def verify(location: str, step: int | None, as_json: bool, quiet: bool, **store_flags: Any) -> int:
-    """Read every file of each checkpoint, and compare it with the marker. Fails if one is not whole, or none exists."""
+    """Read every file of each checkpoint, and check its size and checksum. Fails if one is damaged or none exists."""
     place, entries = _find(location, store_flags)
     entries = [entry for entry in entries if step in (None, entry.step)]
     statuses = run(lambda: _verify(place, entries, as_json))

@@ -14,7 +14,7 @@ import click
 
 import cleanstop
 
-from ..parsing import destination, flags, options
+from ..parsing import completion, destination, flags, options
 from ..parsing.sources import count_files, first_file, gather
 from ..printing import output
 from ..printing.results import Results
@@ -29,8 +29,15 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
 
 
 @click.command(short_help="Fetch URLs, files and folders into a folder.")
-@click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
-@click.option("-i", "--input", "manifest", metavar="FILE", help="Read sources from a manifest; - is stdin.")
+@click.argument("arguments", metavar="[SOURCE]...", nargs=-1, shell_complete=completion.files)
+@click.option(
+    "-i",
+    "--input",
+    "manifest",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Read sources from a manifest: a list of URLs, SHA256SUMS, CSV or JSON lines. - is stdin.",
+)
 @click.option(
     "-o",
     "--output",
@@ -38,6 +45,7 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     metavar="DIR",
     default=".",
     callback=_folder_or_prefix,
+    shell_complete=completion.folders,
     help="Where the files go: a folder, or a cloud prefix.  [default: .]",
 )
 @click.option(
@@ -46,19 +54,22 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     "name",
     metavar="NAME",
     callback=options.file_name,
-    help="Save the one source under this name; - is stdout.",
+    shell_complete=completion.files,
+    help="Save a single source under this name. - is stdout.",
 )
-@click.option("--base-url", metavar="URL", help="Resolve relative sources against URL, and keep paths below it.")
-@click.option("--marker", metavar="NAME", help="Fetch what this marker in the one SOURCE lists, verified, or fail.")
+@click.option("--base-url", metavar="URL", help="Treat sources as relative to URL, and keep their subfolders.")
+@click.option(
+    "--marker", metavar="NAME", help="Fetch and verify the files listed in SOURCE/NAME, as written by upload --marker."
+)
 @flags.selection
 @flags.keep_paths
 @flags.jobs
-@click.option("--checksum", metavar="ALGO:HEX", help="What the one source must hash to.")
+@click.option("--checksum", metavar="ALGO:HEX", help="The expected checksum of a single source, such as sha256:9f86...")
 @flags.connection
 @flags.if_exists
 @flags.keep_going
 @click.option("--keep-partial", is_flag=True, help="Keep unfinished files, for the next run to resume.")
-@click.option("--all-or-nothing", is_flag=True, help="Let DIR appear only when every file is in.")
+@click.option("--all-or-nothing", is_flag=True, help="Create DIR only once every file has been fetched.")
 @click.option("--decompress", is_flag=True, help="Decompress .gz, .bz2, .xz and the like, and drop the suffix.")
 @click.option(
     "--compress",
@@ -66,9 +77,9 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     metavar="CODEC",
     help="Compress each file with gzip, zstd, xz, bz2, brotli or snappy, and add the suffix.",
 )
-@click.option("--extract", is_flag=True, help="Unpack each tar and zip into a folder of its name.")
+@click.option("--extract", is_flag=True, help="Unpack each tar and zip into a folder named after it.")
 @click.option(
-    "--allow-placeholders", is_flag=True, help="Keep a web page or Git LFS pointer that comes in place of a file."
+    "--allow-placeholders", is_flag=True, help="Accept a web page or Git LFS pointer sent instead of the file."
 )
 @click.option(
     "--decoder-memory",
@@ -81,25 +92,38 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     metavar="[DIR]",
     is_flag=False,
     flag_value=_USUAL_CACHE,
-    help="Fetch each file once on this machine, through a cache. Without DIR: $CLEANSTOP_CACHE, or the user's own.",
+    shell_complete=completion.folders,
+    help="Reuse downloads from a cache.  [default DIR: $CLEANSTOP_CACHE, or the user's cache folder]",
 )
 @click.option("--cache-max-size", metavar="SIZE", callback=options.size, help="Keep the cache within this size.")
 @click.option("--quota", metavar="SIZE", callback=options.size, help="Write at most this much, such as 10GB.")
 @flags.min_free
 @flags.max_rate
 @click.option(
-    "--segments", metavar="N", callback=options.count_or_auto, help="Connections for a large file.  [default: auto]"
+    "--segments",
+    metavar="N",
+    callback=options.count_or_auto,
+    help="How many connections to use for a large file.  [default: auto]",
 )
 @click.option(
     "--write-manifest",
     metavar="FILE",
     callback=options.path,
-    help="Record each file's URL, path, size and SHA-256, for -i.",
+    shell_complete=completion.files,
+    help="Record each file's URL, path, size and SHA-256. Pass it to -i to repeat the fetch.",
 )
-@click.option("--rank", metavar="R", type=click.IntRange(0), help="Fetch only share R of --world-size, from 0.")
-@click.option("--world-size", metavar="W", type=int, callback=options.count, help="How many shares there are.")
+@click.option(
+    "--rank", metavar="R", type=click.IntRange(0), help="Fetch only this process's part of the files. R counts from 0."
+)
+@click.option(
+    "--world-size",
+    metavar="W",
+    type=int,
+    callback=options.count,
+    help="How many processes split the files, each with its own --rank.",
+)
 @click.option("--ray", metavar="ADDRESS", help="Fetch on this Ray cluster (or auto). Its nodes must share DIR.")
-@click.option("--dry-run", is_flag=True, help="Print each name and source; fetch and write nothing.")
+@click.option("--dry-run", is_flag=True, help="Print each file's path and source, without fetching it.")
 @flags.as_json
 @flags.quiet
 @flags.verbose
@@ -122,6 +146,11 @@ def fetch(
 
     A file gets its name only when it is whole. Ctrl-C keeps the whole files and removes the rest; run the same
     command again to fetch what is missing.
+
+    \b
+    Examples:
+      cleanstop fetch https://example.com/train.csv -o data
+      cleanstop fetch -i SHA256SUMS --base-url https://example.com/v2/ -o data
     """
     from ..._transfer.download.work import is_bucket, single_file
     from ..._transfer.options import Options

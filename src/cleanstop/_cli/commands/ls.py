@@ -6,22 +6,29 @@ from typing import Any
 
 import click
 
-from ..parsing import flags, options
+from ..parsing import completion, flags, options
 from ..parsing.sources import gather
 
 
 @click.command(short_help="List the files of a prefix, a folder or a manifest.")
-@click.argument("arguments", metavar="[SOURCE]...", nargs=-1)
-@click.option("-i", "--input", "manifest", metavar="FILE", help="List a manifest's sources; - is stdin.")
-@click.option("--base-url", metavar="URL", help="Resolve relative sources against URL.")
+@click.argument("arguments", metavar="[SOURCE]...", nargs=-1, shell_complete=completion.files)
+@click.option(
+    "-i",
+    "--input",
+    "manifest",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="List a manifest's sources; - is stdin.",
+)
+@click.option("--base-url", metavar="URL", help="Treat sources as relative to URL.")
 @flags.selection
 @flags.connection
 @flags.as_json
-@click.option("-q", "--quiet", is_flag=True, help="No summary.")
+@click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
 def ls(arguments: tuple[str, ...], manifest: str | None, as_json: bool, quiet: bool, **given: Any) -> int:
-    """Print the size in bytes and the location of each file that a SOURCE stands for, at any depth.
+    """Print the size in bytes and the location of each file in each SOURCE, including subfolders.
 
-    A SOURCE is a cloud prefix, a repository on the Hub, a folder, a glob, a range or one file.
+    A SOURCE is a cloud prefix, a Hugging Face repo, a folder, a glob, a range or one file.
     The size is - where it is not known.
     """
     from ..._transfer.options import Options

@@ -8,17 +8,17 @@ import click
 
 from ..._core.redact import redact
 from ..._core.units import plural
-from ..parsing import flags, options
+from ..parsing import completion, flags, options
 from ..printing import output
 from ..running import run
 
 
 @click.command("merge-index", short_help="Join the indexes of an MDS dataset's partitions.")
-@click.argument("root", metavar="ROOT")
-@click.argument("indexes", metavar="[INDEX]...", nargs=-1)
+@click.argument("root", metavar="ROOT", shell_complete=completion.folders)
+@click.argument("indexes", metavar="[INDEX]...", nargs=-1, shell_complete=completion.files)
 @flags.no_sign_request
 @flags.store_option
-@click.option("-q", "--quiet", is_flag=True, help="No summary.")
+@click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
 def merge_index(root: str, indexes: tuple[str, ...], quiet: bool, **store_flags: Any) -> int:
     """Write ROOT/index.json from every index.json beneath ROOT, a folder or a cloud prefix, in natural order.
 

@@ -35,11 +35,11 @@ class _LocalFolder(click.Path):
     help="Also remove what other hosts and containers left, if unchanged for this long: seconds, 30m, 12h or 7d.",
 )
 @click.option("--partials", is_flag=True, help="Also remove partial downloads that were kept for resuming.")
-@click.option("--dry-run", is_flag=True, help="List them, and remove nothing.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 def sweep(folder: str | None, older_than: float | None, partials: bool, dry_run: bool) -> int:
     """Remove the temp files that dead processes left beneath DIR, or in the system's temp folder.
 
-    Prints each path. A file whose owner may be alive stays, and the reason is given.
+    Prints each path. A file whose process may still be running stays, and the reason is given.
     """
     # The library warns of what it cannot remove, and carries on.
     with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:

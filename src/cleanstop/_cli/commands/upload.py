@@ -10,7 +10,7 @@ import click
 
 import cleanstop
 
-from ..parsing import flags, options
+from ..parsing import completion, flags, options
 from ..printing import output
 from ..printing.results import Results
 from ..running import run
@@ -18,10 +18,12 @@ from ..signals import Stopped
 
 
 @click.command(short_help="Send a file or a folder to a store, a URL or a path.")
-@click.argument("path")
-@click.argument("url")
-@click.option("--marker", metavar="NAME", help="Write a manifest of this name last, once every file is there.")
-@click.option("--delete", is_flag=True, help="Once all is sent, delete the files at URL that PATH lacks.")
+@click.argument("path", shell_complete=completion.files)
+@click.argument("url", shell_complete=completion.files)
+@click.option(
+    "--marker", metavar="NAME", help="After the last file, write a manifest with this name to mark the upload complete."
+)
+@click.option("--delete", is_flag=True, help="After uploading, delete the files at URL that are not in PATH.")
 @flags.selection
 @flags.jobs
 @flags.connection
@@ -47,7 +49,7 @@ def upload(
 ) -> int:
     """Send the file PATH, or the contents of the folder PATH, to URL.
 
-    URL is in a cloud store (s3://, gs://, az://), takes an HTTP PUT, or is a local path. Ctrl-C leaves no partial
+    URL is a cloud URL (s3://, gs://, az://), a URL for an HTTP PUT, or a local path. Ctrl-C leaves no partial
     object; run the same command again to send what is missing.
     """
     from ..._core.redact import printable, redact

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..._core.units import plural
-from ..parsing import flags, options
+from ..parsing import completion, flags, options
 from ..parsing.sources import listed
 from ..printing import output
 
@@ -19,14 +19,22 @@ if TYPE_CHECKING:
 
 
 @click.command(short_help="Check the files in a folder against a manifest.")
-@click.argument("folder", metavar="DIR", callback=options.path)
-@click.option("-i", "--input", "manifest", metavar="FILE", required=True, help="The manifest; - is stdin.")
-@click.option("--base-url", metavar="URL", help="As given to fetch: files have their paths below it.")
-@flags.keep_paths
+@click.argument("folder", metavar="DIR", callback=options.path, shell_complete=completion.folders)
+@click.option(
+    "-i",
+    "--input",
+    "manifest",
+    metavar="FILE",
+    required=True,
+    shell_complete=completion.files,
+    help="The manifest to compare with. - is stdin.",
+)
+@click.option("--base-url", metavar="URL", help="The --base-url that was given to fetch.")
+@click.option("--keep-paths", is_flag=True, help="The files were fetched with --keep-paths.")
 @click.option("--decompress", is_flag=True, help="The files were fetched with --decompress.")
 @click.option("--extract", is_flag=True, help="The files were fetched with --extract.")
 @flags.connection
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per file on stdout.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only the files that are wrong or missing.")
 def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any) -> int:
     """Hash the files in DIR and compare them with a manifest. Fetches no source and changes nothing.

@@ -15,7 +15,13 @@ from . import options
 F = TypeVar("F", bound=Callable[..., Any])
 
 jobs = click.option(
-    "-j", "--jobs", "concurrency", metavar="N", type=int, callback=options.count, help="Files at once.  [default: 16]"
+    "-j",
+    "--jobs",
+    "concurrency",
+    metavar="N",
+    type=int,
+    callback=options.count,
+    help="How many files to transfer at once.  [default: 16]",
 )
 header = click.option(
     "-H",
@@ -24,29 +30,35 @@ header = click.option(
     metavar="'NAME: VALUE'",
     multiple=True,
     callback=options.headers,
-    help="Send this header to each URL's own origin. Repeatable.",
+    help="Send this HTTP header. It is dropped on a redirect to another site. Repeatable.",
 )
 attempts = click.option(
     "--attempts",
     metavar="N",
     type=int,
     callback=options.count,
-    help="Tries for each file.  [default: 5, and more for 75 s while a host is busy or away]",
+    help="How often to try each file.  [default: 5, or for 75 s if the server is busy or down]",
 )
 timeout = click.option(
-    "--timeout", metavar="SECONDS", type=float, callback=options.seconds, help="Limit for one file, retries included."
+    "--timeout",
+    metavar="SECONDS",
+    type=float,
+    callback=options.seconds,
+    help="Time limit for each file, including retries.",
 )
 if_exists = click.option(
     "--if-exists",
     type=click.Choice(["update", "skip", "overwrite", "error"]),
-    help="What to do when a file is there already.  [default: update]",
+    help="What to do with an existing file. update replaces it unless it is up to date.  [default: update]",
 )
 keep_going = click.option("--keep-going", is_flag=True, help="Go on with the other files when one fails.")
 max_rate = click.option(
-    "--max-rate", metavar="SIZE", callback=options.rate, help="Bytes a second for the whole run, such as 5MB."
+    "--max-rate", metavar="SIZE", callback=options.rate, help="Limit the total speed, in bytes per second, such as 5MB."
 )
 engine = click.option(
-    "--engine", type=click.Choice(["auto", "fast", "httpx", "aiohttp"]), help="The HTTP library.  [default: auto]"
+    "--engine",
+    type=click.Choice(["auto", "fast", "httpx", "aiohttp"]),
+    help="The HTTP library. fast is libcurl; aiohttp is an older name for fast.  [default: auto]",
 )
 no_sign_request = click.option("--no-sign-request", is_flag=True, help="Use a public bucket, with no credentials.")
 store_option = click.option(
@@ -57,15 +69,17 @@ store_option = click.option(
     callback=options.store_options,
     help="A setting for the cloud store, such as region=eu-west-1. Repeatable.",
 )
-keep_paths = click.option("--keep-paths", is_flag=True, help="Save each file under its URL's whole path.")
+keep_paths = click.option(
+    "--keep-paths", is_flag=True, help="Name each file by the whole path of its URL, not only the last part."
+)
 min_free = click.option(
     "--min-free",
     metavar="SIZE",
     callback=options.size_or_auto,
     help="Leave this much of the disk free.  [default: the smaller of 1GiB and 5%]",
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON line a file on stdout.")
-quiet = click.option("-q", "--quiet", is_flag=True, help="No progress and no summary.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per file on stdout.")
+quiet = click.option("-q", "--quiet", is_flag=True, help="Print no progress and no summary.")
 verbose = click.option("-v", "--verbose", is_flag=True, help="Print each file and each retry.")
 
 
@@ -79,8 +93,8 @@ def connection(command: F) -> F:
 def selection(command: F) -> F:
     """Add the flags that choose files by name."""
     for name, text in (
-        ("--exclude", "Leave out files whose relative name matches. Repeatable; it wins over --include."),
-        ("--include", "Take only files whose relative name matches, such as '*.json'. Repeatable."),
+        ("--exclude", "Skip files whose relative path matches. Repeatable; it overrides --include."),
+        ("--include", "Only include files whose relative path matches, such as '*.json'. Repeatable."),
     ):
         command = click.option(name, metavar="PATTERN", multiple=True, callback=options.patterns, help=text)(command)
     return command
