@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="platform: needs a POSIX shell")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 
 
 @pytest.mark.parametrize(
