@@ -136,6 +136,8 @@ _HOMES = {
 }
 _exports = _Exports(__name__, _HOMES)
 
+__version__ = "0.2.0"
+
 _MODULES = ("fs", "hub", "mds", "sync", "testing")
 
 __all__ = [

@@ -1,11 +1,11 @@
-from importlib.metadata import version
-
 import pytest
+
+import cleanstop
 
 
 def test_version_is_that_of_the_package(cli):
     done = cli("--version")
-    assert (done.returncode, done.stdout) == (0, f"cleanstop {version('cleanstop')}\n")
+    assert (done.returncode, done.stdout) == (0, f"cleanstop {cleanstop.__version__}\n")
 
 
 def test_help_lists_the_commands_without_loading_what_they_need(cli):

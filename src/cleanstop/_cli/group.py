@@ -8,6 +8,7 @@ import sys
 
 import click
 
+from .. import __version__
 from .._core.errors import ManifestError
 from .._core.redact import scrub
 from .printing import advice, output
@@ -31,7 +32,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="cleanstop", message="cleanstop %(version)s")
+@click.version_option(__version__, message="cleanstop %(version)s")
 def cleanstop() -> None:
     """Download, upload and verify datasets. Stopping a command leaves no partial files."""
 
