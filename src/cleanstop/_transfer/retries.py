@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import anyio
 
-from .._backends.base import RestartDownload, TransientError
+from .._backends.base import AlreadyExists, RestartDownload, TransientError
 from .._core.cancellation.cancel import stop_if_cancelled
 from .._core.errors import SourceChanged, SourceError, SpaceError
 from .._core.tasks import reraise
@@ -158,3 +158,18 @@ async def retried(schedule: TransferSchedule, attempt: Callable[[], Awaitable[T]
         return await loop.run(schedule, attempt)  # type: ignore[no-any-return]
     except (TransientError, RestartDownload) as error:
         raise schedule._final(error) from error
+
+
+async def retried_request(schedule: TransferSchedule, send: Callable[[], Awaitable[T]]) -> T:
+    """Retry one request to a store. ``AlreadyExists`` and ``RestartDownload`` are final, whatever the policy."""
+
+    async def attempt() -> T | AlreadyExists | RestartDownload:
+        try:
+            return await send()
+        except (AlreadyExists, RestartDownload) as answer:
+            return answer
+
+    outcome = await retried(schedule, attempt)
+    if isinstance(outcome, AlreadyExists | RestartDownload):
+        raise outcome
+    return outcome

@@ -15,7 +15,6 @@ import anyio
 
 from ..._backends.base import AlreadyExists, Body, RestartDownload, Version, Watch
 from ..._backends.cloud.write import CloudUploadBackend
-from ..._core.cancellation.cancel import now
 from ..._core.errors import SourceError
 from ..._core.redact import redact
 from ..._core.tasks import in_background
@@ -29,7 +28,7 @@ from ..planning import hub, names
 from ..planning.items import Item, SourceLike, Sources, as_source
 from ..planning.plan import Plan
 from ..report import Event, Result
-from ..retries import begin, retried
+from ..retries import begin, retried, retried_request
 from ..run import Task
 from ..source import Source, is_unchecked_on_hub
 from .job import Job
@@ -139,12 +138,11 @@ class ObjectDownload:
             assert isinstance(target, CloudUploadBackend)
             self._target = target
             # Not the bucket's own slots: a source in the same bucket holds one of those until we have written.
-            self._host = f"{target.host} (writing)"
+            self._host = context.host(f"{target.host} (writing)")
             if is_unchecked_on_hub(self._source):
                 self._source = await hub.one_file(self._source, context)
-            if (
-                failure := await retried(begin(context.settings, target.label, context.host(self._host)), self._attempt)
-            ) is not None:
+            failure = await retried(begin(context.settings, target.label, self._host), self._attempt)
+            if failure is not None:
                 raise failure
         except Exception as error:
             self.result = Result(self._source, Path(self._shape.name), "failed", attempts=self._attempts, error=error)
@@ -236,17 +234,11 @@ class ObjectDownload:
     async def _retry(self, request: Callable[[Watch], Awaitable[T]], *, watched: bool = True) -> T:
         context, label = self._context, self._target.label
 
-        async def attempt() -> T | AlreadyExists | RestartDownload:
-            try:
-                with StallTimer(label, context.min_rate if watched else 0) as timer:
-                    return await request(lambda size: timer.count(size, now()))
-            except (AlreadyExists, RestartDownload) as answer:  # no policy may repeat the request for these
-                return answer
+        async def attempt() -> T:
+            timer = StallTimer(label, context.min_rate if watched else 0)
+            return await self._host.call(lambda: timer.watch(request))
 
-        outcome = await context.request(self._host, label, attempt)
-        if isinstance(outcome, AlreadyExists | RestartDownload):
-            raise outcome
-        return outcome
+        return await retried_request(begin(context.settings, label, self._host), attempt)
 
     def _end(self, status: Literal["done", "skipped"]) -> None:
         state, path = self._state, Path(self._shape.name)

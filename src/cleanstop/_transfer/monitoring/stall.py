@@ -6,13 +6,15 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeVar
 
-from ..._backends.base import TransientError
+from ..._backends.base import TransientError, Watch
 from ..._core import sizes
 from ..._core.cancellation.cancel import now
 from ..._core.cancellation.time_limit import TimeLimit
 from ..._core.units import format_size
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -62,6 +64,11 @@ class StallTimer:
             # Moving a deadline costs as much as a chunk does, so only when it has come noticeably closer.
             if self._limit is not None and self._limit.deadline < moment + sizes.STALL_WINDOW * 0.98:
                 self._limit.move(moment + sizes.STALL_WINDOW)
+
+    async def watch(self, request: Callable[[Watch], Awaitable[T]]) -> T:
+        """Await a request that reports its bytes as they move."""
+        with self:
+            return await request(lambda size: self.count(size, self._now()))
 
     async def paused(self, wait: Awaitable[object]) -> None:
         """Await something of our own making, off the clock."""

@@ -25,7 +25,7 @@ from ..._core.tasks import task_group
 from ..._retry.block import inherit
 from ..._retry.policy import DEFAULT_POLICY
 from ..._retry.settings import Settings
-from ..retries import begin, retried
+from ..retries import begin, retried_request
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Store:
                 return await request(watch)
             raise TransientError(f"{label}: nothing moved for {_STALL_SECONDS:g} s")
 
-        return await retried(begin(self._settings, label), attempt)
+        return await retried_request(begin(self._settings, label), attempt)
 
     async def requests(self, url: str) -> Requests:
         (bucket, key), label = _checked(url), redact(url)

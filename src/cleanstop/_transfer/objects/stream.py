@@ -125,13 +125,10 @@ class ObjectStream(Body):
                 self._room = MIN_PART
 
         async def retry(request: Callable[[Watch], Awaitable[T]], *, watched: bool = True) -> T:
-            async def attempt(watch: Watch) -> T:
-                try:
-                    return await request(watch)
-                except RestartDownload as error:  # the bytes of the earlier parts are gone
-                    raise SourceError(f"{error}. Write it again.") from None
-
-            return await store.retry(self.label, attempt, watched=watched)
+            try:
+                return await store.retry(self.label, request, watched=watched)
+            except RestartDownload as error:  # the bytes of the earlier parts are gone
+                raise SourceError(f"{error}. Write it again.") from None
 
         kind = BlockUpload if bucket.scheme == "az" else MultipartUpload
         name = _WRITE_ID if bucket.scheme == "az" else _WRITE_ID.replace("_", "-")  # proxies drop underscores

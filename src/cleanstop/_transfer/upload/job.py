@@ -21,7 +21,7 @@ from ..monitoring.meter import Meter
 from ..monitoring.stall import StallTimer
 from ..options import IfExists
 from ..report import Event, Result
-from ..retries import begin, retried
+from ..retries import begin, retried, retried_request
 from ..source import Source
 
 T = TypeVar("T")
@@ -138,29 +138,19 @@ class UploadJob:
         """Retry one request of the backend's, with a count of attempts of its own."""
         tried = False
 
-        async def attempt() -> T | AlreadyExists | RestartDownload:
+        async def attempt() -> T:
             nonlocal tried
             if tried and self._payload is not None:
                 self._repeats += 1
                 await self._context.emit(Event("retry", self._source, self._payload.sent, self._content.size))
             tried = True
-            try:
-                return await self._host.call(partial(self._watching, request, watched))
-            except (AlreadyExists, RestartDownload) as answer:  # no policy may repeat the request for these
-                return answer
+            return await self._host.call(partial(self._stall_timer(watched).watch, request))
 
         try:
-            outcome = await retried(begin(self._context.settings, self._backend.label, self._host), attempt)
+            return await retried_request(begin(self._context.settings, self._backend.label, self._host), attempt)
         except Exception as error:
             self._given_up.append(error)
             raise
-        if isinstance(outcome, AlreadyExists | RestartDownload):
-            raise outcome
-        return outcome
-
-    async def _watching(self, request: Callable[[Watch], Awaitable[T]], watched: bool = True) -> T:
-        with self._stall_timer(watched) as timer:
-            return await request(lambda size: timer.count(size, now()))
 
     async def _put(self) -> None:
         how, tried_before, repeats = self._if_exists, self._tried, self._repeats
@@ -181,7 +171,7 @@ class UploadJob:
 
     async def _is_settled(self) -> bool:
         look = partial(self._backend.look, self._content.size)
-        there, checksum = await self._host.call(partial(self._watching, look))
+        there, checksum = await self._host.call(partial(self._stall_timer(True).watch, look))
         how, same = self._if_exists, checksum == self._content.checksum
         if same and self._tried:
             self._end("done")  # only the reply was lost
