@@ -117,7 +117,7 @@ def merged(*numbers):
 
 def test_one_address_that_may_come_back_is_enough():
     assert all(map(transient, merged(errno.EADDRNOTAVAIL, errno.ECONNREFUSED)))
-    assert not any(map(transient, merged(errno.EADDRNOTAVAIL, errno.EACCES)))
+    assert not any(map(transient, merged(errno.EADDRNOTAVAIL, errno.EPERM)))
 
 
 def test_the_cut_reads_and_time_outs_of_each_loop_are_transient():

@@ -96,3 +96,6 @@ def _task_key() -> object:
         return anyio.get_current_task().id if "trio" in sys.modules else threading.get_ident()
     except RuntimeError:
         return threading.get_ident()
+
+
+sys.modules["cleanstop._core.frames"] = sys.modules[__name__]  # the path in pickled guards of version 0.1
