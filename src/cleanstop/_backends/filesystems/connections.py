@@ -20,6 +20,7 @@ from .location import Location, server_of
 
 T = TypeVar("T")
 
+_INVALID_NAME = 123  # Windows says this, not "no such file", of a path with a wildcard
 _NETWORK_DOWN = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # paramiko has no classes for these, and says "Socket is closed" with a bare OSError.
 _BROKEN = re.compile(
@@ -117,7 +118,7 @@ class _InterruptibleCall(ThreadCall[T]):
 def _sorted(error: Exception, label: str, location: Location) -> Exception:
     said = location.without_secrets(str(error))
     cause = f"{type(error).__name__}: {said}".rstrip(":. ") if said else type(error).__name__
-    if isinstance(error, FileNotFoundError):
+    if isinstance(error, FileNotFoundError) or getattr(error, "winerror", None) == _INVALID_NAME:
         return SourceError(f"{label} is not there. Check the path.", 404)
     if isinstance(error, IsADirectoryError):
         return SourceError(f"{label} is a folder. To fetch its files, end it with a slash.")
