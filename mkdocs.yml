@@ -34,7 +34,7 @@ plugins:
         python:
           paths: [src]
           options:
-            extensions: [docs/_hooks/blocking_forms.py]
+            extensions: [docs/_hooks/signatures.py]
             docstring_style: google
             docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
@@ -54,7 +54,7 @@ plugins:
 
 nav:
   - Home:
-      - index.md
+      - Introduction: index.md
       - Overview and limits: project/README.md
   - Tutorial: tutorial.md
   - How-to:
@@ -85,14 +85,14 @@ nav:
           - reference/hub.md
           - reference/mds.md
           - reference/testing.md
-      - Integrations:
-          - reference/integrations.fsspec.md
-          - reference/integrations.httpx.md
-          - reference/integrations.lightning.md
-          - reference/integrations.otel.md
-          - reference/integrations.ray.md
-          - reference/integrations.ray_train.md
-          - reference/integrations.torch.md
+      - cleanstop.integrations:
+          - fsspec: reference/integrations.fsspec.md
+          - httpx: reference/integrations.httpx.md
+          - lightning: reference/integrations.lightning.md
+          - otel: reference/integrations.otel.md
+          - ray: reference/integrations.ray.md
+          - ray_train: reference/integrations.ray_train.md
+          - torch: reference/integrations.torch.md
       - Drop-in modules:
           - reference/compat.ray.md
           - reference/compat.streaming.md

@@ -20,6 +20,7 @@ TOPICS = {
     "datasets": ("Datasets and checkpoints", ("_datasets", "_checkpoints")),
     "errors": ("Errors and units", ("_core",)),
 }
+MAIN = {"FlakyServer", "atomic_write", "checkpoints", "concurrently", "download", "ingest", "retrying", "upload"}
 
 log = get_plugin_logger("reference")
 expected = {}  # each page's public names
@@ -33,10 +34,12 @@ def public_modules(package):
 
 
 def public_members(module):
-    """Functions first, then classes, then type aliases and constants."""
+    """The main entry points, the other functions, the classes, then type aliases and constants."""
     members = [module[str(name)] for name in module.exports or ()]
     members = [member for member in members if not member.is_module]
-    return sorted(members, key=lambda member: (not member.is_function, not member.is_class, member.name))
+    return sorted(
+        members, key=lambda member: (member.name not in MAIN, not member.is_function, not member.is_class, member.name)
+    )
 
 
 def pages(package):

@@ -1,0 +1,63 @@
+"""A Griffe extension that shows signatures in the reference as callers see them, not as the source spells them."""
+
+import griffe
+
+MANAGERS = {"contextmanager": "ContextManager", "asynccontextmanager": "AsyncContextManager"}
+
+
+def walk(parent):
+    for member in list(parent.members.values()):
+        if not member.is_alias:
+            yield member
+            yield from walk(member)
+
+
+def resolve_constant(value, package):
+    """Turn a default such as ``LOCK_TIMEOUT`` into its value."""
+    if isinstance(value, griffe.ExprName | griffe.ExprAttribute) and str(value).rpartition(".")[2].isupper():
+        path = value.canonical_path
+        if path.startswith("cleanstop.") and (found := package.modules_collection[path].value) is not None:
+            return resolve_constant(found, package)
+    return value
+
+
+def show_as_context_manager(function):
+    """A generator under ``@contextmanager`` is entered, not iterated or awaited."""
+    for decorator in function.decorators:
+        manager = MANAGERS.get(decorator.callable_path.rpartition(".")[2])
+        if manager and isinstance(function.returns, griffe.ExprSubscript):
+            function.returns = griffe.ExprSubscript(manager, function.returns.slice)
+            function.labels.discard("async")
+
+
+def hide_private_constructor(cls):
+    """A class that does not explain its constructor's parameters is one that users are handed and never make."""
+    init = cls.members.get("__init__")
+    if init and init.lineno and not any(each.docstring and "Args:" in each.docstring.value for each in (cls, init)):
+        init.parameters = griffe.Parameters()
+
+
+def show_as_function(attribute, package):
+    """``name = _blocking(async_function)`` is a function with the same parameters."""
+    call = attribute.value
+    if isinstance(call, griffe.ExprCall) and call.canonical_path.endswith("._blocking"):
+        path = call.arguments[0].canonical_path
+        original = package.modules_collection[path]
+        docstring = griffe.Docstring(f"The blocking form of [`{path}`][], which explains the parameters.")
+        function = griffe.Function(attribute.name, returns=original.returns, docstring=docstring)
+        function.parameters = original.parameters
+        attribute.parent.set_member(attribute.name, function)
+
+
+class Signatures(griffe.Extension):
+    def on_package(self, *, pkg, **kwargs):
+        for member in walk(pkg):
+            if member.is_function:
+                show_as_context_manager(member)
+                for parameter in member.parameters:
+                    parameter.default = resolve_constant(parameter.default, pkg)
+            elif member.is_class:
+                hide_private_constructor(member)
+            elif member.is_attribute:
+                member.value = resolve_constant(member.value, pkg)
+                show_as_function(member, pkg)
