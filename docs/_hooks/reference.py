@@ -58,12 +58,20 @@ def pages(package):
             yield module.path.removeprefix("cleanstop."), top, members
 
 
+def directive(member):
+    if member.is_class and any(str(base).endswith(("Error", "Exception", "Warning")) for base in member.bases):
+        return f"::: {member.path}\n    options: {{show_bases: true, inherited_members: false}}"  # what catches it
+    if member.is_function and member.overloads and member.parameters[0].name == "args":
+        return f"::: {member.path}\n    options: {{show_overloads: true, overloads_only: true}}"
+    return f"::: {member.path}"
+
+
 def on_files(files, config):
     expected.clear()
     for name, top, members in pages(griffe.load("cleanstop", search_paths=[SOURCE], allow_inspection=False)):
         uri = f"reference/{name}.md"
         expected[uri] = [member.path for member in members]
-        content = "\n\n".join([top, *(f"::: {path}" for path in expected[uri])])
+        content = "\n\n".join([top, *map(directive, members)])
         files.append(File.generated(config, uri, content=content))
 
 

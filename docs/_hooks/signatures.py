@@ -3,6 +3,14 @@
 import griffe
 
 MANAGERS = {"contextmanager": "ContextManager", "asynccontextmanager": "AsyncContextManager"}
+# What each wrapper makes of a function, and its return type if that changes.
+WRAPPERS = {
+    "_blocking": ("blocking", None),
+    "_twin": ("blocking", None),
+    "_in_thread": ("async", None),
+    "_here_or_in_cloud": ("async", None),
+    "_opening": ("async", "Opening"),
+}
 
 
 def walk(parent):
@@ -18,6 +26,8 @@ def resolve_constant(value, package):
         path = value.canonical_path
         if path.startswith("cleanstop.") and (found := package.modules_collection[path].value) is not None:
             return resolve_constant(found, package)
+    if isinstance(value, griffe.ExprCall) and str(value.function) == "_DefaultAttempts":  # an int with a mark
+        return value.arguments[0]
     return value
 
 
@@ -32,21 +42,32 @@ def show_as_context_manager(function):
 
 def hide_private_constructor(cls):
     """A class that does not explain its constructor's parameters is one that users are handed and never make."""
+    if any(str(base).endswith(("Error", "Exception")) for base in cls.bases):
+        return
     init = cls.members.get("__init__")
     if init and init.lineno and not any(each.docstring and "Args:" in each.docstring.value for each in (cls, init)):
         init.parameters = griffe.Parameters()
 
 
 def show_as_function(attribute, package):
-    """``name = _blocking(async_function)`` is a function with the same parameters."""
+    """``name = _wrapper(function)`` is the async or the blocking form of that function, with the same parameters."""
     call = attribute.value
-    if isinstance(call, griffe.ExprCall) and call.canonical_path.endswith("._blocking"):
-        path = call.arguments[0].canonical_path
-        original = package.modules_collection[path]
-        docstring = griffe.Docstring(f"The blocking form of [`{path}`][], which explains the parameters.")
-        function = griffe.Function(attribute.name, returns=original.returns, docstring=docstring)
-        function.parameters = original.parameters
-        attribute.parent.set_member(attribute.name, function)
+    wrapper = str(call.function) if isinstance(call, griffe.ExprCall) else None
+    if wrapper not in WRAPPERS:
+        return
+    form, returns = WRAPPERS[wrapper]
+    path = call.arguments[0].canonical_path
+    original = package.modules_collection[path]
+    text = f"The {form} form of [`{path}`][], which explains the parameters."
+    if wrapper == "_opening":
+        text += " Await it, or use `async with`. The file has aiofiles' interface."
+    if wrapper == "_twin":  # its last argument is the return type
+        returns = call.arguments[-1]
+    function = griffe.Function(attribute.name, returns=returns or original.returns, docstring=griffe.Docstring(text))
+    function.parameters = original.parameters
+    if form == "async" and not returns:
+        function.labels.add("async")
+    attribute.parent.set_member(attribute.name, function)
 
 
 class Signatures(griffe.Extension):
@@ -60,4 +81,6 @@ class Signatures(griffe.Extension):
                 hide_private_constructor(member)
             elif member.is_attribute:
                 member.value = resolve_constant(member.value, pkg)
+        for member in walk(pkg):  # once the originals are done
+            if member.is_attribute:
                 show_as_function(member, pkg)
