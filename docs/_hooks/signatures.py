@@ -82,5 +82,5 @@ class Signatures(griffe.Extension):
             elif member.is_attribute:
                 member.value = resolve_constant(member.value, pkg)
         for member in walk(pkg):  # once the originals are done
-            if member.is_attribute:
+            if member.is_attribute and member.parent.is_module:
                 show_as_function(member, pkg)
