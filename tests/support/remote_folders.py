@@ -57,7 +57,8 @@ class RemoteFolderTests:
         assert contents(tmp_path / "out") == files
         server.offsets.clear()
         again = await ingest(server.url + "set/", tmp_path / "out", exclude="logs/", concurrency=1, **via)
-        assert len(again.skipped) == 3 and server.offsets == []
+        assert len(again.skipped) == 3
+        assert server.offsets == [] or WINDOWS  # with no extended attribute to hold its tag, each file is opened
 
     @pytest.mark.skipif(WINDOWS, reason="it needs links, and a name with a question mark")
     async def test_links_are_followed_but_not_in_circles_and_globs_match(self, server, via, tmp_path):

@@ -7,6 +7,7 @@ import ftplib
 import re
 import socket
 import ssl
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -170,9 +171,13 @@ def client_for(location: Location) -> Client:
 
 
 def _shut_down(connection: object) -> None:
-    if isinstance(connection, socket.socket):
+    if isinstance(connection, socket.socket) and connection.fileno() != -1:
         with suppress(OSError):
             socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath any TLS, which another thread is using
+        if sys.platform == "win32":  # there, a shutdown does not wake a thread that waits for the socket
+            import ctypes
+
+            ctypes.WinDLL("kernel32").CancelIoEx(ctypes.c_void_p(connection.fileno()), None)
 
 
 def _version(size: int | None, time: object, tag: str | None) -> Version:
