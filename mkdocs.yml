@@ -56,6 +56,7 @@ nav:
   - Home:
       - Introduction: index.md
       - Overview and limits: project/README.md
+      - project/CHANGELOG.md
   - Tutorial: tutorial.md
   - How-to:
       - Retry and guard calls: [retrying.md, transient.md, guards.md, rate-limits.md, bulk.md, integrations.md]

@@ -7,7 +7,7 @@ from pathlib import Path
 from mkdocs.structure.files import File, InclusionLevel
 
 ROOT = Path(__file__).parents[2]
-IN_NAV = ["README.md", "CONTRIBUTING.md"]
+IN_NAV = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
 # Code is matched too, so that what looks like a link inside it is left alone.
 LINK = re.compile(r"```.*?```|`[^`\n]*`|\]\((?P<target>[\w./-]+)(?P<anchor>#[^)\s]*)?\)", re.S)
 

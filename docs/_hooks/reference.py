@@ -20,7 +20,7 @@ TOPICS = {
     "datasets": ("Datasets and checkpoints", ("_datasets", "_checkpoints")),
     "errors": ("Errors and units", ("_core",)),
 }
-MAIN = {"FlakyServer", "atomic_write", "checkpoints", "concurrently", "download", "ingest", "retrying", "upload"}
+MAIN = {"FlakyServer", "atomic_write", "checkpoints", "concurrently", "ingest", "retrying"}
 
 log = get_plugin_logger("reference")
 expected = {}  # each page's public names
@@ -68,7 +68,9 @@ def directive(member):
 
 def on_files(files, config):
     expected.clear()
-    for name, top, members in pages(griffe.load("cleanstop", search_paths=[SOURCE], allow_inspection=False)):
+    extensions = griffe.load_extensions(str(Path(__file__).with_name("signatures.py")))
+    package = griffe.load("cleanstop", search_paths=[SOURCE], allow_inspection=False, extensions=extensions)
+    for name, top, members in pages(package):
         uri = f"reference/{name}.md"
         expected[uri] = [member.path for member in members]
         content = "\n\n".join([top, *map(directive, members)])
