@@ -134,7 +134,8 @@ def test_folders_of_others_are_never_deleted(tmp_path):
         with pytest.raises(FileExistsError, match="move or delete"):
             save(run, 1)
         save(run, 2)
-        shutil.copytree(tmp_path / "a" / "step-00000002", tmp_path / "a" / "step-00000000")
+        saved = tmp_path / "a" / "step-00000002"
+        shutil.copytree(saved, saved.with_name("step-00000000"), copy_function=shutil.copy)  # Wine 8 crashes in copy2
         save(run, 3)
     assert listed(tmp_path / "a") == names(0, 1, 3)
     assert listed(tmp_path / "r") == names(1, 3)
