@@ -62,3 +62,16 @@ def test_a_signal_stops_it(start, finish, server):
 )
 def test_wrong_usage(cli, arguments):
     assert cli("upload", *arguments).returncode == 2
+
+
+def test_delete_removes_what_the_source_lacks_and_a_marker_limits_a_fetch(cli, tmp_path):
+    (tmp_path / "copy").mkdir()
+    (tmp_path / "copy/stale").write_bytes(b"old")
+    assert "stale" in cli("upload", "ckpt", "copy", "--delete", "--dry-run").stdout
+    assert contents(tmp_path / "copy") == {"stale": b"old"}
+    assert cli("fetch", "copy", "--marker", "DONE", "-o", "back").returncode == 1
+    assert cli("upload", "ckpt", "copy", "--delete", "--marker", "DONE").returncode == 0
+    assert sorted(contents(tmp_path / "copy")) == ["DONE", "x", "y"]
+    (tmp_path / "copy/unlisted").write_bytes(b"z")
+    assert cli("fetch", "copy", "--marker", "DONE", "-o", "back").returncode == 0
+    assert contents(tmp_path / "back") == {"x": b"xx", "y": b"y"}

@@ -8,6 +8,7 @@ from support.cloud import folder_of, large
 from support.ingestion import sha256
 
 from cleanstop import ChecksumError, Source, download, ingest, upload
+from cleanstop.testing import Fault
 
 
 async def test_a_rerun_writes_only_what_changed(bucket, via, tmp_path):
@@ -73,3 +74,14 @@ async def test_a_marked_upload_is_pruned_and_copied(bucket, via, tmp_path):
 async def test_options_that_need_a_disk_are_refused(bucket, via, tmp_path):
     with pytest.raises(ValueError, match="extract needs a local destination"):
         await ingest(tmp_path, bucket.url(), extract=True, **via)
+
+
+async def test_a_cut_http_reply_is_transformed_and_compressed_into_a_bucket(bucket, via, server):
+    async def shout(chunks):
+        async for chunk in chunks:
+            yield chunk.upper()
+
+    server.put("a.txt", b"abc" * 1000)
+    server.script("a.txt", Fault(cut_after=1000))
+    await ingest(server.url("a.txt"), bucket.url(), transform=shout, compress="gzip", **via)
+    assert gzip.decompress(bucket.get("a.txt.gz")) == b"ABC" * 1000
