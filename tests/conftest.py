@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import ssl
 import subprocess
 import sys
@@ -42,6 +43,8 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # a shell's background job; child processes would inherit it
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     # Hypothesis asks gc who holds its own generator, and gc does not look at what it has frozen.
     config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random` was passed an object")
     if WINE:  # its sockets now and then refuse the byte with which Python wakes the loop; the handler still runs
