@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The tests on Windows CPython, under Wine. Arguments go to pytest, in place of the folders below.
-# It takes the sample of the storms that `make test` does; `--full` alone runs those folders with all of them.
+# It takes the sample that `make test` does, with fewer storms; `--full` alone runs those folders whole.
 set -euo pipefail
 source .ci/lib.sh
 
@@ -55,7 +55,10 @@ WINEDLLOVERRIDES+=";mountmgr.sys=" # each stat would wait for its answer
 
 if [[ $# == 0 || "$*" == --full ]]; then
     # Eager tasks would double the storms' time, and are the same on every system.
-    set -- "$@" -k "not eager" tests/{core,retry,guards,disk,temp,fs,formats,backends,transfer,checkpoints,cli} \
+    # Of the storms, only --full runs those that are not about temp files, locks or checkpoints.
+    chosen="not eager"
+    [[ $# == 0 ]] && chosen+=" and (not storm or temp or fs or checkpoints)"
+    set -- "$@" -k "$chosen" tests/{core,retry,guards,disk,temp,fs,formats,backends,transfer,checkpoints,cli} \
         tests/test_{sync,windows}.py tests/integrations/test_fsspec.py
 fi
 # Wine's Z: is the root. Python fails at start if its output is a file, hence the pipe.

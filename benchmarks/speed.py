@@ -220,12 +220,13 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
 }
 
 
-def _publish(results: Results) -> None:
+def _publish(results: Results, rounds: int) -> None:
     from . import publish
 
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = {"Processor": processor[1] if processor else platform.machine(), "Cores": str(os.cpu_count())}
-    for name, rows in (results.tables | {"machine": [machine | {"Python": platform.python_version()}]}).items():
+    machine |= {"Python": platform.python_version(), "Rounds": str(rounds)}
+    for name, rows in (results.tables | {"machine": [machine]}).items():
         publish.table(name, rows)
     with publish.plot("transfers", "Whole-process seconds; shorter is better", columns=3) as axes:
         for panel, (title, seconds) in zip(axes[0], results.races.items(), strict=True):
@@ -257,7 +258,7 @@ def main() -> None:
             ROWS[name](bed, results)
             print(f"[{name} took {time.monotonic() - start:.0f} s]", flush=True)
     if not given.names and not given.trial:
-        _publish(results)
+        _publish(results, given.rounds)
 
 
 if __name__ == "__main__":

@@ -40,10 +40,10 @@ def limited(name, limit):
 
 
 @posix
-def test_a_file_too_large_names_a_way_out(cli, server):
-    done = cli(
-        "fetch", server.url("b.csv"), preexec_fn=limited("RLIMIT_FSIZE", 2), env={"PYTHONDONTWRITEBYTECODE": "1"}
-    )
+def test_a_file_too_large_names_a_way_out(cli, server, monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # its data file would meet the limit too
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    done = cli("fetch", server.url("b.csv"), preexec_fn=limited("RLIMIT_FSIZE", 2))
     assert done.returncode == 1 and "ulimit -f" in done.stderr
 
 
