@@ -66,6 +66,7 @@ LOCK, HANG = "update counter set n = n + 1", "select pg_sleep(60)"
 
 @asynccontextmanager
 async def nothing_left_running(url):
+    asyncio.get_running_loop().set_exception_handler(None)  # cancelled while it connects, asyncpg logs an error
     admin = await asyncpg.connect(url)
     others = "from pg_stat_activity where backend_type = 'client backend' and pid <> pg_backend_pid()"
     try:
@@ -84,7 +85,6 @@ async def nothing_left_running(url):
 @every_driver
 @on_every_loop("asyncio", "uvloop")
 async def test_timed_out_attempts_leave_no_query_and_no_lock(postgres, driver):
-    asyncio.get_running_loop().set_exception_handler(None)  # cancelled while it connects, asyncpg logs an error
     async with driver(postgres.url) as transaction, nothing_left_running(postgres.url):
         with pytest.raises(TimeoutError):
             await retrying(attempt_timeout=0.2, timeout=60, wait=0).call(transaction, LOCK, HANG)
@@ -94,7 +94,6 @@ async def test_timed_out_attempts_leave_no_query_and_no_lock(postgres, driver):
 @on_every_loop("asyncio")
 async def test_time_outs_at_random_moments_leave_no_query_and_no_lock(postgres, driver):
     rng = random.Random(0)
-    asyncio.get_running_loop().set_exception_handler(None)  # cancelled while it connects, asyncpg logs an error
     async with driver(postgres.url) as transaction, nothing_left_running(postgres.url):
         for _ in range(100):
             with suppress(TimeoutError):
