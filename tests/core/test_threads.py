@@ -221,6 +221,40 @@ os.wait()
     assert output_of(script) == ["child"]
 
 
+FORK_DURING_AN_IMPORT = """
+import sys, threading
+importing, go_on = threading.Event(), threading.Event()
+sys.path.insert(0, {folder!r})
+caller = threading.Thread(target=asyncio.run, args=[run_in_thread(__import__, "slow")])
+caller.start()
+importing.wait()
+{before}
+if os.fork() == 0:
+    signal.alarm(30)
+    asyncio.run(run_in_thread(lambda: print(__import__({in_child!r}).__name__, flush=True)))
+    os._exit(0)
+os.wait()
+go_on.set()
+caller.join()
+asyncio.run(run_in_thread(lambda: print(__import__("colorsys").__name__)))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize(
+    ("before", "in_child"),
+    [
+        ("os.register_at_fork(before=go_on.set)", "slow"),
+        ("sys.modules['cleanstop._core.threads.forking']._MAX_WAIT = 0.1", "netrc"),
+    ],
+    ids=["the import ends", "the import waits for the fork"],
+)
+def test_a_fork_waits_for_an_import_in_one_of_our_threads(tmp_path, before, in_child):
+    (tmp_path / "slow.py").write_text("from __main__ import *\nimporting.set()\ngo_on.wait()\ntime.sleep(0.1)")
+    script = FORK_DURING_AN_IMPORT.format(folder=str(tmp_path), before=before, in_child=in_child)
+    assert output_of(script) == [in_child, "colorsys"]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_the_process_outlives_its_thread_after_three_ctrl_cs():
     script = """

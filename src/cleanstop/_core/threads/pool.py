@@ -15,6 +15,8 @@ from collections import deque
 from contextlib import suppress
 from typing import Protocol
 
+from .forking import pause_imports, resume_imports
+
 MAX_THREADS = 128
 """At each depth. A job that waits for jobs of its own must not hold the threads that those need."""
 
@@ -58,6 +60,7 @@ class Pool:
         self._lanes: dict[int, _Lane] = {}
         self._queued: dict[Job, list[Job]] = {}
         self.running: set[Job] = set()
+        self.threads: set[int | None] = set()
 
     def submit(self, job: Job, *, urgent: bool) -> None:
         """Run ``job``; if every thread is busy, queue it unless it is ``urgent``."""
@@ -106,8 +109,9 @@ class Pool:
 
     def _new_worker(self, lane: _Lane | None) -> _Worker | None:
         worker = _Worker()
+        thread = threading.Thread(target=self._work, args=[worker], name="cleanstop", daemon=True)
         try:
-            threading.Thread(target=self._work, args=[worker], name="cleanstop", daemon=True).start()
+            thread.start()
         except RuntimeError:
             # No thread can start: the system is out of them, or this is an exit hook on Python 3.12.
             # Blocking the loop is better than losing clean-up or a last checkpoint.
@@ -116,6 +120,7 @@ class Pool:
                 if threading.main_thread().is_alive():
                     raise
             return None
+        self.threads.add(thread.ident)
         return worker
 
     def _work(self, worker: _Worker) -> None:
@@ -130,6 +135,7 @@ class Pool:
                     self._idle.append(worker)
                 job.announce()
                 job = following
+        self.threads.discard(threading.get_ident())
 
     def _wait_for_job(self, worker: _Worker) -> bool:
         while not worker.wake.acquire(timeout=_IDLE_SECONDS):
@@ -140,5 +146,14 @@ class Pool:
 
 
 pool = Pool()
+
+
+def _after_fork_in_child() -> None:
+    resume_imports()
+    Pool.__init__(pool)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))
+    os.register_at_fork(
+        before=lambda: pause_imports(pool.threads), after_in_parent=resume_imports, after_in_child=_after_fork_in_child
+    )
