@@ -177,6 +177,27 @@ def one_rank_fails(rank, path, thread_count):
     assert_holds(path, rank, 1)
 
 
+def one_rank_finishes_after_the_other_failed(rank, path):
+    from cleanstop.integrations import _torch_folder
+
+    save(state(rank, 1), path)
+    before = contents(path)
+    if rank == 1:  # as if rank 0's file had come just after the folder was listed
+        _torch_folder.rmtree = lambda *args, **options: None
+
+    def take_turns(item):
+        if item.index.fqn == f"rank{rank}.3":
+            barrier()
+            if rank == 1:
+                raise OSError("broken")
+            while any(path.glob("*/pending")):
+                time.sleep(0.01)
+
+    with fails(OSError, "broken"):
+        save(state(rank, 2), path, planner_that(take_turns))
+    assert contents(path) == before
+
+
 def dies_saving(rank, path):
     def die(item):
         if item.index.fqn == "rank0.3":

@@ -27,6 +27,10 @@ def test_if_one_rank_fails_the_folder_is_as_it_was(run, path, thread_count):
     assert run(jobs.one_rank_fails, path, thread_count, ranks=2) == [0, 0]
 
 
+def test_a_rank_that_finishes_after_another_has_failed_removes_its_files(run, path):
+    assert run(jobs.one_rank_finishes_after_the_other_failed, path, ranks=2) == [0, 0]
+
+
 def test_kills_keep_the_last_checkpoint_and_leave_nothing_that_piles_up(run, path):
     assert run(jobs.saves, path, 1) == [0]
     for _ in range(2):

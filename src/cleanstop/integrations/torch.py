@@ -109,6 +109,8 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
             for result in written.value():
                 place = result.storage_data
                 place.cleanstop_crc32 = folders.crc32(self.path / place.relative_path, place.offset, place.length)
+            if not folders.is_pending(folder):  # a rank that failed may have removed files before ours were there
+                raise _abandoned(self.path)
         except BaseException as error:
             streams.stop(error)
             was_pending = folders.is_pending(folder)
