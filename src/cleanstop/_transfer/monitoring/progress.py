@@ -127,7 +127,7 @@ async def _log(tally: ProgressTotals) -> None:
         await anyio.sleep(min(max(then - start, _FIRST_LINE), _LINE_EVERY))
         now = anyio.current_time()
         with suppress(OSError, ValueError):  # stderr has gone
-            line = tally.describe((tally.received - before) / (now - then))
+            line = tally.describe((tally.received - before) / max(now - then, _REDRAW))
             await run_in_thread(_write_line, f"Progress after {now - start:,.0f} s: {line}")
         then = now
 
