@@ -178,12 +178,10 @@ def one_rank_fails(rank, path, thread_count):
 
 
 def one_rank_finishes_after_the_other_failed(rank, path):
-    from cleanstop.integrations import _torch_folder
-
     save(state(rank, 1), path)
     before = contents(path)
     if rank == 1:  # as if rank 0's file had come just after the folder was listed
-        _torch_folder.rmtree = lambda *args, **options: None
+        os.rmdir = lambda *args, **options: None
 
     def take_turns(item):
         if item.index.fqn == f"rank{rank}.3":
