@@ -5,8 +5,8 @@ import griffe
 MANAGERS = {"contextmanager": "ContextManager", "asynccontextmanager": "AsyncContextManager"}
 # What each wrapper makes of a function, and its return type if that changes.
 WRAPPERS = {
-    "_blocking": ("blocking", None),
-    "_twin": ("blocking", None),
+    "blocking_function": ("blocking", None),
+    "blocking_manager": ("blocking", None),
     "_in_thread": ("async", None),
     "_here_or_in_cloud": ("async", None),
     "_opening": ("async", "Opening"),
@@ -61,7 +61,7 @@ def show_as_function(attribute, package):
     text = f"The {form} form of [`{path}`][], which explains the parameters."
     if wrapper == "_opening":
         text += " Await it, or use `async with`. The file has aiofiles' interface."
-    if wrapper == "_twin":  # its last argument is the return type
+    if wrapper == "blocking_manager":  # its last argument is the return type
         returns = call.arguments[-1]
     function = griffe.Function(attribute.name, returns=returns or original.returns, docstring=griffe.Docstring(text))
     function.parameters = original.parameters

@@ -8,11 +8,8 @@ from .._core.exports import adopt as _adopt
 from ._bulk import concurrently, run_in_process
 from ._checkpoints import CheckpointRun, checkpoints
 from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
-from ._hub import snapshot_download
-from ._prefetch import prefetching
 from ._shards import ShardWriter, shard_writer
-from ._streams import Run, ingesting, stream
-from ._transfers import download, ingest, upload
+from ._transfers import Run, download, ingest, ingesting, prefetching, snapshot_download, stream, upload
 
 __all__ = [
     "CheckpointRun",

@@ -36,28 +36,9 @@ def checkpoints(
 ) -> AbstractContextManager[CheckpointRun]:
     """Open a folder of checkpoints, to save them atomically and resume from the newest.
 
-    Opening deletes the unfinished saves of runs that crashed.
-
-    Leaving the block waits for the saves and uploads under way, also after an error, and raises any that failed.
-    Ctrl-C stops them instead, and removes what is unfinished. In the main thread, the block handles SIGTERM.
-
-    Args:
-        dir: The local folder. It is made if it is missing.
-        keep: How many of the newest to keep, here and in ``remote``. ``None`` keeps all.
-        best: Also keep the best by a metric, such as ``("loss", "min")``.
-        remote: A bucket's URL or a folder, to which checkpoints are uploaded in the background.
-        grace: How long uploads, and waits for other ranks, may go on after SIGTERM.
-        rank: This process's number, from 0. Rank 0 uploads.
-        world_size: How many processes write each checkpoint. They must share ``dir``.
-        rank_timeout: How long this rank's finished files wait for the other ranks' before the save fails.
-        lock_timeout: How long to wait to rename or remove a file that another process holds.
-        min_free: With less free on the disk, a save does not begin and a transfer stops. ``None`` turns this off.
-        retry: The policy for transfers to and from ``remote``.
-        store_options: The endpoint, credentials and other settings of ``remote``'s store, as for ``upload``.
-
-    Raises:
-        ValueError: An argument is wrong.
-        OSError: The folder cannot be made or read.
+    The blocking form of ``cleanstop.checkpoints``, which explains the parameters and errors.
+    Leaving the block waits for the saves and uploads under way. Ctrl-C stops them instead, and removes what is
+    unfinished. In the main thread, the block handles SIGTERM.
 
     Examples:
         ```python

@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Self
 
 import cleanstop
 
-from .._core.threads.bridge import run_blocking
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_BLOCKING = "This is the blocking form: call it without ``await``. Ctrl-C cancels it."
+from .. import hub
+from .._core.threads.portal import Portal
+from ._wrapping import blocking_function, blocking_manager
 
 
-def _blocking(fn: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
-    @functools.wraps(fn, assigned=("__name__", "__qualname__", "__annotations__"))
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return run_blocking(functools.partial(fn, *args, **kwargs))
+class Run:
+    """What ``sync.ingesting`` gives. Iterate it for each file's ``Result``.
 
-    summary, _, rest = (inspect.getdoc(fn) or "").partition("\n\n")
-    call.__doc__ = "\n\n".join([summary, _BLOCKING, rest])
-    return call
+    A result that has not been taken holds its slot, so a slow consumer slows the run down.
+
+    Attributes:
+        report: The results so far. It is live, and still right after Ctrl-C.
+    """
+
+    def __init__(self, portal: Portal, run: cleanstop.Run) -> None:
+        self.report = run.report
+        self._portal = portal
+        self._run = run
+        self._results = portal.iterate(run)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> cleanstop.Result:
+        return next(self._results)
+
+    @property
+    def progress(self) -> cleanstop.Progress:
+        """How far the run has come. Any thread may read it, also after the block."""
+        return self._run.progress
+
+    def wait(self) -> cleanstop.Report:
+        """Let the run finish without looking at each result, and return the report.
+
+        Raises:
+            IngestError: A file failed, with ``errors="raise"``.
+        """
+        return self._portal.call(self._run.wait)
 
 
-download = _blocking(cleanstop.download)
-ingest = _blocking(cleanstop.ingest)
-upload = _blocking(cleanstop.upload)
+download = blocking_function(cleanstop.download)
+ingest = blocking_function(cleanstop.ingest)
+snapshot_download = blocking_function(hub.snapshot_download)
+upload = blocking_function(cleanstop.upload)
+
+ingesting = blocking_manager(cleanstop.ingesting, Run, AbstractContextManager[Run])
+prefetching = blocking_manager(
+    cleanstop.prefetching, Portal.iterate, AbstractContextManager[Iterator[cleanstop.Result]]
+)
+stream = blocking_manager(cleanstop.stream, Portal.iterate, AbstractContextManager[Iterator[bytes]])
