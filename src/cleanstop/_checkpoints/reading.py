@@ -24,8 +24,8 @@ NO_MARKER = f"it has no {MARKER}"
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
-class Place:
-    """A folder or a cloud prefix that holds checkpoints."""
+class Reader:
+    """Lists and verifies the checkpoints in a folder or under a cloud prefix."""
 
     def __init__(
         self, location: str, store_options: Mapping[str, Any] | None = None, retry: RetryPolicy | None = None
@@ -45,7 +45,7 @@ class Place:
             return []
 
     async def entries(self) -> list[Entry]:
-        """By step. A place that does not exist has none; one that cannot be read raises."""
+        """By step. A folder that does not exist has none; one that cannot be read raises."""
         if self.local:
             return await run_in_thread(local_entries, self.location)
         return [await self.entry(name) for name in await self.names() if NAME.fullmatch(name)]

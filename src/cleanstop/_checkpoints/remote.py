@@ -25,7 +25,7 @@ from .._disk.space.floor import MinFree
 from .._formats.manifests.stored import Record
 from .._transfer.report import IngestError, Result
 from .layout import MARKER, NAME, Entry, Retention, name_of
-from .reading import NO_MARKER, Place, mismatch
+from .reading import NO_MARKER, Reader, mismatch
 
 _PENDING = ".cleanstop-pending"
 
@@ -35,16 +35,19 @@ def _mismatch(file: Record, result: Result | None) -> str | None:
 
 
 class Remote:
-    def __init__(self, place: Place, retention: Retention, min_free: MinFree, lock_timeout: float) -> None:
-        self.place = place
+    def __init__(self, reader: Reader, retention: Retention, min_free: MinFree, lock_timeout: float) -> None:
+        self.reader = reader
         self._retention = retention
         self._min_free = min_free
-        self._removing: dict[str, Any] = place.fs_options | {"missing_ok": True, "lock_timeout": lock_timeout}
+        self._removing: dict[str, Any] = reader.fs_options | {"missing_ok": True, "lock_timeout": lock_timeout}
 
     async def fetch(self, entry: Entry, folder: Path) -> str | None:
         """Put its files, verified, in ``folder``. Returns what is wrong with it, or None."""
         assert entry.marker is not None
-        options: dict[str, Any] = self.place.transfer_options | {"min_free": self._min_free, "allow_placeholders": True}
+        options: dict[str, Any] = self.reader.transfer_options | {
+            "min_free": self._min_free,
+            "allow_placeholders": True,
+        }
         try:
             report = await cleanstop.ingest(entry.location, folder, marker=MARKER, **options)
         except IngestError as error:
@@ -57,21 +60,21 @@ class Remote:
             return None
         if isinstance(cause, ChecksumError) or (isinstance(cause, SourceError) and cause.status == 404):
             return explain(cause)
-        if self.place.local and (problem := await self.place.verify(entry)):
+        if self.reader.local and (problem := await self.reader.verify(entry)):
             return problem
         reraise(cause)
 
     async def send(self, local: Entry, *, only_if_best: bool, hurried: Callable[[], bool]) -> None:
         """Upload a local checkpoint unless it is there, and then remove the expired ones."""
         await self._tidy()
-        there = await self.place.entries()
+        there = await self.reader.entries()
         if only_if_best and self._retention.best([*there, local]) != local:
             return
         if not any(entry.marker == local.marker for entry in self._retention.whole(there)):
             name = await self._upload(local)
             await self._rotate(local)
             usual = name_of(local.step)
-            if name != usual and not hurried() and usual not in await self.place.names():
+            if name != usual and not hurried() and usual not in await self.reader.names():
                 await self._upload(local)
         await self._rotate(local)
 
@@ -81,7 +84,7 @@ class Remote:
         for name in itertools.chain([usual], (f"{usual}.{number}" for number in itertools.count(1))):
             if await self._is_free(name):
                 break
-        location = self.place.join(name)
+        location = self.reader.join(name)
         try:
             await self._put_marker(local, location + _PENDING)
             report = await cleanstop.upload(
@@ -91,7 +94,7 @@ class Remote:
                 errors="raise",
                 if_exists="overwrite",
                 min_free=self._min_free,
-                **self.place.transfer_options,
+                **self.reader.transfer_options,
             )
             sent = {Path(result.source.url): result for result in report.done}
             for file in local.marker.files:
@@ -107,7 +110,7 @@ class Remote:
 
     async def _is_free(self, name: str) -> bool:
         try:
-            return not await fs.listdir(self.place.join(name), **self.place.fs_options)
+            return not await fs.listdir(self.reader.join(name), **self.reader.fs_options)
         except FileNotFoundError:
             return True
         except NotADirectoryError:
@@ -115,11 +118,11 @@ class Remote:
 
     async def _put_marker(self, local: Entry, url: str) -> None:
         path = Path(local.location, MARKER)
-        await cleanstop.upload(path, url, if_exists="overwrite", min_free=None, **self.place.transfer_options)
+        await cleanstop.upload(path, url, if_exists="overwrite", min_free=None, **self.reader.transfer_options)
 
     async def _rotate(self, local: Entry) -> None:
-        for entry in self._retention.expired(await self.place.entries()):
-            if not (self.place.local and await cleanstop.run_in_thread(os.path.islink, entry.location)):
+        for entry in self._retention.expired(await self.reader.entries()):
+            if not (self.reader.local and await cleanstop.run_in_thread(os.path.islink, entry.location)):
                 await self._put_marker(local, entry.location + _PENDING)  # only its name matters
                 await fs.remove(f"{entry.location}/{MARKER}", **self._removing)
                 await fs.rmtree(entry.location, **self._removing)
@@ -127,9 +130,9 @@ class Remote:
 
     async def _tidy(self) -> None:
         """Remove what an unfinished upload or removal left."""
-        for pending in await self.place.names():
+        for pending in await self.reader.names():
             name = pending.removesuffix(_PENDING)
             if name != pending and NAME.fullmatch(name):
-                if (await self.place.entry(name)).problem == NO_MARKER:
-                    await fs.rmtree(self.place.join(name), **self._removing)
-                await fs.remove(self.place.join(pending), **self._removing)
+                if (await self.reader.entry(name)).problem == NO_MARKER:
+                    await fs.rmtree(self.reader.join(name), **self._removing)
+                await fs.remove(self.reader.join(pending), **self._removing)

@@ -12,7 +12,7 @@ from .._disk.space.floor import MinFree, parse_floor
 from .._disk.target import absolute
 from .._retry.policy import RetryPolicy
 from .layout import Best
-from .reading import Place
+from .reading import Reader
 
 
 class Settings:
@@ -33,9 +33,9 @@ class Settings:
         parse_floor(self.min_free)
         if not isinstance(given["retry"], RetryPolicy | None):
             raise TypeError(f"retry must be a policy from retrying(...), not {given['retry']!r}")
-        self.remote: Place | None = None
+        self.remote: Reader | None = None
         if given["remote"] is not None:
-            self.remote = Place(self._remote(os.fspath(given["remote"])), given["store_options"], given["retry"])
+            self.remote = Reader(self._remote(os.fspath(given["remote"])), given["store_options"], given["retry"])
 
     def _remote(self, location: str) -> str:
         if scheme_of(location) in ("http", "https", "hf"):

@@ -27,7 +27,7 @@ from .folder import Folder, sync_and_hash, write_marker
 from .layout import Entry, Marker, Retention, newest_first
 from .presence import Presence
 from .ranks import Part, Ranks, require_files
-from .reading import Place
+from .reading import Reader
 from .remote import Remote
 from .settings import Settings
 from .sigterm import POLL_SECONDS, Sigterm
@@ -41,7 +41,7 @@ class Store:
         self._retention = Retention(settings.keep, settings.best)
         shared = self._retention, settings.min_free, settings.lock_timeout
         self._folder = Folder(settings.dir, *shared)
-        self._here = Place(settings.dir)
+        self._here = Reader(settings.dir)
         self._remote = Remote(settings.remote, *shared) if settings.remote else None
         self._presence = Presence(settings.dir, settings.rank)
         self._ranks = Ranks(self._folder, self._presence, settings.rank, settings.world_size)
@@ -238,7 +238,7 @@ class Store:
     async def latest(self) -> Entry | None:
         if self._remote is None:
             return await self._latest([])
-        there = await self._remote.place.entries()
+        there = await self._remote.reader.entries()
         lock = FileLock(os.path.join(self._folder.path, ".cleanstop-fetch-1"))
         try:
             if there and self._settings.world_size > 1:  # one rank fetches, and the others then find it here

@@ -18,7 +18,7 @@ from ..running import run
 
 if TYPE_CHECKING:
     from ..._checkpoints.layout import Entry
-    from ..._checkpoints.reading import Place
+    from ..._checkpoints.reading import Reader
 
 _location = click.argument("location", metavar="DIR_OR_URL", shell_complete=completion.folders)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per checkpoint on stdout.")
@@ -57,9 +57,9 @@ def ls(location: str, as_json: bool, quiet: bool, **store_flags: Any) -> int:
 @_quiet
 def verify(location: str, step: int | None, as_json: bool, quiet: bool, **store_flags: Any) -> int:
     """Read every file of each checkpoint, and check its size and checksum. Fails if one is damaged or none exists."""
-    place, entries = _find(location, store_flags)
+    reader, entries = _find(location, store_flags)
     entries = [entry for entry in entries if step in (None, entry.step)]
-    statuses = run(lambda: _verify(place, entries, as_json))
+    statuses = run(lambda: _verify(reader, entries, as_json))
     if not statuses:
         which = "" if step is None else f" of step {step}"
         output.say(f"error: there is no checkpoint{which} in {redact(location)}. Give the folder above step-NNNNNNNN.")
@@ -69,30 +69,30 @@ def verify(location: str, step: int | None, as_json: bool, quiet: bool, **store_
     return 0 if set(statuses) == {"ok"} else 1
 
 
-def _find(location: str, store_flags: dict[str, Any]) -> tuple[Place, list[Entry]]:
-    from ..._checkpoints.reading import Place
+def _find(location: str, store_flags: dict[str, Any]) -> tuple[Reader, list[Entry]]:
+    from ..._checkpoints.reading import Reader
     from ..._core.urls import scheme_of
 
     if scheme_of(location) in ("http", "https", "hf"):
         raise click.UsageError("give a folder, or a bucket's URL such as s3://bucket/run")
     with options.usage_errors():
-        place = Place(location, flags.keywords(store_flags).get("store_options"))
-        if place.local and not os.path.isdir(place.location):
+        reader = Reader(location, flags.keywords(store_flags).get("store_options"))
+        if reader.local and not os.path.isdir(reader.location):
             raise click.UsageError(f"there is no folder at {location}")
-        return place, sorted(run(place.entries), key=lambda entry: (entry.saved, entry.step))
+        return reader, sorted(run(reader.entries), key=lambda entry: (entry.saved, entry.step))
 
 
-async def _verify(place: Place, entries: list[Entry], as_json: bool) -> list[str]:
+async def _verify(reader: Reader, entries: list[Entry], as_json: bool) -> list[str]:
     from ..._core.errors import CleanstopError
 
     statuses = []
     for entry in entries:
         try:
-            problem = await place.verify(entry)
+            problem = await reader.verify(entry)
             status = "unreadable" if entry.problem else "damaged" if problem else "ok"
         except (OSError, CleanstopError) as error:
             status, problem = "failed", output.explained(error)
-        if problem and entry not in await place.entries():  # a live run has removed or replaced it meanwhile
+        if problem and entry not in await reader.entries():  # a live run has removed or replaced it meanwhile
             continue
         _show(entry, status, problem, as_json)
         statuses.append(status)
