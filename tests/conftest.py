@@ -45,6 +45,8 @@ settings.load_profile("quick")
 def pytest_configure(config):
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # a shell's background job; child processes would inherit it
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        signal.signal(signal.SIGHUP, lambda *_: None)  # as deaf, but a handler is not inherited
     # Hypothesis asks gc who holds its own generator, and gc does not look at what it has frozen.
     config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random` was passed an object")
     if WINE:  # its sockets now and then refuse the byte with which Python wakes the loop; the handler still runs
