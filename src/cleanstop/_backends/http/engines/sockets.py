@@ -128,7 +128,10 @@ class _Stream(asyncio.Protocol, httpcore.AsyncNetworkStream):
                 self._reading_paused = False
                 self._transports[-1].resume_reading()
             else:
-                await self._change()
+                # A cancel scope passes over a task that is about to wake, as this one always is on a fast link.
+                await stop_if_cancelled()
+                if not self._chunks and not self._ended:
+                    await self._change()
         if self._chunks:
             self._size -= len(self._chunks[0])
             return self._chunks.popleft()
