@@ -11,12 +11,14 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 from contextlib import asynccontextmanager
 from hashlib import sha1
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import anyio
+import pycurl
 import pytest
 from cryptography import x509
 from support import on_every_loop, open_sockets
@@ -107,6 +109,68 @@ async def test_closing_a_body_midway_closes_its_connection(server, engine):
         assert await anyio.to_thread.run_sync(server.idle.wait, 30)
         assert open_sockets(urlsplit(server.url()).port) == []
         assert await read_all(await open(server.url("f"))) == DATA
+
+
+@asynccontextmanager
+async def server_that_is_always_ahead(sent):
+    """Its clients' sockets are ready in each turn of the loop. It gives its URL, and adds to `sent` for each write."""
+    writers, pieces = [], 5000
+
+    def send(writer):
+        if len(sent) < pieces and not writer.is_closing():
+            writer.write(bytes(100))
+            sent.append(100)
+            asyncio.get_running_loop().call_later(0, send, writer)  # timers run after the turn's reads
+
+    async def serve(reader, writer):
+        writers.append(writer)
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % (pieces * 100))
+        send(writer)
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listener:
+        try:
+            yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/f"
+        finally:
+            for writer in writers:
+                writer.transport.abort()
+
+
+async def test_closing_a_body_does_not_read_the_rest_of_it(engine):
+    sent = []
+    async with server_that_is_always_ahead(sent) as url, opener(engine) as open:
+        body = await open(url)
+        await body.read()
+        await body.read()
+        before = len(sent)
+        await body.aclose()
+        assert len(sent) - before < 20
+
+
+async def test_the_fast_engine_lets_other_tasks_run_between_slow_sockets(monkeypatch):
+    loop, writers, calls = asyncio.get_running_loop(), [], []
+
+    class Slow(pycurl.CurlMulti):
+        def socket_action(self, fd, events):
+            if fd != pycurl.SOCKET_TIMEOUT:
+                calls.append("s")
+                loop.call_soon(calls.append, " ")
+                time.sleep(0.02)
+            return super().socket_action(fd, events)
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 5001\r\n\r\n" + DATA[:5000])
+        writers.append(writer)
+
+    monkeypatch.setattr(pycurl, "CurlMulti", Slow)
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listener, opener("fast") as open:
+        bodies = [await open(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/f") for _ in range(8)]
+        for writer in writers:  # all become ready at once
+            writer.write(b"!")
+            writer.close()
+        assert [await read_all(body) for body in bodies] == [DATA[:5000] + b"!"] * 8
+    assert max(map(len, "".join(calls).split())) <= 3  # in a turn: for a new request, a socket and a timer
 
 
 async def test_a_connection_is_reused_and_a_request_that_it_loses_is_not_repeated(server, engine):

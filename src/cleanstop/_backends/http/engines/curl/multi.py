@@ -1,7 +1,7 @@
 """libcurl's multi interface on an asyncio loop.
 
 Headers and bodies go straight into lists, so no Python runs for each piece. The loop watches one selector that holds
-all of libcurl's sockets, and each of its turns serves every socket that is ready.
+all of libcurl's sockets, and each of its turns serves those that are ready, in rotation, for a few milliseconds.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import asyncio
 import selectors
 import sys
+import time
+from collections import deque
 from typing import Any
 
 import pycurl
@@ -20,6 +22,7 @@ DONE = (pycurl.E_OK, "")
 _END_OF_HEAD = (b"\r\n", b"\n")
 _MAX_CHUNKS = 32  # of at most 16 KiB. With more than these unread, a transfer is paused.
 _ROUNDS = 8  # over the ready sockets, before the loop gets its turn
+_TURN_SECONDS = 0.005
 _SPARE_CONNECTIONS = 64
 _EVENTS = {
     pycurl.POLL_IN: selectors.EVENT_READ,
@@ -63,6 +66,7 @@ class Multi:
         self._timer: asyncio.Handle | None = None
         self._due = 0.0
         self._watched: set[int] = set()
+        self._ready: deque[int] = deque()  # sockets that the last turn had no time for
         self._selector = selectors.DefaultSelector()
         self._multi = pycurl.CurlMulti()
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
@@ -118,11 +122,13 @@ class Multi:
         if self._soon is not None:
             self._soon.cancel()
             self._soon = None
+        ready, end = self._ready, time.perf_counter() + _TURN_SECONDS
         for _ in range(_ROUNDS):
             if is_due := multi.timeout() == 0:
                 multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
             try:
-                ready = self._selector.select(0) if self._watched else []
+                if self._watched and not ready:
+                    ready.extend([key.fd for key, _ in self._selector.select(0)])
             except OSError as error:  # on Windows, if Ctrl-C kept libcurl from telling us that it closed a socket
                 self._fail_all(str(error))
                 while self._watched:
@@ -130,11 +136,15 @@ class Multi:
                 return
             if not ready and not is_due:
                 break
-            for key, _ in ready:
-                multi.socket_action(key.fd, 0)
+            while ready:
+                multi.socket_action(ready.popleft(), 0)
+                if time.perf_counter() > end:
+                    break
             for transfer in running.values():
                 if len(transfer.chunks) >= _MAX_CHUNKS and not transfer.paused:
                     self._pause(transfer)
+            if time.perf_counter() > end:
+                break
 
         _, succeeded, failed = multi.info_read(len(running) + 1)
         for easy in succeeded:
