@@ -135,4 +135,6 @@ with FlakyServer({{"f": bytes(2**23)}}) as server:
 """
     done = command("-c", script, cwd=tmp_path, creationflags=subprocess.CREATE_NO_WINDOW)
     assert (done.returncode, contents(tmp_path)) == (130, {}), done.stderr
-    assert done.stderr.startswith(b"Interrupted.")
+    # Wine's sockets now and then refuse the byte with which Python wakes the loop, and Python says so first.
+    printed = done.stderr.rpartition(b"Windows Error 0x2733\r\n")[2] if WINE else done.stderr
+    assert printed.startswith(b"Interrupted."), done.stderr
