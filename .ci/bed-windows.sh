@@ -61,6 +61,9 @@ if [[ $# == 0 || "$*" == --full ]]; then
     set -- "$@" -k "$chosen" tests/{core,retry,guards,disk,temp,fs,formats,backends,transfer,checkpoints,cli} \
         tests/test_{sync,windows}.py tests/integrations/test_fsspec.py
 fi
+# Now and then a randomly placed heap lies where Wine must map a page, and the start fails.
+wine=(setarch -R wine)
+setarch -R true 2>/dev/null || wine=(wine) # some containers forbid it
 # Wine's Z: is the root. Python fails at start if its output is a file, hence the pipe.
 PYTHONPATH="Z:$home/site" WINEPATH="Z:$python/Library/bin" \
-    wine "$python/python.exe" -m pytest -n 2 --dist worksteal --timeout 600 -p no:cacheprovider "$@" </dev/null 2>&1 | cat
+    "${wine[@]}" "$python/python.exe" -m pytest -n 2 --dist worksteal --timeout 600 -p no:cacheprovider "$@" </dev/null 2>&1 | cat
