@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _location = click.argument("location", metavar="DIR_OR_URL", shell_complete=completion.folders)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per checkpoint on stdout.")
-_quiet = click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
 
 
 @click.group(short_help="List or verify a run's checkpoints.")
@@ -35,7 +34,7 @@ def checkpoints() -> None:
 @flags.no_sign_request
 @flags.store_option
 @_as_json
-@_quiet
+@flags.no_summary
 def ls(location: str, as_json: bool, quiet: bool, **store_flags: Any) -> int:
     """List the checkpoints, oldest first: name, time of saving, size and metrics. Nothing is verified."""
     _, entries = _find(location, store_flags)
@@ -54,7 +53,7 @@ def ls(location: str, as_json: bool, quiet: bool, **store_flags: Any) -> int:
 @flags.no_sign_request
 @flags.store_option
 @_as_json
-@_quiet
+@flags.no_summary
 def verify(location: str, step: int | None, as_json: bool, quiet: bool, **store_flags: Any) -> int:
     """Read every file of each checkpoint, and check its size and checksum. Fails if one is damaged or none exists."""
     reader, entries = _find(location, store_flags)

@@ -14,6 +14,7 @@ import click
 
 import cleanstop
 
+from ..._disk.target import cloud_url
 from ..parsing import completion, destination, flags, options
 from ..parsing.sources import count_files, first_file, gather
 from ..printing import output
@@ -25,19 +26,12 @@ _USUAL_CACHE = "<default>"
 
 
 def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value: str) -> Any:
-    return value if value.lower().startswith(("s3://", "gs://", "az://")) else options.path(context, parameter, value)
+    return cloud_url(value) or options.path(context, parameter, value)
 
 
 @click.command(short_help="Fetch URLs, files and folders into a folder.")
-@click.argument("arguments", metavar="[SOURCE]...", nargs=-1, shell_complete=completion.files)
-@click.option(
-    "-i",
-    "--input",
-    "manifest",
-    metavar="FILE",
-    shell_complete=completion.files,
-    help="Read sources from a manifest: a list of URLs, SHA256SUMS, CSV or JSON lines. - is stdin.",
-)
+@flags.sources
+@flags.manifest("Read sources from a manifest: a list of URLs, SHA256SUMS, CSV or JSON lines. - is stdin.")
 @click.option(
     "-o",
     "--output",

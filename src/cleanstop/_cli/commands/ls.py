@@ -6,25 +6,18 @@ from typing import Any
 
 import click
 
-from ..parsing import completion, flags, options
+from ..parsing import flags, options
 from ..parsing.sources import gather
 
 
 @click.command(short_help="List the files of a prefix, a folder or a manifest.")
-@click.argument("arguments", metavar="[SOURCE]...", nargs=-1, shell_complete=completion.files)
-@click.option(
-    "-i",
-    "--input",
-    "manifest",
-    metavar="FILE",
-    shell_complete=completion.files,
-    help="List a manifest's sources; - is stdin.",
-)
+@flags.sources
+@flags.manifest("List a manifest's sources; - is stdin.")
 @click.option("--base-url", metavar="URL", help="Treat sources as relative to URL.")
 @flags.selection
 @flags.connection
 @flags.as_json
-@click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
+@flags.no_summary
 def ls(arguments: tuple[str, ...], manifest: str | None, as_json: bool, quiet: bool, **given: Any) -> int:
     """Print the size in bytes and the location of each file in each SOURCE, including subfolders.
 

@@ -18,7 +18,7 @@ from ..running import run
 @click.argument("indexes", metavar="[INDEX]...", nargs=-1, shell_complete=completion.files)
 @flags.no_sign_request
 @flags.store_option
-@click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
+@flags.no_summary
 def merge_index(root: str, indexes: tuple[str, ...], quiet: bool, **store_flags: Any) -> int:
     """Write ROOT/index.json from every index.json beneath ROOT, a folder or a cloud prefix, in natural order.
 

@@ -20,15 +20,7 @@ if TYPE_CHECKING:
 
 @click.command(short_help="Check the files in a folder against a manifest.")
 @click.argument("folder", metavar="DIR", callback=options.path, shell_complete=completion.folders)
-@click.option(
-    "-i",
-    "--input",
-    "manifest",
-    metavar="FILE",
-    required=True,
-    shell_complete=completion.files,
-    help="The manifest to compare with. - is stdin.",
-)
+@flags.manifest("The manifest to compare with. - is stdin.", required=True)
 @click.option("--base-url", metavar="URL", help="The --base-url that was given to fetch.")
 @click.option("--keep-paths", is_flag=True, help="The files were fetched with --keep-paths.")
 @click.option("--decompress", is_flag=True, help="The files were fetched with --decompress.")

@@ -10,10 +10,11 @@ import click
 import cleanstop
 
 from ..printing import output
-from . import options
+from . import completion, options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+sources = click.argument("arguments", metavar="[SOURCE]...", nargs=-1, shell_complete=completion.files)
 jobs = click.option(
     "-j",
     "--jobs",
@@ -80,7 +81,14 @@ min_free = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per file on stdout.")
 quiet = click.option("-q", "--quiet", is_flag=True, help="Print no progress and no summary.")
+no_summary = click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
 verbose = click.option("-v", "--verbose", is_flag=True, help="Print each file and each retry.")
+
+
+def manifest(help: str, *, required: bool = False) -> Callable[[F], F]:
+    return click.option(
+        "-i", "--input", "manifest", metavar="FILE", required=required, shell_complete=completion.files, help=help
+    )
 
 
 def connection(command: F) -> F:
