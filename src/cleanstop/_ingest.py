@@ -4,10 +4,10 @@ import sys
 
 import cleanstop
 
-from ._transfer import hook_errors
+from ._core import tasks
 
 __path__: list[str] = []
 
-sys.modules[f"{__name__}.hook_errors"] = hook_errors
+sys.modules[f"{__name__}.hook_errors"] = tasks
 for _old in ("report", "source"):
     sys.modules[f"{__name__}.{_old}"] = cleanstop

@@ -20,7 +20,7 @@ from ._backends.local import list_folder
 from ._core import units
 from ._core.errors import ManifestError, SourceError
 from ._core.redact import redact
-from ._core.tasks import reraise, task_group
+from ._core.tasks import TaskGroup, reraise
 from ._core.threads.calls import run_in_thread
 from ._core.threads.stop import check_cancelled
 from ._core.urls import is_local, local_path, scheme_of
@@ -31,7 +31,6 @@ from ._formats.manifests.shards import INDEX
 from ._retry.policy import RetryPolicy
 from ._temp.api import temp_dir
 from ._transfer.context import Context
-from ._transfer.hook_errors import failing_on_stray_cancellation
 from ._transfer.options import Options
 from ._transfer.planning import names
 from ._transfer.planning.items import SourceExpander
@@ -195,8 +194,7 @@ def _on_disk(root: str) -> list[_Partition]:
 async def _in_cloud(root: str, options: Options) -> list[_Partition]:
     prefix, context = Source(root.removesuffix("/") + "/"), Context(options, reraise)
     try:
-        with failing_on_stray_cancellation(whole_task=False):
-            items = await SourceExpander(options, lambda: "").listed(prefix, context)
+        items = await SourceExpander(options, lambda: "").listed(prefix, context)
     finally:
         with anyio.CancelScope(shield=True):
             await context.backends.aclose()
@@ -258,7 +256,7 @@ async def _read_all(partitions: list[_Partition], options: Options, seconds: flo
                 label = redact(partition.location)
                 raise TimeoutError(f"{label} was not read in {seconds:g} s; give a longer download_timeout")
 
-    async with task_group() as group:
+    async with TaskGroup() as group:
         for _ in range(min(options.concurrency, len(partitions))):
             group.start_soon(work)
     await anyio.lowlevel.checkpoint()

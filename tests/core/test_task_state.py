@@ -13,7 +13,7 @@ async def test_the_private_state_that_time_outs_read_is_still_there():
     task = asyncio.current_task()
     with anyio.CancelScope(shield=True) as outer, anyio.CancelScope(shield=True), anyio.CancelScope() as inner:
         assert task_state.scope_of(task) is inner
-        assert (task_state.shields(task), task_state.shields(task, outer)) == (2, 1)
+        assert (len(task_state.shields(task)), len(task_state.shields(task, outer))) == (2, 1)
     event = asyncio.Event()
     children = [asyncio.create_task(event.wait()) for _ in range(2)]
 
@@ -25,6 +25,16 @@ async def test_the_private_state_that_time_outs_read_is_still_there():
     assert set(task_state.awaited_tasks(parent)) == set(children)
     event.set()
     await parent
+
+
+@on_virtual_clock
+async def test_the_scopes_that_a_child_is_started_in_can_be_read():
+    start = anyio.current_time()
+    with anyio.move_on_after(1), anyio.move_on_after(5, shield=True) as outer, anyio.move_on_after(9):
+        position = task_state.Position()
+        assert (position.deadline(), position.is_cancelled()) == (start + 5, False)
+        outer.cancel()
+        assert position.is_cancelled()
 
 
 @on_virtual_clock("asyncio")

@@ -2,7 +2,7 @@ import anyio
 import pytest
 from support import on_every_loop, on_virtual_clock
 
-from cleanstop._core import tasks
+from cleanstop._core import tasks, user_code
 from cleanstop.testing import cancel_everywhere
 
 
@@ -14,7 +14,7 @@ async def fail(error):
 async def test_a_group_raises_its_first_error_as_itself():
     error = ValueError()
     with pytest.raises(ValueError) as caught:
-        async with tasks.task_group() as group:
+        async with tasks.TaskGroup() as group:
             group.start_soon(anyio.sleep_forever)
             group.start_soon(fail, error)
     assert caught.value is error
@@ -24,7 +24,7 @@ async def test_a_group_raises_its_first_error_as_itself():
 @on_every_loop
 async def test_ctrl_c_comes_before_a_childs_error():
     with pytest.raises(KeyboardInterrupt):
-        async with tasks.task_group() as group:
+        async with tasks.TaskGroup() as group:
             group.start_soon(fail, ValueError())
             try:
                 await anyio.sleep_forever()
@@ -50,7 +50,7 @@ async def test_a_shield_in_a_child_task_holds_against_every_cancellation():
         assert not held
 
     async def in_a_child():
-        async with tasks.task_group() as group:
+        async with tasks.TaskGroup() as group:
             group.start_soon(work)
         await anyio.sleep(0)
 
@@ -69,5 +69,5 @@ async def test_closing_an_iterator_survives_cancellation_for_the_grace_only():
     with anyio.CancelScope() as scope:
         scope.cancel()
         start = anyio.current_time()
-        await tasks.IteratorScope().close(iterator)
+        await user_code.IteratorScope().close(iterator)
     assert anyio.current_time() - start == pytest.approx(tasks.REMOTE_GRACE)

@@ -110,6 +110,122 @@ async def test_a_shield_holds_the_cancellation_back_until_it_is_left(limited):
 
 
 @every_limit
+@pytest.mark.parametrize("busy", ["a queue that is never empty", "a lock that is always free"])
+@on_virtual_clock("asyncio")
+async def test_a_task_that_is_never_safe_to_cancel_is_cancelled_all_the_same(limited, busy):
+    queue, lock, steps = asyncio.Queue(), anyio.Lock(), 0
+
+    async def produce():
+        while True:
+            queue.put_nowait(1)
+            await asyncio.sleep(0)
+
+    async def work():
+        nonlocal steps
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(2)  # the virtual clock stands still from here on
+            producer = asyncio.create_task(produce())
+        try:
+            while steps < 10_000:
+                steps += 1
+                if "queue" in busy:
+                    await queue.get()
+                else:
+                    async with lock:
+                        pass
+        finally:
+            producer.cancel()
+
+    with pytest.raises(TimeoutError):
+        await limited(1, work)
+    assert steps < 200
+
+
+async def handle_a_task_groups_error():
+    async def fail():
+        raise KeyError
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+    except* KeyError:
+        pass
+
+
+@every_limit
+@on_virtual_clock("asyncio")
+async def test_it_is_a_time_out_also_after_a_task_group_has_left_its_mark(limited):
+    async def work():
+        await handle_a_task_groups_error()
+        await asyncio.sleep(5)
+
+    with pytest.raises(TimeoutError):
+        await limited(1, work)
+
+
+@every_limit
+@pytest.mark.parametrize("through", ["await", "task", "gather"])
+@on_virtual_clock("asyncio")
+async def test_a_time_out_during_the_clean_up_after_a_cancellation_does_not_swallow_it(limited, through):
+    async def slow_to_close():
+        try:
+            await asyncio.sleep(5)
+        finally:
+            await asyncio.sleep(5)
+
+    async def work():
+        wrap = {"await": lambda work: work, "task": asyncio.create_task, "gather": asyncio.gather}[through]
+        await wrap(slow_to_close())
+
+    task = asyncio.create_task(limited(1, work))
+    await asyncio.sleep(0.5)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+
+
+@on_every_loop("asyncio")
+async def test_work_that_a_time_out_has_stopped_in_a_thread_is_not_retried():
+    attempts, timed_out = [], threading.Event()
+
+    def crunch():
+        while True:
+            check_cancelled()
+            time.sleep(0.001)
+
+    @retrying(attempts=5, wait=0)
+    async def converts():
+        attempts.append("async")
+        try:
+            await anyio.to_thread.run_sync(crunch)
+        except asyncio.CancelledError as error:
+            raise ConnectionError from error
+
+    @retrying(attempts=5, wait=0)
+    def plain():
+        attempts.append("plain")
+        started.set()
+        timed_out.wait()
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        async with timeout(0.05):
+            await converts()
+
+    started = threading.Event()
+    with pytest.raises(TimeoutError):
+        async with timeout(0.05):
+            with anyio.CancelScope(shield=True):
+                thread = asyncio.create_task(asyncio.to_thread(plain))
+                await asyncio.to_thread(started.wait)
+            await asyncio.sleep(5)
+    timed_out.set()
+    with pytest.raises(ConnectionError):
+        await thread
+    assert attempts == ["async", "plain"]
+
+
+@every_limit
 @on_virtual_clock
 async def test_a_shield_around_the_time_out_does_not_hold_it_back(limited):
     with anyio.CancelScope(shield=True), pytest.raises(TimeoutError):

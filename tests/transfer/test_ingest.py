@@ -65,13 +65,16 @@ async def test_no_sources_make_an_empty_folder(tmp_path):
 @on_every_loop
 async def test_sources_are_read_only_as_slots_come_free(tmp_path):
     started, peak, pulled = set(), 0, 0
+    full = anyio.Event()
 
     def source(number):
         async def factory(offset):
             nonlocal peak
             started.add(number)
             peak = max(peak, len(started))
-            await anyio.sleep(0.001)
+            if peak == 3:
+                full.set()
+            await full.wait()
             yield b"x"
             started.remove(number)
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from .._core import sizes
 from .._core.errors import SourceError
-from .._core.tasks import IteratorScope
-from .._formats.chunks import Chunks
+from .._core.user_code import UserIterator, call_hook
+from .._formats.chunks import checked_chunk, checked_chunks
 from .base import Body, Version
 
 
@@ -23,8 +25,7 @@ class StreamBackend:
         self._version = Version(tag="stream", proof="stream") if resumable else Version(resumable=False)
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
-        made = self._factory(start)
-        made = await made if inspect.isawaitable(made) else made
+        made = await call_hook(self._factory, start)
         if made is self._last and inspect.isasyncgen(made):  # it has been closed, and would pass for an empty file
             raise SourceError(f"{self.label} broke off and cannot be read again: its factory gave the same generator.")
         self._last = made
@@ -34,18 +35,21 @@ class StreamBackend:
 
 
 class IteratorBody(Body):
-    """``Chunks`` that are closed. The task that reads it must close it, inside any cancel scope that it read in."""
+    """A user's async iterable of bytes; ``maker`` names it in errors."""
 
     def __init__(self, chunks: object, maker: str) -> None:
-        self._chunks: Chunks | None = Chunks(chunks, maker)
-        self._scope: IteratorScope | None = None
+        convert = partial(checked_chunk, maker=maker)
+        self._chunks = UserIterator(checked_chunks(chunks, maker), convert, ahead=sizes.BATCH, weigh=_weight)
 
     async def read(self) -> bytes:
-        assert self._chunks is not None
-        self._scope = self._scope or IteratorScope()
-        return await self._chunks.read()
+        while chunks := await self._chunks.take():
+            if data := b"".join(chunks):
+                return data
+        return b""
 
     async def aclose(self) -> None:
-        chunks, self._chunks = self._chunks, None
-        if chunks is not None:
-            await (self._scope or IteratorScope()).close(chunks.iterator)
+        await self._chunks.aclose()
+
+
+def _weight(chunk: bytes) -> int:
+    return max(len(chunk), 256)  # tiny chunks cost memory and time too

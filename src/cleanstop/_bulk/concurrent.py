@@ -6,25 +6,19 @@ is taken, which bounds the memory.
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, overload
-
-import anyio
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar, overload
 
 from .._core import units
-from .._core.cancellation.cancel import native_task, stop_if_cancelled
-from .._core.cancellation.time_limit import TimeLimit, current_deadline
+from .._core.cancellation.cancel import stop_if_cancelled
 from .._core.contexts import asynccontextmanager
-from .._core.tasks import IteratorScope, in_background, reraise, task_group
+from .._core.tasks import Changes, Child, TaskGroup, raise_from_iterator, reraise
 from .._core.threads.calls import run_in_thread
-from .._transfer.hook_errors import StrayCancellation, as_failure, failing_on_stray_cancellation, raise_from_iterator
-
-if TYPE_CHECKING:
-    from anyio.abc import TaskGroup
+from .._core.user_code import IteratorScope
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -127,139 +121,106 @@ def _as_async(fn: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
 
 @asynccontextmanager
 async def _running(outcomes: _Outcomes) -> AsyncIterator[_Outcomes]:
-    async with in_background(outcomes._drive):
+    async with outcomes._group:
+        outcomes._start(outcomes._read_items, outcomes._reading_ended)
         try:
             yield outcomes
         finally:
-            outcomes._closed = True
-            outcomes._stop()
+            outcomes._close()
     if outcomes._errors:
         reraise(outcomes._errors.pop())
-
-
-class _Change:
-    """Wakes whoever waits, each time."""
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    async def wait(self) -> None:
-        self._event = self._event or anyio.Event()
-        await self._event.wait()
-
-    def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
 
 
 class _Outcomes(AsyncIterator[Outcome[Any, Any]]):
     def __init__(
         self, fn: Callable[[Any], Awaitable[Any]], items: Any, limit: int, ordered: bool, errors: Errors
     ) -> None:
-        self._fn, self._items, self._limit, self._ordered = fn, items, limit, ordered
+        self._fn = fn
+        self._items = items
+        self._limit = limit
+        self._ordered = ordered
         self._go_on = errors == "continue"
         self._room = limit * _AHEAD if ordered else limit
         self._started = self._finished = self._taken = 0
+        self._tasks = 0
         self._ready: dict[int, Outcome[Any, Any]] = {}  # by their turn to be taken
-        self._errors: list[Exception] = []  # at most one
-        self._limits: set[TimeLimit] = set()
-        self._scope: anyio.CancelScope | None = None
-        self._for_reader, self._for_consumer = _Change(), _Change()
-        self._stopped = self._ended = self._closed = False
+        self._errors: list[BaseException] = []  # at most one
+        self._group = TaskGroup(interrupts_body=False)
+        self._for_reader = Changes()
+        self._for_consumer = Changes()
+        self._closed = False
 
     async def __anext__(self) -> Outcome[Any, Any]:
         await stop_if_cancelled()
-        while not (self._taken in self._ready or self._ended or self._closed):
+        while self._taken not in self._ready and self._tasks and not self._closed:
             await self._for_consumer.wait()
         if self._closed:
             raise RuntimeError("the block of concurrently has ended: take the outcomes inside it")
-        if (outcome := self._ready.pop(self._taken, None)) is not None:
+        if self._taken in self._ready:
             self._taken += 1
             self._for_reader.notify()
-            return outcome
+            return self._ready.pop(self._taken - 1)
         await stop_if_cancelled()
         if self._errors:
             raise_from_iterator(self._errors.pop())
         raise StopAsyncIteration
 
-    def _stop(self) -> None:
-        self._stopped = True
-        if self._scope is not None:
-            self._scope.cancel()
-        for limit in self._limits:
-            limit.expire()
+    def _close(self) -> None:
+        self._closed = True
+        self._group.cancel()
 
-    async def _drive(self) -> None:
-        try:
-            with anyio.CancelScope() as self._scope:
-                async with task_group() as group:
-                    try:
-                        with failing_on_stray_cancellation():
-                            await self._start_all(group)
-                            while self._finished < self._started:
-                                await self._for_reader.wait()
-                    except StrayCancellation as error:
-                        self._errors[:] = [error]
-                    finally:
-                        self._stop()
-        finally:
-            self._ended = True
+    def _start(self, work: Callable[[], Awaitable[Any]], then: Callable[[Child[Any]], None]) -> None:
+        def ended(child: Child[Any]) -> None:
+            self._tasks -= 1
+            then(child)
             self._for_consumer.notify()
 
-    async def _start_all(self, group: TaskGroup) -> None:
-        deadline, iterator, closing = current_deadline(), None, IteratorScope()
+        self._tasks += 1
+        self._group.start_soon(work, users_code=True, on_end=ended)
+
+    async def _read_items(self) -> None:
+        iterator: Any = None
+        closing = IteratorScope()
         try:
-            try:
-                is_async = isinstance(self._items, AsyncIterable)
-                iterator = cast(Any, aiter(self._items) if is_async else iter(self._items))
-                while await self._wait_for_room():
-                    item = await anext(iterator, _END) if is_async else next(iterator, _END)
-                    if item is _END:
-                        break
-                    self._started += 1
-                    group.start_soon(self._call, self._started - 1, item, deadline)
-            finally:  # a file or a channel stays open: it is the caller's
-                await closing.close(iterator if inspect.isgenerator(iterator) or inspect.isasyncgen(iterator) else None)
-        except Exception as error:
-            self._errors = self._errors or [error]
+            is_async = isinstance(self._items, AsyncIterable)
+            iterator = aiter(self._items) if is_async else iter(self._items)
+            while await self._wait_for_room():
+                item = await anext(iterator, _END) if is_async else next(iterator, _END)
+                if item is _END:
+                    break
+                self._start(partial(self._call, item), partial(self._call_ended, self._started, item))
+                self._started += 1
+        finally:  # a file or a channel stays open: it is the caller's
+            await closing.close(iterator if inspect.isgenerator(iterator) or inspect.isasyncgen(iterator) else None)
+
+    def _reading_ended(self, reader: Child[None]) -> None:
+        """The calls for the items before an error go on."""
+        error = reader.take_error()
+        if error is not None and not self._errors:
+            self._errors.append(error)
 
     async def _wait_for_room(self) -> bool:
         while self._started - self._finished >= self._limit or self._started - self._taken >= self._room:
             await self._for_reader.wait()
         await stop_if_cancelled()
-        return not self._stopped
+        return not self._group.cancelled
 
-    async def _call(self, number: int, item: Any, deadline: float) -> None:
-        if self._stopped:
-            return
-        # A call is stopped as by a time-out. On asyncio, the group's scope would cancel its clean-up too.
-        with anyio.CancelScope(shield=native_task() is not None):
-            self._limits.add(limit := TimeLimit(deadline, timer=False))
-            try:
-                value = await self._fn(item)
-            except BaseException as error:
-                self._limits.remove(limit)
-                if limit.close(error):
-                    await limit.wait_for_children()
-                elif isinstance(error, asyncio.CancelledError):
-                    self._finish(number, item, None, as_failure(error))
-                elif isinstance(error, Exception):
-                    self._finish(number, item, None, error)
-                else:
-                    raise
-            else:
-                self._limits.remove(limit)
-                limit.close(None)
-                self._finish(number, item, value, None)
+    async def _call(self, item: Any) -> Any:
+        return None if self._group.cancelled else await self._fn(item)
 
-    def _finish(self, number: int, item: Any, value: Any, error: Exception | None) -> None:
-        if self._stopped:  # the call may have turned its cancellation into this
-            return
+    def _call_ended(self, number: int, item: Any, call: Child[Any]) -> None:
+        error = call.take_error()
+        if error is not None and not isinstance(error, Exception):  # Ctrl-C, or an exit
+            return self._fail(error)
+        if call.cancelled:  # it may have turned its cancellation into this error
+            return self._group.cancel()
         if error is not None and not self._go_on:
-            self._errors[:] = [error]
-            return self._stop()
+            return self._fail(error)
+        value = None if error is not None else call.value
         self._ready[number if self._ordered else self._finished] = Outcome(item, value, error)
         self._finished += 1
         self._for_reader.notify()
-        self._for_consumer.notify()
+
+    def _fail(self, error: BaseException) -> None:
+        self._errors[:] = [error]
+        self._group.cancel()

@@ -16,7 +16,7 @@ from typing import IO, cast
 
 from .._core.contexts import contextmanager
 from .._core.errors import add_note
-from .._core.tasks import task_group
+from .._core.tasks import TaskGroup
 from .._core.threads.calls import run_in_thread
 from .._disk import system
 from .._disk.cleanup import leftovers
@@ -153,7 +153,7 @@ async def sync_and_hash(staged: StagedFolder) -> tuple[Record, ...]:
             digest = checksums.of_file(os.path.join(folder, name))
             records.append(Record(None, name, digest.size, digest.checksum.removeprefix("sha256:")))
 
-    async with task_group() as group:
+    async with TaskGroup() as group:
         group.start_soon(run_in_thread, staged.sync)
         for first in range(min(_HASHERS, len(names))):
             group.start_soon(run_in_thread, hash_files, names[first::_HASHERS])

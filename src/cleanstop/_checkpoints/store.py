@@ -16,7 +16,7 @@ from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, add_note, explain
 from .._core.file_lock import FileLock
 from .._core.redact import redact
-from .._core.tasks import reraise, task_group
+from .._core.tasks import TaskGroup, reraise
 from .._core.threads.calls import run_in_thread, run_to_completion
 from .._core.threads.stop import check_cancelled
 from .._disk.cleanup.leftovers import warn
@@ -61,13 +61,13 @@ class Store:
         try:
             await run_in_thread(self._folder.create)
             await run_in_thread(self._presence.open)
-            async with task_group() as self._tasks:
+            async with TaskGroup(interrupts_body=False) as self._tasks:
                 if self._uploader:
                     self._tasks.start_soon(self._uploader.run)
                 self._accepting = True
                 try:
                     yield
-                except Exception as raised:  # a crash is when the last checkpoint matters most
+                except (Exception, SystemExit) as raised:  # a crash or an exit is when the last checkpoint matters most
                     error = raised
                 self._accepting = False
                 await self._finish()

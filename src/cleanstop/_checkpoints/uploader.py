@@ -8,7 +8,7 @@ import anyio
 
 from .._core.contexts import asynccontextmanager
 from .._core.errors import add_note
-from .._core.tasks import task_group
+from .._core.tasks import TaskGroup
 from .._disk.cleanup.leftovers import warn
 from .layout import Entry
 from .remote import Remote
@@ -90,13 +90,13 @@ class Uploader:
 
     async def _send(self, entry: Entry) -> None:
         try:
-            async with task_group() as group:
+            async with TaskGroup() as group:
                 group.start_soon(self._watch, entry)
                 await self._remote.send(
                     entry, only_if_best=entry != self._newest, hurried=lambda: self._sigterm.received
                 )
                 self._settled.add(entry.key)
-                group.cancel_scope.cancel()
+                group.cancel()
         except Exception as error:
             self._settled.add(entry.key)
             add_note(error, f"cleanstop: while updating the remote with step {entry.step}, saved in {entry.location}")

@@ -1,29 +1,20 @@
-"""Read the user's own async iterable of bytes."""
+"""Check the user's own async iterable of bytes. ``maker`` names it in errors."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable
 
-import anyio
+
+def checked_chunks(chunks: object, maker: str) -> AsyncIterable[object]:
+    if not isinstance(chunks, AsyncIterable):
+        if inspect.iscoroutine(chunks):
+            chunks.close()
+        raise TypeError(f"{maker} must give an async iterator of bytes, not {type(chunks).__name__}")
+    return chunks
 
 
-class Chunks:
-    """Reads a user's async iterable of bytes; ``maker`` names it in errors."""
-
-    def __init__(self, chunks: object, maker: str) -> None:
-        if not isinstance(chunks, AsyncIterable):
-            if inspect.iscoroutine(chunks):
-                chunks.close()
-            raise TypeError(f"{maker} must give an async iterator of bytes, not {type(chunks).__name__}")
-        self.iterator = aiter(chunks)
-        self._maker = maker
-
-    async def read(self) -> bytes:
-        async for chunk in self.iterator:
-            if not isinstance(chunk, bytes | bytearray | memoryview):
-                raise TypeError(f"{self._maker} must yield bytes, not {type(chunk).__name__}; encode text first")
-            if chunk:
-                return bytes(chunk)  # a copy, if the user may reuse the buffer
-            await anyio.lowlevel.checkpoint()
-        return b""
+def checked_chunk(chunk: object, maker: str) -> bytes:
+    if not isinstance(chunk, bytes | bytearray | memoryview):
+        raise TypeError(f"{maker} must yield bytes, not {type(chunk).__name__}; encode text first")
+    return bytes(chunk)  # a copy, if the user may reuse the buffer

@@ -10,7 +10,7 @@ import anyio
 
 from .._core import units
 from .._core.threads.stop import check_cancelled
-from .chunks import Chunks
+from .chunks import checked_chunk, checked_chunks
 
 _AT_A_TIME = 16 << 10
 _MAKER = "the argument of lines"
@@ -41,7 +41,7 @@ def lines(
         raise TypeError(f"lines takes an iterable of chunks, not {type(chunks).__name__}; for one, use splitlines()")
     if isinstance(chunks, Iterable) and not isinstance(chunks, AsyncIterable):
         return _BlockingLines(iter(chunks), limit)
-    return _AsyncLines(Chunks(chunks, _MAKER), limit)
+    return _AsyncLines(checked_chunks(chunks, _MAKER), limit)
 
 
 class _Lines:
@@ -89,9 +89,9 @@ class _Lines:
 
 
 class _AsyncLines(_Lines):
-    def __init__(self, chunks: Chunks, max_length: int) -> None:
+    def __init__(self, chunks: AsyncIterable[object], max_length: int) -> None:
         super().__init__(max_length)
-        self._chunks = chunks
+        self._chunks = aiter(chunks)
 
     def __aiter__(self) -> Self:
         return self
@@ -100,9 +100,16 @@ class _AsyncLines(_Lines):
         while not self._ready:
             await anyio.lowlevel.checkpoint()
             while not self._ready and not self._cut():
-                if not self._feed(await self._chunks.read()):
+                if not self._feed(await self._read()):
                     raise StopAsyncIteration
         return self._take()
+
+    async def _read(self) -> bytes:
+        async for chunk in self._chunks:
+            if data := checked_chunk(chunk, _MAKER):
+                return data
+            await anyio.lowlevel.checkpoint()
+        return b""
 
 
 class _BlockingLines(_Lines):

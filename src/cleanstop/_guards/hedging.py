@@ -9,9 +9,8 @@ from typing import Any
 import anyio
 
 from .._core import units
-from .._core.cancellation.cancel import native_task, stop_if_cancelled
-from .._core.cancellation.time_limit import TimeLimit, current_deadline
-from .._core.tasks import task_group
+from .._core.cancellation.cancel import stop_if_cancelled
+from .._core.tasks import Child, StrayCancellation, TaskGroup
 from .._retry.budget import RetryBudget
 from .._retry.callables import name_of
 from .common.guard import checked_name
@@ -83,10 +82,9 @@ class _Race:
         self.results: list[Any] = []
         self.errors: dict[int, Exception] = {}
         self._call, self._budget, self._name = call, budget, name
-        self._limits: list[TimeLimit] = []
-        self._deadline = current_deadline()
         self._started = 0
-        self._ended = False
+        self._group = TaskGroup(interrupts_body=False)
+        self._decided = anyio.Event()
 
     def first_error(self) -> Exception:
         return self.errors[min(self.errors)]
@@ -95,22 +93,21 @@ class _Race:
         """Return when a copy has succeeded or all have failed, and none is running."""
         if self._budget is not None:
             self._budget._earn()
-        async with task_group() as group:
-            try:
-                for number in range(most):
-                    if number:
-                        await anyio.sleep(delay)
-                        await stop_if_cancelled()
-                    group.start_soon(self._copy, group.cancel_scope)
-                await anyio.sleep_forever()
-            finally:
-                self._ended = True
-                for limit in self._limits:
-                    limit.expire()
+        async with self._group:
+            self._group.start_soon(self._start_copies, delay, most)
+            await self._decided.wait()
+            self._group.cancel()
         await anyio.lowlevel.checkpoint_if_cancelled()
 
+    async def _start_copies(self, delay: float, most: int) -> None:
+        for number in range(most):
+            if number:
+                await anyio.sleep(delay)
+                await stop_if_cancelled()
+            self._group.start_soon(self._copy, users_code=True, on_end=self._copy_ended)
+
     def _may_start(self) -> bool:
-        if self._ended or self.results or (self._started and len(self.errors) == self._started):
+        if self._group.cancelled or self.results or (self._started and len(self.errors) == self._started):
             return False
         if self._started:
             if self._budget is not None and self._budget._spend() is None:
@@ -118,24 +115,19 @@ class _Race:
             report("hedge", "%s: starting copy %d", self._name, self._started + 1, guard=self._name)
         return True
 
-    async def _copy(self, race: anyio.CancelScope) -> None:
+    async def _copy(self) -> None:
         if not self._may_start():
             return
         number = self._started
         self._started += 1
-        # A copy is stopped as by a time-out. On asyncio, the group's scope would cancel its clean-up too.
-        with anyio.CancelScope(shield=native_task() is not None):
-            self._limits.append(limit := TimeLimit(self._deadline, timer=False))
-            try:
-                self.results.append(await self._call())
-            except BaseException as error:
-                if limit.close(error):
-                    await limit.wait_for_children()
-                elif isinstance(error, Exception):
-                    self.errors[number] = error
-                else:
-                    raise
-            else:
-                limit.close(None)
-        if self.results or len(self.errors) == self._started:
-            race.cancel()
+        try:
+            self.results.append(await self._call())
+        except Exception as error:
+            self.errors[number] = error
+
+    def _copy_ended(self, copy: Child[None]) -> None:
+        if isinstance(copy.error, StrayCancellation):  # the call is then cancelled, as it would be without a hedge
+            copy.take_error()
+        elif copy.error is None and not self.results and len(self.errors) < self._started:
+            return
+        self._decided.set()

@@ -12,7 +12,7 @@ import anyio
 
 from .._core.cancellation.cancel import cancel_requests, now
 from .._core.cancellation.frames import holding_generator
-from .._core.tasks import IteratorScope, close_iterator
+from .._core.user_code import IteratorScope, close_iterator
 from . import loop
 from .settings import Settings
 

@@ -19,8 +19,9 @@ from .._core.cancellation.cancel import cancel_requests, native_task, stop_if_ca
 from .._core.cancellation.deadlines import PlainDeadline
 from .._core.cancellation.time_limit import TimeLimit
 from .._core.errors import ResultRejected
-from .._core.tasks import call_hook, reraise
+from .._core.tasks import reraise
 from .._core.threads.stop import check_cancelled, pause
+from .._core.user_code import call_hook
 from .callables import name_of
 from .schedule import RetryEvent, Schedule
 from .settings import Settings, StopEvent

@@ -15,7 +15,7 @@ from .._core import units
 from .._core.cancellation.cancel import now, was_cancelled, was_interrupted
 from .._core.cancellation.deadlines import charge_plain_deadlines
 from .._core.cancellation.skipped import skipped_waits
-from .._core.cancellation.time_limit import current_deadline, time_to_wait
+from .._core.cancellation.time_limit import current_deadline, time_to_wait, timed_out_since
 from .._core.errors import Refusal, add_note, describe
 from .._core.redact import scrub
 from .._core.signals import logger, notify
@@ -65,6 +65,7 @@ class Schedule:
     timeout_error: ClassVar[type[TimeoutError]] = TimeoutError
     attempt = 1
     spent = 0  # failures that count against `attempts`
+    skipped = 0.0  # seconds of waits that `instant_retries` has skipped
     last = ""
     paid: float | None = None  # the budget's receipt for a retry that has not started
     call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
@@ -128,9 +129,8 @@ class Schedule:
         return units.seconds(self.settings.wait(self.spent, error), "the result of wait")
 
     def cancelled(self, error: BaseException | None, handling: BaseException | None) -> bool:
-        if self.sync:
-            return was_interrupted(error, handling)
-        return was_cancelled(self.requests, error, handling)
+        stopped = was_interrupted(error, handling) if self.sync else was_cancelled(self.requests, error, handling)
+        return stopped or timed_out_since(self.started + self.skipped)
 
     def decide(self, error: Exception, *, always: bool = False) -> RetryEvent | None:
         """The retry that follows this failure, or None to give up. ``always`` skips ``on`` and ``match``."""
@@ -217,6 +217,7 @@ class Schedule:
         charge_plain_deadlines(wait)
         self.deadline -= wait
         self.started -= wait
+        self.skipped += wait
         return 0.0
 
     def timed_out(self, cancellation: BaseException | None = None) -> TimeoutError:

@@ -11,10 +11,9 @@ from .._backends.base import Backend
 from .._backends.registry import BackendRegistry
 from .._backends.stream import StreamBackend
 from .._core.cancellation.cancel import native_task
-from .._core.tasks import call_hook
+from .._core.user_code import call_hook
 from .._disk.workers import DiskWorkers
 from .._retry.settings import Settings
-from .hook_errors import failing_on_stray_cancellation
 from .hosts import Host
 from .monitoring.heartbeat import Heartbeat
 from .monitoring.progress import ProgressTotals
@@ -85,8 +84,7 @@ class Context:
             self.tally.add(event)
         if self._on_event is not None:
             try:
-                with failing_on_stray_cancellation(whole_task=False):
-                    await call_hook(self._on_event, event)
+                await call_hook(self._on_event, event)
             except Exception as error:
                 self.abort(error)
                 await anyio.lowlevel.checkpoint()

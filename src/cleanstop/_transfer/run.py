@@ -21,11 +21,10 @@ from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, add_note, add_way_out, describe
 from .._core.notebooks import shorten
 from .._core.signals import logger, notify, observers
-from .._core.tasks import in_background, reraise
+from .._core.tasks import StrayCancellation, as_failure, in_background, raise_from_iterator, reraise
 from .._core.units import plural
 from .._guards.common.slots import Slots
 from .context import Context
-from .hook_errors import StrayCancellation, as_failure, failing_on_stray_cancellation, raise_from_iterator
 from .interruption import what_was_kept
 from .monitoring.progress import showing
 from .monitoring.tracking import Progress, Tracker
@@ -97,7 +96,7 @@ class Run:
         self._taken = 0
         self._ended = False
         self._settled = 0  # those of the planned sources that have a result
-        self._error: list[Exception] = []
+        self._error: list[BaseException] = []
         self._cleared: dict[int, TracebackType | None] = {}
 
     @property
@@ -168,7 +167,7 @@ class Run:
     async def _drive(self) -> None:
         complete = False
         try:
-            with self._scope, failing_on_stray_cancellation():
+            with self._scope:
                 await self._work.begin(self._context)
                 async with self._context.heartbeat.running():
                     await self._workers.run(self._batches())
@@ -185,8 +184,12 @@ class Run:
                 if self._options.all_or_nothing and not self.report.failed:
                     await self._publish()
                 complete = True
+        except asyncio.CancelledError as cancellation:
+            self._error = self._error or [self._with_report(as_failure(cancellation))]
         except Exception as error:
             self._error = self._error or [self._with_report(error)]
+        except (SystemExit, KeyboardInterrupt) as error:  # from a hook; it must not pass for the end of the results
+            self._error = [error]
         finally:
             self.report._cut_short = not complete
             with anyio.CancelScope(shield=True):

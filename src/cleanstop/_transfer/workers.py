@@ -9,9 +9,8 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from .._core.tasks import task_group
+from .._core.tasks import TaskGroup
 from .._guards.common.slots import Slots
-from .hook_errors import failing_on_stray_cancellation
 
 T = TypeVar("T")
 
@@ -30,17 +29,16 @@ class Workers(Generic[T]):
 
     async def run(self, batches: AsyncGenerator[list[T]]) -> None:
         """The next batch is asked for only when a slot is free for it."""
-        async with task_group() as group:
-            with failing_on_stray_cancellation():  # inside the group, which could take it for its own
-                async with aclosing(batches):
-                    async for batch in batches:
-                        self.listed += len(batch)
-                        self._queue += batch
-                        self._drained = anyio.Event()
-                        for _ in range(min(len(batch), self._spare)):
-                            self._spare -= 1
-                            group.start_soon(self._work)
-                        await (self._wait_for_room() if batch else anyio.lowlevel.checkpoint())
+        async with TaskGroup() as group:
+            async with aclosing(batches):
+                async for batch in batches:
+                    self.listed += len(batch)
+                    self._queue += batch
+                    self._drained = anyio.Event()
+                    for _ in range(min(len(batch), self._spare)):
+                        self._spare -= 1
+                        group.start_soon(self._work)
+                    await (self._wait_for_room() if batch else anyio.lowlevel.checkpoint())
             self.all_listed = True
 
     async def _wait_for_room(self) -> None:
@@ -50,14 +48,13 @@ class Workers(Generic[T]):
             self._slots.release()
 
     async def _work(self) -> None:
-        with failing_on_stray_cancellation():
-            while self._queue:
-                await self._slots.acquire()
-                if not self._queue:
-                    self._slots.release()
-                    break
-                item = self._queue.popleft()
-                if not self._queue:
-                    self._drained.set()
-                await self._handle(item)
+        while self._queue:
+            await self._slots.acquire()
+            if not self._queue:
+                self._slots.release()
+                break
+            item = self._queue.popleft()
+            if not self._queue:
+                self._drained.set()
+            await self._handle(item)
         self._spare += 1

@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
-from .._core.tasks import IteratorScope
 from .._core.threads.stop import check_cancelled
+from .._core.user_code import IteratorScope
 from .._retry import loop
 from .._retry.iteration import Items
 from .._retry.settings import Settings

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import anyio
 import httpx
 
-from .._core.tasks import REMOTE_GRACE, task_group
+from .._core.tasks import REMOTE_GRACE, TaskGroup
 
 T = TypeVar("T")
 
@@ -109,6 +109,6 @@ async def close_all(things: list[Any]) -> None:
             await thing.aclose()
 
     if things:
-        async with task_group() as group:  # children, because task.cancel() ignores a shield
+        async with TaskGroup() as group:  # children, because task.cancel() ignores a shield
             for thing in things:
                 group.start_soon(close, thing)

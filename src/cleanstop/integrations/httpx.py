@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 import httpx
 
 from .._core.errors import ResultRejected
-from .._core.tasks import call_hook
 from .._core.threads.calls import run_in_thread
+from .._core.user_code import call_hook
 from .._guards.keys import Keyed
 from .._retry import loop
 from .._retry.block import inherit, is_attempting, open_block

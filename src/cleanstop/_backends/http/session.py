@@ -13,8 +13,8 @@ import anyio
 
 from ..._core.cancellation.cancel import native_task
 from ..._core.errors import SourceError, requiring
-from ..._core.tasks import call_hook
 from ..._core.threads.calls import run_in_thread
+from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
 from ..base import TransientError
 from . import environment

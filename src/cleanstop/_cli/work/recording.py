@@ -13,7 +13,7 @@ import cleanstop
 
 from ..._core.errors import CleanstopError
 from ..._core.redact import redact
-from ..._core.tasks import task_group
+from ..._core.tasks import TaskGroup
 from ..._core.units import plural
 from ..._core.urls import scheme_of
 from ..._formats import checksums
@@ -53,7 +53,7 @@ async def record(path: str, report: Report, keywords: dict[str, Any], *, quiet: 
                     await cleanstop.run_in_thread(digest.update, chunk)
             known[index] = digest.size, digest.checksum
 
-    async with task_group() as group:
+    async with TaskGroup() as group:
         for _ in range(1 if options.max_rate else min(options.concurrency, len(unknown))):  # each has its own limit
             group.start_soon(hash_sources)
     await anyio.lowlevel.checkpoint()

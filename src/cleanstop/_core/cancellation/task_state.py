@@ -1,6 +1,6 @@
-"""What an asyncio task waits for, and which of anyio's scopes it is in.
+"""What an asyncio task waits for, and which cancel scopes a task is in.
 
-Neither library makes this public. Every private name that time-outs use is in this file, and tests pin each. If one
+No library makes this public. Every private name that we use for it is in this file, and tests pin each. If one
 moves, the answers become "nothing" and "none", and a time-out becomes a plain ``task.cancel()``.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -45,13 +46,60 @@ def scope_of(task: Task) -> Any:
         return None
 
 
-def shields(task: Task, outer_scope: Any = None) -> int:
-    """How many shields ``task`` is in, not counting ``outer_scope`` and those around it."""
-    count, scope = 0, scope_of(task)
+def shields(task: Task, outer_scope: Any = None) -> list[Any]:
+    """The shields that ``task`` is in, innermost first, not counting ``outer_scope`` and those around it."""
+    return [scope for scope in _asyncio_scopes(task, outer_scope) if scope.shield]
+
+
+def _asyncio_scopes(task: Task, outer_scope: Any = None) -> Iterator[Any]:
+    scope = scope_of(task)
     while scope is not None and scope is not outer_scope:
-        count += scope.shield
+        yield scope
         scope = getattr(scope, "_parent_scope", None)
-    return count
+
+
+def _trio_scopes(task: object) -> Iterator[Any]:
+    status = getattr(task, "_cancel_status", None)
+    while (scope := getattr(status, "_scope", None)) is not None:
+        yield scope
+        status = getattr(status, "parent", None)
+
+
+def current_task() -> Any:
+    """The running task, of asyncio or trio."""
+    loop = asyncio._get_running_loop()
+    return sys.modules["trio"].lowlevel.current_task() if loop is None else asyncio.current_task(loop)
+
+
+class Position:
+    """The current task, and the cancel scopes that it is in at this moment."""
+
+    __slots__ = ("_scopes", "task")
+
+    def __init__(self) -> None:
+        self.task = current_task()
+        on_trio = asyncio._get_running_loop() is None
+        self._scopes = list(_trio_scopes(self.task) if on_trio else _asyncio_scopes(self.task))
+
+    def is_cancelled(self) -> bool:
+        for scope in self._scopes:
+            if scope.cancel_called or scope.shield:
+                return bool(scope.cancel_called)
+        return False
+
+    def deadline(self) -> float:
+        """The nearest deadline of these scopes, and of those that the task was started in."""
+        deadline = math.inf
+        for scope in self._scopes:
+            deadline = min(deadline, scope.deadline)
+            if scope.shield:
+                return deadline
+        parent = parents.get(self.task)
+        return deadline if parent is None else min(deadline, parent.deadline())
+
+
+parents: dict[object, Position] = {}
+"""Where each of our child tasks was started. They are outside its cancel scopes, but retries heed their deadlines."""
 
 
 def stop_anyio_thread(task: Task, outer_scope: Any, timed_out: Callable[[], bool]) -> list[Task]:
@@ -61,7 +109,7 @@ def stop_anyio_thread(task: Task, outer_scope: Any, timed_out: Callable[[], bool
     cancelling that would cancel every later ``await`` too.
     """
     scope = scope_of(task)
-    if scope is None or scope is outer_scope or shields(task, outer_scope) > scope.shield:
+    if scope is None or scope is outer_scope or len(shields(task, outer_scope)) > scope.shield:
         return []
     with suppress(AttributeError, TypeError):
         if scope.shield and scope._parent_scope is not None:

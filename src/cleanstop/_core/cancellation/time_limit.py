@@ -2,7 +2,8 @@
 
 Libraries on plain asyncio, such as database drivers, clean up after one cancellation, and a cancel scope would
 cancel that clean-up too. Libraries on anyio, such as httpx, clean up in a shield, which ``task.cancel()`` goes
-through. So on asyncio a time-out is one ``task.cancel()``, held back while it would do harm. On trio it is a scope.
+through. So on asyncio a time-out is one ``task.cancel()``, held back for a while if it would do harm.
+On trio it is a scope.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import math
+import sys
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -18,14 +20,20 @@ from typing import Any
 
 import anyio
 
-from .cancel import in_loop, native_task, now, trio_clock
+from .cancel import causes, in_loop, native_task, now, trio_clock
 from .deadlines import plain_time_left
 from .frames import has_yielded
-from .task_state import Task, awaited_tasks, scope_of, shields, stop_anyio_thread, waiter_of
+from .task_state import Position, Task, awaited_tasks, scope_of, shields, stop_anyio_thread, waiter_of
 
 CANCEL_AGAIN_AFTER = 5.0
 _POLL_SECONDS = 0.05  # for changes that do not wake the task, such as a shield that another task lifts
 _WAIT_FOR_CHILDREN = 0.25  # among many busy tasks, one may always be in a shield
+
+# A safe moment may never come: a task that always has work is just woken, or in some shield, at every look.
+_MOST_STEPS = 64  # that the task may take past its deadline
+_PATIENCE = 1.0  # seconds, for a task whose steps are slow; a busy loop alone takes a few of them that long
+_FEW_STEPS = 4
+_MESSAGE = "cancelled by a cleanstop time-out"
 
 _innermost: ContextVar[TimeLimit | None] = ContextVar("cleanstop.time_limit", default=None)
 _unwinding: dict[Task, TimeLimit] = {}  # the limit that last cancelled each task, until its block ends
@@ -36,10 +44,12 @@ class TimeLimit:
     """Interrupts the current task at ``deadline``, from its making until ``close``.
 
     ``generator`` is the frame that holds the block, if that is a generator's: its consumer is not interrupted.
-    Without ``timer``, the deadline is only published, and ``expire`` interrupts.
+    Without ``timer``, the deadline is only published, and ``expire`` interrupts. A task that is still in the block
+    ``again_after`` seconds later may have swallowed the cancellation, and gets another.
     """
 
     __slots__ = (
+        "_again_after",
         "_cancels",
         "_children",
         "_expired_at",
@@ -48,6 +58,9 @@ class TimeLimit:
         "_outer",
         "_outer_scope",
         "_requests",
+        "_shield",
+        "_stale",
+        "_steps",
         "_task",
         "_timed",
         "_timer",
@@ -58,10 +71,20 @@ class TimeLimit:
     )
     _cancels: int
     _children: set[Task]
+    _shield: object
+    _stale: int
+    _steps: int
     _watched: asyncio.Future[Any] | None
 
-    def __init__(self, deadline: float, generator: FrameType | None = None, timer: bool = True) -> None:
+    def __init__(
+        self,
+        deadline: float,
+        generator: FrameType | None = None,
+        timer: bool = True,
+        again_after: float = CANCEL_AGAIN_AFTER,
+    ) -> None:
         self.deadline = deadline
+        self._again_after = again_after
         self._expired_at: float | None = None
         self._timer: asyncio.Handle | None = None
         self._open = True
@@ -113,12 +136,15 @@ class TimeLimit:
         self._timer = None
         if self._expired_at is None:
             return False
-        self._watched = None
+        self._watched = self._shield = None
         if _unwinding.get(task) is self:
             del _unwinding[task]
         for _ in range(self._cancels):
             task.uncancel()
-        return _is_cancellation(error) and task.cancelling() <= self._requests
+        if not _is_cancellation(error):
+            return False
+        others = task.cancelling() - self._requests
+        return others <= 0 or (others <= self._stale and _is_only_ours(error))
 
     async def wait_for_children(self) -> None:
         """After a time-out: ``gather`` raises when the first of its tasks has ended, so wait for the others."""
@@ -126,7 +152,7 @@ class TimeLimit:
             return
         running, self._children = self._children, set()
         while running := {child for child in running if not child.done()}:
-            _, running = await asyncio.wait(running, timeout=CANCEL_AGAIN_AFTER)
+            _, running = await asyncio.wait(running, timeout=self._again_after)
             for child in running:
                 child.cancel()
 
@@ -135,7 +161,9 @@ class TimeLimit:
         if self._task is None:
             self._trio_scope.cancel()
         elif self._open and self._expired_at is None:
-            self._cancels, self._children, self._watched = 0, set(), None
+            self._cancels = self._stale = self._steps = 0
+            self._children = set()
+            self._watched = self._shield = None
             self._expired_at = self._task.get_loop().time()
             self._try_to_cancel()
 
@@ -147,8 +175,10 @@ class TimeLimit:
             return self._mark_cancelled(task)
         if (obstacle := self._obstacle(task)) is None:
             self._children.update(awaited_tasks(task))
+            if not self._cancels and not any(child.cancelling() for child in self._children):
+                self._stale = _maybe_stale_requests(task) - self._requests
             self._cancels += 1
-            task.cancel()
+            task.cancel(_MESSAGE)
             return self._mark_cancelled(task)
         # Look again right after that task's next step.
         waiter = waiter_of(obstacle)
@@ -175,11 +205,26 @@ class TimeLimit:
         for started in set(stop_anyio_thread(task, self._outer_scope, _has_expired)) - self._children:
             self._children.add(started)
             started.cancel()
-        if _is_woken(task) or shields(task, self._outer_scope):
+        if self._waits_for_safe_moment(task):
             return task
         if task.get_loop().time() < self._expired_at + _WAIT_FOR_CHILDREN:
             return next((child for child in awaited_tasks(task) if _is_woken(child) or shields(child)), None)
         return None
+
+    def _waits_for_safe_moment(self, task: Task) -> bool:
+        """Is this a bad moment to cancel, with hope of a better one?"""
+        assert self._expired_at is not None
+        around = shields(task, self._outer_scope)
+        if not around and not _is_woken(task):
+            return False
+        outermost = around[-1] if around else None
+        if outermost is None or outermost is not self._shield:  # one shield is waited out, as on trio
+            self._steps += 1
+        self._shield = outermost
+        late = task.get_loop().time() - self._expired_at
+        if late >= _PATIENCE and self._steps > _FEW_STEPS:
+            return False
+        return self._steps <= _MOST_STEPS
 
     def _after_step(self, waiter: asyncio.Future[Any]) -> None:
         if self._open and waiter is self._watched:
@@ -188,7 +233,7 @@ class TimeLimit:
     def _mark_cancelled(self, task: Task) -> None:
         self._watched = None
         _unwinding[task] = self
-        self._try_again(task, CANCEL_AGAIN_AFTER)
+        self._try_again(task, self._again_after)
 
     def _try_again(self, task: Task, delay: float) -> None:
         if self._timer is not None:
@@ -208,6 +253,19 @@ def _is_cancellation(error: BaseException | None) -> bool:
     return isinstance(error, asyncio.CancelledError | concurrent.futures.CancelledError)
 
 
+def _maybe_stale_requests(task: Task) -> int:
+    """Before Python 3.13, a TaskGroup whose child fails may cancel its own task and never take that back."""
+    if sys.version_info >= (3, 13) or getattr(task, "_must_cancel", False):
+        return 0
+    return task.cancelling()
+
+
+def _is_only_ours(error: BaseException | None) -> bool:
+    """False if ours has struck the clean-up after another cancellation, which is then among its causes."""
+    cancellations = [link for link in causes(error) if isinstance(link, asyncio.CancelledError)]
+    return bool(cancellations) and all(link.args == (_MESSAGE,) for link in cancellations)
+
+
 def _enclosing() -> Iterator[TimeLimit]:
     limit = _innermost.get()
     while limit is not None:
@@ -218,6 +276,17 @@ def _enclosing() -> Iterator[TimeLimit]:
 
 def _has_expired() -> bool:
     return any(limit._expired_at is not None for limit in _enclosing())
+
+
+def timed_out_since(moment: float) -> bool:
+    """Has a time-out around the caller struck since ``moment``? In a thread, that leaves no mark on any task."""
+    task = native_task()
+    for limit in _enclosing():
+        if limit._expired_at is None or limit._expired_at <= moment:
+            continue
+        if task is None or (limit._task is task and limit._open and not shields(task, limit._outer_scope)):
+            return True
+    return False
 
 
 def ended_by_time_limit(error: BaseException | None) -> bool:
@@ -235,10 +304,14 @@ def ended_by_time_limit(error: BaseException | None) -> bool:
     return False
 
 
+def _scope_deadline() -> float:
+    return min(anyio.current_effective_deadline(), Position().deadline())
+
+
 def _limits_left() -> Iterator[float]:
     """Seconds to each time-out and cancel scope around the caller; minus infinity for one that has interrupted."""
     if in_loop():
-        yield anyio.current_effective_deadline() - now()
+        yield _scope_deadline() - now()
     current, on_trio = native_task(), trio_clock()
     for limit in _enclosing():
         if not limit._open:
@@ -278,7 +351,7 @@ def time_to_wait() -> float:
 
 def current_deadline() -> float:
     """The nearest deadline on the running loop's clock. A time-out that has struck does not bind its clean-up."""
-    deadline = min(anyio.current_effective_deadline(), now() + plain_time_left())
+    deadline = min(_scope_deadline(), now() + plain_time_left())
     if (task := native_task()) is not None:
         for limit in _enclosing():
             binds = limit._task is not None and limit._open and limit._expired_at is None

@@ -20,6 +20,7 @@ import anyio
 
 from ..cancellation.cancel import native_task, stop_if_cancelled
 from ..contexts import asynccontextmanager
+from ..tasks import wait_out
 from .pool import pool
 from .stop import StopFlag, current_flag
 
@@ -114,22 +115,10 @@ class ThreadCall(Call[T]):
         self.ask_to_stop()
         if not self.done and pool.withdraw(self):
             self.done = True
-        interruption = None
-        # The shield holds off cancel scopes. task.cancel() and Ctrl-C go through it, so wait again.
-        with anyio.CancelScope(shield=True):
-            while not self.done:
-                try:
-                    await self._ended.wait()
-                except (asyncio.CancelledError, KeyboardInterrupt) as error:
-                    if isinstance(interruption, KeyboardInterrupt):
-                        raise  # the user insists; the exit hook takes over
-                    interruption = error
-        self._error = None
-        if interruption is not None:
-            try:
-                raise interruption
-            finally:
-                interruption = None
+        try:
+            await wait_out(self._ended.wait, lambda: self.done)
+        finally:
+            self._error = None
 
     def wake(self) -> None:
         """On the loop: ``fn`` has ended."""

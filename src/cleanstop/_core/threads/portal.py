@@ -21,7 +21,7 @@ import anyio
 
 from ..cancellation.cancel import cancel_requests
 from ..contexts import contextmanager
-from ..tasks import reraise, task_group
+from ..tasks import TaskGroup, reraise
 from .bridge import POLL_SECONDS, LoopCall, wait_for_cleanup
 from .pool import pool
 from .stop import check_cancelled
@@ -127,7 +127,7 @@ class Portal:
         """Hold ``manager`` open in one task. It sees the body's error as itself, and Ctrl-C as a cancellation."""
         entered, leave = threading.Event(), asyncio.Event()
         values: list[T] = []
-        errors: list[Exception] = []
+        errors: list[BaseException] = []
 
         async def hold() -> None:
             try:
@@ -147,7 +147,7 @@ class Portal:
             if values:
                 try:
                     yield values.pop()
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     if not self._reachable():
                         raise
                     errors.append(error)
@@ -165,7 +165,7 @@ class Portal:
     async def _serve(self) -> None:
         if threading.get_ident() == self._opener:
             raise RuntimeError("this block needs a thread, and none can start while Python exits: use it earlier")
-        async with task_group() as group:
+        async with TaskGroup() as group:
             self._loop = asyncio.get_running_loop()
             self._ready.set()
             while True:

@@ -84,8 +84,8 @@ def pause(seconds: float, until: Callable[[], object] | None = None) -> None:
 
 
 def is_cancellation(error: BaseException | None) -> bool:
-    """Is this a request to stop (a cancellation, Ctrl-C, an exit) rather than a failure?"""
-    return error is not None and not isinstance(error, Exception)
+    """Is this a request to stop (a cancellation or Ctrl-C) rather than a failure or an exit?"""
+    return error is not None and not isinstance(error, Exception | SystemExit)
 
 
 @contextmanager

@@ -11,14 +11,13 @@ import anyio
 
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, add_way_out
-from ..._core.tasks import in_background, reraise, task_group
+from ..._core.tasks import TaskGroup, in_background, raise_from_iterator, reraise
 from ..._core.threads.calls import entered_in_thread, run_in_thread
 from ..._disk.target import StrPath
 from ..._temp.blocking import temp_dir, temp_root
 from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
 from ..._transfer.destination.subfolders import remove_leftovers
-from ..._transfer.hook_errors import failing_on_stray_cancellation, raise_from_iterator
 from ..._transfer.options import Options
 from ..._transfer.planning.items import Item
 from ..._transfer.report import Result
@@ -124,10 +123,9 @@ class _Prefetcher(AsyncIterator[Result]):
     async def drive(self) -> None:
         try:
             with self._scope:
-                async with task_group() as group:
+                async with TaskGroup() as group:
                     try:
-                        with failing_on_stray_cancellation():
-                            await self._feed(lambda file: group.start_soon(self._run, file))
+                        await self._feed(lambda file: group.start_soon(self._run, file))
                     except Exception as error:
                         add_way_out(error)
                         self._listing_errors.append(error)
@@ -159,7 +157,6 @@ class _Prefetcher(AsyncIterator[Result]):
 
     async def _run(self, file: PrefetchedFile) -> None:
         try:
-            with failing_on_stray_cancellation():
-                await file.run()
+            await file.run()
         except Exception as error:
             self._abort(error)

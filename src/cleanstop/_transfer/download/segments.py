@@ -8,25 +8,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import anyio
 
 from ..._backends.base import Backend, Body, RestartDownload, TransientError
 from ..._core import sizes
 from ..._core.errors import SourceError
-from ..._core.tasks import reraise, task_group
+from ..._core.tasks import TaskGroup, reraise
 from ..context import Context
-from ..hook_errors import failing_on_stray_cancellation
 from ..monitoring.stall import StallTimer
 from .ramp import Ramp
 from .range_checks import can_prove
 from .sinks.base import Sink
 from .spans import Span
 from .state import DownloadState
-
-if TYPE_CHECKING:
-    from anyio.abc import TaskGroup
 
 Receive: TypeAlias = Callable[[Span, Body, StallTimer], Awaitable[None]]
 
@@ -56,7 +52,7 @@ class Segments:
         if not self._may_divide(body):
             return await self._receive(span, body, timer)
         self._timers[span] = timer
-        async with task_group() as group:
+        async with TaskGroup() as group:
             await self._add_connections(group)
             group.start_soon(self._supervise, group)
             await self._read(span, body)
@@ -108,9 +104,8 @@ class Segments:
 
     async def _extra_connection(self, span: Span) -> None:
         try:
-            with failing_on_stray_cancellation():
-                if (body := await self._open(span)) is not None:
-                    await self._read(span, body)
+            if (body := await self._open(span)) is not None:
+                await self._read(span, body)
         finally:
             self._context.spare_connections += 1
             self._ended(span)

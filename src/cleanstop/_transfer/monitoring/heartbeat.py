@@ -9,7 +9,7 @@ import anyio
 
 from ..._core import sizes
 from ..._core.contexts import asynccontextmanager
-from ..._core.tasks import task_group
+from ..._core.tasks import TaskGroup
 
 if TYPE_CHECKING:
     from ..download.locking import DownloadLock
@@ -23,12 +23,12 @@ class Heartbeat:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with task_group() as group:
+        async with TaskGroup() as group:
             group.start_soon(self._run)
             try:
                 yield
             finally:
-                group.cancel_scope.cancel()
+                group.cancel()
 
     async def _run(self) -> None:
         while True:

@@ -16,7 +16,7 @@ from typing import Any
 import anyio
 
 from ..._core.contexts import asynccontextmanager, contextmanager
-from ..._core.tasks import task_group
+from ..._core.tasks import TaskGroup
 from ..._core.threads.calls import entered_in_thread, run_in_thread
 from ..._core.units import format_size, plural
 from ..report import Event
@@ -103,12 +103,12 @@ async def showing(tally: ProgressTotals | None) -> AsyncIterator[None]:
     if tally is None:
         yield
         return
-    async with nullcontext() if _is_a_log() else entered_in_thread(_bar(tally)) as bar, task_group() as group:
+    async with nullcontext() if _is_a_log() else entered_in_thread(_bar(tally)) as bar, TaskGroup() as group:
         group.start_soon(partial(_log, tally) if bar is None else partial(_draw, bar, tally))
         try:
             yield
         finally:
-            group.cancel_scope.cancel()
+            group.cancel()
 
 
 def _is_a_log() -> bool:

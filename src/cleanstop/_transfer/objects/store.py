@@ -21,7 +21,7 @@ from ..._backends.cloud.write import _problem_with
 from ..._backends.http.rules import version_of
 from ..._core.errors import SourceError
 from ..._core.redact import redact
-from ..._core.tasks import task_group
+from ..._core.tasks import TaskGroup
 from ..._retry.block import inherit
 from ..._retry.policy import DEFAULT_POLICY
 from ..._retry.settings import Settings
@@ -45,7 +45,7 @@ async def with_store(options: Mapping[str, Any] | None, work: Callable[[Store], 
             with anyio.CancelScope(shield=True):
                 await buckets.aclose()
 
-    async with task_group() as group:
+    async with TaskGroup() as group:
         group.start_soon(child)
     if not results:
         await anyio.lowlevel.checkpoint()
@@ -163,7 +163,7 @@ class Store:
 
         for _, batch in groupby(sorted(names, key=turn), turn):
             work = partial(delete, iter(list(batch)))
-            async with task_group() as group:
+            async with TaskGroup() as group:
                 for _ in range(_DELETES_AT_ONCE):
                     group.start_soon(work)
 

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any
 
 from ..._core.errors import SpaceError
-from ..._core.tasks import IteratorScope
 from ..._core.threads.calls import run_in_thread
+from ..._core.user_code import one_by_one
 from ..context import Context
 from ..destination.folder import Destination
 from ..options import Options
@@ -138,9 +138,6 @@ async def _one_by_one(sources: Iterable[Any] | AsyncIterable[Any]) -> AsyncGener
         for given in sources:
             yield given
         return
-    iterator, scope = aiter(sources), IteratorScope()
-    try:
-        async for given in iterator:
+    async with aclosing(one_by_one(sources)) as remaining:
+        async for given in remaining:
             yield given
-    finally:
-        await scope.close(iterator)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..._core.redact import redact
-from ..._core.tasks import task_group
+from ..._core.tasks import TaskGroup
 from ..._core.threads.calls import run_in_thread
 from ..._core.threads.stop import check_cancelled
 from ..._disk.locks import retry_if_locked
@@ -77,6 +77,6 @@ class Extras:
                     await context.request(outlet.host, outlet.label, outlet.remove)
                 deleted.append(self.shown(name))
 
-        async with task_group() as group:
+        async with TaskGroup() as group:
             for _ in range(min(self._concurrency, len(names))):
                 group.start_soon(work)

@@ -18,7 +18,6 @@ from ..._temp.sweep import sweep
 from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
 from ..._transfer.download.file import FileDownload
-from ..._transfer.hook_errors import failing_on_stray_cancellation
 from ..._transfer.planning import names
 from ..._transfer.report import Event, Result
 from ..._transfer.source import Source
@@ -47,7 +46,7 @@ class _Job:
         _job.set(self)
         transfer = self.transfer
         try:
-            with self.scope, failing_on_stray_cancellation():
+            with self.scope:
                 await transfer.run()
         except GeneratorExit:
             raise

@@ -15,7 +15,7 @@ from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError
 from ..._core.signals import logger
-from ..._core.tasks import REMOTE_GRACE, task_group
+from ..._core.tasks import REMOTE_GRACE, TaskGroup
 from ..._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
 from ..._core.units import size
 from ..._temp import blocking
@@ -59,7 +59,7 @@ class WorkerPool:
                 )
 
         await run_in_thread(self._hire)
-        async with entered_in_thread(blocking.temp_dir(root)) as probe, task_group() as group:
+        async with entered_in_thread(blocking.temp_dir(root)) as probe, TaskGroup() as group:
             for worker in self._workers:
                 group.start_soon(one, worker, os.fspath(probe))
 
@@ -116,10 +116,10 @@ class WorkerPool:
                 await task.remote(root)
 
         try:
-            async with task_group() as group:
+            async with TaskGroup() as group:
                 for worker in self._workers:
                     group.start_soon(one, worker)
-            async with task_group() as group:
+            async with TaskGroup() as group:
                 for node in {worker.node for worker in self._workers if worker.lost}:
                     group.start_soon(sweep, node)
         finally:

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import anyio
 
-from ...._core.tasks import REMOTE_GRACE, despite_cancellation, task_group
+from ...._core.tasks import REMOTE_GRACE, TaskGroup, despite_cancellation
 from ...._guards.common.slots import Slots
 from ...base import Body, Retry, Watch
 from .requests import Part
@@ -87,7 +87,7 @@ class ObjectWriter:
             arrived += 1
             slots.release()
 
-        async with task_group() as group:
+        async with TaskGroup() as group:
             while not parts.ended:
                 slots.resize(max(2, _IN_FLIGHT // parts.size))
                 await slots.acquire()

@@ -17,7 +17,7 @@ import anyio
 import httpcore
 
 from ...._core.cancellation.cancel import stop_if_cancelled
-from ...._core.tasks import reraise, task_group
+from ...._core.tasks import TaskGroup, reraise
 
 _HEAD_START = 0.25
 _BUFFER = 512 << 10
@@ -60,11 +60,11 @@ async def _first_to_connect(host: str, port: int, sockets: list[socket.socket]) 
             failed.set()
         else:
             connected.append(candidate)
-            group.cancel_scope.cancel()
+            group.cancel()
 
     found = await _addresses(host, port)
     found[1:] = sorted(found[1:], key=lambda each: each[0] == found[0][0])  # the other IP version comes second
-    async with task_group() as group:
+    async with TaskGroup() as group:
         for family, *_, address in found:
             group.start_soon(connect, family, address, failed := anyio.Event())
             with anyio.move_on_after(_HEAD_START):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Self, TypeAlias
 
 import anyio
 
-from ...._core.tasks import reraise
-from ...hook_errors import failing_on_stray_cancellation, raise_from_iterator
+from ...._core.tasks import as_failure, raise_from_iterator, reraise
 from .base import Sink
 
 Read: TypeAlias = Callable[[], Awaitable[bytes]]
@@ -43,8 +43,9 @@ class Channel(Sink):
     async def fill(self, work: Callable[[], Awaitable[None]]) -> None:
         """Await ``work``, which adds the bytes, then end; with its error, if it has one. It is a task's whole job."""
         try:
-            with failing_on_stray_cancellation():
-                await work()
+            await work()
+        except asyncio.CancelledError as cancellation:
+            self.end(as_failure(cancellation))
         except Exception as error:
             self.end(error)
         else:

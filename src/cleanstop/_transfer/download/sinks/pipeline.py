@@ -9,7 +9,6 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -17,22 +16,18 @@ from ...._backends.base import Version
 from ...._backends.stream import IteratorBody
 from ...._core.contexts import asynccontextmanager
 from ...._core.errors import SourceError
-from ...._core.tasks import reraise, task_group
+from ...._core.tasks import TaskGroup, reraise
 from ...._core.threads.calls import run_in_thread
 from ...._core.threads.cores import on_spare_core
 from ...._formats.checksums import Digest
 from ...._formats.codecs import DecodeError, decoding
 from ...._formats.compressors import compressing
 from ...._formats.names import Shape
-from ...hook_errors import failing_on_stray_cancellation
 from ...options import Transform
 from ...source import Source
 from ..state import CannotRestart
 from .base import Sink, Verify
 from .channel import Channel, Read
-
-if TYPE_CHECKING:
-    from anyio.abc import TaskGroup
 
 _HASH_ON_LOOP = 32 << 10  # quicker than a thread call
 
@@ -43,7 +38,7 @@ async def pipeline(
 ) -> AsyncIterator[Sink]:
     """A sink that feeds ``last``, and closes it. The block is cut short if a stage fails or needs no more."""
     try:
-        async with task_group() as group:
+        async with TaskGroup() as group:
             stages = _Pipeline(group, last, source, verify, shape, transform)
             try:
                 with stages.feeding:
@@ -54,7 +49,7 @@ async def pipeline(
                 await stages.drain(error)
                 raise
             finally:
-                group.cancel_scope.cancel()
+                group.cancel()
     finally:
         await last.aclose(sys.exception())
 
@@ -117,9 +112,8 @@ class _Pipeline(Sink):
     async def _run(self, scope: anyio.CancelScope, ended: anyio.Event) -> None:
         with scope:
             try:
-                with failing_on_stray_cancellation():
-                    await self._input.ready()
-                    await self._pass_on(self._input.read if self._verify is None else self._hashing(self._verify))
+                await self._input.ready()
+                await self._pass_on(self._input.read if self._verify is None else self._hashing(self._verify))
             except Exception as error:
                 self._error = error
             if not (self._input.ended or scope.cancel_called):
@@ -145,11 +139,10 @@ class _Pipeline(Sink):
         if self._transform is None:
             return await self._decode(read, self._store)
         decoded = Channel()  # with a task behind it, so that a transform may give up on a read and lose nothing
-        async with task_group() as group:
+        async with TaskGroup() as group:
             group.start_soon(decoded.fill, lambda: self._decode(read, partial(_copy, sink=decoded)))
-            with failing_on_stray_cancellation():  # inside the group, which could take it for its own
-                await self._apply(self._transform, decoded)
-            group.cancel_scope.cancel()
+            await self._apply(self._transform, decoded)
+            group.cancel()
         return None
 
     async def _decode(self, read: Read, consume: Callable[[Read], Awaitable[None]]) -> None:
