@@ -16,7 +16,7 @@ from ._backends.hub.settings import HubSettings, is_set
 from ._core import units
 from ._core.errors import CleanstopError
 from ._core.tasks import reraise
-from ._core.threads.calls import run_in_thread
+from ._core.threads.calls import run_io
 from ._core.units import Size
 from ._disk.space.floor import MinFree
 from ._disk.target import StrPath, absolute
@@ -121,17 +121,17 @@ async def snapshot_download(
     wanted = NameFilter(allow_patterns, ignore_patterns, ("allow_patterns", "ignore_patterns"))
     if not isinstance(token, str | bool | None):
         raise TypeError(f"token must be text, True or False, not {type(token).__name__}")
-    settings = await run_in_thread(HubSettings.read, token, endpoint)
+    settings = await run_io(HubSettings.read, token, endpoint)
     if local_files_only:
         settings = replace(settings, offline=True)
     if settings.offline and force_download:
         raise ValueError("force_download needs the Hub, but local_files_only or HF_HUB_OFFLINE is set")
-    layout = await run_in_thread(_layout, where, settings.cache if cache_dir is None else cache_dir, local_dir, options)
+    layout = await run_io(_layout, where, settings.cache if cache_dir is None else cache_dir, local_dir, options)
 
     for _ in range(_TRIES):
         snapshot = Snapshot(where, wanted, layout, settings, options)
         await _fetch(snapshot, options)
-        if (folder := await run_in_thread(snapshot.commit)) is not None:
+        if (folder := await run_io(snapshot.commit)) is not None:
             return Path(folder)
     raise CleanstopError(f"Files of {where.url} keep vanishing from {layout.dest}. Stop what removes them, and retry.")
 

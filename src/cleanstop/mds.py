@@ -21,7 +21,7 @@ from ._core import units
 from ._core.errors import ManifestError, SourceError
 from ._core.redact import redact
 from ._core.tasks import TaskGroup, reraise
-from ._core.threads.calls import run_in_thread
+from ._core.threads.calls import run_io
 from ._core.threads.stop import check_cancelled
 from ._core.urls import is_local, local_path, scheme_of
 from ._disk import target as _target
@@ -130,20 +130,20 @@ async def _merge(
         units.positive(download_timeout, "download_timeout")
     if isinstance(index_file_urls, str | os.PathLike):
         raise TypeError("index_file_urls must be a list of locations; to search a folder, give only out")
-    root = await run_in_thread(_place, out, "out")
+    root = await run_io(_place, out, "out")
     if index_file_urls is None:
         partitions = await _search(root, options)
     else:
-        partitions = await run_in_thread(_given, index_file_urls, root)
+        partitions = await run_io(_given, index_file_urls, root)
     contents = await _read_all(partitions, options, download_timeout)
-    merged = await run_in_thread(_joined, partitions, contents)
-    data = await run_in_thread(lambda: json.dumps(merged, sort_keys=True).encode())
+    merged = await run_io(_joined, partitions, contents)
+    data = await run_io(lambda: json.dumps(merged, sort_keys=True).encode())
     if root.remote is not None:  # first, since it is the likelier to fail
         await _send(data, root.remote, options)
     if root.local is not None and keep_local:
         await _send(data, root.local, options)
     elif root.local is not None and root.local != root.remote:
-        await run_in_thread(fs.remove, os.path.join(root.local, INDEX), missing_ok=True)
+        await run_io(fs.remove, os.path.join(root.local, INDEX), missing_ok=True)
     return merged
 
 
@@ -179,7 +179,7 @@ async def _search(root: _Place, options: Options) -> list[_Partition]:
     if not places:
         raise ValueError(f"{redact(root.remote or '')} cannot be searched; name its indexes with index_file_urls")
     for place in places:
-        found = await (_in_cloud(place, options) if scheme_of(place) else run_in_thread(_on_disk, place))
+        found = await (_in_cloud(place, options) if scheme_of(place) else run_io(_on_disk, place))
         if found:
             return sorted(found, key=_natural)
     shown = " or ".join(map(redact, places))
@@ -284,7 +284,7 @@ def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, An
 async def _send(data: bytes, root: str, options: Options) -> None:
     url = _below(root, INDEX) if scheme_of(root) else os.path.join(root, "")  # as a folder, whose links are replaced
     async with temp_dir() as folder:
-        await run_in_thread((path := Path(folder, INDEX)).write_bytes, data)
+        await run_io((path := Path(folder, INDEX)).write_bytes, data)
         given: dict[str, Any] = {name: getattr(options, name) for name in ("retry", "headers", "store_options")}
         report = await upload(path, url, if_exists="overwrite", errors="continue", **given)
     if report.failed and (error := report.failed[0].error) is not None:

@@ -290,7 +290,7 @@ def test_withdrawing_a_queued_call_does_not_look_at_the_others(monkeypatch):
     comparisons = []
 
     class Job:
-        depth = 0
+        lane = (0, False)
         __hash__ = object.__hash__
 
         def __eq__(self, other):

@@ -6,17 +6,18 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
+from .._core.errors import SourceError
+
 T = TypeVar("T")
 
 
-class TransientError(ConnectionError):
-    """A failure that may pass. If it does not, the user sees a ``SourceError``."""
+class TransientError(SourceError, ConnectionError):
+    """A failure that may pass. Policies and hooks see it; once they give up, a plain ``SourceError`` is raised."""
 
     outage: bool | None = None  # may a long wait help? With None, it may if the host has answered in this run
 
     def __init__(self, message: str, status: int | None = None, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.status = status
+        super().__init__(message, status)
         self.retry_after = retry_after
 
 

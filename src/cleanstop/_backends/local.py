@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from .._core.errors import SourceError
 from .._core.redact import redact
-from .._core.threads.calls import run_in_thread, run_to_completion
+from .._core.threads.calls import run_io, run_to_completion
 from .._core.threads.stop import check_cancelled
 from .._disk.cleanup.leftovers import PREFIX
 from .._disk.locks import retry_if_locked
@@ -33,7 +33,7 @@ class LocalBackend:
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         body = _LocalBody(self._path, self.label, start)
         try:
-            await run_in_thread(body.open)
+            await run_io(body.open)
         except BaseException:
             await body.aclose()
             raise
@@ -80,7 +80,7 @@ class _LocalBody(Body):
 
     async def read(self) -> bytes:
         chunk, self._first = self._first, b""
-        return chunk if chunk or self._file is None or self._file.closed else await run_in_thread(self._read)
+        return chunk if chunk or self._file is None or self._file.closed else await run_io(self._read)
 
     async def aclose(self) -> None:
         if self._file is not None and not self._file.closed:

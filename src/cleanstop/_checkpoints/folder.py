@@ -17,7 +17,7 @@ from typing import IO, cast
 from .._core.contexts import contextmanager
 from .._core.errors import add_note
 from .._core.tasks import TaskGroup
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._disk import system
 from .._disk.cleanup import leftovers
 from .._disk.cleanup.removal import Removal
@@ -146,7 +146,7 @@ async def sync_and_hash(staged: StagedFolder) -> tuple[Record, ...]:
     """Hash the staged files while the disk writes them, which hides the shorter of the two."""
     assert staged.path is not None
     folder, records = staged.path, list[Record]()
-    names = await run_in_thread(_file_names, folder)
+    names = await run_io(_file_names, folder)
 
     def hash_files(share: list[str]) -> None:
         for name in share:
@@ -154,9 +154,9 @@ async def sync_and_hash(staged: StagedFolder) -> tuple[Record, ...]:
             records.append(Record(None, name, digest.size, digest.checksum.removeprefix("sha256:")))
 
     async with TaskGroup() as group:
-        group.start_soon(run_in_thread, staged.sync)
+        group.start_soon(run_io, staged.sync)
         for first in range(min(_HASHERS, len(names))):
-            group.start_soon(run_in_thread, hash_files, names[first::_HASHERS])
+            group.start_soon(run_io, hash_files, names[first::_HASHERS])
     return tuple(sorted(records, key=lambda record: record.path))
 
 

@@ -12,7 +12,7 @@ import cleanstop
 
 from .. import fs
 from .._core.errors import ChecksumError, ManifestError, SourceError
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._core.urls import is_local, local_path
 from .._disk.locks import retry_if_locked
 from .._formats import checksums
@@ -47,13 +47,13 @@ class Reader:
     async def entries(self) -> list[Entry]:
         """By step. A folder that does not exist has none; one that cannot be read raises."""
         if self.local:
-            return await run_in_thread(local_entries, self.location)
+            return await run_io(local_entries, self.location)
         return [await self.entry(name) for name in await self.names() if NAME.fullmatch(name)]
 
     async def entry(self, name: str) -> Entry:
         location = self.join(name)
         if self.local:
-            return await run_in_thread(local_entry, location, _step(name))
+            return await run_io(local_entry, location, _step(name))
         try:
             async with self._stream(f"{location}/{MARKER}") as chunks:
                 content = b"".join([chunk async for chunk in chunks])
@@ -71,7 +71,7 @@ class Reader:
             return entry.problem
         for file in entry.marker.files:
             if self.local:
-                problem = await run_in_thread(_check_file, entry.location, file)
+                problem = await run_io(_check_file, entry.location, file)
             else:
                 problem = await self._check_object(entry.location, file)
             if problem:
@@ -86,7 +86,7 @@ class Reader:
         try:
             async with self._stream(f"{prefix}/{file.path}") as chunks:
                 async for chunk in chunks:
-                    await run_in_thread(digest.update, chunk)
+                    await run_io(digest.update, chunk)
         except SourceError as error:
             if error.status != 404:
                 raise

@@ -20,6 +20,7 @@ import cleanstop
 from .. import fs
 from .._core.errors import ChecksumError, SourceError, explain
 from .._core.tasks import reraise
+from .._core.threads.calls import run_io
 from .._disk.locks import CLEANUP_GRACE
 from .._disk.space.floor import MinFree
 from .._formats.manifests.stored import Record
@@ -122,7 +123,7 @@ class Remote:
 
     async def _rotate(self, local: Entry) -> None:
         for entry in self._retention.expired(await self.reader.entries()):
-            if not (self.reader.local and await cleanstop.run_in_thread(os.path.islink, entry.location)):
+            if not (self.reader.local and await run_io(os.path.islink, entry.location)):
                 await self._put_marker(local, entry.location + _PENDING)  # only its name matters
                 await fs.remove(f"{entry.location}/{MARKER}", **self._removing)
                 await fs.rmtree(entry.location, **self._removing)

@@ -17,7 +17,7 @@ from .._core.errors import CleanstopError, add_note, explain
 from .._core.file_lock import FileLock
 from .._core.redact import redact
 from .._core.tasks import TaskGroup, reraise
-from .._core.threads.calls import run_in_thread, run_to_completion
+from .._core.threads.calls import run_in_thread, run_io, run_to_completion
 from .._core.threads.stop import check_cancelled
 from .._disk.cleanup.leftovers import warn
 from .._disk.space.floor import full_disk_as_space_error
@@ -59,8 +59,8 @@ class Store:
     async def opened(self) -> AsyncIterator[None]:
         error: BaseException | None = None
         try:
-            await run_in_thread(self._folder.create)
-            await run_in_thread(self._presence.open)
+            await run_io(self._folder.create)
+            await run_io(self._presence.open)
             async with TaskGroup(interrupts_body=False) as self._tasks:
                 if self._uploader:
                     self._tasks.start_soon(self._uploader.run)
@@ -126,15 +126,13 @@ class Store:
         staged, final = StagedFolder(), self._folder.path_of(step)
         with_ranks = self._settings.world_size > 1
         try:
-            folder = await run_in_thread(
-                self._folder.stage, staged, step, self._ranks.suffix(step) if with_ranks else ""
-            )
+            folder = await run_io(self._folder.stage, staged, step, self._ranks.suffix(step) if with_ranks else "")
             with unmasking_torch_errors(self._folder.path, final):
                 yield folder
             with full_disk_as_space_error(final):
                 files = await sync_and_hash(staged)
                 async with self._changing:
-                    marker = Marker(step, await run_in_thread(self._folder.next_saved), metrics, files)
+                    marker = Marker(step, await run_io(self._folder.next_saved), metrics, files)
                     await (self._add_part if with_ranks else self._publish)(staged, marker)
         except BaseException as error:
             await run_to_completion(self._discard, staged, error)
@@ -152,7 +150,7 @@ class Store:
     async def _publish(self, staged: StagedFolder, marker: Marker) -> None:
         require_files(marker.files, marker.step)
         async with self._uploader.replacing(marker.step) if self._uploader else nullcontext():
-            await run_in_thread(self._folder.publish, staged, marker)
+            await run_io(self._folder.publish, staged, marker)
             await self._offer()
 
     def save_later(self, step: int, write: Callable[[Path], object], metrics: dict[str, Any]) -> None:
@@ -179,7 +177,7 @@ class Store:
     async def _rotate(self) -> None:
         if self._uploader or not self._remote:  # only the rank that uploads knows which are in use
             async with self._changing:
-                await run_in_thread(self._folder.rotate, self._uploader.in_use if self._uploader else ())
+                await run_io(self._folder.rotate, self._uploader.in_use if self._uploader else ())
 
     async def _rotate_after_upload(self) -> None:
         if self._has_saved:
@@ -187,7 +185,7 @@ class Store:
 
     async def _add_part(self, staged: StagedFolder, marker: Marker) -> None:
         assert staged.path is not None
-        await run_in_thread(write_marker, staged.path, marker)
+        await run_io(write_marker, staged.path, marker)
         self._parts.append(part := Part(staged, marker))
         self._tasks.start_soon(self._wait_for_ranks, part)
 
@@ -208,14 +206,14 @@ class Store:
             for part in list(self._parts):
                 settled = True
                 try:
-                    settled = await run_in_thread(self._is_published, part)
+                    settled = await run_io(self._is_published, part)
                     if settled:
                         published = True
                         await self._offer()
                 except Exception as error:
                     self._failed(error)
                 if settled:
-                    await run_in_thread(part.staged.discard)
+                    await run_io(part.staged.discard)
                     self._parts.remove(part)
         if published:
             await self._rotate()
@@ -276,10 +274,10 @@ class Store:
         assert entry.marker is not None
         staged = StagedFolder()
         try:
-            folder = await run_in_thread(self._folder.stage, staged, entry.step)
+            folder = await run_io(self._folder.stage, staged, entry.step)
             if (problem := await self._remote.fetch(entry, folder)) is None:
                 async with self._changing:
-                    await run_in_thread(self._folder.publish, staged, entry.marker)
+                    await run_io(self._folder.publish, staged, entry.marker)
         except BaseException as error:
             await run_to_completion(staged.discard, error)
             raise

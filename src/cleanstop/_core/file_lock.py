@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import anyio
 
-from .threads.calls import run_in_thread
+from .threads.calls import run_io
 
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL}
 _FIRST_WAIT, _LONGEST_WAIT = 0.002, 0.1
@@ -92,7 +92,7 @@ class FileLock:
     async def acquire(self, timeout: float = math.inf) -> bool:
         """Wait for the lock, without holding a thread. False if ``timeout`` seconds pass first."""
         deadline, wait = anyio.current_time() + timeout, _FIRST_WAIT
-        while not await run_in_thread(self.try_acquire):
+        while not await run_io(self.try_acquire):
             if anyio.current_time() >= deadline:
                 return False
             await anyio.sleep(wait)

@@ -114,7 +114,7 @@ class UserIterator(Generic[T]):
                 await anyio.lowlevel.cancel_shielded_checkpoint()
                 yielded_at = time.monotonic()
 
-    async def _next_step(self) -> Awaitable[T] | None:
+    async def _next_step(self) -> Awaitable[Any] | None:
         """Wait until an item is needed. None if no more are."""
         try:
             while not (self._wanted or self._closing or self._weight < self._ahead):

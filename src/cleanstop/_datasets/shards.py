@@ -25,7 +25,7 @@ from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
 from .._core.signals import logger
 from .._core.tasks import in_background, reraise
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._core.units import Size
 from .._disk.space.floor import MinFree
 from .._disk.space.quota import Space
@@ -80,7 +80,7 @@ async def _writing(
     names: ShardNames, batcher: Batcher, durable: bool, min_free: MinFree, store_options: Mapping[str, Any] | None
 ) -> AsyncIterator[ShardWriter]:
     if names.codec is not None:
-        await run_in_thread(Compressor, names.codec)  # a missing library should not wait for the first batch
+        await run_io(Compressor, names.codec)  # a missing library should not wait for the first batch
     writer = ShardWriter(names, batcher, durable, min_free, store_options)
     async with in_background(writer._run):
         try:
@@ -213,7 +213,7 @@ class ShardWriter:
         try:
             async with await self._open(name) as file:
                 while True:
-                    await file.write(await run_in_thread(content.encode, batch))
+                    await file.write(await run_io(content.encode, batch))
                     self._batcher.ready.popleft()
                     if batch.ends_shard:
                         break

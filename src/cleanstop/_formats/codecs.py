@@ -11,7 +11,7 @@ from typing import Any
 
 from .._core.errors import requiring
 from .._core.sizes import DECODER_MEMORY
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._core.threads.cores import on_spare_core
 from .._core.threads.stop import check_cancelled
 from .codecs_extra import SNAPPY_MAGIC, Brotli, Deflate64, Refused, Snappy, Unbroken, Zstd, memory_refusal
@@ -164,7 +164,7 @@ def decoding(
                     return b""
                 decoder.feed(data := await read())
                 ended = not data
-            out = await run_in_thread(on_spare_core, decoder.read)
+            out = await run_io(on_spare_core, decoder.read)
             hungry = len(out) < _OUT and not (ended and out)
             if out:
                 return out

@@ -7,7 +7,7 @@ import sys
 import zlib
 from collections.abc import Awaitable, Callable
 
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._core.threads.cores import on_spare_core
 from .codecs import optional
 from .codecs_extra import SNAPPY_MAGIC
@@ -64,7 +64,7 @@ def compressing(read: Callable[[], Awaitable[bytes]], codec: str) -> Callable[[]
             while len(batch) < BATCH_BYTES and not ended:
                 batch += (data := await read())
                 ended = not data
-            if out := await run_in_thread(compressor.compress, bytes(batch), last=ended):
+            if out := await run_io(compressor.compress, bytes(batch), last=ended):
                 return out
         return b""
 

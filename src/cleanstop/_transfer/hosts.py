@@ -97,9 +97,10 @@ class Host:
 
     def record_failure(self, error: BaseException) -> bool:
         """Learn from what a request raised. True if that shows too many requests at once."""
-        if isinstance(error, SourceError) and error.status is not None:
+        if not isinstance(error, SourceError) or error.status is None:
+            return False
+        if not isinstance(error, TransientError):
             self.record_reply()
-        if not isinstance(error, TransientError) or error.status is None:
             return False
         self.answered = True
         if error.status not in THROTTLING_STATUSES and not error.retry_after:

@@ -39,7 +39,7 @@ class TransferSchedule(Schedule):
     cut_short = False  # it gave up only because of that
     _outage: tuple[float, int] = (0.0, 0)  # at the first of the failures in `spent`: `_clock`, and the host's `served`
     _queued = 0.0  # seconds spent waiting for the host's slots
-    _why = "cancelled"
+    _why: str | None = None
     _attempt_deadline: float | None = None
     _out_of_time = False
 
@@ -93,6 +93,11 @@ class TransferSchedule(Schedule):
         await host.acquire()
         self._queued += self.now() - began
 
+    def cancelled(self, error: BaseException | None, handling: BaseException | None) -> bool:
+        if stopped := super().cancelled(error, handling):
+            self._why = "cancelled"
+        return stopped
+
     def give_up(self, error: Exception, why: str) -> None:
         self._why = why
         super().give_up(error, why)
@@ -134,7 +139,8 @@ class TransferSchedule(Schedule):
     def _final(self, error: BaseException | None) -> Exception:
         assert error is not None
         error.__traceback__ = None  # reports keep errors, and these frames hold buffers
-        text = f"{error}. Gave up after {plural(self.attempt, 'attempt')}: {self._why}."
+        why = self._why or "the retry policy does not retry this error"
+        text = f"{error}. Gave up after {plural(self.attempt, 'attempt')}: {why}."
         if isinstance(error, RestartDownload) and error.changed:
             return SourceChanged(text)
         return SourceError(text, getattr(error, "status", None))

@@ -14,7 +14,7 @@ import aiofiles.threadpool
 import anyio
 
 from .._core import units
-from .._core.threads.calls import run_in_thread, run_to_completion
+from .._core.threads.calls import run_io, run_to_completion
 from .._disk.target import StrPath, cloud_url, local_path
 from . import sync
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 def _in_thread(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(operation, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await run_in_thread(operation, *args, **kwargs)
+        return await run_io(operation, *args, **kwargs)
 
     return call
 
@@ -34,7 +34,7 @@ def _here_or_in_cloud(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, A
     @functools.wraps(operation, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if not cloud_url(args[0] if args else kwargs.get("path")):
-            return await run_in_thread(operation, *args, **kwargs)
+            return await run_io(operation, *args, **kwargs)
         from . import _cloud
 
         inspect.signature(operation).bind(*args, **kwargs)  # a misspelt argument must not be ignored
@@ -68,7 +68,7 @@ async def wait_for_file(path: StrPath, *, timeout: units.Duration | None = None)
     local_path(path)
     limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
     end = anyio.current_time() + limit
-    while not await run_in_thread(os.path.exists, path):
+    while not await run_io(os.path.exists, path):
         if (left := end - anyio.current_time()) <= 0:
             raise sync._never_appeared(path, limit)
         await anyio.sleep(min(left, sync._POLL_SECONDS))
@@ -81,7 +81,7 @@ class _Calls:
         self._close = file.close
 
     def run_in_executor(self, executor: None, fn: Callable[[], T]) -> Coroutine[Any, Any, T]:
-        return (run_to_completion if getattr(fn, "func", None) == self._close else run_in_thread)(fn)
+        return (run_to_completion if getattr(fn, "func", None) == self._close else run_io)(fn)
 
 
 class Opening:
@@ -100,7 +100,7 @@ class Opening:
 
     async def __aenter__(self) -> Any:
         try:
-            file = await run_in_thread(lambda: self._owner.enter_context(self._opener()))
+            file = await run_io(lambda: self._owner.enter_context(self._opener()))
         except BaseException:
             await self.__aexit__()
             raise

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..http.session import _choose as choose_engine
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Buckets:
                 )
             async with self._loading:
                 if url not in self._open:
-                    self._open[url] = await run_in_thread(self._load, url, choose_engine(self._engine), label)
+                    self._open[url] = await run_io(self._load, url, choose_engine(self._engine), label)
         return self._open[url]
 
     def _load(self, url: str, engine: str, label: str) -> Bucket:

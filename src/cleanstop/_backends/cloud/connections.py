@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._retry.backoff import parse_retry_after
 from ..._retry.classify import RETRYABLE_STATUSES
 from ..base import TransientError
@@ -48,7 +48,7 @@ class Connections:
         if url.origin not in self._routes:
             async with self._loading:
                 if url.origin not in self._routes:
-                    await run_in_thread(self._load, url.origin)
+                    await run_io(self._load, url.origin)
         engine, proxy = self._routes[url.origin]
         answered = url.origin in self._answered
         try:

@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 import anyio
 
 from ..._core.errors import SourceError, describe
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_in_thread, run_io
+from ..._core.user_code import awaited
 from ..._retry.classify import transient
 from ..base import TransientError
 
@@ -62,13 +63,13 @@ class Credentials:
     async def _renew(self, label: str) -> None:
         try:
             found = await self._search(label)
-        except (SourceError, TransientError) as error:
+        except SourceError as error:
             if time.time() < self._expires:  # the old one still serves
                 self._renew_at = min(time.time() + 10, self._expires)
                 return
             if self._held is not None and isinstance(error, NoCredentials):  # it did answer before
                 raise TransientError(f"{label}: the credential service no longer answers") from None
-            if self._held is None and isinstance(error, SourceError):
+            if self._held is None and not isinstance(error, TransientError):
                 self._failure = str(error).removeprefix(label), error.status
             raise
         self._held, self._expires = found, _timestamp(found.get("expires_at"))
@@ -77,7 +78,7 @@ class Credentials:
     async def _search(self, label: str) -> Credential:
         try:
             return await self._find(label)
-        except (SourceError, TransientError):
+        except SourceError:
             raise
         except (KeyError, json.JSONDecodeError):  # whose text may quote a secret
             raise SourceError(f"{label}: the credentials are not in the form that this store uses.") from None
@@ -99,7 +100,7 @@ def _timestamp(moment: datetime | float | None) -> float:
 async def from_provider(provider: Callable[[], Any]) -> Credential:
     """A user's function, sync or async."""
     result = await run_in_thread(provider)
-    return dict(await result if inspect.isawaitable(result) else result)
+    return dict(await awaited(result) if inspect.isawaitable(result) else result)
 
 
 def oauth_token(text: str) -> Credential:
@@ -109,4 +110,4 @@ def oauth_token(text: str) -> Credential:
 
 
 async def read_secret(path: str) -> str:
-    return (await run_in_thread(Path(path).expanduser().read_text, "utf-8")).strip()
+    return (await run_io(Path(path).expanduser().read_text, "utf-8")).strip()

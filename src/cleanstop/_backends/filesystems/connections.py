@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ..._core.errors import SourceError
 from ..._core.redact import redact
-from ..._core.threads.calls import ThreadCall, run_in_thread, run_to_completion
+from ..._core.threads.calls import ThreadCall, run_io, run_to_completion
 from ..._retry.classify import transient
 from ..base import RestartDownload, TransientError
 from .clients import Client, client_for
@@ -57,7 +57,7 @@ class Connection:
     async def call(self, fn: Callable[[Client, str], T]) -> T:
         """``fn(client, path)`` in a thread. Raises ``TransientError`` or ``SourceError``, with no secret in it."""
         if self._location is None:
-            self._location = await run_in_thread(Location, self._url, self._filesystems.options)
+            self._location = await run_io(Location, self._url, self._filesystems.options)
         if self._client is None and (idle := self._filesystems.idle.get(server_of(self._url))):
             self._client = idle.pop()
             try:

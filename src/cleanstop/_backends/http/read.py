@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from ..._core.errors import SourceError
 from ..._formats import placeholders
 from ..._retry.classify import RETRYABLE_STATUSES
-from ..base import Body, NotModified, Version
+from ..base import Body, NotModified, TransientError, Version
 from ..encoding import ContentEncoding
 from . import conditional, rules
 from .engines.base import Response
@@ -104,6 +104,8 @@ class HttpBackend:
             # An expired link may also lead to a login page.
             answered = response.request.url is target and response.status in (200, 203, 412, 416)
             healthy = answered or response.status == 206
+        except TransientError:
+            raise
         except SourceError:
             return None
         finally:

@@ -13,7 +13,7 @@ import anyio
 
 from ..._core.cancellation.cancel import native_task
 from ..._core.errors import SourceError, requiring
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
 from ..base import TransientError
@@ -127,7 +127,7 @@ class HttpSession:
     async def _prepare(self, origin: Origin) -> None:
         async with self._loading:
             if origin not in self._routes:
-                await run_in_thread(self._load, origin)
+                await run_io(self._load, origin)
 
     def _load(self, origin: Origin) -> None:
         if self._engine is None:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Self, TypeAlias
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..base import AlreadyExists, Body, Payload, RestartDownload, TransientError, Watch
 from .read import HttpBackend
 from .rules import refusal
@@ -33,6 +33,8 @@ class HttpUploadBackend:
     async def look(self, size: int, watch: Watch) -> tuple[bool, str | None]:
         try:
             body = await self._store.open(0, None, None)
+        except TransientError:
+            raise
         except (SourceError, RestartDownload):  # it is not there, or this URL is signed for PUT only
             return False, None
         try:
@@ -42,7 +44,7 @@ class HttpUploadBackend:
             while size >= 0 and (chunk := await body.read()):
                 watch(len(chunk))
                 size -= len(chunk)
-                await run_in_thread(digest.update, chunk)
+                await run_io(digest.update, chunk)
             return True, f"sha256:{digest.hexdigest()}"
         finally:
             await body.aclose()

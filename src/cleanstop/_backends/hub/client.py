@@ -12,7 +12,7 @@ from urllib.parse import urljoin
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..base import TransientError
 from ..http.session import HttpSession, UserHeaders, dismiss
 from ..http.url import HttpUrl
@@ -51,7 +51,7 @@ class Hub:
 
     async def client(self, secrets: Sequence[UserHeaders], retry: Retry) -> HubClient:
         if self.settings is None:
-            self.settings = await run_in_thread(HubSettings.read)
+            self.settings = await run_io(HubSettings.read)
         return HubClient(self, self.settings, secrets, retry)
 
 

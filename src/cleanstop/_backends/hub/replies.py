@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from ..._core.errors import SourceError
+from ..base import TransientError
 from ..http import rules
 from ..http.engines.base import Response
 from .address import COMMIT, HubPath
@@ -92,7 +93,7 @@ def refusal(where: HubPath, label: str, endpoint: str, response: Response) -> Ex
         text = f"{repo} does not exist, or is private. Check its name"
         text += " (that of a dataset begins hf://datasets/)" if where.repo_type == "model" else ""
         text += ", and that the token may read it." if has_token else f". If it is private, {_LOG_IN}."
-    elif not isinstance(general, SourceError):
+    elif isinstance(general, TransientError):
         if status == 429 and not has_token:
             general.args = (f"{general} (the limit is higher with a token: {_LOG_IN})",)
         return general

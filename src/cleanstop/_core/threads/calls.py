@@ -21,7 +21,7 @@ import anyio
 from ..cancellation.cancel import native_task, stop_if_cancelled
 from ..contexts import asynccontextmanager
 from ..tasks import wait_out
-from .pool import pool
+from .pool import Lane, pool
 from .stop import StopFlag, current_flag
 
 P = ParamSpec("P")
@@ -33,12 +33,12 @@ _depth = ContextVar("cleanstop.thread_depth", default=0)
 class Call(Generic[T]):
     """``fn()`` as a job for the pool, with a flag that asks it to stop."""
 
-    __slots__ = ("_context", "_error", "_flag", "_fn", "_value", "depth")
+    __slots__ = ("_context", "_error", "_flag", "_fn", "_value", "lane")
     _value: T
 
-    def __init__(self, fn: Callable[[], T]) -> None:
+    def __init__(self, fn: Callable[[], T], *, users_code: bool = False) -> None:
         self._fn = fn
-        self.depth = _depth.get()
+        self.lane = Lane(_depth.get(), users_code)
         self._flag = StopFlag()
         self._context = copy_context()
         self._error: BaseException | None = None
@@ -46,7 +46,7 @@ class Call(Generic[T]):
     def run(self) -> None:
         try:
             self._context.run(current_flag.set, self._flag)
-            self._context.run(_depth.set, self.depth + 1)
+            self._context.run(_depth.set, self.lane.depth + 1)
             if (sniffio := sys.modules.get("sniffio")) is not None:  # or the thread would seem to run a loop
                 self._context.run(sniffio.current_async_library_cvar.set, None)
             self._value = self._context.run(self._fn)
@@ -80,8 +80,10 @@ class ThreadCall(Call[T]):
 
     __slots__ = ("_ended", "_soon", "done")
 
-    def __init__(self, fn: Callable[[], T], *, urgent: bool = False, workers: Workers | None = None) -> None:
-        super().__init__(fn)
+    def __init__(
+        self, fn: Callable[[], T], *, users_code: bool = False, urgent: bool = False, workers: Workers | None = None
+    ) -> None:
+        super().__init__(fn, users_code=users_code)
         self._soon: Callable[[Callable[[], None]], object]
         self._ended: Any
         self.done = False
@@ -152,11 +154,17 @@ async def run_in_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
         ```
     """
     await stop_if_cancelled()
+    return await ThreadCall(partial(fn, *args, **kwargs), users_code=True).result()
+
+
+async def run_io(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """``run_in_thread`` for our own blocking work, which has threads that users' functions cannot take."""
+    await stop_if_cancelled()
     return await ThreadCall(partial(fn, *args, **kwargs)).result()
 
 
 async def run_to_completion(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """``run_in_thread`` for clean-up: ``fn`` runs even if the task is already cancelled."""
+    """``run_io`` for clean-up: ``fn`` runs even if the task is already cancelled."""
     return await ThreadCall(partial(fn, *args, **kwargs), urgent=True).result()
 
 
@@ -165,8 +173,8 @@ async def entered_in_thread(manager: AbstractContextManager[T]) -> AsyncIterator
     """Enter and leave a blocking context manager in a thread. Once entered it is left, however cancelled."""
     owner = ExitStack()
     try:
-        yield await run_in_thread(owner.enter_context, manager)
-        await run_in_thread(owner.close)
+        yield await run_io(owner.enter_context, manager)
+        await run_io(owner.close)
     except BaseException as error:
         await run_to_completion(owner.__exit__, type(error), error, error.__traceback__)
         raise

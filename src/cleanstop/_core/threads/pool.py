@@ -13,30 +13,37 @@ import os
 import threading
 from collections import deque
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .forking import pause_imports, resume_imports
 
 MAX_THREADS = 128
-"""At each depth. A job that waits for jobs of its own must not hold the threads that those need."""
+"""In each lane."""
 
 _IDLE_SECONDS = 10
 
 
+class Lane(NamedTuple):
+    """Jobs queue only behind others of their lane."""
+
+    depth: int  # how many jobs enclose it: one that waits for jobs of its own must not hold the threads they need
+    users_code: bool  # which may block for any time, and must not stall our file I/O
+
+
 class Job(Protocol):
-    depth: int  # how many jobs enclose it
+    lane: Lane
 
     def run(self) -> None: ...
 
     def announce(self) -> None: ...
 
 
-class _Lane:
-    """The jobs of one depth. A thread that runs one holds a permit."""
+class _Queue:
+    """The jobs of one lane. A thread that runs one holds a permit."""
 
     def __init__(self) -> None:
         self.permits = [None] * MAX_THREADS
-        self.queue: deque[list[Job]] = deque()  # whoever empties a job's list has taken the job
+        self.jobs: deque[list[Job]] = deque()  # whoever empties a job's list has taken the job
 
     def take_permit(self) -> bool:
         try:
@@ -49,7 +56,7 @@ class _Lane:
 class _Worker:
     def __init__(self) -> None:
         self.job: Job | None = None
-        self.lane: _Lane | None = None
+        self.lane: _Queue | None = None
         self.wake = threading.Lock()
         self.wake.acquire()
 
@@ -57,7 +64,7 @@ class _Worker:
 class Pool:
     def __init__(self) -> None:
         self._idle: list[_Worker] = []
-        self._lanes: dict[int, _Lane] = {}
+        self._lanes: dict[Lane, _Queue] = {}
         self._queued: dict[Job, list[Job]] = {}
         self.running: set[Job] = set()
         self.threads: set[int | None] = set()
@@ -66,11 +73,11 @@ class Pool:
         """Run ``job``; if every thread is busy, queue it unless it is ``urgent``."""
         if urgent:
             return self._start(job, None)
-        lane = self._lanes.get(job.depth) or self._lanes.setdefault(job.depth, _Lane())
+        lane = self._lanes.get(job.lane) or self._lanes.setdefault(job.lane, _Queue())
         if lane.take_permit():
             return self._start(job, lane)
         self._queued[job] = ticket = [job]
-        lane.queue.append(ticket)
+        lane.jobs.append(ticket)
         if lane.take_permit() and (first := self._next(lane)) is not None:  # a thread has just come free
             self._start(first, lane)
 
@@ -82,19 +89,19 @@ class Pool:
             return False
         return True
 
-    def _next(self, lane: _Lane) -> Job | None:
+    def _next(self, lane: _Queue) -> Job | None:
         """For the holder of a permit: the first job in the queue, or None once the permit is given back."""
         while True:
-            while lane.queue:
+            while lane.jobs:
                 with suppress(IndexError):  # it was withdrawn, or another thread was quicker
-                    job = lane.queue.popleft().pop()
+                    job = lane.jobs.popleft().pop()
                     self._queued.pop(job, None)
                     return job
             lane.permits.append(None)
-            if not (lane.queue and lane.take_permit()):
+            if not (lane.jobs and lane.take_permit()):
                 return None
 
-    def _start(self, job: Job, lane: _Lane | None) -> None:
+    def _start(self, job: Job, lane: _Queue | None) -> None:
         worker: _Worker | None
         try:
             worker = self._idle.pop()
@@ -107,7 +114,7 @@ class Pool:
             worker.job, worker.lane = job, lane
             worker.wake.release()
 
-    def _new_worker(self, lane: _Lane | None) -> _Worker | None:
+    def _new_worker(self, lane: _Queue | None) -> _Worker | None:
         worker = _Worker()
         thread = threading.Thread(target=self._work, args=[worker], name="cleanstop", daemon=True)
         try:

@@ -11,7 +11,7 @@ import anyio
 
 from ..._core.errors import SpaceError, add_way_out
 from ..._core.signals import notify, observers
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.units import format_excess
 from ..._disk.cleanup.removal import remove_any
 from ..._transfer.context import Context
@@ -77,7 +77,7 @@ class PrefetchedFile:
                     self._changed()
                     await self.used.wait()
                     await self._move_aside()
-            await run_in_thread(remove_any, self._folder)
+            await run_io(remove_any, self._folder)
             if self.used.is_set():
                 self._budget.release(self._room)
             elif self._scope.cancel_called or result is None:
@@ -113,9 +113,12 @@ class PrefetchedFile:
             room.need = min(budget.limit, size if announced else 2 * size)
 
         space.limit, space.on_full = 0, grow
-        await run_in_thread(destination.open)
         download = FileDownload(self._context, destination, item.source, item.name, self._shape)
-        await download.run()
+        try:
+            await run_io(destination.open)
+            await download.run()
+        finally:
+            destination.locks.close()
         result = download.result
         assert result is not None
         if result.error is None:
@@ -136,7 +139,7 @@ class PrefetchedFile:
     async def _move_aside(self) -> None:
         """Deleting a large file takes a while, which the consumer need not wait for."""
         with suppress(OSError):
-            await run_in_thread(os.rename, self._folder, aside := self._folder + ".used")
+            await run_io(os.rename, self._folder, aside := self._folder + ".used")
             self._folder, self.gone = aside, True
             self._changed()
 

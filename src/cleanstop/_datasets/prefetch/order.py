@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ..._core.tasks import reraise
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.threads.stop import check_cancelled
 from ..._transfer.planning.items import Item, Sources, as_source, needs_listing
 
@@ -43,7 +43,7 @@ async def shuffled(batches: Batches, seed: int) -> Batches:
         async for batch in batches:
             items += batch
             yield []  # lets the loop turn
-    await run_in_thread(_shuffle, items, seed)
+    await run_io(_shuffle, items, seed)
     yield items
 
 

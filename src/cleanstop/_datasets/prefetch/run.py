@@ -12,7 +12,7 @@ import anyio
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, add_way_out
 from ..._core.tasks import TaskGroup, in_background, raise_from_iterator, reraise
-from ..._core.threads.calls import entered_in_thread, run_in_thread
+from ..._core.threads.calls import entered_in_thread, run_io
 from ..._disk.target import StrPath
 from ..._temp.blocking import temp_dir, temp_root
 from ..._transfer.context import Context
@@ -34,7 +34,7 @@ Listing = Callable[[Context, Destination], Batches]
 async def prefetch(
     listing: Listing, budget: Budget, dir: StrPath | None, options: Options
 ) -> AsyncIterator[AsyncIterator[Result]]:
-    parent = await run_in_thread(_prepare, dir)
+    parent = await run_io(_prepare, dir)
     async with entered_in_thread(temp_dir(parent)) as root:
         files = _Prefetcher(listing, budget, str(root), options)
         async with in_background(files.drive):

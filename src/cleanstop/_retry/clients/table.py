@@ -73,7 +73,7 @@ def _obstore(error: Exception) -> Verdict:
 
 _ROWS: list[tuple[str, str, Rule]] = [
     ("cleanstop", "CleanstopError", False),
-    ("cleanstop", "CircuitOpen BulkheadFull", True),
+    ("cleanstop", "CircuitOpen BulkheadFull TransientError", True),
     # Event loops and the standard library
     ("asyncio", "IncompleteReadError", True),
     ("anyio", "BrokenResourceError ConnectionFailed EndOfStream IncompleteRead", True),

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ..._backends.http.session import UserHeaders
 from ..._core import units
 from ..._core.tasks import reraise
-from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.threads.calls import run_io, run_to_completion
 from ..._core.units import Duration, Size
 from ..._disk.space.floor import MinFree
 from ..._disk.target import StrPath, local_path
@@ -151,7 +151,7 @@ class Cache:
         """The files that it holds, least recently used first."""
         from .eviction import scan
 
-        return await run_in_thread(lambda: [_describe(file) for file in scan(self._store)])
+        return await run_io(lambda: [_describe(file) for file in scan(self._store)])
 
     async def prune(
         self, *, max_size: Size | None = None, older_than: Duration | None = None, dry_run: bool = False
@@ -179,7 +179,7 @@ class Cache:
                 remove_debris(self._store, before_ns)
             return [described[file] for file in removed]
 
-        return await run_in_thread(prune)
+        return await run_io(prune)
 
     @cached_property
     def _store(self) -> Store:

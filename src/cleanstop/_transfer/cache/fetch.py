@@ -15,7 +15,7 @@ from ..._core import sizes
 from ..._core.errors import SourceError, add_note
 from ..._core.signals import logger
 from ..._core.tasks import reraise
-from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.threads.calls import run_io, run_to_completion
 from ..._disk.staging import StagedFile
 from ..._disk.target import Target
 from ..._formats.names import Shape
@@ -48,7 +48,7 @@ class CacheSession(Destination):
 
     async def begin(self, context: Context) -> None:
         context.backends.hub = CachedHub(context.backends.http, self.store)
-        await run_in_thread(self.open)
+        await run_io(self.open)
 
     def open(self) -> None:
         try:
@@ -109,7 +109,7 @@ class Fetch:
             return
         context, session, source = self._context, self._session, self.source
         key = self._key
-        await run_in_thread(self.entry.release)
+        await run_io(self.entry.release)
         # Within a run, the lock would not keep apart two sources with one content.
         while (other := session.waits.get(key)) is not None:
             await other.wait()
@@ -118,7 +118,7 @@ class Fetch:
         try:
             if not await lock.try_acquire():
                 await lock.wait(source, context.settings.timeout)
-            await run_in_thread(self.find)
+            await run_io(self.find)
             if not self._needs_no_request():
                 await self._fetch(key)
         finally:

@@ -11,7 +11,7 @@ from ..._backends.hub.address import HubPath
 from ..._backends.hub.client import Hub, HubClient, Retry
 from ..._core.errors import SourceError
 from ..._core.signals import logger
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from .store import Store
 
 T = TypeVar("T")
@@ -33,19 +33,19 @@ class _CachedClient(HubClient):
 
     async def _get(self, where: HubPath, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None]:
         hub = self._hub
-        if hub.unreachable and (kept := await run_in_thread(self._recall, url, parse)):
+        if hub.unreachable and (kept := await run_io(self._recall, url, parse)):
             return kept
         try:
             (document, parsed), following = await super()._get(where, url, lambda reply: (reply, parse(reply)))
         except SourceError as error:
             refused = error.status is not None and error.status != 429 and error.status < 500
-            if refused or not (kept := await run_in_thread(self._recall, url, parse)):
+            if refused or not (kept := await run_io(self._recall, url, parse)):
                 raise
             if not (hub.unreachable or self.settings.offline):
                 logger.warning("%s: the Hub cannot be reached, so its cached listing is used", where.url)
             hub.unreachable = True
             return kept
-        await run_in_thread(hub.store.remember_listing, url, document, following)
+        await run_io(hub.store.remember_listing, url, document, following)
         return parsed, following
 
     def _recall(self, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None] | None:

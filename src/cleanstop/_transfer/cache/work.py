@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..._core.errors import ChecksumError
-from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.threads.calls import run_io, run_to_completion
 from ..._core.urls import scheme_of
 from ..._disk.target import Target
 from ..._formats.names import Shape
@@ -51,7 +51,7 @@ class CachedDownload:
     async def run(self) -> None:
         fetch = self._fetch
         try:
-            target, old, self.result = await run_in_thread(self._look)
+            target, old, self.result = await run_io(self._look)
             if old is not None and fetch.record is None and await fetch.still_has(old):
                 self.result = old.result(self._source, self._shown, self._source.size)
             if self.result is None:
@@ -59,7 +59,7 @@ class CachedDownload:
                 await self._deliver(target)
             if self.result is not None and isinstance(self.result.error, ChecksumError):
                 self.result = fetch.record = None  # damage that the file's status did not show
-                await run_in_thread(fetch.entry.discard_damaged)
+                await run_io(fetch.entry.discard_damaged)
                 await fetch.run()
                 await self._deliver(target)
         except Exception as error:
@@ -88,14 +88,14 @@ class CachedDownload:
         assert record is not None
         done = Result(source, self._shown, "done", record.size, record.checksum, fetch.attempts, None, fetch.notes)
         if self._plain and entry.info.st_size > SMALL:
-            if destination.if_exists == "update" and await run_in_thread(self._is_linked):
+            if destination.if_exists == "update" and await run_io(self._is_linked):
                 self.result = replace(done, status="skipped")
                 return
             shared = SharedCopy(entry, record, destination, target, destination.label + self._shape.name)
             unchanged = target.old is not None and not source.checksum and not fetch.attempts
             try:
                 if not unchanged or destination.if_exists != "update":  # else what is there may be a current copy
-                    await run_in_thread(shared.make)
+                    await run_io(shared.make)
             except FileExistsError:
                 if destination.if_exists != "skip":
                     raise
@@ -145,7 +145,7 @@ class Opening:
         fetch = self.fetch
         assert fetch is not None
         try:
-            await run_in_thread(fetch.find)
+            await run_io(fetch.find)
             await fetch.run()
         except Exception as error:
             self.result = Result(self._source, None, "failed", attempts=fetch.attempts, error=error)

@@ -10,7 +10,7 @@ import anyio
 
 from ..._core import sizes
 from ..._core.signals import logger
-from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.threads.calls import run_io, run_to_completion
 from ..._disk.name_locks import NameLocks
 from ..._formats.names import Shape
 from ..context import Context
@@ -43,7 +43,7 @@ class DownloadLock:
 
     async def try_acquire(self) -> bool:
         acquire = self._lock.try_acquire
-        acquired = await run_in_thread(acquire) if self._locks.uses_files else acquire()
+        acquired = await run_io(acquire) if self._locks.uses_files else acquire()
         if acquired:
             self._heartbeat.locks.add(self)
         return acquired
@@ -82,7 +82,7 @@ class DownloadLock:
             self._lock.release()
 
     async def _call(self, fn: Callable[[], T]) -> T:
-        return await run_in_thread(fn) if self._locks.uses_files else fn()
+        return await run_io(fn) if self._locks.uses_files else fn()
 
 
 class LockedDownload:
@@ -122,7 +122,7 @@ class LockedDownload:
         destination, source, shape = self._destination, self._download.source, self._shape
         shown = destination.shown / shape.name
         try:
-            self.result = (await run_in_thread(existing.look, destination, source, shape, False, shown)).skipped
+            self.result = (await run_io(existing.look, destination, source, shape, False, shown)).skipped
         except Exception as error:
             self.result = Result(source, shown, "failed", attempts=1, error=error)
         if self.result is None:

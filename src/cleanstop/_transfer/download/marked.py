@@ -10,7 +10,7 @@ from dataclasses import replace
 from ..._core.cancellation.cancel import causes
 from ..._core.errors import ManifestError, SourceError
 from ..._core.redact import redact
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._disk.target import StrPath
 from ..context import Context
 from ..options import Options
@@ -62,7 +62,7 @@ class Marked:
     async def sources(self) -> list[Source]:
         """Raises ``SourceError`` if the marker cannot be read, and ``ManifestError`` if it is no marker."""
         given, prefix = self._options, self.prefix
-        place = await run_in_thread(UploadTarget, prefix.url, for_folder=True)
+        place = await run_io(UploadTarget, prefix.url, for_folder=True)
         url = place.url_of(self._marker)
         options = Options(retry=given.retry, client=given.client, engine=given.engine, min_rate=given.min_rate)
         options = replace(options, headers=prefix.headers or given.headers, store_options=given.store_options)
@@ -75,7 +75,7 @@ class Marked:
                 f"{prefix} has no {self._marker}, so its upload did not finish. Check the prefix, or upload it again.",
                 404,
             ) from error
-        return await run_in_thread(self._listed, url, place.url_of(""), content)
+        return await run_io(self._listed, url, place.url_of(""), content)
 
     def _listed(self, url: str, base: str, content: bytes) -> list[Source]:
         prefix, sources = self.prefix, []

@@ -125,7 +125,7 @@ class Segments:
             if span.start < span.end:
                 usable, body = body, None
                 return usable
-        except (TransientError, SourceError, RestartDownload) as error:
+        except (SourceError, RestartDownload) as error:
             state.server.may_split = False
             self._host.record_failure(error)
             if isinstance(error, RestartDownload) and error.changed:

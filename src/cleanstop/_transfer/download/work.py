@@ -9,7 +9,7 @@ from typing import TypeGuard
 
 from ..._backends.cloud import buckets as cloud
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.threads.calls import run_io, run_to_completion
 from ..._core.urls import scheme_of
 from ..._disk.target import StrPath, local_path
 from ..._formats.names import Shape
@@ -39,7 +39,7 @@ class Ingestion:
 
     async def begin(self, context: Context) -> None:
         self._context = context
-        await run_in_thread(self._destination.open)
+        await run_io(self._destination.open)
         if self._cache is not None:
             await self._cache.begin(context)
 
@@ -61,14 +61,14 @@ class Ingestion:
         return download
 
     async def check_present(self, results: Sequence[Result]) -> None:
-        await run_in_thread(self._destination.check_present, results)
+        await run_io(self._destination.check_present, results)
 
     @property
     def was_removed(self) -> bool:
         return self._destination.folders.root_remade
 
     async def publish(self) -> None:
-        await run_in_thread(self._destination.publish)
+        await run_io(self._destination.publish)
 
     @property
     def published(self) -> bool:
@@ -98,7 +98,7 @@ class Download(Ingestion):
 
         item = self._item
         assert item.name is not None
-        if self._options.if_exists == "skip" and await run_in_thread(os.path.exists, self._destination.path(item.name)):
+        if self._options.if_exists == "skip" and await run_io(os.path.exists, self._destination.path(item.name)):
             return item
         try:
             return item._replace(source=await hub.one_file(item.source, self._context))

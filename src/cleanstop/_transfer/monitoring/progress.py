@@ -17,7 +17,7 @@ import anyio
 
 from ..._core.contexts import asynccontextmanager, contextmanager
 from ..._core.tasks import TaskGroup
-from ..._core.threads.calls import entered_in_thread, run_in_thread
+from ..._core.threads.calls import entered_in_thread, run_io
 from ..._core.units import format_size, plural
 from ..report import Event
 from ..source import Source
@@ -128,7 +128,7 @@ async def _log(tally: ProgressTotals) -> None:
         now = anyio.current_time()
         with suppress(OSError, ValueError):  # stderr has gone
             line = tally.describe((tally.received - before) / max(now - then, _REDRAW))
-            await run_in_thread(_write_line, f"Progress after {now - start:,.0f} s: {line}")
+            await run_io(_write_line, f"Progress after {now - start:,.0f} s: {line}")
         then = now
 
 
@@ -167,4 +167,4 @@ async def _draw(bar: Any, tally: ProgressTotals) -> None:
         bar.total, bar.n, bar.ncols = tally.total()[0], tally.bytes, _width()
         bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if bar.total else "{desc}"
         with suppress(OSError, ValueError):  # stderr has gone
-            await run_in_thread(bar.set_description_str, tally.describe((after - before) / max(end - start, _REDRAW)))
+            await run_io(bar.set_description_str, tally.describe((after - before) / max(end - start, _REDRAW)))

@@ -9,7 +9,7 @@ from ..._backends.hub.address import HubPath
 from ..._backends.hub.client import HubClient
 from ..._backends.hub.replies import HubFile
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.threads.stop import check_cancelled
 from ..context import Context
 from ..monitoring.stall import StallTimer
@@ -86,8 +86,8 @@ async def files_beneath(source: Source, glob: Glob | None, context: Context) -> 
         inner = [path for path, file in entries.items() if not file and glob.may_match_in(path.removeprefix(prefix))]
         if len(inner) <= _FEW_FOLDERS:
             deeper = [file for path in inner for file in await client.files(top._replace(path=path))]
-            return await run_in_thread(chosen, sorted([*filter(None, entries.values()), *deeper]))
-    return await run_in_thread(chosen, await client.files(top))
+            return await run_io(chosen, sorted([*filter(None, entries.values()), *deeper]))
+    return await run_io(chosen, await client.files(top))
 
 
 def parsed(source: Source) -> HubPath:

@@ -13,7 +13,7 @@ from ..._backends.cloud import buckets as cloud
 from ..._backends.filesystems import needs_fsspec
 from ..._backends.local import list_folder
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.threads.stop import check_cancelled
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._disk.target import StrPath
@@ -165,14 +165,14 @@ class SourceExpander:
                 folder = self._folder_for(source)
                 files = await remote.files_beneath(source.url, context, enters, may_be_absent=bool(glob))
                 if files or left_out:
-                    return await run_in_thread(name_all, files, folder)
+                    return await run_io(name_all, files, folder)
             elif glob is None or await remote.may_exist(source, context):
                 return list(self._named(source))
             if glob is None:
                 raise SourceError(f"{source} holds no objects. Check the prefix.", 404)
             if not (files := await remote.files_matching(glob, context)):
                 raise globs.no_match(source)
-            return await run_in_thread(name_all, files, self._folder_for(source, glob))
+            return await run_io(name_all, files, self._folder_for(source, glob))
         except (SourceError, ImportError) as error:
             return [self._failed(source, error)]
         except ValueError as error:
@@ -204,7 +204,7 @@ class SourceExpander:
         def name_all() -> list[Item]:
             return [item for file in files for item in self._named(file._replace(path=f"{folder}{file.path}"))]
 
-        return await run_in_thread(name_all)
+        return await run_io(name_all)
 
     def _folder_for(self, source: Source, glob: globs.Glob | None = None) -> str:
         """What goes before the relative name of each of its files."""

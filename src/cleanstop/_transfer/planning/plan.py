@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from ..._core.errors import SpaceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.user_code import one_by_one
 from ..context import Context
 from ..destination.folder import Destination
@@ -47,7 +47,7 @@ class Plan:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
         sources, resolved = self._sources, isinstance(self._sources, Collection)
         if resolved:
-            first, sources = await run_in_thread(self._whole, context)
+            first, sources = await run_io(self._whole, context)
             yield first
         async with aclosing(_one_by_one(sources)) as remaining:
             async for given in remaining:
@@ -56,11 +56,11 @@ class Plan:
                     continue
                 source = given if resolved else self._expander.resolve(given)
                 if needs_listing(source):
-                    yield await run_in_thread(self._checked, context, await self._expander.listed(source, context))
+                    yield await run_io(self._checked, context, await self._expander.listed(source, context))
                     continue
                 items = filter(self._share.takes, self._expander.items(source))
                 if is_local_source(source) or braces.is_range(source):
-                    while batch := await run_in_thread(list, islice(items, NAMED_AT_ONCE)):
+                    while batch := await run_io(list, islice(items, NAMED_AT_ONCE)):
                         if resolved and self._expander.selection.active:
                             context.expect(len(batch))
                         yield batch

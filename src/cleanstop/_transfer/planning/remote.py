@@ -10,7 +10,7 @@ from ..._backends.cloud.listing import Listing
 from ..._backends.filesystems import needs_fsspec
 from ..._backends.filesystems.listing import FolderListing
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..context import Context
 from ..monitoring.stall import StallTimer
 from ..source import Source
@@ -37,7 +37,7 @@ async def files_matching(glob: Glob, context: Context) -> list[Listed]:
     start = "" if needs_fsspec(glob.folder) else glob.start  # a prefix may end anywhere
     files = await files_beneath(glob.folder + start, context, glob.may_match_in, may_be_absent=False)
     named = ((url, start + rest, version) for url, rest, version in files)
-    return await run_in_thread(lambda: [file for file in named if glob.matches(file[1])])
+    return await run_io(lambda: [file for file in named if glob.matches(file[1])])
 
 
 async def may_exist(source: Source, context: Context) -> bool:
@@ -65,4 +65,4 @@ async def _read(listing: Listing | FolderListing, context: Context) -> list[List
 
     while await context.request(listing.host, listing.label, read_page):
         pass
-    return await run_in_thread(listing.files)
+    return await run_io(listing.files)

@@ -13,7 +13,7 @@ from ..._backends.hub.settings import HubSettings
 from ..._core.errors import SourceError, add_note
 from ..._core.file_lock import FileLock
 from ..._core.signals import logger
-from ..._core.threads.calls import ThreadCall, run_in_thread, run_to_completion
+from ..._core.threads.calls import ThreadCall, run_io, run_to_completion
 from ..._formats.names import Shape, quoted
 from ..._formats.patterns import NameFilter
 from ..context import Context
@@ -55,22 +55,22 @@ class Snapshot:
     async def begin(self, context: Context) -> None:
         self._context = context
         if self._settings.offline:
-            return await run_in_thread(self._use_cache, "local_files_only or HF_HUB_OFFLINE is set")
+            return await run_io(self._use_cache, "local_files_only or HF_HUB_OFFLINE is set")
         context.backends.hub.settings = self._settings
         client = await connect(context)
         try:
             self._pinned = await client.pin(self._where)
-            tree = await run_in_thread(self._layout.read_tree, self._pinned.revision)
+            tree = await run_io(self._layout.read_tree, self._pinned.revision)
             listed = await client.files(self._pinned) if tree is None or self._forced else None
         except SourceError as error:
             if self._forced or error.status == 404:
                 raise
             return await self._fall_back(error)
-        await run_in_thread(self._plan, (tree or []) if listed is None else listed, is_new=listed is not None)
+        await run_io(self._plan, (tree or []) if listed is None else listed, is_new=listed is not None)
 
     async def _fall_back(self, error: SourceError) -> None:
         try:
-            await run_in_thread(self._use_cache, "the Hub cannot be read")
+            await run_io(self._use_cache, "the Hub cannot be read")
         except SourceError as absent:
             add_note(error, f"cleanstop: {absent}")
             raise error from error.__cause__
@@ -203,7 +203,7 @@ class _Locked:
             needed = await ThreadCall(self._try_lock, workers=self._context.disk_workers).result()
             if needed is None:
                 await self._wait_for_lock()
-                needed = await run_in_thread(self._is_needed)
+                needed = await run_io(self._is_needed)
             if needed:
                 await self._download.run()
             else:
@@ -224,9 +224,9 @@ class _Locked:
         return self._is_needed()
 
     async def _wait_for_lock(self) -> None:
-        before, now = None, await run_in_thread(self._layout.activity, self._file)
+        before, now = None, await run_io(self._layout.activity, self._file)
         while now != before and not await self._lock.acquire(_HUNG_AFTER):
-            before, now = now, await run_in_thread(self._layout.activity, self._file)
+            before, now = now, await run_io(self._layout.activity, self._file)
         if not self._lock.held:
             logger.warning("going on without %s, whose holder has written nothing for a while", self._lock.path)
         self._destination.forget_partials()  # the holder may have left one

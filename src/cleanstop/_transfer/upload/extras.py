@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..._core.redact import redact
 from ..._core.tasks import TaskGroup
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.threads.stop import check_cancelled
 from ..._disk.locks import retry_if_locked
 from ..._formats.patterns import NameFilter
@@ -36,7 +36,7 @@ class Extras:
     async def find(self, context: Context, kept: Collection[str | None]) -> list[str]:
         """Their relative names. What ``include`` and ``exclude`` leave out is not among them."""
         if self._target.local:
-            names = await run_in_thread(self._local_names)
+            names = await run_io(self._local_names)
         else:
             listed = await remote.files_beneath(self._target.folder, context, lambda name: True, may_be_absent=True)
             names = [name for _, name, _ in listed]
@@ -48,7 +48,7 @@ class Extras:
             own = f"{self._source}/{name}"  # it may be there in another case, or be new since the plan
             return os.path.isdir(own) or not os.path.lexists(own)
 
-        return await run_in_thread(lambda: sorted(filter(is_extra, names)))
+        return await run_io(lambda: sorted(filter(is_extra, names)))
 
     def _local_names(self) -> list[str]:
         """Links to folders are not followed, and other runs' temp files are left out."""
@@ -71,7 +71,7 @@ class Extras:
                 url = self._target.url_of(name)
                 if self._target.local:
                     with suppress(FileNotFoundError):
-                        await run_in_thread(retry_if_locked, os.remove, url)
+                        await run_io(retry_if_locked, os.remove, url)
                 else:
                     outlet = context.backends.outlet(url, [])
                     await context.request(outlet.host, outlet.label, outlet.remove)

@@ -12,7 +12,7 @@ from ..._backends.base import AlreadyExists, Body, RestartDownload, Retry, Uploa
 from ..._backends.local import LocalBackend, version_of
 from ..._core.cancellation.cancel import now
 from ..._core.errors import SourceError, add_note
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.urls import local_path
 from ..._formats import checksums
 from ..context import Context
@@ -39,7 +39,7 @@ class Content:
 
     async def measure(self) -> None:
         if self._version is None:
-            await run_in_thread(self._hash, local_path(self._source.url))
+            await run_io(self._hash, local_path(self._source.url))
 
     def _hash(self, path: str) -> None:
         try:

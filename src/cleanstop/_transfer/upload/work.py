@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import anyio
 
-from ..._backends.base import UploadBackend
+from ..._backends.base import TransientError, UploadBackend
 from ..._backends.cloud.write import CloudUploadBackend
 from ..._backends.registry import BackendRegistry
 from ..._core.errors import CleanstopError, SourceError, add_note
 from ..._core.redact import redact
 from ..._core.signals import logger
 from ..._core.tasks import reraise
-from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.threads.calls import run_io, run_to_completion
 from ..._core.urls import scheme_of
 from ..._disk.locks import retry_if_locked
 from ..._disk.target import StrPath, local_path
@@ -77,7 +77,7 @@ class Upload:
 
     async def begin(self, context: Context) -> None:
         self._context = context
-        await run_in_thread(self._plan)
+        await run_io(self._plan)
         context.expect(len(self._items))
 
     def dry_run(self) -> list[Planned]:
@@ -109,7 +109,7 @@ class Upload:
 
     async def preview(self) -> Report:
         """A dry run as a report. With ``errors="raise"``, a file that cannot be sent raises ``IngestError``."""
-        planned, report = await run_in_thread(self.dry_run), Report()
+        planned, report = await run_io(self.dry_run), Report()
         report.failed = [Result(each.source, None, "failed", error=each.error) for each in planned if each.error]
         if report.failed and self._options.errors == "raise":
             raise IngestError(str(report.failed[0].error), report) from report.failed[0].error
@@ -197,7 +197,7 @@ class Upload:
             look = self._is_folder or not self._target.http or self._options.if_exists != "update"
             outlet = self._outlet(name)
             if self._options.keep_partial and isinstance(outlet, CloudUploadBackend) and name != self._marker:
-                outlet.resumes = await run_in_thread(os.path.abspath, source.url)
+                outlet.resumes = await run_io(os.path.abspath, source.url)
             return UploadJob(
                 context,
                 source,
@@ -217,7 +217,7 @@ class Upload:
             if self._unmarked or self._marker is None:
                 return
             if self._destination is not None:
-                await run_in_thread(self._unmark_folder, self._destination, self._marker)
+                await run_io(self._unmark_folder, self._destination, self._marker)
             elif self._options.if_exists == "error":
                 outlet = self._outlet(self._marker)
                 there, _ = await self._context.host(outlet.host).call(lambda: outlet.look(0, lambda size: None))
@@ -227,6 +227,8 @@ class Upload:
                 try:
                     outlet = self._outlet(self._marker)
                     await self._context.host(outlet.host).call(outlet.remove)
+                except TransientError:
+                    raise
                 except SourceError as error:  # its checksums still give a mix away
                     logger.warning("an earlier marker could not be removed: %s", error)
             self._unmarked = True
@@ -248,7 +250,7 @@ class Upload:
                 "known to have arrived. Run it again."
             )
         if self._destination is not None:
-            await run_in_thread(self._destination.check_present, results)
+            await run_io(self._destination.check_present, results)
 
     def record(self, name: str, size: int, checksum: str) -> None:
         self._records.append(stored.Record(None, name, size, checksum.partition(":")[2]))
@@ -334,4 +336,4 @@ class _Marker(_Recorded):
             self.result = self.result and replace(self.result, source=self._source)  # not its temp file
 
     async def _what(self) -> Source:
-        return await run_in_thread(self._upload.write_marker)
+        return await run_io(self._upload.write_marker)

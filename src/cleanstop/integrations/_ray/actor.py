@@ -13,7 +13,7 @@ import anyio
 from ray import cloudpickle
 
 from ..._core.errors import CleanstopError, describe
-from ..._core.threads.calls import run_in_thread, run_to_completion
+from ..._core.threads.calls import run_io, run_to_completion
 from ..._temp.sweep import sweep
 from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
@@ -73,7 +73,7 @@ class Actor:
     async def open(self, probe: str, packed: bytes, ledger: Any, listening: bool) -> bool:
         """False if ``probe``, which the driver has made in the destination, is not here."""
         for _ in range(_LOOKS):
-            if await run_in_thread(os.path.exists, probe):
+            if await run_io(os.path.exists, probe):
                 break
             await anyio.sleep(_NEWS)
         else:
@@ -82,7 +82,7 @@ class Actor:
         self._context = Context(replace(options, on_event=_note if listening else None), lambda error: None, settings)
         self._options, hook = options, None if ledger is None else partial(booking, ledger)
         self._folder = Destination(os.path.dirname(probe), options, around_commit=hook)
-        await run_in_thread(self._folder.open)
+        await run_io(self._folder.open)
         return True
 
     async def start(self, ticket: int, source: Source, name: str) -> Update:

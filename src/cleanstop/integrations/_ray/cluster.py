@@ -11,7 +11,7 @@ import anyio
 from ..._core.errors import CleanstopError, describe, requiring
 from ..._core.redact import redact
 from ..._core.tasks import REMOTE_GRACE
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 
 with requiring("ray"):
     import ray
@@ -28,9 +28,9 @@ async def nodes_at(address: str | None) -> list[str]:
             raise ValueError(
                 f'the address of a Ray cluster is HOST:PORT, ray://HOST:PORT or "auto", not {redact(str(address))!r}'
             )
-        if not await run_in_thread(ray.is_initialized):
+        if not await run_io(ray.is_initialized):
             await _knock(host, int(port))
-    return await run_in_thread(_nodes, address)
+    return await run_io(_nodes, address)
 
 
 async def _knock(host: str, port: int) -> None:

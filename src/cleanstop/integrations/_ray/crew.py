@@ -16,7 +16,7 @@ from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError
 from ..._core.signals import logger
 from ..._core.tasks import REMOTE_GRACE, TaskGroup
-from ..._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
+from ..._core.threads.calls import entered_in_thread, run_io, run_to_completion
 from ..._core.units import size
 from ..._temp import blocking
 from ..._transfer.options import Options
@@ -58,7 +58,7 @@ class WorkerPool:
                     "at the same path on every node, or give each node its own share with rank and world_size."
                 )
 
-        await run_in_thread(self._hire)
+        await run_io(self._hire)
         async with entered_in_thread(blocking.temp_dir(root)) as probe, TaskGroup() as group:
             for worker in self._workers:
                 group.start_soon(one, worker, os.fspath(probe))

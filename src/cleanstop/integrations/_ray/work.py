@@ -16,7 +16,7 @@ from ..._core import units
 from ..._core.cancellation.cancel import native_task
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, describe, requiring
-from ..._core.threads.calls import run_in_thread
+from ..._core.threads.calls import run_io
 from ..._core.urls import scheme_of
 from ..._disk.target import StrPath, local_path
 from ..._transfer.context import Context
@@ -63,13 +63,13 @@ class _Spread(Ingestion):
 
     async def begin(self, context: Context) -> None:
         try:
-            packed = await run_in_thread(cloudpickle.dumps, (self._theirs, context.settings))
+            packed = await run_io(cloudpickle.dumps, (self._theirs, context.settings))
         except Exception as error:
             raise TypeError(
                 f"retry, headers, transform and store_options go to the workers, so they must pickle: {describe(error)}"
             ) from error
         await super().begin(context)
-        self._cwd = await run_in_thread(os.getcwd)
+        self._cwd = await run_io(os.getcwd)
         await self._crew.open(self._destination.root, packed, listening=context.listening)
 
     def task(self, context: Context, item: Item) -> Task:

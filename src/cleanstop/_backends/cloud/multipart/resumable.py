@@ -19,10 +19,10 @@ import anyio
 from ...._core.errors import SourceError
 from ...._core.signals import logger
 from ...._core.tasks import REMOTE_GRACE
-from ...._core.threads.calls import run_in_thread, run_to_completion
+from ...._core.threads.calls import run_io, run_to_completion
 from ...._disk.files.modes import OpenMode
 from ...._temp.blocking import atomic_write
-from ...base import AlreadyExists, RestartDownload, Watch
+from ...base import AlreadyExists, RestartDownload, TransientError, Watch
 from ..replies import elements, field
 from .requests import Part, Requests
 from .s3 import MultipartUpload
@@ -46,7 +46,7 @@ class ResumableUpload(MultipartUpload):
         return Path(home, "cleanstop", f"uploads-{_VERSION}", f"{self._name}.json")
 
     async def begin(self, watch: Watch) -> None:
-        if earlier := await run_in_thread(self._read):
+        if earlier := await run_io(self._read):
             upload_id, made_with = earlier
             if made_with == self._made_with and await self._list_parts(upload_id):
                 self.id, self._kept = upload_id, True
@@ -62,6 +62,8 @@ class ResumableUpload(MultipartUpload):
             last = max(etags, default=0)
             try:
                 reply = await self._requests.send("GET", {"part-number-marker": str(last), "uploadId": upload_id})
+            except TransientError:
+                raise
             except SourceError:
                 return False
             etags |= {int(field(each, "PartNumber")): field(each, "ETag") for each in elements(reply.text, "Part")}
@@ -71,7 +73,7 @@ class ResumableUpload(MultipartUpload):
 
     async def send_part(self, number: int, part: Part, watch: Watch) -> None:
         etag = self._etags.pop(number, None)
-        if etag and etag.strip('"') == await run_in_thread(_md5, part):
+        if etag and etag.strip('"') == await run_io(_md5, part):
             self._note_part(number, etag, await self._digests(part))
         else:
             await super().send_part(number, part, watch)

@@ -17,7 +17,7 @@ import anyio
 
 from ...._core.errors import SourceError
 from ...._core.signals import logger, notify
-from ...._core.threads.calls import run_in_thread
+from ...._core.threads.calls import run_io
 from ...._disk.cleanup.leftovers import warn
 from ...._retry import loop
 from ...._retry.backoff import Backoff
@@ -73,7 +73,7 @@ class MultipartUpload:
         self._unanswered += 1
         try:
             reply = await self._requests.send_bytes("POST", {"uploads": ""}, headers, [], watch)
-        except (SourceError, TransientError) as error:
+        except SourceError as error:
             if error.status not in (None, 500, 502, 504):  # a refusal, and not a server's or a gateway's own failure
                 self._unanswered -= 1
             raise
@@ -115,6 +115,8 @@ class MultipartUpload:
         headers = headers | self._requests.bucket.customer_key
         try:
             return await self._requests.send_bytes(method, query | {"uploadId": self.id}, headers, content, watch)
+        except TransientError:
+            raise
         except SourceError as error:
             raise self._upload_error(error) from None
 
@@ -127,7 +129,7 @@ class MultipartUpload:
         """The headers by which the store checks what arrives."""
         if not (self._signs_content or self._keeps_checksums):
             return {}
-        digest = _sha256(part) if size_of(part) <= _HASHED_IN_PLACE else await run_in_thread(_sha256, part)
+        digest = _sha256(part) if size_of(part) <= _HASHED_IN_PLACE else await run_io(_sha256, part)
         headers = {"x-amz-content-sha256": digest.hex()} if self._signs_content else {}
         if self._keeps_checksums:
             headers["x-amz-checksum-sha256"] = base64.b64encode(digest).decode()

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ...._core.errors import SourceError
-from ...._core.threads.calls import run_in_thread
+from ...._core.threads.calls import run_io
 from ...base import TransientError
 from ..connections import Connections
 from ..credentials import METADATA_TIMEOUT, Credential, NoCredentials, read_secret
@@ -81,7 +81,7 @@ async def find(
         return await _from_web_identity(settings, region, connections, label)
     values = profile.values
     if any(key in values for key in _NEEDS_BOTOCORE):
-        return await run_in_thread(_from_botocore, profile.name, label)
+        return await run_io(_from_botocore, profile.name, label)
     if "aws_access_key_id" in values:
         return _keys(values["aws_access_key_id"], values["aws_secret_access_key"], values.get("aws_session_token"))
     if settings.get("container_credentials_relative_uri", "container_credentials_full_uri"):
@@ -170,6 +170,8 @@ async def _from_instance(settings: StoreSettings, connections: Connections, labe
     roles = f"{base}/meta-data/iam/security-credentials/"
     try:
         role = (await connections.ask("GET", roles, label, headers)).strip().partition("\n")[0]
+    except TransientError:
+        raise
     except SourceError:
         raise NoCredentials(label, _ADVICE) from None
     return _from_json(await connections.ask("GET", roles + role, label, headers))

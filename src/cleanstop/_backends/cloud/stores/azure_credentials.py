@@ -11,7 +11,7 @@ from datetime import datetime
 from urllib.parse import urlencode
 
 from ...._core.errors import SourceError
-from ...._core.threads.calls import run_in_thread
+from ...._core.threads.calls import run_io
 from ...._core.threads.stop import check_cancelled
 from ...base import TransientError
 from ..connections import Connections
@@ -40,14 +40,14 @@ async def find(settings: StoreSettings, connections: Connections, label: str) ->
             kinds = [kind for kind in kinds if kind not in ("workload_identity", "client_secret")]
         kind = kinds[0] if kinds else "auto"
     if kind == "azure_cli" or (kind == "auto" and settings.flag("use_azure_cli")):
-        return await run_in_thread(_from_cli, label)
+        return await run_io(_from_cli, label)
     if kind in ("auto", "managed_identity"):
         try:
             return await _from_managed_identity(settings, connections, label)
         except NoCredentials:
             if kind != "auto":
                 raise
-        return await run_in_thread(_from_cli, label)
+        return await run_io(_from_cli, label)
     if kind not in _KINDS:
         raise SourceError(f"{label}: credential_type must be auto, azure_cli, managed_identity, {', '.join(_KINDS)}.")
 
@@ -90,7 +90,7 @@ async def _from_managed_identity(settings: StoreSettings, connections: Connectio
     url = f"{named or 'http://169.254.169.254/metadata/identity/oauth2/token'}?{urlencode(query)}"
     try:
         return oauth_token(await connections.ask("GET", url, label, headers, timeout=2 * METADATA_TIMEOUT))
-    except (SourceError, TransientError) as error:
+    except SourceError as error:
         if named or (isinstance(error, TransientError) and error.status is not None):
             raise
         raise NoCredentials(label, _ADVICE) from None

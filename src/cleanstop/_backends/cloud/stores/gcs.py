@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ...._core.errors import SourceError, requiring
-from ...._core.threads.calls import run_in_thread
+from ...._core.threads.calls import run_io
 from ...base import TransientError
 from ...http.url import HttpUrl
 from ..client import Bucket, Page
@@ -69,13 +69,13 @@ class GcsBucket(Bucket):
                 await self._connections.ask("POST", url, label, form=form | {"grant_type": "refresh_token"})
             )
         if account:
-            return await run_in_thread(_from_google_auth, account)
+            return await run_io(_from_google_auth, account)
         host = os.environ.get("GCE_METADATA_HOST") or os.environ.get("GCE_METADATA_IP") or "169.254.169.254"
         url = f"http://{host}/computeMetadata/v1/instance/service-accounts/default/token"
         try:
             headers = {"metadata-flavor": "Google"}
             return oauth_token(await self._connections.ask("GET", url, label, headers, timeout=2 * METADATA_TIMEOUT))
-        except (SourceError, TransientError) as error:
+        except SourceError as error:
             if isinstance(error, TransientError) and error.status is not None:
                 raise
             raise NoCredentials(label, _ADVICE) from None

@@ -15,7 +15,7 @@ import anyio
 from ...._backends.base import Version
 from ...._core import sizes
 from ...._core.errors import ChecksumError
-from ...._core.threads.calls import ThreadCall, run_in_thread, run_to_completion
+from ...._core.threads.calls import ThreadCall, run_io, run_to_completion
 from ...._core.threads.stop import check_cancelled
 from ...._disk.space.quota import Space
 from ...._disk.staging import StagedFile
@@ -60,7 +60,7 @@ class FileSink(Sink):
         # A small file is checked as it is written, in one go.
         most_unchecked = sizes.BATCH if size == version.size else min(sizes.BATCH, self._destination.space.headroom)
         if size is not None and size > most_unchecked:
-            await run_in_thread(self._check_room, size)
+            await run_io(self._check_room, size)
 
     def add(self, offset: int, chunk: bytes) -> bool:
         run = self._gathered.pop(offset, None) or (offset, [])
@@ -82,7 +82,7 @@ class FileSink(Sink):
                 self._call = ThreadCall(self._write_batch)
 
     async def takes_segments(self) -> bool:
-        return await run_in_thread(self._destination.writes_at_offsets, self._commit.target.folder)
+        return await run_io(self._destination.writes_at_offsets, self._commit.target.folder)
 
     async def finish(self) -> None:
         small = self._call is None and self._file is None and self._gathered_size <= _SMALL
@@ -92,14 +92,14 @@ class FileSink(Sink):
         if small and not self._commit.shape.archive:
             await ThreadCall(self._finish, workers=self._workers).result()
         else:
-            await run_in_thread(self._finish)
+            await run_io(self._finish)
 
     async def copy_to(self, other: Sink) -> None:
         """Feed the finished file to another sink."""
         assert self._file is not None
         await other.restart(self.version)
         offset = 0
-        while chunk := await run_in_thread(self._file.read_at, offset, sizes.BATCH):
+        while chunk := await run_io(self._file.read_at, offset, sizes.BATCH):
             if other.add(offset, chunk):
                 await other.make_room()
             offset += len(chunk)

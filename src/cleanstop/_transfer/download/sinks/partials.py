@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from ...._core import sizes
 from ...._core.errors import ChecksumError
-from ...._core.threads.calls import run_in_thread
+from ...._core.threads.calls import run_io
 from ...._core.threads.stop import cleaning_up
 from ...._disk import system
 from ...._disk.cleanup import leftovers, owners
@@ -38,7 +38,7 @@ class PartialSink(FileSink):
 
     async def adopt(self) -> list[tuple[int, int]]:
         """Take over what an earlier run kept, if it is of this source. Returns the ranges that it holds."""
-        return await run_in_thread(self._adopt)
+        return await run_io(self._adopt)
 
     def add(self, offset: int, chunk: bytes) -> bool:
         # Write early on a slow connection, so that a crash loses little.

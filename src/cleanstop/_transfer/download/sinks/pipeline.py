@@ -17,7 +17,7 @@ from ...._backends.stream import IteratorBody
 from ...._core.contexts import asynccontextmanager
 from ...._core.errors import SourceError
 from ...._core.tasks import TaskGroup, reraise
-from ...._core.threads.calls import run_in_thread
+from ...._core.threads.calls import run_io
 from ...._core.threads.cores import on_spare_core
 from ...._formats.checksums import Digest
 from ...._formats.codecs import DecodeError, decoding
@@ -126,7 +126,7 @@ class _Pipeline(Sink):
         async def read() -> bytes:
             data = await self._input.read()
             if len(data) > _HASH_ON_LOOP:
-                await run_in_thread(on_spare_core, digest.update, data)
+                await run_io(on_spare_core, digest.update, data)
             elif data:
                 digest.update(data)
             else:
