@@ -1,13 +1,13 @@
-"""After a time-out, the drivers have cancelled their query and rolled back."""
+"""After a time-out or a cancellation, the drivers have cancelled their query and rolled back."""
 
 import asyncio
 import random
 from contextlib import asynccontextmanager, suppress
 
 import pytest
-from support import on_every_loop
+from support import names_under, on_every_loop
 
-from cleanstop import hedge, retrying, timeout
+from cleanstop import Source, download, hedge, retrying, timeout
 
 REASON = "testbed: .ci/bed-services.sh installs the database drivers"
 asyncpg = pytest.importorskip("asyncpg", reason=REASON)
@@ -120,3 +120,57 @@ async def test_a_connection_can_be_used_by_the_next_attempt(postgres):
 
     assert await query() == 7
     await connection.close()
+
+
+# The first rows overflow the server's buffer, so they are sent while the last one hangs.
+EXPORT = "select repeat('x', 100000), pg_sleep(delay) from unnest(array[0, 0, 60]) as delay"
+
+
+async def export_with_asyncpg(url):
+    connection = await asyncpg.connect(url)
+    try:
+        async with connection.transaction():
+            async for row in connection.cursor(EXPORT, prefetch=1):
+                yield row[0].encode()
+    finally:
+        await connection.close()
+
+
+async def export_with_psycopg(url):
+    connection = await psycopg.AsyncConnection.connect(url)
+    async with connection, connection.cursor().copy(f"copy ({EXPORT}) to stdout") as rows:
+        async for row in rows:
+            yield bytes(row)
+
+
+async def until_the_export_hangs(url):
+    watcher = await asyncpg.connect(url)
+    try:
+        async with asyncio.timeout(10):
+            while not await watcher.fetchval("select count(*) from pg_stat_activity where wait_event = 'PgSleep'"):
+                await asyncio.sleep(0.01)
+    finally:
+        await watcher.close()
+
+
+@pytest.mark.parametrize("export", [export_with_asyncpg, export_with_psycopg])
+@pytest.mark.parametrize("stopped_by", ["task.cancel", "asyncio.timeout", "timeout"])
+@on_every_loop("asyncio", "uvloop")
+async def test_a_cancelled_download_of_an_export_leaves_no_query(postgres, tmp_path, export, stopped_by):
+    source = Source.from_stream(lambda offset: export(postgres.url), "export.csv")
+    limit = timeout(2) if stopped_by == "timeout" else asyncio.timeout(None)
+
+    async def fetch():
+        async with limit:
+            await download(source, tmp_path / "export.csv")
+
+    async with nothing_left_running(postgres.url):
+        task = asyncio.create_task(fetch())
+        await until_the_export_hangs(postgres.url)
+        if stopped_by == "task.cancel":
+            task.cancel()
+        elif stopped_by == "asyncio.timeout":
+            limit.reschedule(0)
+        with pytest.raises(asyncio.CancelledError if stopped_by == "task.cancel" else TimeoutError):
+            await task
+    assert names_under(tmp_path) == []

@@ -27,7 +27,7 @@ def open_files(folder):
     """What this process holds open beneath `folder`. On Linux that includes files with no name."""
     root = os.path.realpath(folder)
     if _HAS_PROC:
-        return sorted(path for path in _descriptors().values() if f"{path}/".startswith(f"{root}/"))
+        return sorted(path for path in descriptors().values() if f"{path}/".startswith(f"{root}/"))
     held = set()
     for fd in range(3, 512):
         with suppress(OSError):
@@ -49,7 +49,7 @@ def open_sockets(port):
     The server's own sockets do not count. Nor does one that the server has reset, which has no peer.
     """
     if _HAS_PROC:
-        numbers = [fd for fd, target in _descriptors().items() if target.startswith("socket:")]
+        numbers = [fd for fd, target in descriptors().items() if target.startswith("socket:")]
     else:
         candidates = gc.get_referrers(socket.socket, *socket.socket.__subclasses__())  # an object refers to its class
         numbers = {each.fileno() for each in candidates if issubclass(type(each), socket.socket)}
@@ -84,7 +84,8 @@ async def assert_no_later_write(folder, wait=0.002):
     assert after == before, f"{folder} changed after the call ended: {before} became {after}"
 
 
-def _descriptors():
+def descriptors():
+    """What each of this process's descriptors leads to, on Linux."""
     found = {}
     for name in os.listdir(_PROC):
         with suppress(OSError):

@@ -25,6 +25,11 @@ def scaled(count):
     return count if _full else -(-count // _SHORTER)
 
 
+def sampled(variants, case):
+    """All `variants` with `--full`, and else one, which the text `case` chooses. For matrices too large to collect."""
+    return variants if _full or not variants else [variants[zlib.crc32(case.encode()) % len(variants)]]
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run each test in every combination, with all its trials")
 
