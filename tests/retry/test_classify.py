@@ -160,7 +160,7 @@ def test_on_mixes_classes_and_predicates():
     assert not errors
 
 
-@pytest.mark.parametrize("bad", ["KeyError", int, None, list[int], anyio.sleep])
+@pytest.mark.parametrize("bad", ["KeyError", int, None, list[int]])
 def test_a_bad_member_of_on_is_refused(bad):
     with pytest.raises(TypeError, match="on must"):
         retrying(on=(transient, bad))

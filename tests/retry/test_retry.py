@@ -158,7 +158,7 @@ def test_generator_functions_are_pointed_to_iterate():
     [
         *[("attempts", value) for value in (0, 1.5, True)],
         *[("wait", value) for value in (-1, math.nan, Backoff)],
-        *[("on", value) for value in ("ValueError", int, Flaky())],
+        *[("on", value) for value in ("ValueError", int)],
         *[(name, -1) for name in ("timeout", "attempt_timeout", "match", "until", "cleanup", "budget", "name")],
     ],
 )

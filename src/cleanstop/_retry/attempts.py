@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Awaitable
 from contextvars import ContextVar
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from .._core.tasks import reraise
 from .._core.threads.stop import pause
 from . import loop
 from .schedule import GAVE_UP, RetryEvent, Schedule
+from .verdicts import discard, without_waiting
 
 if TYPE_CHECKING:
     from .block import Block
@@ -81,7 +83,13 @@ class Attempt:
         if not isinstance(error, Exception):
             return False
         cancelled = self._attempts.cancelled(error, self._handling)
-        event = None if cancelled else schedule.decide(error, always=timed_out)
+        event = None
+        if not cancelled:
+            retryable = timed_out or schedule.retryable(error)
+            if not isinstance(retryable, bool) and not schedule.sync:
+                self._attempts.hold(error, None, verdict=retryable)  # only the next turn can await it
+                return True
+            event = schedule.decide(error, retryable=without_waiting(retryable, "on"))
         if schedule.sync and not cancelled and event is None:
             loop.before_sync_retry(schedule, error, None)
             return False
@@ -100,6 +108,7 @@ class Attempts:
         self._requests = cancel_requests()
         self._current: Attempt | None = None
         self._failure: list[tuple[Exception, RetryEvent | None]] = []
+        self._verdict: Awaitable[bool] | None = None  # of an async `on`, about that failure
 
     def cancelled(self, error: Exception, handling: BaseException | None) -> bool:
         if self.schedule.sync and in_loop():  # a plain block may have an `await` in it
@@ -131,9 +140,23 @@ class Attempts:
         finally:
             del error, event
 
-    def hold(self, error: Exception, event: RetryEvent | None) -> None:
+    def hold(self, error: Exception, event: RetryEvent | None, verdict: Awaitable[bool] | None = None) -> None:
         self._failure.append((error, event))
+        self._verdict = verdict
         self.block._loops.append(self)
+
+    def discard_verdict(self) -> None:
+        discard(self._verdict)
+        self._verdict = None
+
+    async def _before_retry(self, error: Exception, event: RetryEvent | None) -> float:
+        try:
+            if self._verdict is not None:
+                event = await loop.decide(self.schedule, error, self._verdict)
+            return await loop.before_retry(self.schedule, error, event)
+        finally:
+            self.discard_verdict()
+            del error, event
 
     def __aiter__(self) -> Attempts:
         return self
@@ -150,7 +173,7 @@ class Attempts:
             with self.schedule:
                 if self._current._limit is not None:
                     await self._current._limit.wait_for_children()
-                await anyio.sleep(await loop.before_retry(self.schedule, *self._failure.pop()))
+                await anyio.sleep(await self._before_retry(*self._failure.pop()))
                 await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
             if self.schedule.cancelled(None, None):  # and the lines after `with attempt:` swallowed it
                 reraise(anyio.get_cancelled_exc_class()())

@@ -17,11 +17,13 @@ from .._core.cancellation.deadlines import PlainDeadline
 from .._core.cancellation.frames import has_yielded
 from .._core.cancellation.time_limit import TimeLimit
 from .._core.errors import UnusedRetryWarning, add_note
+from .._core.tasks import call_hook
 from . import loop
 from .attempts import Attempt, Attempting, Attempts, marks
 from .callables import require_repeatable
 from .schedule import GAVE_UP, Schedule
 from .settings import Settings
+from .verdicts import without_waiting
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -100,13 +102,14 @@ class Block:
         if _innermost.get() is self:
             _innermost.set(self._outer)
         left, self._loops = self._loops, []
+        for attempts in left:
+            attempts.discard_verdict()
         return left
 
-    def _explain_if_not_retried(self, error: Exception, how: str) -> None:
-        if not _was_attempted(error) and self._settings.retryable(error):
-            add_note(error, how)
-            if not self._used:
-                warnings.warn(how, UnusedRetryWarning, stacklevel=4)
+    def _explain_not_retried(self, error: Exception, how: str) -> None:
+        add_note(error, how)
+        if not self._used:
+            warnings.warn(how, UnusedRetryWarning, stacklevel=4)
 
 
 class RetryBlock(Block):
@@ -155,8 +158,10 @@ class RetryBlock(Block):
             raise await loop.time_out(self._whole) from error
         if error is None and left:
             await left[0].abandon()
-        if isinstance(error, Exception) and not self._whole.cancelled(error, None):
-            self._explain_if_not_retried(error, _HOW)
+        if not isinstance(error, Exception) or self._whole.cancelled(error, None) or _was_attempted(error):
+            return
+        if await call_hook(self._settings.retryable, error):
+            self._explain_not_retried(error, _HOW)
 
 
 class SyncRetryBlock(Block):
@@ -194,8 +199,10 @@ class SyncRetryBlock(Block):
         self._deadline.close()
         if error is None and left:
             left[0].abandon_sync()
-        if isinstance(error, Exception) and not was_interrupted(error, None):
-            self._explain_if_not_retried(error, _HOW_IN_PLAIN_CODE)
+        if not isinstance(error, Exception) or was_interrupted(error, None) or _was_attempted(error):
+            return
+        if without_waiting(self._settings.retryable(error), "on"):
+            self._explain_not_retried(error, _HOW_IN_PLAIN_CODE)
 
 
 def _was_attempted(error: BaseException) -> bool:

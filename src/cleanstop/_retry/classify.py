@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import UnionType
-from typing import Any, TypeAlias, Union, get_origin
+from typing import Any, TypeAlias, Union, get_args, get_origin
 
 from .._core.cancellation.cancel import causes
 from .._core.errors import raw_description
@@ -28,6 +28,7 @@ from .clients.replies import (
     status_of,
 )
 from .clients.table import TLS_MISMATCH, look_up
+from .verdicts import Verdict, all_of, any_of, without_waiting
 
 Predicate: TypeAlias = Callable[[Exception], bool]
 On: TypeAlias = type[BaseException] | Callable[[Any], object] | Iterable[type[BaseException] | Callable[[Any], object]]
@@ -186,15 +187,23 @@ def _mode(path: Any) -> int | None:
         return None
 
 
-def classifier(on: On | None, match: Match | None = None) -> Predicate:
+def classifier(on: On | None) -> Predicate:
+    """Check ``on`` and make one test of it, for guards, which cannot await it."""
+    if any(map(is_async, entries_of(on))):
+        raise TypeError("on must be a plain function, not an async one")
+    test = retry_test(on, None)
+    return lambda error: without_waiting(test(error), "on")
+
+
+def retry_test(on: On | None, match: Match | None) -> Callable[[Exception], Verdict]:
     """Check ``on`` and ``match``, and join them into one test. A group passes when every leaf does."""
     kind = (transient if match is None else _anything) if on is None else _by_kind(on)
     patterns = None if match is None else _patterns(match)
 
-    def test(error: Exception) -> bool:
+    def test(error: Exception) -> Verdict:
         if isinstance(error, ExceptionGroup):
-            return all(map(test, error.exceptions))
-        return bool(kind(error)) and (patterns is None or _holds(error, patterns))
+            return all_of(map(test, error.exceptions))
+        return (patterns is None or _holds(error, patterns)) and kind(error)
 
     return test
 
@@ -203,26 +212,25 @@ def _anything(error: Exception) -> bool:
     return True
 
 
-def _by_kind(on: On) -> Callable[[Exception], object]:
+def entries_of(on: object) -> list[Any]:
+    """The classes and predicates in ``on``, however they are nested."""
+    if isinstance(on, tuple | list | set | frozenset):
+        return [entry for member in on for entry in entries_of(member)]
+    return entries_of(get_args(on)) if get_origin(on) in (Union, UnionType) else [on]
+
+
+def _by_kind(on: On) -> Callable[[Exception], Verdict]:
     classes: list[type[BaseException]] = []
     predicates: list[Callable[[Exception], object]] = []
-    pending: list[Any] = [on]
-    while pending:
-        entry = pending.pop(0)
-        if isinstance(entry, tuple | list | set | frozenset):
-            pending += entry
-        elif get_origin(entry) in (Union, UnionType):
-            pending += entry.__args__
-        elif isinstance(entry, type) and issubclass(entry, BaseException):
+    for entry in entries_of(on):
+        if isinstance(entry, type) and issubclass(entry, BaseException):
             classes.append(entry)
         elif not callable(entry) or isinstance(entry, type) or get_origin(entry) is not None:
             raise TypeError(f"on must be an exception class, a predicate, or a tuple or list of them, not {on!r}")
-        elif is_async(entry):
-            raise TypeError("on must be a plain function, not an async one")
         else:
             predicates.append(entry)
     kinds = tuple(classes)
-    return lambda error: isinstance(error, kinds) or any(predicate(error) for predicate in predicates)
+    return lambda error: isinstance(error, kinds) or any_of(predicate(error) for predicate in predicates)
 
 
 def _patterns(match: Match) -> list[re.Pattern[str]]:

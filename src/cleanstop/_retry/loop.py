@@ -25,6 +25,7 @@ from .._core.user_code import call_hook
 from .callables import name_of
 from .schedule import RetryEvent, Schedule
 from .settings import Settings, StopEvent
+from .verdicts import Verdict, without_waiting
 
 S = TypeVar("S", bound=Schedule)
 T = TypeVar("T")
@@ -101,7 +102,12 @@ async def attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs
             else:
                 if limit is not None:
                     limit.close(None)
-                if settings.until is None or settings.until(result):
+                if settings.until is None:
+                    break
+                accepted = settings.until(result)
+                if type(accepted) is not bool and isawaitable(accepted):
+                    accepted = await accepted
+                if accepted:
                     break
                 ours, failure = True, [_rejected(schedule, result)]
                 del result
@@ -155,7 +161,22 @@ async def after_failure(schedule: Schedule, error: Exception, *, always: bool) -
     try:
         if schedule.cancelled(error, sys.exception()):
             reraise(error)
-        return await before_retry(schedule, error, schedule.decide(error, always=always))
+        event = await decide(schedule, error, always or schedule.retryable(error))
+        return await before_retry(schedule, error, event)
+    finally:
+        del error
+
+
+async def decide(schedule: Schedule, error: Exception, retryable: Verdict) -> RetryEvent | None:
+    """``schedule.decide``, once an async ``on`` has answered."""
+    try:
+        if not isinstance(retryable, bool):
+            pending = retryable
+            retryable = bool(await _hook(error, lambda: pending))
+            await stop_if_cancelled()
+            if schedule.cancelled(None, None):  # and the predicate swallowed it
+                reraise(error)
+        return schedule.decide(error, retryable=retryable)
     finally:
         del error
 
@@ -211,9 +232,9 @@ async def _wait_for(stop: StopEvent, seconds: float) -> None:
             await anyio.sleep(_POLL_SECONDS)
 
 
-async def _hook(error: Exception, hook: Callable[..., object], *args: object) -> None:
+async def _hook(error: Exception, hook: Callable[..., object], *args: object) -> object:
     try:
-        await call_hook(hook, *args)
+        return await call_hook(hook, *args)
     except Exception as failure:
         if failure is not error and failure.__context__ is None:
             BaseException.__setattr__(failure, "__context__", error)
@@ -245,7 +266,7 @@ def run_sync(
                     return _go_on_async(schedule, [result], fn, args, kwargs)
                 if settings.async_only is not None:
                     refuse_async_only(settings, schedule.subject)
-                if settings.until is None or settings.until(result):
+                if settings.until is None or without_waiting(settings.until(result), "until"):
                     return result
                 rejected = [_rejected(schedule, result)]
                 schedule.record_call(args, kwargs)
@@ -271,7 +292,8 @@ def _is_awaitable(result: object) -> bool:
 
 def _after_sync_failure(schedule: Schedule, error: Exception, *, always: bool = False) -> float | None:
     refuse_async_only(schedule.settings, schedule.subject)
-    return before_sync_retry(schedule, error, schedule.decide(error, always=always))
+    retryable = always or without_waiting(schedule.retryable(error), "on")
+    return before_sync_retry(schedule, error, schedule.decide(error, retryable=retryable))
 
 
 def before_sync_retry(schedule: Schedule, error: Exception, event: RetryEvent | None) -> float | None:

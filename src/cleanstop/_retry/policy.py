@@ -25,7 +25,7 @@ from .callables import (
 from .classify import Match, On
 from .iteration import Factory, Iteration
 from .schedule import RetryEvent
-from .settings import DEFAULT_ATTEMPTS, Settings, StopEvent, check
+from .settings import DEFAULT_ATTEMPTS, Settings, StopEvent, check, refuse_tenacity
 
 if TYPE_CHECKING:
     from . import budget as lazy
@@ -123,6 +123,7 @@ class RetryPolicy:
 
     def __call__(self, fn: F, /) -> F:
         """Decorate ``fn``. A plain function stays sync, unless it returns an awaitable."""
+        _refuse_class(fn)
         return decorate(fn, self._wrap)  # type: ignore[no-any-return]
 
     def _wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -182,6 +183,14 @@ class RetryPolicy:
     def __repr__(self) -> str:
         changed = (f"{name}={value!r}" for name, value in self._given.items() if value != _DEFAULTS[name])
         return f"retrying({', '.join(changed)})"
+
+
+def _refuse_class(fn: object) -> None:
+    if isinstance(fn, type):
+        raise TypeError(
+            f"@retrying cannot decorate the class {fn.__qualname__}: it would become a function, and none of its "
+            "methods would be retried. Decorate the methods, or a function that makes an instance."
+        )
 
 
 def _wrap_manager(fn: Callable[..., Any], kind: str, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
@@ -270,10 +279,12 @@ def retrying(
         fn: The function, when written as a bare ``@retrying``. It then follows the policy of an enclosing
             ``retrying`` block, if there is one.
         on: The errors to retry: a class, a predicate, or a tuple or list of those. The default is ``transient``. Only
-            an ``Exception`` is retried, and an exception group only if all of its members are.
+            an ``Exception`` is retried, and an exception group only if all of its members are. A predicate may be
+            async, if what is retried is.
         match: Substrings or compiled patterns, one of which must occur in ``str(error)``. Without ``on``, any
             ``Exception`` that matches is retried.
-        until: A function that takes the result and returns true to accept it. Any other result is retried.
+        until: A function that takes the result and returns true to accept it. Any other result is retried. It may be
+            async, if what is retried is.
         attempts: The most attempts, the first included; None for no limit. If this and ``wait`` are left out, a
             transfer also keeps trying for 75 s while its host is busy or has gone away.
         wait: The wait between attempts: a ``Backoff``, a duration, a list of durations whose last repeats, or a
@@ -311,6 +322,8 @@ def retrying(
     if isinstance(fn, tuple | list) or (isinstance(fn, type) and issubclass(fn, BaseException)):
         shown = getattr(fn, "__name__", "(...)")
         raise TypeError(f"the errors to retry go by keyword: write retrying(on={shown})")
+    refuse_tenacity(fn, "the first argument")
+    _refuse_class(fn)
     policy = RetryPolicy(**given)
     if fn is None:
         return policy

@@ -24,6 +24,7 @@ from .callables import name_of
 
 if TYPE_CHECKING:
     from .settings import Settings
+    from .verdicts import Verdict
 
 GAVE_UP = "cleanstop: gave up"
 
@@ -116,7 +117,8 @@ class Schedule:
         """A name of which a program has few, for metrics."""
         return self.name
 
-    def retryable(self, error: Exception) -> bool:
+    def retryable(self, error: Exception) -> Verdict:
+        """What ``on`` and ``match`` say. The loop awaits that if need be, and passes it to ``decide``."""
         return self.settings.retryable(error)
 
     def explain(self, error: Exception) -> str:
@@ -132,11 +134,11 @@ class Schedule:
         stopped = was_interrupted(error, handling) if self.sync else was_cancelled(self.requests, error, handling)
         return stopped or timed_out_since(self.started + self.skipped)
 
-    def decide(self, error: Exception, *, always: bool = False) -> RetryEvent | None:
-        """The retry that follows this failure, or None to give up. ``always`` skips ``on`` and ``match``."""
+    def decide(self, error: Exception, *, retryable: bool) -> RetryEvent | None:
+        """The retry that follows this failure, or None to give up."""
         settings = self.settings
         self.spent += 1
-        if not (always or self.retryable(error)):
+        if not retryable:
             if self.attempt > 1:
                 self.give_up(error, "this error is not retried")
             return None

@@ -11,7 +11,8 @@ from typing import Any, Protocol, runtime_checkable
 from .._core import units
 from .backoff import RETRY_AFTER_LIMIT, Backoff
 from .callables import is_async, require_function
-from .classify import Predicate, classifier
+from .classify import entries_of, retry_test
+from .verdicts import Verdict
 
 
 @runtime_checkable
@@ -34,7 +35,7 @@ class StopEvent(Protocol):
 class Settings:
     """Limits that the user left out are infinite."""
 
-    retryable: Predicate
+    retryable: Callable[[Exception], Verdict]
     attempts: float
     wait: Callable[[int, Exception], units.Duration]
     until: Callable[[Any], object] | None = None
@@ -62,6 +63,9 @@ _CALLED_WITH = {"until": ["result"], "cleanup": [], "on_retry": ["event"], "on_g
 
 
 def check(given: dict[str, Any]) -> Settings:
+    for argument, value in given.items():
+        for entry in entries_of(value):
+            refuse_tenacity(entry, argument)
     for hook, parameters in _CALLED_WITH.items():
         if given[hook] is not None:
             require_function(given[hook], hook)
@@ -72,18 +76,17 @@ def check(given: dict[str, Any]) -> Settings:
             f"stop must be an asyncio, anyio or threading Event, not {stop!r}. To limit the retries, use attempts= "
             "or give_up_after=."
         )
-    for test in ("until", "wait"):
-        if is_async(given[test]):
-            raise TypeError(f"{test} must be a plain function, not an async one")
+    if is_async(given["wait"]):
+        raise TypeError("wait must be a plain function, not an async one")
     if not isinstance(given["name"], str | None):
         raise TypeError(f"name must be text, not {given['name']!r}")
     if given["budget"] is not None and not isinstance(given["budget"], Budget):
         raise TypeError(f"budget must be a RetryBudget, not {given['budget']!r}")
-    async_only = [f"an async {hook}" for hook in ("cleanup", "on_retry", "on_giveup") if is_async(given[hook])]
+    async_only = [f"an async {name}" for name in ("on", *_CALLED_WITH) if any(map(is_async, entries_of(given[name])))]
     async_only += ["attempt_timeout"] if given["attempt_timeout"] is not None else []
     return Settings(
         async_only=" or ".join(async_only) or None,
-        retryable=classifier(given["on"], given["match"]),
+        retryable=retry_test(given["on"], given["match"]),
         attempts=math.inf if given["attempts"] is None else units.count(given["attempts"], "attempts"),
         default_pace=isinstance(given["attempts"], _DefaultAttempts) and given["wait"] == Backoff(),
         wait=_wait(given["wait"]),
@@ -93,6 +96,17 @@ def check(given: dict[str, Any]) -> Settings:
         max_retry_after=_limit(given["max_retry_after"], "max_retry_after"),
         **{name: given[name] for name in ("until", "budget", "cleanup", "on_retry", "on_giveup", "stop", "name")},
     )
+
+
+def refuse_tenacity(value: object, argument: str) -> None:
+    """Its strategies are callable, so they would pass for ours and fail only in place of the first error."""
+    modules = [getattr(each, "__module__", None) for each in (value, *type(value).__mro__)]
+    if any(str(module).partition(".")[0] == "tenacity" for module in modules):
+        name = getattr(value, "__name__", type(value).__name__)
+        raise TypeError(
+            f"{argument} cannot be tenacity's {name}. Write, for example, "
+            "retrying(on=ConnectionError, attempts=5, wait=Backoff(initial=1, cap=60), give_up_after=120)."
+        )
 
 
 def _require_parameters(fn: Callable[..., object], name: str, parameters: list[str]) -> None:

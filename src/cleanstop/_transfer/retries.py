@@ -18,6 +18,7 @@ from .._retry import loop
 from .._retry.backoff import with_jitter
 from .._retry.schedule import Schedule
 from .._retry.settings import Settings
+from .._retry.verdicts import Verdict
 from .hosts import Host
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class TransferSchedule(Schedule):
     def operation(self) -> str:
         return self.settings.name or "transfer"
 
-    def retryable(self, error: Exception) -> bool:
+    def retryable(self, error: Exception) -> Verdict:
         return isinstance(error, RestartDownload) or (not isinstance(error, SpaceError) and super().retryable(error))
 
     def explain(self, error: Exception) -> str:

@@ -302,9 +302,9 @@ class _RequestSchedule(Schedule):
     def explain(self, error: Exception) -> str:
         return str(error) if isinstance(error, BadStatus) else super().explain(error)
 
-    def decide(self, error: Exception, *, always: bool = False) -> RetryEvent | None:
+    def decide(self, error: Exception, *, retryable: bool) -> RetryEvent | None:
         if (obstacle := self.subject.obstacle) is None:
-            return super().decide(error, always=always)
-        if always or self.retryable(error):
+            return super().decide(error, retryable=retryable)
+        if retryable:
             self.give_up(error, obstacle)
         return None
