@@ -68,6 +68,16 @@ class Exchange:
         reply.request = self._request
         return not retryable_reply(reply.status_code, reply.headers)
 
+    def wrap_body(self, reply: Any, wrapper: type[Any], *args: object) -> bool:
+        """Have ``reply`` read through ``wrapper(stream, *args)``. False if its body is in memory already."""
+        if reply.is_closed or self._in_memory(reply):
+            return False
+        reply.stream = adapted(wrapper, *self._streams)(reply.stream, *args)
+        return True
+
+    def _in_memory(self, reply: Any) -> bool:
+        return isinstance(reply.stream, self._library.ByteStream | Parked)
+
     def _bad_status(self, reply: Any) -> BadStatus:
         error: Any = adapted(BadStatus, self._library.HTTPStatusError)
         return error(f"HTTP {reply.status_code}", request=self._request, response=reply)  # type: ignore[no-any-return]
@@ -75,8 +85,7 @@ class Exchange:
     def _to_park(self, also: Any) -> Iterator[Parked]:
         """The bodies of rejected replies that hold a connection, and that a guard or a hook may still want to read."""
         for reply in list(self._replies):
-            in_memory = isinstance(reply.stream, self._library.ByteStream | Parked)
-            if (retryable_reply(reply.status_code, reply.headers) or reply is also) and not in_memory:
+            if (retryable_reply(reply.status_code, reply.headers) or reply is also) and not self._in_memory(reply):
                 reply.stream = adapted(Parked, *self._streams)(self._library, reply.stream)
                 yield reply.stream
 

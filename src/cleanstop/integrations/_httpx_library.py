@@ -71,7 +71,7 @@ class Parked:
     async def fill(self) -> None:
         content, self._filled = bytearray(), anyio.Event()
         try:
-            with anyio.move_on_after(_PARK_SECONDS) as scope, suppress(self._library.HTTPError):
+            with anyio.move_on_after(_PARK_SECONDS) as scope, suppress(self._library.HTTPError, TimeoutError):
                 async for chunk in self._stream:
                     content += chunk
                     if len(content) > _PARK_BYTES:

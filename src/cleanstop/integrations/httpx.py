@@ -16,12 +16,12 @@ from .._core.user_code import call_hook
 from .._guards.keys import Keyed
 from .._retry import loop
 from .._retry.block import inherit, is_attempting, open_block
-from .._retry.callables import is_async, require_function
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.schedule import RetryEvent, Schedule
 from .._retry.settings import Settings
 from ._exchange import AsyncExchange, Exchange, SyncExchange
 from ._httpx_library import BadStatus, library_of
+from ._transport_guards import Guards
 
 __all__ = ["RetryTransport", "SyncRetryTransport"]
 
@@ -49,11 +49,13 @@ class RetryTransport(_AsyncBase):
     that reply is returned. Cancelled, it closes every reply that it holds and sends no more.
 
     Args:
-        transport: Sends each attempt. It must be of the client's library, whose ``AsyncHTTPTransport`` is the default.
+        transport: Sends each attempt. It must be of the client's library. By default, requests go as a plain
+            client's do, through the proxy that the environment names.
         retry: The policy. By default, that of the enclosing ``retrying()`` block, or else ``retrying()``.
         methods: The methods that are safe to send twice.
         guards: Decorators for each attempt, the first outermost. They see a retryable status as an
-            ``HTTPStatusError``. One made by ``keyed`` is looked up by ``"host:port"``.
+            ``HTTPStatusError``. One made by ``keyed`` is looked up by ``"host:port"``. Breakers, limits and
+            time-outs hold until the reply is closed.
 
     Raises:
         TypeError: An argument is of the wrong kind.
@@ -76,14 +78,16 @@ class RetryTransport(_AsyncBase):
         if transport is not None and not hasattr(transport, "handle_async_request"):
             raise TypeError(f"transport must be an async httpx transport, not {type(transport).__name__}")
         self._rules = _Rules(retry, methods)
-        self._send = _guarded(AsyncExchange.send, guards)
-        self._inner = _InnerTransports(transport, "AsyncHTTPTransport")
+        self._guards = Guards(AsyncExchange.send, guards)
+        self._inner = _InnerTransports(transport, client="AsyncClient", transport="AsyncHTTPTransport")
 
     async def handle_async_request(self, request: Any) -> Any:
         """Send ``request`` until the policy is done, and return the last reply or raise the last error."""
         library = library_of(request)
-        transport = self._inner.get(library) or await run_in_thread(self._inner.add, library)  # loads certificates
-        exchange, settings = AsyncExchange(transport, request, self._rules.repeatable(request)), self._rules.settings()
+        if self._inner.lacks(library):
+            await run_in_thread(self._inner.add, library)
+        exchange = AsyncExchange(self._inner.for_request(request), request, self._rules.repeatable(request))
+        settings = self._rules.settings()
 
         async def before_wait(event: RetryEvent) -> None:
             spared = _may_be_returned(settings, event)
@@ -96,7 +100,7 @@ class RetryTransport(_AsyncBase):
         schedule = loop.begin(replace(settings, on_retry=before_wait), exchange, _RequestSchedule)
         try:
             try:
-                kept = await loop.run(schedule, self._send, [exchange])
+                kept = await loop.run(schedule, self._guards.send, [exchange])
             except BadStatus as error:
                 kept = error.response
             except ResultRejected as error:
@@ -108,7 +112,8 @@ class RetryTransport(_AsyncBase):
         return kept
 
     async def __aenter__(self) -> Self:
-        await self._inner.first.__aenter__()
+        if self._inner.given is not None:
+            await self._inner.given.__aenter__()
         return self
 
     async def __aexit__(
@@ -117,11 +122,13 @@ class RetryTransport(_AsyncBase):
         exc_value: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
+        self._guards.release_all()
         for transport in self._inner.to_close():
             await transport.__aexit__(exc_type, exc_value, traceback)
 
     async def aclose(self) -> None:
         """Close the inner transport and its connections."""
+        self._guards.release_all()
         for transport in self._inner.to_close():
             await transport.aclose()
 
@@ -136,7 +143,8 @@ class SyncRetryTransport(_SyncBase):
     """``RetryTransport`` for an ``httpx.Client`` or an ``httpx2.Client``. Threads may share it.
 
     Args:
-        transport: Sends each attempt. It must be of the client's library, whose ``HTTPTransport`` is the default.
+        transport: Sends each attempt. It must be of the client's library. By default, requests go as a plain
+            client's do, through the proxy that the environment names.
         retry: The policy. By default, that of the enclosing ``retrying()`` block, or else ``retrying()``.
         methods: The methods that are safe to send twice.
         guards: Decorators for each attempt, the first outermost, as for ``RetryTransport``.
@@ -159,14 +167,16 @@ class SyncRetryTransport(_SyncBase):
         self._rules = _Rules(retry, methods)
         if retry is not None and (argument := retry._settings.async_only) is not None:
             raise TypeError(f"retry has {argument}, which needs async code. Leave it out, or use RetryTransport")
-        self._send = _guarded(SyncExchange.send, guards)
-        self._inner = _InnerTransports(transport, "HTTPTransport")
+        self._guards = Guards(SyncExchange.send, guards)
+        self._inner = _InnerTransports(transport, client="Client", transport="HTTPTransport")
 
     def handle_request(self, request: Any) -> Any:
         """Send ``request`` until the policy is done, and return the last reply or raise the last error."""
         library = library_of(request)
-        transport = self._inner.get(library) or self._inner.add(library)
-        exchange, settings = SyncExchange(transport, request, self._rules.repeatable(request)), self._rules.settings()
+        if self._inner.lacks(library):
+            self._inner.add(library)
+        exchange = SyncExchange(self._inner.for_request(request), request, self._rules.repeatable(request))
+        settings = self._rules.settings()
 
         def before_wait(event: RetryEvent) -> object:
             spared = _may_be_returned(settings, event)
@@ -179,7 +189,7 @@ class SyncRetryTransport(_SyncBase):
         schedule = loop.begin_sync(replace(settings, on_retry=before_wait), exchange, _RequestSchedule)
         kept = None
         try:
-            kept = loop.run_sync(schedule, self._send, [exchange])
+            kept = loop.run_sync(schedule, self._guards.send, [exchange])
         except BadStatus as error:
             kept = error.response
         except ResultRejected as error:
@@ -189,7 +199,8 @@ class SyncRetryTransport(_SyncBase):
         return kept
 
     def __enter__(self) -> Self:
-        self._inner.first.__enter__()
+        if self._inner.given is not None:
+            self._inner.given.__enter__()
         return self
 
     def __exit__(
@@ -198,38 +209,54 @@ class SyncRetryTransport(_SyncBase):
         exc_value: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
+        self._guards.release_all()
         for transport in self._inner.to_close():
             transport.__exit__(exc_type, exc_value, traceback)
 
     def close(self) -> None:
         """Close the inner transport and its connections."""
+        self._guards.release_all()
         for transport in self._inner.to_close():
             transport.close()
 
 
 class _InnerTransports:
-    """The user's transport, or else a default one for each library that sends a request."""
+    """The user's transport, or else those of a plain client, for each library that sends a request.
 
-    def __init__(self, given: Any, default: str) -> None:
-        self._given, self._default = given, default
-        self._made: dict[ModuleType, Any] = {}
-        self.first = self.add(httpx) if given is None else given
+    httpx reads the proxy variables in a client and not in a transport, so a client chooses the route. It sends nothing.
+    """
 
-    def get(self, library: ModuleType) -> Any:
-        if self._given is None:
-            return self._made.get(library)
-        kind = type(self._given)
+    def __init__(self, given: Any, *, client: str, transport: str) -> None:
+        self.given = given
+        self._client_class = client
+        self._transport_class = transport
+        self._clients: dict[ModuleType, Any] = {}
+        if given is None:
+            self.add(httpx)
+
+    def lacks(self, library: ModuleType) -> bool:
+        return self.given is None and library not in self._clients
+
+    def add(self, library: ModuleType) -> None:
+        """This blocks, to load certificates."""
+        self._clients.setdefault(library, getattr(library, self._client_class)())
+
+    def for_request(self, request: Any) -> Any:
+        library = library_of(request)
+        if self.given is None:
+            return self._clients[library]._transport_for_url(request.url)
+        kind = type(self.given)
         owner = kind.__module__.partition(".")[0]
-        if kind.__name__ == self._default and owner in {"httpx", "httpx2"} - {library.__name__}:
-            wanted = f"{library.__name__}.{self._default}"
+        if kind.__name__ == self._transport_class and owner in {"httpx", "httpx2"} - {library.__name__}:
+            wanted = f"{library.__name__}.{self._transport_class}"
             raise TypeError(f"transport is of {owner}, but the client is of {library.__name__}. Use {wanted}")
-        return self._given
-
-    def add(self, library: ModuleType) -> Any:
-        return self._made.setdefault(library, getattr(library, self._default)())
+        return self.given
 
     def to_close(self) -> list[Any]:
-        return list(self._made.values()) or [self._given]
+        """A client closes only once, so a request that comes later gets a new one."""
+        clients = list(self._clients.values())
+        self._clients.clear()
+        return clients if self.given is None else [self.given]
 
 
 class _Rules:
@@ -260,28 +287,6 @@ def _may_be_returned(settings: Settings, event: RetryEvent) -> Any:
     if isinstance(event.error, ResultRejected):
         return event.error.result
     return event.error.response if isinstance(event.error, BadStatus) else None
-
-
-def _guarded(send: Callable[[Any], Any], guards: Iterable[Any]) -> Callable[[Any], Any]:
-    if isinstance(guards, Keyed) or not isinstance(guards, Iterable):
-        raise TypeError(f"guards must be a list of guards, not {guards!r}")
-    for guard in reversed(list(guards)):
-        if isinstance(guard, Keyed):
-            send = _for_each_host(guard, send)
-        else:
-            require_function(guard, "each of guards")
-            send = guard(send)
-    return send
-
-
-def _for_each_host(guards: Keyed[Any, Any], inner: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def send(exchange: Exchange) -> Any:
-        return guards[exchange.host_and_port](inner)(exchange)
-
-    async def send_async(exchange: Exchange) -> Any:
-        return await send(exchange)
-
-    return send_async if is_async(inner) else send
 
 
 class _RequestSchedule(Schedule):
