@@ -14,7 +14,7 @@ import pytest
 from support import names_under, on_every_loop
 from support.platforms import WINDOWS
 
-from cleanstop import ProcessError, run_in_process, run_in_thread, sync
+from cleanstop import ProcessError, SpaceError, run_in_process, run_in_thread, sync
 
 # Both processes connect to the test, which sees the end of each as the end of its connection.
 STUBBORN = """
@@ -148,3 +148,46 @@ def test_a_function_of_the_main_module_needs_no_guard(tmp_path, how):
     (tmp_path / "nearby.py").write_text("FACTOR = 7")
     done = subprocess.run([sys.executable, *how], cwd=tmp_path, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("21\n", "")
+
+
+async def test_a_leftover_thread_or_child_does_not_hold_the_outcome_back(capfd):
+    def leaves_process():
+        import multiprocessing
+
+        multiprocessing.Process(target=time.sleep, args=[300]).start()
+        print("said before the end")
+        return "result"
+
+    def leaves_thread(error):
+        threading.Thread(target=time.sleep, args=[300]).start()
+        raise error
+
+    async def returns():
+        assert await run_in_process(leaves_process) == "result"
+
+    async def raises(error, expected, match):
+        with pytest.raises(expected, match=match):
+            await run_in_process(leaves_thread, error)
+
+    with anyio.fail_after(60):
+        async with anyio.create_task_group() as group:
+            group.start_soon(returns)
+            group.start_soon(raises, KeyError("own"), KeyError, "own")
+            group.start_soon(raises, SystemExit(3), ProcessError, "status 3")
+    assert "said before the end" in capfd.readouterr().out
+
+
+def test_arguments_and_results_keep_to_the_disks_floor(small_disk, monkeypatch):
+    disk = small_disk(8 << 20)
+    monkeypatch.setattr(tempfile, "tempdir", str(disk))
+    nearly_all = (8 << 20) - (200 << 10)  # it would fit, but not above the floor
+
+    def fill_disk():
+        with suppress(OSError), open(disk / "filler", "wb") as file:
+            file.write(bytes(9 << 20))
+
+    assert len(sync.run_in_process(bytes, 2 << 20)) == 2 << 20
+    for what, *call in [("arguments", len, bytes(nearly_all)), ("outcome", bytes, nearly_all), ("outcome", fill_disk)]:
+        with pytest.raises(SpaceError, match=f"pass the {what}"):
+            sync.run_in_process(*call)
+    assert os.listdir(disk) == ["filler"]

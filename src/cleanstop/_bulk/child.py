@@ -1,12 +1,14 @@
 """The program that ``run_in_process`` starts: ``python child.py FOLDER PARENT_PID``.
 
-It is run by its path and imports nothing of cleanstop, so that it starts quickly. FOLDER has ``call``, and gets
-``reply`` and ``status``. On POSIX it forks at once into a worker and a supervisor. A thread could not supervise,
-since the work may never let go of the GIL. On Windows a job object does that part.
+It is run by its path, and imports cleanstop only to write a large reply, so that it starts quickly. FOLDER has
+``call``, and gets ``reply`` and ``status``; either tells the caller that the function has ended. On POSIX it forks at
+once into a worker and a supervisor. A thread could not supervise, since the work may never let go of the GIL. On
+Windows a job object does that part.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import sys
@@ -14,6 +16,8 @@ from contextlib import suppress
 from io import BytesIO
 from types import CoroutineType, FunctionType
 from typing import Any
+
+_SMALL = 64 << 10  # a reply that is no threat to a disk, and not worth the import of cleanstop
 
 if sys.platform != "win32":
     import select
@@ -47,8 +51,7 @@ if sys.platform != "win32":
 
             shutil.rmtree(folder, ignore_errors=True)
         elif status is not None:
-            with suppress(OSError), open(os.path.join(folder, "status"), "w") as file:
-                file.write(str(os.waitstatus_to_exitcode(status)))
+            _write_status(folder, os.waitstatus_to_exitcode(status))
         os._exit(0)
 
     def _supervise(worker: int, parent: int) -> tuple[int | None, bool]:
@@ -154,15 +157,56 @@ def _answer(folder: str) -> tuple[str, list[bytes], str, str]:
         return _failure("not pickled", error, classes)
 
 
+def _write_reply(path: str, reply: tuple[str, list[bytes], str, str]) -> None:
+    if sum(map(len, reply[1])) < _SMALL:
+        with open(f"{path}.part", "wb") as file:
+            pickle.dump(reply, file)
+        os.replace(file.name, path)
+    else:
+        from cleanstop._bulk.process import writing_above_floor
+
+        with writing_above_floor(path) as file:
+            pickle.dump(reply, file)
+
+
+def _send(folder: str, reply: tuple[str, list[bytes], str, str]) -> None:
+    path = os.path.join(folder, "reply")
+    try:
+        _write_reply(path, reply)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC)):
+            raise
+        os.remove(os.path.join(folder, "call"))  # makes room for a few bytes, even on a full disk
+        _write_reply(path, ("no room", [], "", ""))
+
+
+def _write_status(folder: str, returncode: int) -> None:
+    with suppress(OSError), open(os.path.join(folder, "status"), "w") as file:
+        file.write(str(returncode))
+
+
+def _flush_output() -> None:
+    """Now, since the caller kills a process that is slow to exit."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
 def _main(folder: str, parent: str) -> None:
     if sys.platform != "win32":
         _fork_worker(folder, int(parent))
-    worker = os.getpid()
-    reply = _answer(folder)
-    if os.getpid() == worker:  # the function may have forked
-        with open(os.path.join(folder, "reply.part"), "wb") as file:
-            pickle.dump(reply, file)
-        os.replace(file.name, os.path.join(folder, "reply"))
+    worker = os.getpid()  # the function may fork, and return twice
+    try:
+        reply = _answer(folder)
+        if os.getpid() == worker:
+            _send(folder, reply)
+    except BaseException as error:
+        if os.getpid() == worker:  # the caller must hear of the end, though a thread may keep the process alive
+            code = error.code if isinstance(error, SystemExit) else 1
+            _write_status(folder, int(code) if isinstance(code, int) else int(code is not None))
+        raise
+    finally:
+        _flush_output()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -16,18 +17,24 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import cloudpickle
 
-from .._core.errors import CleanstopError, describe
+from .._core.contexts import contextmanager
+from .._core.errors import CleanstopError, SpaceError, describe
 from .._core.threads.bridge import POLL_SECONDS
 from .._core.threads.calls import run_in_thread
 from .._core.threads.stop import check_cancelled, cleaning_up
 from .._disk.cleanup.leftovers import FOLDER_LIST
 from .._disk.cleanup.sweep import sweep_folder
+from .._disk.files.modes import OpenMode
 from .._disk.locks import CLEANUP_GRACE
-from .._temp.blocking import temp_dir
+from .._disk.target import StrPath
+from .._temp.blocking import atomic_write, temp_dir
 from .process_tree import process_tree
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_EXIT_GRACE = 1.0
+"""Seconds for the process to exit after its function has ended. Python would wait for leftover threads for ever."""
 
 _PROBLEMS = {
     "not loaded": "could not be loaded in its process ({}). Define it and its arguments in a module on sys.path.",
@@ -62,7 +69,7 @@ async def run_in_process(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
     A cancellation kills the process and those that it started, removes their temp files, and is then raised. They
     also end when the call does, or if this process is killed. Their temp folder is their own and goes with them, so
-    write what should last somewhere else.
+    write what should last somewhere else. Once ``fn`` has ended, its threads and exit handlers have one second.
 
     Args:
         fn: Any function that cloudpickle can send, which includes lambdas and those of a script or notebook. An
@@ -73,6 +80,7 @@ async def run_in_process(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     Raises:
         Exception: What ``fn`` raised, with the other process's traceback at the end of its causes.
         ProcessError: The process died, or could not load the call or send its outcome.
+        SpaceError: The temp folder's disk has no room above its floor for the arguments or the result.
         TypeError: ``fn`` or an argument cannot be pickled.
 
     Examples:
@@ -89,7 +97,10 @@ async def run_in_process(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(fn, "__qualname__", type(fn).__name__)
     with temp_dir(None) as folder:
-        classes = _write_call(folder / "call", name, (fn, args, kwargs))
+        try:
+            classes = _write_call(folder / "call", name, (fn, args, kwargs))
+        except SpaceError as error:
+            raise _no_room(f"the arguments of {name}", folder.parent) from error
         returncode = _run(folder)
         try:
             with open(folder / "reply", "rb") as file:
@@ -97,6 +108,8 @@ def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         except FileNotFoundError:
             raise _crash(name, returncode) from None
 
+    if kind == "no room":
+        raise _no_room(f"the outcome of {name}", folder.parent)
     chain = []
     try:
         for data in pickles:
@@ -137,8 +150,18 @@ class _Unpickler(pickle.Unpickler):
         return self._classes[pid]
 
 
+@contextmanager
+def writing_above_floor(path: StrPath) -> Iterator[Any]:
+    """A binary file for a call or its reply. It raises ``SpaceError`` rather than fill the disk."""
+    binary = OpenMode("wb", None, None, None)
+    with atomic_write(
+        path, binary, overwrite=False, durable=False, permissions=None, max_bytes=None, min_free="auto"
+    ) as handle:
+        yield handle.file
+
+
 def _write_call(path: Path, name: str, call: object) -> list[type]:
-    with open(path, "wb") as file:
+    with writing_above_floor(path) as file:
         pickle.dump((sys.path, sys.argv), file)
         pickler = _Pickler(file)
         try:
@@ -161,8 +184,11 @@ def _run(folder: Path) -> int:
     check_cancelled()
     try:
         with process_tree(command, env) as process:
-            while process.returncode is None:
+            deadline = math.inf
+            while process.returncode is None and time.monotonic() < deadline:
                 check_cancelled()
+                if deadline == math.inf and any((folder / name).exists() for name in ("reply", "status")):
+                    deadline = time.monotonic() + _EXIT_GRACE
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(POLL_SECONDS)
     finally:
@@ -179,6 +205,13 @@ def _sweep(folder_list: str) -> None:
         for folder in set(Path(folder_list).read_bytes().split(b"\0")[:-1]):
             with suppress(OSError):
                 sweep_folder(os.fsdecode(folder), recursive=False, age=math.inf, partials=False, dry_run=False)
+
+
+def _no_room(what: str, folder: Path) -> SpaceError:
+    return SpaceError(
+        f"{folder} has too little free space to pass {what} between processes. Free some, set TMPDIR to a folder on "
+        "another disk, or pass a file's path in place of its content."
+    )
 
 
 def _crash(name: str, returncode: int) -> ProcessError:
