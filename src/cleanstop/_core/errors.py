@@ -1,4 +1,7 @@
-"""The errors that cleanstop raises itself. All of them survive pickling."""
+"""The errors that cleanstop raises itself.
+
+All of them survive pickling, and can be made from a message alone, which is how torch passes on a worker's error.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,14 @@ from contextlib import suppress
 from typing import Any
 
 from .contexts import contextmanager
-from .redact import scrub
+from .redact import scrub, scrub_message
 
 
 class CleanstopError(Exception):
     """The base class of cleanstop's own errors. Secrets and control characters are removed from their messages."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(scrub(arg) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(scrub_message(arg) if isinstance(arg, str) else arg for arg in args))
 
     def _render_traceback_(self) -> list[str]:
         """What IPython and Jupyter print in place of the full traceback."""
@@ -32,7 +35,7 @@ class SpaceError(CleanstopError, OSError):
     """
 
     def __init__(self, message: str) -> None:
-        OSError.__init__(self, errno.ENOSPC, scrub(message))
+        OSError.__init__(self, errno.ENOSPC, scrub_message(message))
 
     def __str__(self) -> str:
         return str(self.strerror)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 
 _HIDDEN = "***"
+_MARGIN = "  | "
 
 # The patterns are compiled on first use: together they would add a tenth to the time of `import cleanstop`.
 # Also line separators, marks that reorder text on a screen, and surrogates, which UTF-8 cannot encode.
@@ -18,6 +19,8 @@ _LOGIN = r"[^/?]*@|[^/?:\[]*:(?!\d*[/?])[^@]*@(?:[^/?]*@)?"  # a password may ho
 _LOGIN_WITHOUT_SCHEME = r"""\A(['"(]*)[\w.%-]+:[^/\\]+@(?=[\w.-]+[:/])"""
 _AZURE_CONTAINER = r"[a-z0-9$-]{1,63}@[\w.-]+(?:/|\Z)"  # az://container@account is no login
 _FIELD = r"[?&][^?&=]+="
+# torch's heading, or Python's own.
+_TRACEBACK = r"Caught \w+ .*\n(  \| )?Original |( +\+ Exception Group )?Traceback \(most recent call last\):\n"
 _CLOSING = "'`)]},.:;"
 _NAMED_SECRET = r"""(?ix)
     (   (?:password|passwd|secret|token|(?:api|access|account|secret)[_-]?key) (?:=|['"]:\ ?)
@@ -39,8 +42,26 @@ def redact(location: str) -> str:
 
 def scrub(text: str) -> str:
     """Any message as one printable line, with each URL redacted and values such as ``password=`` hidden."""
+    return printable(_without_secrets(text))
+
+
+def scrub_message(text: str) -> str:
+    """``scrub`` for an error's message, except that a traceback keeps its lines.
+
+    torch raises a worker's error again as ``type(error)(traceback_text)``. That text may quote a server, so each line
+    after the first has a margin, and none can pass for a line of a log.
+    """
+    if "\n" not in text or not re.match(_TRACEBACK, text):
+        return scrub(text)
+    lines = _without_secrets(text).rstrip("\n").split("\n")
+    if all(line.startswith(_MARGIN) for line in lines[1:]):  # an error that is being unpickled
+        return "\n".join(map(printable, lines))
+    return f"\n{_MARGIN}".join(map(printable, lines))
+
+
+def _without_secrets(text: str) -> str:
     text = re.sub(r"\S+", _scrub_word, text)
-    return printable(re.sub(_NAMED_SECRET, lambda match: match[1] + (match[2] or match[3] or "") + _HIDDEN, text))
+    return re.sub(_NAMED_SECRET, lambda match: match[1] + (match[2] or match[3] or "") + _HIDDEN, text)
 
 
 def printable(text: str) -> str:

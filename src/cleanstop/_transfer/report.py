@@ -136,11 +136,12 @@ class IngestError(CleanstopError):
     Args:
         message: Which file failed, and why.
         report: The run's results, kept as the attribute ``report``. The files that it lists as done are complete.
+            Without it, as when torch raises a worker's error again, the report is empty and not ``ok``.
     """
 
-    def __init__(self, message: str, report: Report) -> None:
+    def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
+        if report is None:
+            report = Report()
+            report._cut_short = True
         self.report = report
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (*self.args, self.report), vars(self)

@@ -27,8 +27,9 @@ _RENEW_AHEAD = 300
 
 
 class NoCredentials(SourceError):
-    def __init__(self, label: str, advice: str) -> None:
-        super().__init__(
+    @classmethod
+    def at(cls, label: str, advice: str) -> NoCredentials:
+        return cls(
             f"{label}: no credentials were found. {advice} A public bucket needs --no-sign-request, which in Python "
             'is store_options={"skip_signature": True}.'
         )

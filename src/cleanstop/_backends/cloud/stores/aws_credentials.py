@@ -87,7 +87,7 @@ async def find(
     if settings.get("container_credentials_relative_uri", "container_credentials_full_uri"):
         return await _from_container(settings, connections, label)
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not settings.get("metadata_endpoint"):
-        raise NoCredentials(label, _ADVICE)
+        raise NoCredentials.at(label, _ADVICE)
     return await _from_instance(settings, connections, label)
 
 
@@ -128,7 +128,7 @@ def _from_botocore(profile: str, label: str) -> Credential:
             raise SourceError(f"{label}: the SSO login has expired. Run: aws sso login --profile {profile}") from None
         raise
     if frozen is None:
-        raise NoCredentials(label, _ADVICE)
+        raise NoCredentials.at(label, _ADVICE)
     expires = getattr(credentials, "_expiry_time", None) or time.time() + 900  # the least that AWS grants
     return _keys(frozen.access_key, frozen.secret_key, frozen.token, expires)
 
@@ -162,16 +162,16 @@ async def _from_instance(settings: StoreSettings, connections: Connections, labe
         headers["x-aws-ec2-metadata-token"] = token.strip()
     except TransientError as error:
         if error.status is None:
-            raise NoCredentials(label, _ADVICE) from None
+            raise NoCredentials.at(label, _ADVICE) from None
         raise
     except SourceError:  # it may know only version 1, which has no token
         if os.environ.get("AWS_EC2_METADATA_V1_DISABLED", "").lower() == "true":
-            raise NoCredentials(label, _ADVICE) from None
+            raise NoCredentials.at(label, _ADVICE) from None
     roles = f"{base}/meta-data/iam/security-credentials/"
     try:
         role = (await connections.ask("GET", roles, label, headers)).strip().partition("\n")[0]
     except TransientError:
         raise
     except SourceError:
-        raise NoCredentials(label, _ADVICE) from None
+        raise NoCredentials.at(label, _ADVICE) from None
     return _from_json(await connections.ask("GET", roles + role, label, headers))

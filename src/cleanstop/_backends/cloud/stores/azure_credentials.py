@@ -93,14 +93,14 @@ async def _from_managed_identity(settings: StoreSettings, connections: Connectio
     except SourceError as error:
         if named or (isinstance(error, TransientError) and error.status is not None):
             raise
-        raise NoCredentials(label, _ADVICE) from None
+        raise NoCredentials.at(label, _ADVICE) from None
 
 
 def _from_cli(label: str) -> Credential:
     """Blocks, until it is cancelled."""
     program = shutil.which("az")
     if program is None:
-        raise NoCredentials(label, _ADVICE)
+        raise NoCredentials.at(label, _ADVICE)
     command = [program, "account", "get-access-token", "--output", "json", "--resource", _RESOURCE]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -115,7 +115,7 @@ def _from_cli(label: str) -> Credential:
         finally:
             child.kill()
     if child.returncode:
-        raise NoCredentials(label, _ADVICE)
+        raise NoCredentials.at(label, _ADVICE)
     reply = json.loads(output)
     expires = reply.get("expires_on") or datetime.fromisoformat(reply["expiresOn"]).timestamp()  # in local time
     return {"token": reply["accessToken"], "expires_at": float(expires)}

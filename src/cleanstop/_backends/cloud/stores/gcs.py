@@ -78,7 +78,7 @@ class GcsBucket(Bucket):
         except SourceError as error:
             if isinstance(error, TransientError) and error.status is not None:
                 raise
-            raise NoCredentials(label, _ADVICE) from None
+            raise NoCredentials.at(label, _ADVICE) from None
 
     def _sign(
         self, method: str, url: HttpUrl, query: Mapping[str, str], headers: dict[str, str], credential: Credential
