@@ -60,6 +60,8 @@ class Staged:
 class StagedFile(Staged, OpenFile):
     """A file that is written, then committed or discarded."""
 
+    temp_kind = "t"  # the KIND in its temp name
+
     def create_for(self, target: Target, *, private: bool = False) -> None:
         """Open an empty file beside ``target``. On Linux it has no name, so not even ``kill -9`` leaves it behind."""
         self.folder = folder = os.path.dirname(target.path)
@@ -89,7 +91,7 @@ class StagedFile(Staged, OpenFile):
         self._open_named(mode)
 
     def _open_named(self, mode: int, suffix: str = "") -> None:
-        self.path = leftovers.new_path(self.folder, suffix)
+        self.path = leftovers.new_path(self.folder, suffix, kind=self.temp_kind)
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.O_BINARY
         with _creating(self.path):
             self.fd = retry_if_locked(os.open, self.path, flags, mode, lock_timeout=self.lock_timeout)

@@ -44,6 +44,7 @@ def temp_file(
     spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
+    delete: bool = True,
 ) -> AbstractAsyncContextManager[AsyncBinaryFile]: ...
 @overload
 def temp_file(
@@ -59,6 +60,7 @@ def temp_file(
     spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
+    delete: bool = True,
 ) -> AbstractAsyncContextManager[AsyncTextFile]: ...
 def temp_file(
     mode: str = "w+b",
@@ -73,10 +75,12 @@ def temp_file(
     spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
+    delete: bool = True,
 ) -> AbstractAsyncContextManager[Any]:
     """Create a private temp file at ``f.path``, and delete it when the ``async with`` block ends.
 
-    To keep it, call ``await f.commit(dest)``. After an error or a cancellation the file is closed and deleted.
+    To keep it, call ``await f.commit(dest)`` or pass ``delete=False``. After an error or a cancellation the file is
+    closed and deleted.
 
     Args:
         mode: ``"w"``, ``"w+"`` or ``"r+"``, with ``"b"`` for bytes. The file starts empty in each.
@@ -91,6 +95,7 @@ def temp_file(
         spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
         max_bytes: A write past this size raises ``SpaceError``.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
+        delete: If false and the block ends cleanly, the file stays at ``f.path``, and is yours to delete.
 
     Raises:
         SpaceError: A limit was passed, or the disk is full. The file is deleted.
@@ -112,6 +117,7 @@ def temp_file(
         spool=spool,
         max_bytes=max_bytes,
         min_free=min_free,
+        delete=delete,
     )
     return opened(context)
 

@@ -17,6 +17,7 @@ from .._core import units
 from .._core.contexts import contextmanager
 from .._core.units import Size
 from .._disk.files.handle import Handle
+from .._disk.files.keepable import KeepableFile
 from .._disk.files.modes import OpenMode, name_ending
 from .._disk.files.named import NamedHandle
 from .._disk.locks import retry_if_locked
@@ -72,16 +73,20 @@ def temp_file(
     spool: Size | None,
     max_bytes: Size | None,
     min_free: MinFree,
+    delete: bool,
     within: Space | None = None,
 ) -> Iterator[NamedHandle]:
     open_mode.check(replacing=False)
     check_permissions(permissions)
     ending, folder = name_ending(prefix, suffix), temp_root(dir)
     space = Space(within, space_at(folder), limit=max_bytes, name="max_bytes", min_free=min_free)
-    staged = StagedFile(space, f"a temp file in {folder}", durable=False)
+    staging = StagedFile if delete else KeepableFile
+    staged = staging(space, f"a temp file in {folder}", durable=False)
     with NamedHandle(staged, open_mode, folder, ending, permissions) as handle:
         handle.open(None if spool is None else units.size(spool, "spool"))
         yield handle
+        if not delete:
+            handle.keep()
         handle.discard()
 
 

@@ -28,7 +28,8 @@ from .files import AsyncBinaryFile, AsyncTextFile
 class TempManager:
     """A group of temp files and folders that share one quota and one lifetime. Use it with ``async with``.
 
-    When its block ends, also by an error or a cancellation, everything that it created is deleted.
+    When its block ends, also by an error or a cancellation, everything that it created is deleted, except files
+    that were committed or left by ``delete=False``.
 
     Args:
         dir: Where to make them. By default the system's temp folder.
@@ -87,6 +88,7 @@ class TempManager:
         spool: Size | None = None,
         max_bytes: Size | None = None,
         keep: bool = False,
+        delete: bool = True,
     ) -> AbstractAsyncContextManager[AsyncBinaryFile]: ...
     @overload
     def file(
@@ -102,6 +104,7 @@ class TempManager:
         spool: Size | None = None,
         max_bytes: Size | None = None,
         keep: bool = False,
+        delete: bool = True,
     ) -> AbstractAsyncContextManager[AsyncTextFile]: ...
     @asynccontextmanager
     async def file(
@@ -117,6 +120,7 @@ class TempManager:
         spool: Size | None = None,
         max_bytes: Size | None = None,
         keep: bool = False,
+        delete: bool = True,
     ) -> AsyncIterator[Any]:
         """Create a ``temp_file`` that counts towards the quota. An error or a cancellation in its block deletes it.
 
@@ -131,6 +135,7 @@ class TempManager:
             spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
             max_bytes: A write past this size raises ``SpaceError``.
             keep: If its block ends cleanly, keep the file until the manager's block ends.
+            delete: If false and its block ends cleanly, the file stays for good, and leaves the quota.
 
         Raises:
             SpaceError: The quota or another limit was passed, or the disk is full.
@@ -145,9 +150,10 @@ class TempManager:
             spool=spool,
             max_bytes=max_bytes,
             min_free=None,
+            delete=delete,
             within=self._space,
         )
-        async with opened(self._file(context, keep)) as file:
+        async with opened(self._file(context, keep=keep, delete=delete)) as file:
             self._files.add(file)
             yield file
 
@@ -169,10 +175,14 @@ class TempManager:
         return entered_in_thread(self._directory(prefix, suffix, permissions))
 
     @contextmanager
-    def _file(self, context: Any, keep: bool) -> Iterator[NamedHandle]:
+    def _file(self, context: Any, *, keep: bool, delete: bool) -> Iterator[NamedHandle]:
         with self._own(context) as (stack, handle):
+            if not delete:
+                stack.push(handle)  # so that a manager which ends first discards it, and does not keep half a file
             yield handle
-            if keep and not handle.staged.committed:
+            if not delete:
+                handle.keep()
+            elif keep and not handle.staged.committed:
                 handle.finish()
                 with self._lock:
                     if stack in self._owned:  # else the manager has just ended, and taken the file along

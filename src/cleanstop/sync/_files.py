@@ -69,11 +69,13 @@ def temp_file(
     spool: Size | None = None,
     max_bytes: Size | None = None,
     min_free: MinFree = "auto",
+    delete: bool = True,
 ) -> Iterator[Any]:
     """Create a private temp file at ``f.path``. It gives an ordinary file object.
 
     The blocking form of ``cleanstop.temp_file``, which explains the parameters and errors.
     The file is deleted when the block ends, also by an error or Ctrl-C, unless ``f.commit(dest)`` moved it.
+    With ``delete=False`` it stays after a block that ends cleanly.
     """
     how = OpenMode(mode, encoding, errors, newline)
     life = blocking.temp_file(
@@ -85,6 +87,7 @@ def temp_file(
         spool=spool,
         max_bytes=max_bytes,
         min_free=min_free,
+        delete=delete,
     )
     with life as handle:
         yield handle.file

@@ -1,7 +1,8 @@
 """Temp names, and removing the files and folders that have them.
 
 Format 1 is ``.cleanstop-1-KIND-STAMP-RANDOM`` and then any suffix. KIND is ``t`` for what may be deleted once
-its owner is dead, and ``a`` for a folder that holds another one, set aside under its own name.
+its owner is dead, ``a`` for a folder that holds another one, set aside under its own name, and ``m`` for a marker,
+which says that the file ``tmpRANDOM`` with the same suffix is unfinished.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from . import owners
 from .removal import remove_any
 
 PREFIX = ".cleanstop-"
-TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[ta])-(?P<owner>{owners.STAMP})-[0-9a-f]{{12}}")
+TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[tam])-(?P<owner>{owners.STAMP})-[0-9a-f]{{12}}")
 
 ROOM_INSIDE = 80
 """How much longer than a temp folder's path those of its contents are expected to be."""
@@ -67,6 +68,20 @@ def forget(path: str) -> None:
     _ours.discard(path)
 
 
+def marked_file(marker: str) -> str:
+    """The path of the unfinished file that ``marker`` stands for."""
+    folder, name = os.path.split(marker)
+    random_and_suffix = name.split("-", 4)[4]
+    return os.path.join(folder, f"tmp{random_and_suffix}")
+
+
+def _remove_marked_file(marker: str) -> None:
+    path = marked_file(marker)
+    with suppress(FileNotFoundError):
+        if os.lstat(path).st_uid == os.lstat(marker).st_uid:  # in a shared folder, anybody can make a marker
+            remove_any(path)
+
+
 def dispose(path: str) -> None:
     """Remove a temp file or folder, but first put back what was set aside in it, if its name is free."""
     folder, name = os.path.split(path)
@@ -81,6 +96,8 @@ def dispose(path: str) -> None:
                 retry_if_locked(os.rename, path, doomed)
         remove_any(doomed)
         forget(doomed)
+    elif match and match["kind"] == "m":
+        _remove_marked_file(path)
     remove_any(path)
     forget(path)
 

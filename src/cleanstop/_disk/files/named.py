@@ -19,6 +19,7 @@ from ..space.quota import Space, space_at
 from ..staging import StagedFile
 from ..target import StrPath, Target, file_target, local_path
 from .handle import Handle
+from .keepable import KeepableFile
 from .modes import OpenMode
 from .raw import RawFile, SpooledFile
 
@@ -105,6 +106,14 @@ class NamedHandle(Handle):
             if self._failure is None:
                 self.rollover()
             super().finish()
+
+    def keep(self) -> None:
+        """Complete a ``KeepableFile`` and let it stay, unless it was committed or discarded, or is a parent's."""
+        assert isinstance(self.staged, KeepableFile)
+        with self.lock:
+            if self._raw is not None and not self.staged.committed and os.getpid() == self._pid:
+                self.finish()
+                self.staged.keep()
 
     def _flush(self, moving: bool) -> None:
         with self.lock:
