@@ -17,7 +17,7 @@ from .._core.cancellation.deadlines import PlainDeadline
 from .._core.cancellation.frames import has_yielded
 from .._core.cancellation.time_limit import TimeLimit
 from .._core.errors import UnusedRetryWarning, add_note
-from .._core.tasks import call_hook
+from .._core.user_code import call_hook
 from . import loop
 from .attempts import Attempt, Attempting, Attempts, marks
 from .callables import require_repeatable

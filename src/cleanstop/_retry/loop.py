@@ -25,7 +25,7 @@ from .._core.user_code import call_hook
 from .callables import name_of
 from .schedule import RetryEvent, Schedule
 from .settings import Settings, StopEvent
-from .verdicts import Verdict, without_waiting
+from .verdicts import Verdict, discard, without_waiting
 
 S = TypeVar("S", bound=Schedule)
 T = TypeVar("T")
@@ -178,6 +178,7 @@ async def decide(schedule: Schedule, error: Exception, retryable: Verdict) -> Re
                 reraise(error)
         return schedule.decide(error, retryable=retryable)
     finally:
+        discard(retryable)  # if a cancellation came before it was awaited
         del error
 
 
