@@ -17,7 +17,7 @@ RATE, SECONDS = 50, 90
 DOWN, BACK = 20, 40
 WORKERS, WORK, QUEUE = 4, 0.05, 200
 OUTAGES = ("Refuses", "Hangs")
-GUARDS = ("No guard", "Budget", "Breaker around retries", "Breaker inside retries", "Budget, breaker inside")
+GUARDS = ("No guard", "Budget", "Breaker around", "Breaker inside", "Budget and breaker", "Patient, breaker")
 
 
 @dataclass
@@ -50,9 +50,10 @@ def simulate(outage: str, guard: str, seed: int = SEED) -> Outcome:
     send = {
         "No guard": policy(request),
         "Budget": budgeted(request),
-        "Breaker around retries": breaker(policy(request)),
-        "Breaker inside retries": policy(breaker(request)),
-        "Budget, breaker inside": budgeted(breaker(request)),
+        "Breaker around": breaker(policy(request)),
+        "Breaker inside": policy(breaker(request)),
+        "Budget and breaker": budgeted(breaker(request)),
+        "Patient, breaker": policy.replace(attempts=8, timeout=600)(CircuitBreaker()(request)),
     }[guard]
 
     async def call() -> None:

@@ -15,8 +15,8 @@ from openai import AsyncOpenAI
 from cleanstop import RateLimiter, concurrently, retrying
 
 client = AsyncOpenAI(max_retries=0)
-requests = RateLimiter(int(os.getenv("RPM", "500")) / 60)
-tokens = RateLimiter(int(os.getenv("TPM", "200000")) / 60)
+requests = RateLimiter(int(os.getenv("RPM", "500")), per=60)
+tokens = RateLimiter(int(os.getenv("TPM", "200000")), per=60)
 
 
 @retrying(attempts=10)

@@ -86,3 +86,7 @@ async def test_a_cancellation_costs_no_slot_and_lowers_no_limit():
         assert (seen.running, seen.waiting, seen.limit) == (0, 0, 2)
 
     assert await cancel_everywhere(crowd, check)
+
+
+def test_it_starts_within_min_and_max():
+    assert [AdaptiveLimit(**bounds).limit for bounds in ({}, {"max": 3}, {"min": 8})] == [4, 3, 8]

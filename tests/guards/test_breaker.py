@@ -119,3 +119,31 @@ def test_an_on_change_that_fails_costs_no_result_or_probe(caplog):
     assert breaker(abs)(-1) == 1
     assert breaker.state == "closed"
     assert sum(record.levelno == logging.ERROR for record in caplog.records) == 3
+
+
+@on_virtual_clock
+async def test_refused_calls_come_back_in_turn_and_the_first_as_soon_as_it_may():
+    breaker, served = CircuitBreaker(min_calls=100, window=1), []
+    for _ in range(100):
+        fail(breaker)
+    start = anyio.current_time()
+
+    @retrying
+    @breaker
+    async def call():
+        served.append(anyio.current_time() - start)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(40):
+            group.start_soon(call)
+    assert served == pytest.approx([30 + turn / 20 for turn in range(40)])  # a fifth of 100 calls a second
+
+
+@on_virtual_clock
+async def test_a_call_that_would_have_no_time_left_does_not_wait_to_be_the_probe():
+    breaker = CircuitBreaker()
+    breaker.open(9.99)
+    with pytest.raises(CircuitOpen):
+        await retrying(timeout=10)(breaker(anyio.sleep))(0.05)
+    await retrying(timeout=12)(breaker(anyio.sleep))(0.05)
+    assert breaker.state == "closed"

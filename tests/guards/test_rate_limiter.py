@@ -2,6 +2,7 @@ import asyncio
 import base64
 import math
 import pickle
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -41,8 +42,45 @@ async def times_served(limiter, amounts, meanwhile=None):
 
 
 @on_virtual_clock
-async def test_the_default_burst_lets_twice_the_rate_through_in_the_first_period():
-    assert await times_served(RateLimiter(2, per=60), [1] * 5) == [0, 0, 30, 60, 90]
+async def test_the_first_rate_go_at_once_and_a_burst_makes_a_token_bucket():
+    assert await times_served(RateLimiter(2, per=60), [1] * 5) == [0, 0, 60, 60, 120]
+    assert await times_served(RateLimiter(2, per=60, burst=2), [1] * 5) == [0, 0, 30, 60, 90]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@on_virtual_clock
+async def test_no_period_sees_more_than_the_rate_and_little_is_wasted(seed):
+    rng, limiter, served = random.Random(seed), RateLimiter(50, per=60), []
+    start = anyio.current_time()
+    for _ in range(300):
+        await anyio.sleep(rng.choice([0, 0, 0.1, 1]))
+        n = rng.choice([0.5, 1, 3])
+        await limiter.acquire(n)
+        served.append((anyio.current_time(), n))
+    assert max(sum(n for at, n in served if since <= at < since + 59.999) for since, _ in served) <= 50
+    assert anyio.current_time() - start < 1.05 * sum(n for _, n in served) / 50 * 60
+
+
+@on_virtual_clock
+async def test_calls_larger_than_the_rate_keep_to_it_on_average():
+    assert await times_served(RateLimiter(0.5), [1] * 3) == [1, 3, 5]
+    assert await times_served(RateLimiter(0.3), [0.1] * 4) == [0, 0, 0, 1]
+
+
+@on_virtual_clock
+async def test_a_refund_does_not_free_a_later_calls_units_early():
+    limiter = RateLimiter(10, per=60)
+    await limiter.acquire(5)
+    await anyio.sleep(30)
+    await limiter.acquire(5)
+    limiter.refund(5)
+    assert await times_served(limiter, [5, 5]) == [0, 60]
+
+
+def test_a_limiter_does_not_grow_with_its_calls():
+    limiter = RateLimiter(10**9, per=HOUR)
+    assert all(limiter.try_acquire() for _ in range(2000))
+    assert len(pickle.dumps(limiter)) < 1000
 
 
 @on_virtual_clock
@@ -77,7 +115,7 @@ async def test_a_pause_holds_back_waiters_and_ends_with_one_burst_at_most():
 
 @on_virtual_clock
 async def test_nothing_is_available_during_a_pause():
-    limiter = RateLimiter(5)
+    limiter = RateLimiter(5, burst=5)
     limiter.pause(10)
     assert (limiter.try_acquire(), limiter.statistics().available) == (False, 0)
     assert await times_served(limiter, [7]) == [10.4]

@@ -8,7 +8,7 @@ from support.shared_limits import HOUR, SharedLimit, child, pair
 
 from cleanstop import CleanstopError, RateLimiter
 
-HEADER = b"cleanstop-rate-limits 1\n"
+HEADER = b"cleanstop-rate-limits 2\n"
 
 
 @pytest.fixture
@@ -17,7 +17,10 @@ def shared(tmp_path):
 
 
 class TestInAFile(SharedLimit):
-    pass
+    def age(self, shared, seconds):
+        limits = json.loads(shared.read_bytes().removeprefix(HEADER))
+        limits["api"]["at"] -= seconds
+        shared.write_bytes(HEADER + json.dumps(limits).encode())
 
 
 def test_a_process_that_is_killed_with_the_lock_blocks_nobody(shared, caplog):
@@ -32,7 +35,7 @@ def test_a_process_that_is_killed_with_the_lock_blocks_nobody(shared, caplog):
 def test_a_pause_on_a_loop_arrives_though_the_process_ends_at_once(shared):
     with child(shared, "import asyncio\nasync def main(): limiter.pause(3600)\nasyncio.run(main())"):
         pass
-    assert not pair(shared, 1)[0].try_acquire()
+    assert not pair(shared, 100, per=10**6)[0].try_acquire()
 
 
 @pytest.mark.parametrize("clock_set_back", [0, HOUR])
@@ -40,11 +43,12 @@ def test_version_1_is_read_and_places_in_its_queue_expire(shared, clock_set_back
     at = time.time() + clock_set_back
     queue = [["killed", 5, at - 1], ["alive", 1, at + 600]]
     limit = {"tokens": 3, "at": at, "paused_until": at, "queue": queue, "expires": at + HOUR}
-    shared.write_bytes(HEADER + json.dumps({"api": limit, "old": limit | {"expires": 0}}).encode() + b"\ntail")
+    limits = {"api": limit, "old": limit | {"expires": 0}, "other": limit}
+    shared.write_bytes(b"cleanstop-rate-limits 1\n" + json.dumps(limits).encode() + b"\ntail")
     limiter, _ = pair(shared, 10)
     assert [limiter.try_acquire(3), limiter.try_acquire(2)] == [False, True]
     written = json.loads(shared.read_bytes().removeprefix(HEADER))
-    assert (list(written), written["api"].keys()) == (["api"], limit.keys())
+    assert (list(written), written["other"]) == (["api", "other"], limit)
 
 
 @pytest.mark.parametrize("content", [b"", bytes(100), HEADER, HEADER + b'{"api": {"tok'], ids=len)
@@ -55,7 +59,7 @@ def test_a_file_that_a_crash_damaged_starts_afresh(shared, content):
 
 @pytest.mark.parametrize(
     ("content", "why"),
-    [(b"notes", "not a rate"), (bytes(4096), "not a rate"), (b"cleanstop-rate-limits 2\n", "version 2")],
+    [(b"notes", "not a rate"), (bytes(4096), "not a rate"), (b"cleanstop-rate-limits 3\n", "version 3")],
     ids=["text", "disk image", "later version"],
 )
 async def test_another_file_is_left_alone(shared, content, why):

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import anyio
 import pytest
-from support import on_every_loop
+from support import on_every_loop, on_virtual_clock
 
 from cleanstop import (
     AdaptiveLimit,
@@ -17,6 +17,7 @@ from cleanstop import (
     BulkheadFull,
     CircuitBreaker,
     CircuitOpen,
+    RateLimiter,
     fallback,
     hedge,
     run_in_thread,
@@ -157,9 +158,76 @@ def test_a_waiter_whose_loop_has_closed_is_passed_over():
 
         loop.run_until_complete(begin())
         loop.close()
-        assert bulkhead.statistics().waiting == 1
     waiter.close()
     assert (bulkhead.statistics().running, bulkhead.statistics().waiting) == (0, 0)
+
+
+def half_open_breaker():
+    breaker = CircuitBreaker()
+    breaker.open(0)
+    return breaker
+
+
+def leave_on_a_loop(guard, calls):
+    """A loop that has stopped with `calls` inside the guard or waiting for it, and their coroutines."""
+    loop = asyncio.new_event_loop()
+    coroutines = [guard(asyncio.Event().wait)() for _ in range(calls)]
+
+    async def begin():
+        for coroutine in coroutines:
+            coroutine.send(None)
+
+    loop.run_until_complete(begin())
+    return loop, coroutines
+
+
+@pytest.mark.parametrize(
+    ("make", "calls"),
+    [(lambda: Bulkhead(1, queue=2), 3), (AdaptiveLimit, 6), (half_open_breaker, 1)],
+    ids=["bulkhead", "adaptive", "probe"],
+)
+@pytest.mark.parametrize("backend", ["asyncio", "trio", None])
+def test_a_closed_loops_tasks_hold_no_slot(make, calls, backend):
+    guard = make()
+    loop, coroutines = leave_on_a_loop(guard, calls)
+    loop.close()
+    assert (anyio.run(guard(double), 1, backend=backend) if backend else guard(abs)(-2)) == 2
+    for coroutine in coroutines:
+        coroutine.close()
+
+
+def test_a_closed_loops_task_does_not_keep_a_limiters_turn():
+    limiter = RateLimiter(1, per=3600)
+    assert limiter.try_acquire()
+    loop, (coroutine,) = leave_on_a_loop(limiter, 1)
+    loop.close()
+    limiter.refund(1)
+    assert (limiter.try_acquire(), limiter.statistics().waiting) == (True, 0)
+    with suppress(RuntimeError):  # its cancel scope has no task to leave
+        coroutine.close()
+
+
+def test_a_task_that_is_collected_after_its_loop_closed_frees_no_slot_of_another():
+    bulkhead = Bulkhead(1)
+    loop, (coroutine,) = leave_on_a_loop(bulkhead, 1)
+    loop.close()
+    with bulkhead:
+        coroutine.close()
+        assert bulkhead.statistics().running == 1
+
+
+@on_virtual_clock
+async def test_a_waiter_notices_that_the_holders_loop_has_closed():
+    bulkhead = Bulkhead(1)
+    with ThreadPoolExecutor(1) as threads:
+        loop, (coroutine,) = threads.submit(leave_on_a_loop, bulkhead, 1).result()
+    with anyio.fail_after(60):
+        async with anyio.create_task_group() as group:
+            group.start_soon(bulkhead(double), 1)
+            await anyio.sleep(10)
+            assert bulkhead.statistics().waiting == 1
+            loop.close()
+    coroutine.close()
 
 
 def test_a_copy_has_its_own_slots():

@@ -1,5 +1,9 @@
+import base64
+import json
 import logging
+import pickle
 import signal
+from pathlib import Path
 
 import anyio
 import pytest
@@ -9,6 +13,7 @@ from cleanstop import CleanstopError, RateLimiter
 
 redis = pytest.importorskip("redis", reason="testbed: redis is not installed; .ci/bed-services.sh installs it")
 KEY = "cleanstop:rate-limit:api"
+STORED = json.loads((Path(__file__).parents[1] / "stored" / "7adba04-guards.json").read_bytes())
 
 
 @pytest.fixture
@@ -23,6 +28,10 @@ def client(shared):
 
 
 class TestInRedis(SharedLimit):
+    def age(self, shared, seconds):
+        with redis.Redis.from_url(shared) as client:
+            client.hincrbyfloat(KEY, "at", -seconds)
+
     def test_a_killed_waiter_loses_its_place(self, shared):
         self.check_a_killed_waiter_loses_its_place(shared)
 
@@ -41,7 +50,7 @@ def test_a_process_that_hangs_with_the_files_lock_holds_up_others_only_briefly(t
     assert "held its lock" in caplog.text
 
 
-def test_while_redis_is_down_each_process_keeps_the_limit_and_then_they_share_again(redis_server, shared, caplog):
+def test_while_redis_is_down_each_process_goes_on_and_then_they_share_again(redis_server, shared, caplog):
     caplog.set_level(logging.INFO, "cleanstop")
     one, other = pair(shared, 3)
     assert one.try_acquire(2)
@@ -52,6 +61,29 @@ def test_while_redis_is_down_each_process_keeps_the_limit_and_then_they_share_ag
     until(lambda: one.try_acquire(0) or "shared again" in caplog.text)
     assert not other.try_acquire()  # the pause has arrived
     assert [record.levelname for record in caplog.records] == ["WARNING", "INFO"]
+
+
+@pytest.mark.parametrize("burst", [None, 30])
+def test_while_redis_is_down_each_keeps_to_its_share_and_reports_it_afterwards(redis_server, shared, caplog, burst):
+    caplog.set_level(logging.INFO, "cleanstop")
+    limiters = [RateLimiter(30, HOUR, burst=burst, shared=shared, name="api") for _ in range(3)]
+    assert all(limiter.try_acquire(0) for limiter in limiters * 2)
+    redis_server.stop()
+    assert [sum(limiter.try_acquire() for _ in range(30)) for limiter in limiters] == [10, 10, 10]
+    redis_server.start()
+    until(lambda: limiters[0].try_acquire(0) and "shared again" in caplog.text)
+    assert [limiters[0].try_acquire(21), limiters[0].try_acquire(20)] == [False, True]
+
+
+def test_a_limiter_that_has_gone_is_no_longer_counted(shared, client):
+    one, gone = pair(shared, 10)
+    assert gone.try_acquire(0)
+    for _ in range(2):
+        began, *counts = json.loads(client.hget(KEY, "census"))
+        client.hset(KEY, "census", json.dumps([began - 61, *counts]))
+        assert one.try_acquire(0)
+    client.config_set("min-replicas-to-write", 1)
+    assert one.try_acquire(10)
 
 
 async def test_a_redis_that_hangs_does_not_block_the_loop(redis_server, shared, caplog):
@@ -83,6 +115,17 @@ def test_a_wrong_password_is_an_error_that_does_not_show_it(shared, client):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.parametrize("burst", [None, 10])
+def test_a_key_of_version_1_keeps_what_was_taken(shared, client, burst):
+    client.hset(KEY, mapping=STORED["redis"])  # 7 of 10 are taken
+    limiter, _ = pair(shared, 10, per=10**10, burst=burst)
+    assert [limiter.try_acquire(n) for n in (4, 3, 1)] == [False, True, False]
+
+
+def test_a_limiter_that_version_0_2_pickled_keeps_its_rate():
+    assert pickle.loads(base64.b64decode(STORED["pickles"]["redis_limiter"])).statistics().available == 2
+
+
 def test_version_1_is_read_and_the_key_expires(shared, client):
     at = client.time()[0]
     queue = f'[["killed", 5, {at - 1}], ["alive", 1, {at + 600}]]'
@@ -90,11 +133,11 @@ def test_version_1_is_read_and_the_key_expires(shared, client):
     client.hset(KEY, mapping=stored)
     limiter, _ = pair(shared, 10)
     assert [limiter.try_acquire(3), limiter.try_acquire(2)] == [False, True]
-    assert client.hgetall(KEY).keys() == stored.keys()
-    assert 0.8 * HOUR < client.ttl(KEY) < HOUR
+    assert client.hget(KEY, "version") == "2"
+    assert HOUR < client.ttl(KEY) < 1.1 * HOUR
 
 
-@pytest.mark.parametrize("content", [{"version": "2"}, {"other": "data"}])
+@pytest.mark.parametrize("content", [{"version": "3"}, {"other": "data"}])
 def test_another_key_is_left_alone(shared, client, content):
     client.hset(KEY, mapping=content)
     with pytest.raises(CleanstopError, match="format version"):

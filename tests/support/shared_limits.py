@@ -8,7 +8,7 @@ import time
 import anyio
 import pytest
 
-from cleanstop import RateLimiter, run_in_thread
+from cleanstop import CleanstopError, RateLimiter, run_in_thread
 from cleanstop.testing import cancel_everywhere
 
 from .loops import on_every_loop
@@ -37,6 +37,30 @@ def pair(shared, rate, per=HOUR, **options):
 
 
 class SharedLimit:
+    def age(self, shared, seconds):
+        """Make it seem that the limit was last used so much earlier."""
+        raise NotImplementedError
+
+    def test_units_come_back_a_whole_period_after_they_were_taken(self, shared):
+        one, other = pair(shared, 4, per=0.2)
+        start = time.monotonic()
+        one.acquire_sync(4)
+        other.acquire_sync()
+        assert time.monotonic() - start > 0.2 - 0.02  # a token bucket would take 0.05 s
+
+    @pytest.mark.parametrize("change", [{"rate": 4}, {"per": 2 * HOUR}, {"rate": 5, "burst": 5}], ids=str)
+    def test_another_rate_is_an_error_until_the_old_one_is_out_of_use(self, shared, change):
+        old, _ = pair(shared, 3)
+        new, _ = pair(shared, **{"rate": 3} | change)
+        assert old.try_acquire()
+        with pytest.raises(CleanstopError, match="in use with a limit of 3 in 3600 s"):
+            new.try_acquire()
+        assert old.try_acquire()
+        self.age(shared, 11)
+        assert [new.try_acquire(3), new.try_acquire()] == [False, True]  # what the old one took still counts
+        with pytest.raises(CleanstopError, match="same rate"):
+            old.try_acquire()
+
     def test_units_refunds_and_pauses_are_shared_by_name(self, shared):
         one, other = pair(shared, 3)
         assert [one.try_acquire(2), other.try_acquire(2), other.try_acquire(0.5)] == [True, False, True]

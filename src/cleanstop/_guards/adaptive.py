@@ -7,6 +7,7 @@ of probing at about one call in 30, and shrinks with each slot that the server a
 
 from __future__ import annotations
 
+import builtins
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,8 +17,10 @@ from .bulkhead import Bulkhead, BulkheadStatistics
 from .common.guard import Leave, is_refusal
 from .common.reporting import report
 from .common.shared import lock
+from .common.slots import Release
 from .common.watch import Watch, start_watch
 
+_USUAL_INITIAL = 4
 _RUN_AFTER_THROTTLING = 30
 _RUN_SHRINKS_TO = 0.75  # any faster, and slots would be added before the server's answer to the last one is in
 _SHORTEST_RUN = 5.0  # once throttled, it grows by at most a fifth each round
@@ -44,7 +47,7 @@ class AdaptiveLimit(Bulkhead):
     leave the limit as it is, and cost no slot.
 
     Args:
-        initial: The limit to start with.
+        initial: The limit to start with. By default 4, or the nearest that ``min`` and ``max`` allow.
         min: The lowest limit.
         max: The highest limit.
         on: The errors that mean "too many at once", as for ``retrying``.
@@ -57,7 +60,7 @@ class AdaptiveLimit(Bulkhead):
 
     def __init__(
         self,
-        initial: int = 4,
+        initial: int | None = None,
         *,
         min: int = 1,
         max: int = 256,
@@ -67,6 +70,8 @@ class AdaptiveLimit(Bulkhead):
     ) -> None:
         self._min = units.count(min, "min")
         self._max = units.count(max, "max", self._min)
+        if initial is None:
+            initial = builtins.min(builtins.max(_USUAL_INITIAL, self._min), self._max)
         if not self._min <= units.count(initial, "initial") <= self._max:
             raise ValueError(f"initial must be from min={min} to max={max}, not {initial!r}")
         super().__init__(initial, queue=queue, name=name)
@@ -85,6 +90,7 @@ class AdaptiveLimit(Bulkhead):
         """The calls running and waiting, the limit, and all the calls that were ever rejected or throttled."""
         with lock:
             slots = self._slots
+            slots.forget_closed_loops()
             return AdaptiveLimitStatistics(slots.taken, slots.waiting, self._rejected, slots.limit, self._throttled)
 
     async def _acquire(self) -> None:
@@ -119,15 +125,17 @@ class AdaptiveLimit(Bulkhead):
             slots.resize(new)
         report("limit", "%s is now %d", self._called("adaptive limit"), new, guard=self.name, limit=new)
 
-    def _admitted(self, no_requests: bool = False) -> Leave:
-        return partial(self._judge, start_watch(no_requests))
+    def _admitted(self, release: Release, no_requests: bool = False) -> Leave:
+        return partial(self._judge, release, start_watch(no_requests))
 
-    def _judge(self, watch: Watch, error: BaseException | None) -> None:
-        if error is None:
-            return self._release(False)
-        verdict = None
+    def _judge(self, release: Release, watch: Watch, error: BaseException | None) -> None:
         try:
-            if isinstance(error, Exception) and not watch.cancelled(error) and not is_refusal(error):
-                verdict = True if self._is_throttled(error) else None
+            if error is None:
+                self._record(False)
+            elif isinstance(error, Exception) and self._shows_throttling(watch, error):
+                self._record(True)
         finally:  # `on` may raise
-            self._release(verdict)
+            release(error)
+
+    def _shows_throttling(self, watch: Watch, error: Exception) -> bool:
+        return not watch.cancelled(error) and not is_refusal(error) and bool(self._is_throttled(error))

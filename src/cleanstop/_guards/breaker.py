@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
-import os
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +15,14 @@ from .._core.cancellation.cancel import causes, clock
 from .._core.cancellation.time_limit import ended_by_time_limit
 from .._core.errors import CircuitOpen, describe
 from .._core.signals import logger
+from .._retry.backoff import STAGGER
 from .._retry.callables import is_async
 from .._retry.classify import On, classifier, transient
 from .circuit import Circuit, State
 from .common.guard import NOT_RUN, Guard, Leave, is_refusal, was_queued
 from .common.reporting import report
 from .common.shared import lock
+from .common.slots import Release, Slots
 from .common.watch import Watch, start_watch
 from .common.wrapping import accepts
 
@@ -72,6 +75,9 @@ class CircuitBreaker(Guard):
         ```
     """
 
+    _probes: Slots | None = None  # those of one half-open spell that are running
+    _probes_spell = -1
+
     def __init__(
         self,
         *,
@@ -98,10 +104,9 @@ class CircuitBreaker(Guard):
         self._on_change = on_change
         self._rejected = 0
         self._last_failure: BaseException | None = None
-        self._probing_in: int | None = None  # the process that the probes run in
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last_failure": None, "_probing_in": None}
+        return vars(self) | {"_last_failure": None}
 
     @property
     def state(self) -> State:
@@ -134,37 +139,67 @@ class CircuitBreaker(Guard):
         """Close the circuit now, and forget the calls so far."""
         with lock:
             self._circuit.become("closed", clock())
+            self._circuit.line_ends = -math.inf
             self._last_failure = None
         self._announce()
 
-    def _try_enter(self, task: bool) -> Leave | None:
+    def _in_use(self) -> bool:
+        return self._circuit.remembers_trouble(clock()) or self._running_probes().taken > 0
+
+    def _try_enter(self, loop: asyncio.AbstractEventLoop | None) -> Leave | None:
         spell = self._circuit.spell  # first, with no lock: a change in between then only leaves this call uncounted
-        return partial(self._leave, spell, start_watch(task)) if self._circuit.state == "closed" else None
+        return partial(self._leave, spell, start_watch(loop is not None)) if self._circuit.state == "closed" else None
 
     async def _enter(self) -> Leave:
         return self._enter_blocking()
 
     def _enter_blocking(self) -> Leave:
-        circuit = self._circuit
         with lock:
-            if self._probing_in != os.getpid():  # the parent's probes will never report here
-                self._probing_in, circuit.probing = os.getpid(), circuit.passed
-            moment = clock()
-            spell, wait = circuit.admit(moment), circuit.come_back_in(moment)
-            self._rejected += spell is None
-            why = "open() was called" if circuit.by_hand else "too many calls failed"
+            admitted = self._admit(clock())
             cause = self._last_failure
         try:
             self._announce()
         except BaseException:
-            if spell is not None:
-                self._leave(spell, start_watch(), NOT_RUN)
+            if not isinstance(admitted, CircuitOpen):
+                admitted(NOT_RUN)
             raise
-        if spell is not None:
-            return partial(self._leave, spell, start_watch())
+        if not isinstance(admitted, CircuitOpen):
+            return admitted
+        try:
+            report("refusal", "%s", str(admitted), guard=self.name, error=admitted)
+            raise admitted from cause
+        finally:
+            del admitted  # its traceback holds this frame, and the cycle would keep the caller's frames alive
+
+    def _admit(self, moment: float) -> Leave | CircuitOpen:
+        circuit = self._circuit
+        if circuit.state_at(moment) == "half_open":
+            circuit.probing = circuit.passed + self._running_probes().taken
+        spell = circuit.admit(moment)
+        if spell is None:
+            return self._refusal(moment)
+        leave = partial(self._leave, spell, start_watch())
+        if circuit.state == "closed":
+            return leave
+        return partial(_end_probe, leave, self._running_probes().hold_blocking())  # admit saw that one is free
+
+    def _running_probes(self) -> Slots:
+        """They are slots so that a probe on a closed loop, or in a fork's parent, is not waited for."""
+        if self._probes is None or self._probes_spell != self._circuit.spell:
+            self._probes = Slots(self._circuit.probes)
+            self._probes_spell = self._circuit.spell
+        self._probes.forget_closed_loops()
+        return self._probes
+
+    def _refusal(self, moment: float) -> CircuitOpen:
+        circuit = self._circuit
+        self._rejected += 1
+        wait = circuit.come_back_in(moment)
+        why = "open() was called" if circuit.by_hand else "too many calls failed"
         message = f"{self._called('circuit')} is open, because {why}. Try again in {wait:.3g} s."
-        report("refusal", "%s", message, guard=self.name, error=CircuitOpen(message))
-        raise CircuitOpen(message, wait, name=self.name) from cause
+        error = CircuitOpen(message, wait, name=self.name)
+        vars(error)[STAGGER] = circuit.line_up(moment)
+        return error
 
     def _leave(self, spell: int, watch: Watch, error: BaseException | None) -> None:
         circuit, failed = self._circuit, None
@@ -202,6 +237,13 @@ class CircuitBreaker(Guard):
                     self._on_change(old, new)
                 except Exception as error:  # it must not take the place of the result of the call that got here
                     logger.error("on_change of %s failed (%s)", called, describe(error))
+
+
+def _end_probe(leave: Leave, release: Release, error: BaseException | None) -> None:
+    try:
+        leave(error)
+    finally:
+        release(error)
 
 
 def _timed_out(error: BaseException) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import dataclass
 
 from .._core import units
@@ -9,7 +10,7 @@ from .._core.errors import BulkheadFull
 from .common.guard import Guard, Leave
 from .common.reporting import report
 from .common.shared import lock
-from .common.slots import QueueFull, Slots
+from .common.slots import QueueFull, Release, Slots
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,34 +58,35 @@ class Bulkhead(Guard):
     def statistics(self) -> BulkheadStatistics:
         """The calls that are running and waiting now, and all that were ever rejected."""
         with lock:
+            self._slots.forget_closed_loops()
             return BulkheadStatistics(self._slots.taken, self._slots.waiting, self._rejected)
 
     def _in_use(self) -> bool:
+        self._slots.forget_closed_loops()
         return self._slots.taken > 0
 
-    def _try_enter(self, task: bool) -> Leave | None:
-        self._slots.used_by_tasks |= task
-        return self._admitted(task) if self._slots.try_acquire() else None
+    def _try_enter(self, loop: asyncio.AbstractEventLoop | None) -> Leave | None:
+        if loop is not None:
+            self._slots.used_by_tasks = True
+        release = self._slots.try_hold(loop or asyncio._get_running_loop())
+        return None if release is None else self._admitted(release, loop is not None)
 
     async def _enter(self) -> Leave:
         try:
-            await self._slots.acquire(self._queue)
+            release = await self._slots.hold(self._queue)
         except QueueFull:
             raise self._refusal() from None
-        return self._admitted()
+        return self._admitted(release)
 
     def _enter_blocking(self) -> Leave:
         try:
-            self._slots.acquire_blocking(self._queue)
+            release = self._slots.hold_blocking(self._queue)
         except QueueFull:
             raise self._refusal() from None
-        return self._admitted()
+        return self._admitted(release)
 
-    def _admitted(self, no_requests: bool = False) -> Leave:
-        return self._leave
-
-    def _leave(self, error: BaseException | None) -> None:
-        self._slots.release()
+    def _admitted(self, release: Release, no_requests: bool = False) -> Leave:
+        return release
 
     def _refusal(self) -> BulkheadFull:
         with lock:

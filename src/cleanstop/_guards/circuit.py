@@ -17,6 +17,9 @@ from .._retry.window import Window
 State: TypeAlias = Literal["closed", "open", "half_open"]
 
 _EARLY = time.get_clock_info("monotonic").resolution + 1e-6  # by so much a loop may end a sleep early
+_RETURN_SHARE = 0.2  # refused calls come back at this share of the pace of calls before the circuit opened
+_LONGEST_RETURN_GAP = 0.1  # a few early failures say little about the pace
+_LONGEST_LINE = 300.0  # in seconds; callers that gave up still have their places, so the line must not grow for ever
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Circuit:
     probing: int = 0  # admitted in this spell and not yet given back
     passed: int = 0
     has_failed: bool = False  # False spares a success the counting
+    return_gap: float = 0.0  # between two refused calls that come back
+    line_ends: float = -math.inf  # when the next may; it outlasts a spell, as those calls do
     window: Window = field(init=False)
     changes: deque[tuple[State, State]] = field(default_factory=deque)  # for the owner to take and announce
 
@@ -48,7 +53,7 @@ class Circuit:
     def admit(self, moment: float) -> int | None:
         """The spell to report to, or None for a refusal."""
         state = self.state_at(moment)
-        if state == "open" or (state == "half_open" and self.probing == self.probes):
+        if state == "open" or (state == "half_open" and self.probing >= self.probes):
             return None
         self.probing += state == "half_open"
         return self.spell
@@ -58,6 +63,25 @@ class Circuit:
         if self.state != "open":
             return min(1.0, self.reset_after)
         return self.reset_after if self.open_for == math.inf else self.open_for - abs(moment - self.since)
+
+    def line_up(self, moment: float) -> float:
+        """How much later than ``come_back_in`` a call that was just refused should be retried.
+
+        If all came back at once, they would overload the service as it recovers, and open the circuit again.
+        """
+        earliest = moment + self.come_back_in(moment)
+        if not earliest <= self.line_ends <= earliest + _LONGEST_LINE:
+            self.line_ends = earliest
+        stagger = self.line_ends - earliest
+        self.line_ends += self.return_gap
+        return stagger
+
+    def remembers_trouble(self, moment: float) -> bool:
+        """Is it open, or did a call fail within the window? A circuit that nobody probes is not remembered for ever."""
+        if self.state == "closed":
+            return self.has_failed and self.window.count("failure", moment) > 0
+        open_for = self.open_for if self.state == "open" else 0.0
+        return abs(moment - self.since) < open_for + self.seconds
 
     def report(self, spell: int, failed: bool | None, moment: float) -> None:
         """``failed`` is None for a call that proved nothing."""
@@ -84,6 +108,9 @@ class Circuit:
         self.open_for, self.by_hand = self.reset_after, False
         self.spell += 1
         self.probing = self.passed = 0
+        if old == "closed" and state == "open":
+            pace = _RETURN_SHARE * self.window.count("call", moment) / self.seconds
+            self.return_gap = min(1 / pace, _LONGEST_RETURN_GAP) if pace else 0.0
         if state == "closed":
             self.window = Window(self.seconds)
         if state != old:

@@ -14,7 +14,7 @@ from .._retry.callables import is_async, name_of, require_function
 from .._retry.classify import On, classifier, transient
 from .common.guard import checked_name
 from .common.reporting import report
-from .common.watch import Watch, start_watch, surely_not_cancelled
+from .common.watch import Watch, loop_if_not_cancelled, start_watch
 from .common.wrapping import accepts, wrap
 
 P = ParamSpec("P")
@@ -83,7 +83,7 @@ def fallback(
         called = name or name_of(fn)
 
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            uncancelled = surely_not_cancelled()
+            uncancelled = loop_if_not_cancelled() is not None
             if not uncancelled and first is None:
                 await stop_if_cancelled()
             watch = start_watch(uncancelled)

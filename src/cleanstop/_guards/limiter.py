@@ -1,10 +1,11 @@
-"""``RateLimiter``: a token bucket.
+"""``RateLimiter``: a sliding window, or a token bucket.
 
-Waiters line up for one turn. Only the one that has it watches the bucket, or asks a shared limit's store.
+Waiters line up for one turn. Only the one that has it watches the limit, or asks a shared limit's store.
 """
 
 from __future__ import annotations
 
+import asyncio
 import math
 import os
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from .common.shared import lock
 from .common.slots import Slots
 from .rate.bucket import Bucket
 from .rate.shared import Claim, SharedBucket
+from .rate.sliding_window import Limit, SlidingWindow
 
 _POLL_SECONDS = 0.05  # how soon plain code that waits notices a refund
 
@@ -30,7 +32,7 @@ class RateLimiterStatistics:
     """A snapshot of a ``RateLimiter``.
 
     Attributes:
-        available: The units in the bucket.
+        available: The units that could be taken now.
         waiting: The calls that are waiting for units.
         acquired: The units taken so far, less those refunded.
     """
@@ -41,18 +43,18 @@ class RateLimiterStatistics:
 
 
 class RateLimiter(Guard):
-    """A token bucket that lets ``rate`` units through each ``per`` seconds.
+    """A guard that lets at most ``rate`` units through in any ``per`` seconds. The first ``rate`` go at once.
 
     As a decorator, ``async with`` or ``with``, it takes one unit. Any threads and loops may share it. Waiters are
     served in order, and a cancelled wait takes nothing.
 
     Args:
-        rate: How many units are added each ``per``.
+        rate: How many units may be taken in ``per``.
         per: Seconds, or a ``timedelta``.
-        burst: How many units the bucket holds, and starts with. The default is ``rate``, which lets twice ``rate``
-            through in the first period.
+        burst: Makes it a token bucket, which holds so many units, starts full and refills steadily. That spaces calls
+            out evenly, and lets up to ``burst + rate`` through in ``per``.
         shared: A file's path, to share the limit with this machine's processes, or a ``redis://`` URL. While Redis is
-            down, each process logs a warning and keeps to the whole limit by itself.
+            down, each process logs a warning and keeps to its last share of the limit.
         name: Its name in logs. Limiters with the same ``shared`` and ``name`` share one limit. Redis needs one.
 
     Raises:
@@ -61,7 +63,7 @@ class RateLimiter(Guard):
 
     Examples:
         ```python
-        @RateLimiter(500, per=60, burst=10, shared="api.limit")
+        @RateLimiter(500, per=60, shared="api.limit")
         async def fetch(url): ...
         ```
     """
@@ -77,9 +79,14 @@ class RateLimiter(Guard):
     ) -> None:
         super().__init__(name)
         rate = units.positive(units.number(rate, "rate"), "rate")
-        each_second = units.positive(rate / units.positive(units.seconds(per, "per"), "per"), "rate / per")
-        burst = rate if burst is None else units.positive(units.number(burst, "burst"), "burst")
-        self._bucket = Bucket(each_second, burst, tokens=burst)
+        per = units.positive(units.seconds(per, "per"), "per")
+        each_second = units.positive(rate / per, "rate / per")
+        self._bucket: Limit
+        if burst is None:
+            self._bucket = SlidingWindow(rate, per)
+        else:
+            burst = units.positive(units.number(burst, "burst"), "burst")
+            self._bucket = Bucket(each_second, burst, tokens=burst)
         self._shared = None if shared is None else SharedBucket(shared, name, self._bucket)
         self._acquired = 0.0
         self._turn = Slots(1)
@@ -91,17 +98,17 @@ class RateLimiter(Guard):
             vars(self).update(state, _wanted=0.0, _refunded=None)
         else:  # pickled by an earlier version
             RateLimiter.__init__(self, state["_each_second"], burst=state["_burst"])
-            self._bucket.tokens, self._bucket.counted_at = state["_tokens"], state["_counted_at"]
+            self._bucket = self._bucket.resumed(state["_tokens"], state["_counted_at"], -math.inf)
             self._acquired = state["_acquired"]
 
     async def acquire(self, n: float = 1) -> None:
         """Wait for ``n`` units. A cancelled wait takes none.
 
         Args:
-            n: How many. More than ``burst`` only takes longer.
+            n: How many. More than the limit holds waits for as long as the rest takes at ``rate``.
 
         Raises:
-            CleanstopError, OSError: The ``shared`` store is set up wrongly.
+            CleanstopError, OSError: The ``shared`` store is set up wrongly, or is in use with another rate.
         """
         n = _amount(n)
         await stop_if_cancelled()
@@ -116,15 +123,16 @@ class RateLimiter(Guard):
         n = _amount(n)
         if self._take_now(n):
             return
-        self._turn.acquire_blocking()
+        release = self._turn.hold_blocking()
         try:
+            self._wanted = 0.0
             if self._shared is not None:
                 self._ask_blocking(self._shared, Claim(n))
             else:
                 while wait := self._take_in_turn(n):
                     stop.pause(min(wait, _POLL_SECONDS))
         finally:
-            self._end_turn()
+            release(None)
 
     def try_acquire(self, n: float = 1) -> bool:
         """Take ``n`` units without waiting, if they are available and no waiting call needs them.
@@ -138,7 +146,7 @@ class RateLimiter(Guard):
             Whether it took them.
 
         Raises:
-            CleanstopError, OSError: The ``shared`` store is set up wrongly.
+            CleanstopError, OSError: The ``shared`` store is set up wrongly, or is in use with another rate.
         """
         n = _amount(n)
         return self._take_now(n) if self._shared is None else self._ask_blocking(self._shared, Claim(n, waiter=""))
@@ -153,7 +161,7 @@ class RateLimiter(Guard):
         return self._take_now(n) if self._shared is None else await self._ask(self._shared, Claim(n, waiter=""))
 
     def refund(self, n: float) -> None:
-        """Give back ``n`` units that were not used. The bucket still holds at most ``burst``.
+        """Give back ``n`` units that were not used. They are free for the next call, but never raise the limit.
 
         On an event loop, a ``shared`` store is told from a thread, and this returns at once.
 
@@ -165,7 +173,7 @@ class RateLimiter(Guard):
     def pause(self, seconds: units.Duration) -> None:
         """Let no call through for a while, such as after an HTTP 429. Calls that are already waiting are held too.
 
-        The bucket keeps filling meanwhile. On an event loop, a ``shared`` store is updated from a thread, and this
+        Units keep coming back meanwhile. On an event loop, a ``shared`` store is updated from a thread, and this
         returns at once.
 
         Args:
@@ -181,6 +189,7 @@ class RateLimiter(Guard):
     def statistics(self) -> RateLimiterStatistics:
         """Return a snapshot. With ``shared``, only this limiter's calls are counted, and the store is not asked."""
         with lock:
+            self._turn.forget_closed_loops()
             available = self._bucket.available(clock()) if self._shared is None else self._shared.available()
             return RateLimiterStatistics(available, self._turn.taken + self._turn.waiting, self._acquired)
 
@@ -188,7 +197,7 @@ class RateLimiter(Guard):
         with lock:
             self._acquired = max(0.0, self._acquired - refund)
             if self._shared is None:
-                self._bucket.adjust(refund, pause, clock(), self._wanted)
+                self._bucket.adjust(refund, pause, clock(), self._wanted if self._turn.taken else 0.0)
                 if refund and self._refunded is not None:
                     self._refunded.resize(1)
                 return
@@ -196,10 +205,14 @@ class RateLimiter(Guard):
 
     def _take_now(self, n: float) -> bool:
         with lock:
-            if self._turn.taken or self._shared is not None or self._bucket.take(n, clock()):
+            if (self._turn.taken and self._has_waiters()) or self._shared is not None or self._bucket.take(n, clock()):
                 return False
             self._acquired += n
             return True
+
+    def _has_waiters(self) -> bool:
+        self._turn.forget_closed_loops()
+        return self._turn.taken > 0
 
     def _take_in_turn(self, n: float) -> float:
         """Returns 0 if the units were taken, or else the seconds to wait."""
@@ -211,14 +224,10 @@ class RateLimiter(Guard):
                 self._acquired += n
             return wait
 
-    def _end_turn(self) -> None:
-        with lock:
-            self._wanted, self._refunded = 0.0, None
-            self._turn.release()
-
     async def _wait_for(self, n: float) -> None:
-        await self._turn.acquire()
+        release = await self._turn.hold()
         try:
+            self._wanted = 0.0
             if self._shared is not None:
                 await self._ask(self._shared, Claim(n))
                 return
@@ -230,7 +239,7 @@ class RateLimiter(Guard):
                     await refunded.acquire()
                 await stop_if_cancelled()
         finally:
-            self._end_turn()
+            release(None)
 
     async def _ask(self, shared: SharedBucket, claim: Claim) -> bool:
         try:
@@ -260,7 +269,7 @@ class RateLimiter(Guard):
                 self._acquired += claim.n
         return claim.taken
 
-    def _try_enter(self, task: bool) -> Leave | None:
+    def _try_enter(self, loop: asyncio.AbstractEventLoop | None) -> Leave | None:
         return self._leave if self._take_now(1.0) else None
 
     async def _enter(self) -> Leave:
@@ -276,7 +285,11 @@ class RateLimiter(Guard):
             self.refund(1)
 
     def _in_use(self) -> bool:
-        return self._turn.taken > 0
+        if self._has_waiters():
+            return True
+        if self._shared is not None:
+            return self._shared.in_use()
+        return self._bucket.available(clock()) < self._bucket.capacity
 
 
 def _amount(n: float) -> float:

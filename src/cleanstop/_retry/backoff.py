@@ -18,6 +18,7 @@ from .clients.replies import PUSHBACK, THROTTLING_STATUSES, attribute, headers_o
 from .clients.table import look_up
 
 RETRY_AFTER_LIMIT = 300.0
+STAGGER = "_cleanstop_stagger"  # on a refusal: the seconds to add to its retry_after, so that callers return in turn
 _USUAL_DATE = r"(?a)(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun), (\d\d) (\w{3}) ([12]\d{3}) (\d\d):(\d\d):(\d\d) GMT"
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 

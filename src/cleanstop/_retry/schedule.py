@@ -16,10 +16,10 @@ from .._core.cancellation.cancel import now, was_cancelled, was_interrupted
 from .._core.cancellation.deadlines import charge_plain_deadlines
 from .._core.cancellation.skipped import skipped_waits
 from .._core.cancellation.time_limit import current_deadline, time_to_wait, timed_out_since
-from .._core.errors import Refusal, add_note, describe
+from .._core.errors import CircuitOpen, Refusal, add_note, describe
 from .._core.redact import scrub
 from .._core.signals import logger, notify
-from .backoff import retry_after, with_jitter
+from .backoff import STAGGER, retry_after, with_jitter
 from .callables import name_of
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .verdicts import Verdict
 
 GAVE_UP = "cleanstop: gave up"
+_BREAKER_WAIT_SHARE = 0.9  # of a call's time, by when its waits for a breaker must have ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,12 +153,16 @@ class Schedule:
                 error, f"told to wait {asked:.0f} s (Retry-After), over the limit of {limit} (max_retry_after)"
             )
             return None
-        asked = asked if isinstance(error, Refusal) else with_jitter(asked)
+        asked = asked + getattr(error, STAGGER, 0.0) if isinstance(error, Refusal) else with_jitter(asked)
         wait = max(asked, self.backoff(error))
         if (why := self.obstacle(wait)) is not None:
             self.give_up(error, why)
             return None
-        if self.now() + wait >= min(self.deadline, self.outer_deadline()):
+        deadline = min(self.deadline, self.outer_deadline())
+        if isinstance(error, CircuitOpen):
+            # The retry may be the breaker's probe. Cut short by our deadline, it would open the circuit for everybody.
+            deadline = self.started + _BREAKER_WAIT_SHARE * (deadline - self.started)
+        if self.now() + wait >= deadline:
             self.give_up(error, f"the next wait, of {wait:.3g} s, would pass the deadline")
             return None
         if settings.budget is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Coroutine
 from types import CoroutineType, TracebackType
 from typing import Any, Self, TypeAlias
@@ -12,7 +13,7 @@ from ..._core.cancellation.frames import OpenBlocks
 from ..._core.errors import Refusal
 from ..._retry.classify import classifier
 from .shared import lock
-from .watch import surely_not_cancelled
+from .watch import loop_if_not_cancelled
 from .wrapping import F, wrap
 
 Leave: TypeAlias = Callable[[BaseException | None], None]
@@ -58,10 +59,10 @@ class Guard:
         self.name = checked_name(name)
         self._blocks: OpenBlocks[Leave] = OpenBlocks()
 
-    def _try_enter(self, task: bool) -> Leave | None:
+    def _try_enter(self, loop: AbstractEventLoop | None) -> Leave | None:
         """A short cut: enter without waiting, or return None for one of the next two to be called.
 
-        ``task`` is True for async code, whose task then has no cancellation requests.
+        ``loop`` is None for plain code. Otherwise it is the running loop, and its task has no cancellation requests.
         """
         return None
 
@@ -92,7 +93,8 @@ class Guard:
 
     def _wrap_async(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            leave = self._try_enter(True) if surely_not_cancelled() else None
+            loop = loop_if_not_cancelled()
+            leave = None if loop is None else self._try_enter(loop)
             if leave is None:
                 leave = await self._wait()
             try:
@@ -107,7 +109,7 @@ class Guard:
 
     def _wrap_plain(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            leave = self._try_enter(False) or self._wait_blocking()
+            leave = self._try_enter(None) or self._wait_blocking()
             try:
                 result = fn(*args, **kwargs)
             except BaseException as error:
@@ -145,7 +147,8 @@ class Guard:
 
     async def __aenter__(self) -> Self:
         """Guard an ``async with`` block as one call."""
-        leave = self._try_enter(True) if surely_not_cancelled() else None
+        loop = loop_if_not_cancelled()
+        leave = None if loop is None else self._try_enter(loop)
         if leave is None:
             leave = await self._wait()
         with lock:
@@ -161,7 +164,7 @@ class Guard:
 
     def __enter__(self) -> Self:
         """Guard a ``with`` block as one call. A wait blocks the thread."""
-        leave = self._try_enter(False) or self._wait_blocking()
+        leave = self._try_enter(None) or self._wait_blocking()
         with lock:
             self._blocks.enter(sys._getframe(1), leave)
         return self

@@ -11,11 +11,13 @@ from ..._core.threads.stop import check_cancelled
 from .shared import in_event_loop
 
 
-def surely_not_cancelled() -> bool:
-    """The opposite of ``may_be_cancelled``, and quicker for a task that is in no cancel scope."""
+def loop_if_not_cancelled() -> asyncio.AbstractEventLoop | None:
+    """The running asyncio loop, if its task is surely not cancelled. Quick for a task that is in no cancel scope."""
     loop = asyncio._get_running_loop()
     task = None if loop is None else asyncio.current_task(loop)
-    return task is not None and not task.cancelling() and (scope_of(task) is None or not may_be_cancelled(loop))
+    if task is None or task.cancelling() or (scope_of(task) is not None and may_be_cancelled(loop)):
+        return None
+    return loop
 
 
 class Watch:

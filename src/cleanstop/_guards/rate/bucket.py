@@ -19,6 +19,18 @@ class Bucket:
     counted_at: float = -math.inf
     paused_until: float = -math.inf
 
+    def __str__(self) -> str:
+        """Limiters that share a limit compare this, so it is part of the stored format."""
+        return f"{self.each_second:.12g} a second with burst={self.burst:.12g}"
+
+    @property
+    def capacity(self) -> float:
+        return self.burst
+
+    def resumed(self, tokens: float, now: float, paused_until: float, share: float = 1.0) -> Bucket:
+        """A ``share`` of this limit, of which ``tokens`` in all were free at ``now``."""
+        return Bucket(self.each_second * share, self.burst * share, tokens * share, now, paused_until)
+
     def refill(self, now: float, wanted: float = 0.0) -> None:
         """While waiters want ``wanted`` units, it fills past ``burst``: a late timer must not lower the rate."""
         most, tokens, passed = self.burst + wanted, self.tokens, now - self.counted_at
@@ -47,6 +59,7 @@ class Bucket:
         return 0.0
 
     def adjust(self, refund: float, pause: float, now: float, wanted: float = 0.0) -> None:
+        """A negative ``refund`` counts units that were taken elsewhere."""
         self.refill(now, wanted)
         self.tokens = min(self.burst + wanted, self.tokens + refund)
         if pause > 0:

@@ -8,28 +8,29 @@ from __future__ import annotations
 import json
 import os
 import time
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 from ..._core.errors import CleanstopError, add_note
 from ..._core.file_lock import try_lock, unlock
-from .bucket import Bucket
-from .store import LEASE, TIMEOUT, VERSION, Answer, Request, Unavailable, other_version
+from .sliding_window import Limit, SlidingWindow
+from .store import CENSUS, LEASE, RULE_LEASE, TIMEOUT, VERSION, Answer, Request, Unavailable, other_rule, other_version
 
 _MAGIC = b"cleanstop-rate-limits "
 _LONGEST_HEADER = 1024
 _FLAGS = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
+_Record: TypeAlias = dict[str, Any]  # one limit, as the file has it
+
 
 class FileStore:
-    def __init__(self, path: str, name: str, each_second: float, burst: float) -> None:
+    def __init__(self, path: str, name: str) -> None:
         self._path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)  # a later chdir must not move it
         self._name = name
-        self._each_second, self._burst = each_second, burst
 
     def __str__(self) -> str:
         return self._path
 
-    def apply(self, request: Request) -> Answer:
+    def apply(self, limit: Limit, request: Request) -> Answer:
         try:
             fd = os.open(self._path, _FLAGS, 0o666)  # each time: after a fork, an open file would share its lock
         except OSError as error:
@@ -39,10 +40,10 @@ class FileStore:
             _lock(fd)
             try:
                 now = time.time()
-                limits = {name: limit for name, limit in self._read(file).items() if limit["expires"] > now}
-                limits[self._name], answer = self._step(limits.get(self._name), request, now)
+                records = {name: held for name, held in self._read(file).items() if held["expires"] > now}
+                records[self._name], answer = self._step(limit, records.get(self._name, {}), request, now)
                 file.seek(0)
-                file.write(b"%s%d\n%s\n" % (_MAGIC, VERSION, json.dumps(limits).encode()))
+                file.write(b"%s%d\n%s\n" % (_MAGIC, VERSION, json.dumps(records).encode()))
                 file.truncate()
                 return answer
             finally:
@@ -55,40 +56,77 @@ class FileStore:
             return {}
         if not header.startswith(_MAGIC):
             raise CleanstopError(f"{self} is not a rate limit's file, and is left as it is. Give shared= another path")
-        if (version := header.removeprefix(_MAGIC).strip().decode(errors="replace")) != str(VERSION):
+        if (version := header.removeprefix(_MAGIC).strip().decode(errors="replace")) not in ("1", str(VERSION)):
             raise other_version(self, version)
         try:
             return dict(json.loads(file.readline()))  # a writer that was killed may have left a tail after it
         except (ValueError, TypeError):  # half written
             return {}
 
-    def _step(self, limit: dict[str, Any] | None, request: Request, now: float) -> tuple[dict[str, Any], Answer]:
-        limit = limit or {"tokens": self._burst, "at": now, "paused_until": 0, "queue": []}
-        set_back = max(0.0, limit["at"] - now)  # by how much the clock was
-        bucket = Bucket(self._each_second, self._burst, limit["tokens"], limit["at"], limit["paused_until"])
-        queue = {waiter: (n, until - set_back) for waiter, n, until in limit["queue"] if until - set_back > now}
-        wanted = ahead = 0.0
-        for waiter, (n, _) in queue.items():
-            if waiter == request.waiter:
-                ahead = wanted
-            wanted += n
-        if request.waiter not in queue:
-            ahead = wanted
-        bucket.adjust(request.refund, request.pause, now, wanted)
-        wait = bucket.take(request.n, now, wanted, ahead) if request.n >= 0 else 0.0
-        if wait and request.waiter:
-            queue[request.waiter] = (request.n, now + LEASE)
-        else:
-            queue.pop(request.waiter, None)
-        paused_for = max(0.0, bucket.paused_until - now)
-        full_in = max(0.0, self._burst - bucket.tokens) / self._each_second
-        return {
-            "tokens": bucket.tokens,
+    def _step(self, limit: Limit, held: _Record, request: Request, now: float) -> tuple[_Record, Answer]:
+        """``held`` is empty for a new limit. One of version 1 has no rule, log or census."""
+        fresh: _Record = {"tokens": limit.capacity, "at": now, "paused_until": 0, "queue": [], "rule": str(limit)}
+        held = fresh | held
+        if held["rule"] != str(limit) and abs(now - held["at"]) < RULE_LEASE:
+            raise other_rule(f"the rate limit {self._name!r} in {self}" if self._name else self, held["rule"], limit)
+        limit = _resume(limit, held)
+
+        set_back = max(0.0, held["at"] - now)  # by how much the clock was
+        queue = {waiter: (n, until - set_back) for waiter, n, until in held["queue"] if until - set_back > now}
+        wait = _serve(limit, queue, request, now)
+        census = _count_user(held, request, now)
+        paused_for = max(0.0, limit.paused_until - now)
+        record: _Record = {
+            "rule": str(limit),
+            "tokens": limit.tokens,
             "at": now,
-            "paused_until": bucket.paused_until,
+            "paused_until": limit.paused_until,
             "queue": [[waiter, *place] for waiter, place in queue.items()],
-            "expires": now + paused_for + full_in + LEASE,
-        }, Answer(wait, bucket.tokens, paused_for)
+            "census": census,
+        }
+        if isinstance(limit, SlidingWindow):
+            record |= {"log": limit.log, "saving_since": limit.saving_since}
+            full_in = limit.per
+        else:
+            full_in = max(0.0, limit.burst - limit.tokens) / limit.each_second
+        record["expires"] = now + max(paused_for, full_in) + CENSUS
+        return record, Answer(wait, limit.tokens, paused_for, census[0], max(census[1:]))
+
+
+def _resume(limit: Limit, held: _Record) -> Limit:
+    if isinstance(limit, SlidingWindow) and "log" in held:
+        return SlidingWindow(limit.rate, limit.per, held["log"], held["at"], held["paused_until"], held["saving_since"])
+    return limit.resumed(held["tokens"], held["at"], held["paused_until"])
+
+
+def _serve(limit: Limit, queue: dict[str, tuple[float, float]], request: Request, now: float) -> float:
+    """Apply the request to the limit and its queue. Returns the seconds to wait."""
+    wanted = ahead = 0.0
+    for waiter, (n, _) in queue.items():
+        if waiter == request.waiter:
+            ahead = wanted
+        wanted += n
+    if request.waiter not in queue:
+        ahead = wanted
+    limit.adjust(request.refund, request.pause, now, wanted)
+    wait = limit.take(request.n, now, wanted, ahead) if request.n >= 0 else 0.0
+    if wait and request.waiter:
+        queue[request.waiter] = (request.n, now + LEASE)
+    else:
+        queue.pop(request.waiter, None)
+    return wait
+
+
+def _count_user(held: _Record, request: Request, now: float) -> list[float]:
+    """When the census began, the limiters that it has counted, and those that the one before counted."""
+    began, users, users_before = held.get("census", [now, 0, 0])
+    if abs(now - began) >= CENSUS:
+        began = now
+        users_before = users
+        users = 0
+    if request.census != began:
+        users += 1
+    return [began, users, users_before]
 
 
 def _lock(fd: int) -> None:

@@ -1,4 +1,4 @@
-"""This process's side of a shared limit: its calls to the store, and its own bucket for when the store is away."""
+"""This process's side of a shared limit: its calls to the store, and its share for when the store is away."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..._core.errors import CleanstopError
 from ..._core.threads.calls import ThreadCall
 from ..._core.threads.process_lock import ProcessLock
 from ..common.reporting import report
 from ..common.shared import in_event_loop, lock
-from .bucket import Bucket
 from .file_store import FileStore
-from .store import POLL, Request, Store, Unavailable
+from .sliding_window import Limit
+from .store import POLL, Answer, Request, Store, Unavailable
 
 
 @dataclass(slots=True)
@@ -32,18 +33,31 @@ class Claim:
 
 
 class SharedBucket:
-    def __init__(self, where: object, name: str | None, bucket: Bucket) -> None:
+    def __init__(self, where: object, name: str | None, limit: Limit) -> None:
         self._name = name
-        self._store = _open_store(where, name, bucket)
-        self._own = replace(bucket)  # follows the store's answers
+        self._store = _open_store(where, name)
+        self._limit = limit  # never drawn on: it gives the rate
+        self._users = 1.0  # the limiters that share it, when the store last answered
         self._calling = ProcessLock()  # so that no call overtakes a refund or a pause on its way
-        self._refund, self._paused_until, self._sending = 0.0, -math.inf, False  # what the store is yet to be told
-        self._away_until: float | None = None
+        self._start()
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+    def _start(self) -> None:
+        self._own = self._limit.resumed(self._limit.capacity, -math.inf, -math.inf)  # follows the store's answers
+        self._away_until: float | None = None
+        self._census: dict[int, float] = {}  # by process id, since a forked child is one more user
+        # What the store is yet to be told:
+        self._refund = 0.0
+        self._paused_until = -math.inf
+        self._taken_alone = 0.0
+        self._sending = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy may be on another machine, with another clock, and must not send the same refund again."""
-        vars(self).update(state, _refund=0.0, _paused_until=-math.inf, _sending=False, _away_until=None)
-        self._own = Bucket(self._own.each_second, self._own.burst, self._own.burst)
+        vars(self).update({"_limit": state["_own"], "_users": 1.0} | state)  # a pickle of version 0.2 lacks these
+        self._start()
+
+    def in_use(self) -> bool:
+        return self.available() < self._own.capacity
 
     def available(self) -> float:
         return self._own.available(time.monotonic())
@@ -54,6 +68,8 @@ class SharedBucket:
         if wait is None:
             with lock:
                 wait = self._own.take(claim.n, time.monotonic(), claim.n if claim.queued else 0.0)
+                if not wait:
+                    self._taken_alone += claim.n
         claim.taken, claim.queued = not wait, bool(wait and claim.waiter)
         return min(wait, POLL)
 
@@ -91,27 +107,49 @@ class SharedBucket:
         with self._calling.get():
             with lock:
                 began = time.monotonic()
-                request = request._replace(refund=self._refund, pause=max(0.0, self._paused_until - began))
-                self._refund, self._sending = 0.0, False  # a pause is kept: sending it twice does no harm
+                self._sending = False
+                request = self._with_news(request, began)
             if self._away_until is not None and began < self._away_until:
                 return None
             try:
-                answer = self._store.apply(request)
+                answer = self._store.apply(self._limit, request)
             except Unavailable as error:
-                if self._away_until is None:
-                    message = "rate limit %s is unavailable (%s); this process keeps to the limit by itself for now"
-                    report("store_down", message, self._store, error, level=logging.WARNING, guard=self._name)
-                now = time.monotonic()
-                self._away_until = now + 1 + 4 * (now - began)  # a store that hangs takes a fifth of the time at most
+                self._go_alone(error, began)
                 return None
-            if self._away_until is not None:
-                self._away_until = None
-                report("store_up", "rate limit %s is shared again", self._store, level=logging.INFO, guard=self._name)
-            with lock:
-                own, now = self._own, time.monotonic()
-                own.tokens, own.counted_at = answer.tokens + self._refund, now
-                own.paused_until = max(own.paused_until, now + answer.paused_for)
+            self._follow(answer)
             return answer.wait
+
+    def _with_news(self, request: Request, now: float) -> Request:
+        """Add what the store is yet to be told. A pause is kept, since sending it twice does no harm."""
+        refund = self._refund
+        self._refund = 0.0
+        if self._taken_alone:
+            self._taken_alone = max(0.0, self._taken_alone - refund)
+            refund = -min(self._taken_alone, self._own.capacity - self._own.available(now))  # those that still count
+        pause = max(0.0, self._paused_until - now)
+        return request._replace(refund=refund, pause=pause, census=self._census.get(os.getpid(), -1.0))
+
+    def _go_alone(self, error: Unavailable, began: float) -> None:
+        if self._away_until is None:
+            with lock:
+                own = self._own
+                self._own = own.resumed(own.tokens, own.counted_at, own.paused_until, share=1 / self._users)
+            message = "rate limit %s is unavailable (%s); this process keeps to its share, 1 in %d, for now"
+            report("store_down", message, self._store, error, self._users, level=logging.WARNING, guard=self._name)
+        now = time.monotonic()
+        self._away_until = now + 1 + 4 * (now - began)  # a store that hangs takes a fifth of the time at most
+
+    def _follow(self, answer: Answer) -> None:
+        if self._away_until is not None:
+            self._away_until = None
+            report("store_up", "rate limit %s is shared again", self._store, level=logging.INFO, guard=self._name)
+        with lock:
+            now = time.monotonic()
+            paused_until = max(self._own.paused_until, now + answer.paused_for)
+            self._own = self._limit.resumed(answer.tokens + self._refund, now, paused_until)
+            self._taken_alone = 0.0
+            self._users = max(1.0, answer.users)
+            self._census = {os.getpid(): answer.census}
 
 
 _unsent: list[SharedBucket] = []
@@ -125,13 +163,13 @@ def _send_the_rest() -> None:
         bucket.send()
 
 
-def _open_store(where: object, name: str | None, bucket: Bucket) -> Store:
+def _open_store(where: object, name: str | None) -> Store:
     if not isinstance(where, str | os.PathLike):
         raise TypeError(f"shared must be a file's path or a redis:// URL, not {type(where).__name__}")
     text = os.fsdecode(where)
     scheme = re.match(r"(\w[\w+]+):/", text)  # one letter is a Windows drive
     if text and scheme is None:
-        return FileStore(text, name or "", bucket.each_second, bucket.burst)
+        return FileStore(text, name or "")
     if scheme is None or scheme[1] not in ("redis", "rediss", "unix"):
         given = f"a {scheme[1]}:// URL" if scheme else "empty"
         raise ValueError(f"shared must be a file's path, or a redis://, rediss:// or unix:// URL, not {given}")
@@ -139,4 +177,4 @@ def _open_store(where: object, name: str | None, bucket: Bucket) -> Store:
         raise ValueError("name is needed with a Redis URL in shared: limiters of the same name share one limit")
     from .redis_store import RedisStore
 
-    return RedisStore(text, name, bucket.each_second, bucket.burst)
+    return RedisStore(text, name)
