@@ -7,6 +7,7 @@ of probing at about one call in 30, and shrinks with each slot that the server a
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 from dataclasses import dataclass
 from functools import partial
@@ -108,6 +109,8 @@ class AdaptiveLimit(Bulkhead):
     def _record(self, was_throttled: bool) -> None:
         """Learn from one reply to a call that still holds its slot."""
         slots = self._slots
+        if not was_throttled and 2 * slots.taken < slots.limit:  # a limit that is hardly used has not been tested
+            return
         with lock:
             old = new = slots.limit
             if was_throttled:
@@ -115,7 +118,7 @@ class AdaptiveLimit(Bulkhead):
                 if self._has_grown:  # until then, it was not probing that went too far
                     self._run, self._shortest_run = max(old, _RUN_AFTER_THROTTLING), _SHORTEST_RUN
                 new = max(old - 1, self._min)
-            elif old < self._max and 2 * slots.taken >= old:  # a limit that is hardly used has not been tested
+            elif old < self._max:
                 self._successes += 1
                 if self._successes >= self._run:
                     self._successes, self._has_grown, new = 0, True, old + 1
@@ -125,8 +128,15 @@ class AdaptiveLimit(Bulkhead):
             slots.resize(new)
         report("limit", "%s is now %d", self._called("adaptive limit"), new, guard=self.name, limit=new)
 
-    def _admitted(self, release: Release, no_requests: bool = False) -> Leave:
-        return partial(self._judge, release, start_watch(no_requests))
+    def _try_enter(self, loop: asyncio.AbstractEventLoop | None) -> Leave | None:
+        release = Bulkhead._try_enter(self, loop)
+        return None if release is None else partial(self._judge, release, start_watch(loop is not None))
+
+    async def _enter(self) -> Leave:
+        return partial(self._judge, await super()._enter(), start_watch())
+
+    def _enter_blocking(self) -> Leave:
+        return partial(self._judge, super()._enter_blocking(), start_watch())
 
     def _judge(self, release: Release, watch: Watch, error: BaseException | None) -> None:
         try:

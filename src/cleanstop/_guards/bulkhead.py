@@ -10,7 +10,7 @@ from .._core.errors import BulkheadFull
 from .common.guard import Guard, Leave
 from .common.reporting import report
 from .common.shared import lock
-from .common.slots import QueueFull, Release, Slots
+from .common.slots import QueueFull, Slots
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,25 +68,19 @@ class Bulkhead(Guard):
     def _try_enter(self, loop: asyncio.AbstractEventLoop | None) -> Leave | None:
         if loop is not None:
             self._slots.used_by_tasks = True
-        release = self._slots.try_hold(loop or asyncio._get_running_loop())
-        return None if release is None else self._admitted(release, loop is not None)
+        return self._slots.try_hold(loop or asyncio._get_running_loop())
 
     async def _enter(self) -> Leave:
         try:
-            release = await self._slots.hold(self._queue)
+            return await self._slots.hold(self._queue)
         except QueueFull:
             raise self._refusal() from None
-        return self._admitted(release)
 
     def _enter_blocking(self) -> Leave:
         try:
-            release = self._slots.hold_blocking(self._queue)
+            return self._slots.hold_blocking(self._queue)
         except QueueFull:
             raise self._refusal() from None
-        return self._admitted(release)
-
-    def _admitted(self, release: Release, no_requests: bool = False) -> Leave:
-        return release
 
     def _refusal(self) -> BulkheadFull:
         with lock:
