@@ -70,7 +70,7 @@ CAUSES = {
     "IngestError": lambda server, folder: sync.ingest([server.url("missing.csv")], folder),
     "ManifestError": lambda server, folder: merge_index(str(folder)),
     "ProcessError": lambda server, folder: sync.run_in_process(exec, "import os; os._exit(3)", {}),
-    "ResultRejected": lambda server, folder: retrying(until=bool, attempts=1)(lambda: [])(),
+    "ResultRejected": lambda server, folder: retrying(until=bool, attempts=1)(lambda: None)(),
     "SourceChanged": source_changed,
     "SourceError": lambda server, folder: sync.download(server.url("missing.csv"), folder / "a.csv"),
     "SpaceError": no_space,
