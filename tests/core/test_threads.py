@@ -11,7 +11,7 @@ import anyio
 import pytest
 from support import LOOPS, ctrl_c_everywhere, on_every_loop
 
-from cleanstop import check_cancelled, run_in_thread
+from cleanstop import atomic_write, check_cancelled, run_in_thread
 from cleanstop._core.threads import pool
 from cleanstop._core.threads.bridge import run_blocking
 from cleanstop._core.threads.calls import ThreadCall, entered_in_thread, run_to_completion
@@ -324,3 +324,15 @@ def test_a_signal_handler_can_wait_for_a_call_at_any_line_of_the_pool(monkeypatc
         sys.settrace(before)
     assert len(answers) > 5
     assert set(answers) == {7}
+
+
+@on_every_loop
+async def test_our_file_io_does_not_queue_behind_users_functions(tmp_path):
+    written = threading.Event()
+    async with anyio.create_task_group() as group:
+        for _ in range(pool.MAX_THREADS + 1):
+            group.start_soon(run_in_thread, written.wait)
+        await anyio.wait_all_tasks_blocked()
+        async with atomic_write(tmp_path / "a", durable=False) as file:
+            await file.write(b"a")
+        written.set()

@@ -7,7 +7,18 @@ import time
 import pytest
 from support.loops import on_every_loop
 
-from cleanstop import Source, SourceError, download, ingest, retrying, stream
+from cleanstop import (
+    CircuitBreaker,
+    IngestError,
+    Source,
+    SourceError,
+    download,
+    fallback,
+    ingest,
+    retrying,
+    stream,
+    transient,
+)
 from cleanstop.testing import Fault, instant_retries
 
 BUSY, NO_REPLY = Fault(status=503), Fault(raw=b"")
@@ -114,3 +125,40 @@ async def test_the_next_file_obeys_an_announced_wait(server, tmp_path, announcem
     sources = [server.url("a"), server.url("b")]
     await ingest(sources, tmp_path, concurrency=1, retry=retrying(attempts=1), errors="continue")
     assert arrivals[1] - arrivals[0] > 0.18
+
+
+async def is_busy(error):
+    return isinstance(error, SourceError) and error.status == 503
+
+
+@pytest.mark.parametrize("on", [SourceError, ConnectionError, is_busy])
+async def test_a_policy_sees_the_error_that_the_caller_would(server, tmp_path, on):
+    server.always("f", BUSY)
+    seen = []
+    with pytest.raises(SourceError, match="no attempts left"):
+        await download(server.url("f"), tmp_path / "f", retry=retrying(on=on, attempts=3, wait=0, on_retry=seen.append))
+    assert len(server.requests) == 3
+    assert [isinstance(event.error, SourceError) for event in seen] == [True, True]
+
+
+async def test_an_error_that_the_policy_does_not_retry_is_not_blamed_on_a_cancellation(server, tmp_path):
+    server.always("f", BUSY)
+    with pytest.raises(SourceError, match="policy does not retry"):
+        await download(server.url("f"), tmp_path / "f", retry=retrying(on=KeyError))
+
+
+@pytest.mark.parametrize(("status", "counts"), [(503, True), (404, False)])
+@pytest.mark.parametrize("transfer", [download, ingest])
+async def test_guards_count_a_transfer_that_gave_up_on_transient_errors(server, tmp_path, transfer, status, counts):
+    server.always("f", Fault(status=status))
+    breaker = CircuitBreaker(min_calls=1)
+
+    async def fetch():
+        await transfer(server.url("f"), tmp_path / "f", retry=retrying(attempts=2, wait=0))
+
+    with pytest.raises((SourceError, IngestError)) as caught:
+        await breaker(fetch)()
+    assert (breaker.state == "open") == counts
+    assert not transient(caught.value)  # or retries around it would multiply
+    if counts:
+        assert await fallback(lambda error: "stand-in")(fetch)() == "stand-in"

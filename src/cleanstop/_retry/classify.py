@@ -14,7 +14,7 @@ from types import UnionType
 from typing import Any, TypeAlias, Union, get_args, get_origin
 
 from .._core.cancellation.cancel import causes
-from .._core.errors import raw_description
+from .._core.errors import CleanstopError, raw_description
 from .callables import is_async
 from .clients.replies import RETRYABLE_STATUSES as RETRYABLE_STATUSES
 from .clients.replies import (
@@ -191,8 +191,25 @@ def classifier(on: On | None) -> Predicate:
     """Check ``on`` and make one test of it, for guards, which cannot await it."""
     if any(map(is_async, entries_of(on))):
         raise TypeError("on must be a plain function, not an async one")
+    if on is not None:
+        on = [_FOR_GUARDS.get(id(entry), entry) for entry in entries_of(on)]
     test = retry_test(on, None)
     return lambda error: without_waiting(test(error), "on")
+
+
+def _or_given_up_on(test: Predicate) -> Predicate:
+    """A transfer that has given up must not be retried again, but to a guard its upstream has failed all the same."""
+
+    def wider(error: Exception) -> bool:
+        link: BaseException = error
+        while isinstance(link, CleanstopError) and isinstance(link.__cause__, CleanstopError) and not test(link):
+            link = link.__cause__
+        return isinstance(link, Exception) and test(link)
+
+    return wider
+
+
+_FOR_GUARDS = {id(test): _or_given_up_on(test) for test in (transient, throttled)}
 
 
 def retry_test(on: On | None, match: Match | None) -> Callable[[Exception], Verdict]:

@@ -15,7 +15,7 @@ from aiofiles.threadpool.binary import AsyncBufferedReader
 from aiofiles.threadpool.text import AsyncTextIOWrapper
 
 from .._core.cancellation.cancel import may_be_cancelled, stop_if_cancelled
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._disk.files.handle import Handle, TextFile
 from .._disk.target import StrPath
 
@@ -90,7 +90,7 @@ class _WriteBuffer:
 
     async def run_in_executor(self, executor: None, fn: Callable[[], T]) -> T:
         self.size = 0
-        return await run_in_thread(self._after_pending, fn)
+        return await run_io(self._after_pending, fn)
 
     def _after_pending(self, fn: Callable[[], T]) -> T:
         with self.handle.lock:
@@ -148,7 +148,7 @@ class _TempFile:
             SpaceError: There is no room at ``dest``. The temp file stays until its block ends.
             AttributeError: The file is from ``atomic_write``, which commits by itself.
         """
-        await run_in_thread(self._write_buffer.handle.commit_to, dest, overwrite, durable)
+        await run_io(self._write_buffer.handle.commit_to, dest, overwrite, durable)
 
     async def rollover(self) -> None:
         """Move a spooled file from memory to the disk, so that it has a ``path``. For any other this only flushes."""

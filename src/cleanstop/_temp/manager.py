@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from .._core.contexts import asynccontextmanager, contextmanager
-from .._core.threads.calls import entered_in_thread, run_in_thread, run_to_completion
+from .._core.threads.calls import entered_in_thread, run_io, run_to_completion
 from .._core.threads.stop import cleaning_up
 from .._core.units import Size
 from .._disk.files.modes import OpenMode, TempBinaryMode, TempTextMode
@@ -65,7 +65,7 @@ class TempManager:
     async def __aenter__(self) -> Self:
         if self._root is not None:
             raise RuntimeError("this TempManager is already open; share it inside its one `async with` block")
-        self._root = await run_in_thread(blocking.temp_root, self._dir)
+        self._root = await run_io(blocking.temp_root, self._dir)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .._core import units
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._disk.cleanup.sweep import SweepResult, sweep_folder
 from .._disk.target import StrPath
 from .blocking import temp_root
@@ -37,6 +37,6 @@ async def sweep(
         OSError: ``dir`` cannot be read. A file that cannot be removed only gives a ``RuntimeWarning``.
     """
     age = math.inf if older_than is None else units.seconds(older_than, "older_than")
-    return await run_in_thread(
+    return await run_io(
         lambda: sweep_folder(temp_root(dir), recursive=dir is not None, age=age, partials=partials, dry_run=dry_run)
     )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import httpx
 
 from .._core.errors import ResultRejected
-from .._core.threads.calls import run_in_thread
+from .._core.threads.calls import run_io
 from .._core.user_code import call_hook
 from .._guards.keys import Keyed
 from .._retry import loop
@@ -85,7 +85,7 @@ class RetryTransport(_AsyncBase):
         """Send ``request`` until the policy is done, and return the last reply or raise the last error."""
         library = library_of(request)
         if self._inner.lacks(library):
-            await run_in_thread(self._inner.add, library)
+            await run_io(self._inner.add, library)
         exchange = AsyncExchange(self._inner.for_request(request), request, self._rules.repeatable(request))
         settings = self._rules.settings()
 
