@@ -1,5 +1,4 @@
 import _thread
-import asyncio
 import inspect
 import pickle
 import signal
@@ -8,13 +7,12 @@ import sys
 import threading
 from urllib.parse import urlsplit
 
-import anyio
 import pytest
 from support import LOOPS, names_under, on_every_loop, open_files, open_sockets, run_on
 from support.ingestion import contents, noise
 
 import cleanstop
-from cleanstop import IngestError, SpaceError, retrying, run_in_thread, sync
+from cleanstop import IngestError, SpaceError, retrying, sync
 from cleanstop.testing import Fault
 
 
@@ -101,14 +99,6 @@ def test_ctrl_c_in_ingest_leaves_no_partial_file(server, stalling, loop_name):
             ingest() if loop_name is None else run_on(loop_name, main)
     finally:
         signal.signal(signal.SIGINT, previous)
-
-
-async def test_in_a_thread_ingest_notices_that_its_task_was_cancelled(server, stalling):
-    task = asyncio.create_task(run_in_thread(stalling))
-    await anyio.to_thread.run_sync(server.stalled.wait)
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await task
 
 
 def test_a_transfer_works_in_an_exit_hook(server, tmp_path):

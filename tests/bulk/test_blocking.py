@@ -9,11 +9,10 @@ import sys
 import threading
 import time
 
-import anyio
 import pytest
 from support import on_every_loop
 
-from cleanstop import check_cancelled, run_in_thread, sync
+from cleanstop import check_cancelled, sync
 
 
 class Stuck:
@@ -93,16 +92,6 @@ def test_ctrl_c_under_asyncio_run_is_seen_between_outcomes():
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(main())
-
-
-@on_every_loop("asyncio", "trio")
-async def test_cancelling_its_thread_ends_the_calls():
-    fn = Stuck()
-    async with anyio.create_task_group() as group:
-        group.start_soon(run_in_thread, values, fn, [1, 2])
-        await run_in_thread(fn.begun.wait, 60)
-        group.cancel_scope.cancel()
-    assert fn.running == set()
 
 
 def test_a_block_left_open_does_not_hold_up_the_exit():

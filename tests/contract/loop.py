@@ -27,7 +27,7 @@ def without_loop(coroutine):
 
 
 def running():
-    """ "asyncio", "trio" or "plain"."""
+    """What this thread runs: "asyncio", "trio", or "plain" code."""
     if trio.lowlevel.in_trio_run():
         return "trio"
     try:

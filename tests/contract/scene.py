@@ -370,6 +370,7 @@ class Scene:
         assert not self._leases, f"the user's code is still running or was not closed: {self._leases}"
         assert not self.faults, self.faults
         assert not threads_at_work(), "a thread is still at work"
+        assert not self._cut_files(), "a part of a file is left"
         added = self.added()
         added["threads"] = {thread for thread in added["threads"] if not thread.name.startswith(_POOL_THREADS)}
         if [target for _, target in added["descriptors"]] == [os.devnull]:  # uvloop's spare, from its first socket on
@@ -380,6 +381,12 @@ class Scene:
     def stored(self):
         """How many names there are on the disk, and in the bucket."""
         return len(names_under(self.folder)), len(self.store.objects)
+
+    def _cut_files(self):
+        files = {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+        return [
+            path for path, content in files.items() if 0 < len(content) < len(CONTENT) and CONTENT.startswith(content)
+        ]
 
     def _in_use(self):
         names = names_under(self.folder)

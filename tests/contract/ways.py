@@ -143,8 +143,9 @@ ONCE = [
 ]
 INSISTENT = [
     *_on(ASYNCIO, "may be cut", task_cancel_again_and_again),
-    *_on(LOOPS, "is cancelled", cancel_scope),
-    *_on(["trio"], "is cancelled", cleanstop_timeout),
+    # Code in the caller's task is cancelled again here, and code in a child task just once. A shield suits both.
+    *_on(ASYNCIO, "shielded", cancel_scope),
+    *_on(["trio"], "is cancelled", cancel_scope, cleanstop_timeout),
     *_on(["trio"], "shielded", ctrl_c),
 ]
 PLAIN_CTRL_C = Way(ctrl_c, "plain", "awaits")

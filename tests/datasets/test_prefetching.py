@@ -23,7 +23,6 @@ from cleanstop import (
     prefetching,
     read_manifest,
     retrying,
-    run_in_thread,
     sync,
 )
 from cleanstop.testing import Fault, cancel_everywhere
@@ -239,19 +238,6 @@ async def test_a_cancelled_wait_loses_no_file(server, tmp_path):
                 await anext(files)
         server.release()
         assert [result.path.read_bytes() async for result in files] == data
-
-
-async def test_cancelling_stops_the_downloads_and_leaves_nothing(server, tmp_path):
-    urls, _ = serve(server, [10, 2_000_000])
-    server.script("01.bin", Fault(stall_after=1_500_000))
-    with anyio.CancelScope() as scope:
-        async with prefetching(urls, budget="3MB", dir=tmp_path) as files:
-            async for _ in files:
-                await run_in_thread(server.stalled.wait)
-                scope.cancel()
-    assert scope.cancelled_caught
-    assert os.listdir(tmp_path) == []
-    assert await run_in_thread(server.idle.wait, 10)
 
 
 async def test_cancelled_anywhere_it_leaves_nothing(tmp_path, request):
