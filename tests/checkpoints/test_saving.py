@@ -214,7 +214,7 @@ def test_a_background_failure_is_raised_once_by_the_next_call_or_the_end(tmp_pat
         run.save_later(1, lambda folder: 1 / 0)
         with pytest.raises(ZeroDivisionError, match="step 1"):
             run.latest()
-    with pytest.raises(RuntimeError, match="SystemExit"), sync.checkpoints(tmp_path) as run:
+    with pytest.raises(SystemExit), sync.checkpoints(tmp_path) as run:
         run.save_later(1, sys.exit)
     assert listed(tmp_path) == []
 

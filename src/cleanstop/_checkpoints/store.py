@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable
@@ -51,7 +52,7 @@ class Store:
         self._changing = anyio.Lock()  # held to publish or remove a checkpoint
         self._saving_later: anyio.Event | None = None
         self._parts: list[Part] = []
-        self._failures: list[Exception] = []
+        self._failures: list[BaseException] = []
         self._accepting = False
         self._has_saved = False
 
@@ -99,7 +100,7 @@ class Store:
         finally:
             self._presence.close(leave_trace=error is not None and self._settings.world_size > 1)
 
-    def _failed(self, error: Exception) -> None:
+    def _failed(self, error: BaseException) -> None:
         self._failures.append(error)
 
     def _raise_failures(self) -> None:
@@ -160,7 +161,7 @@ class Store:
             try:
                 async with self.save(step, metrics) as folder:
                     await run_in_thread(_call, write, folder)
-            except Exception as error:
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
                 add_note(error, f"cleanstop: while saving step {step} in the background")
                 self._failed(error)
             finally:
@@ -293,8 +294,6 @@ def _call(write: Callable[[Path], object], folder: Path) -> None:
     try:
         with unmasking_torch_errors():
             write(folder)
-    except Exception:
-        raise
-    except BaseException as error:  # in a child task, it would end the run or pass for a cancellation
+    except asyncio.CancelledError as error:  # it must not pass for a cancellation of the run
         check_cancelled()
         raise RuntimeError(f"the function that writes the checkpoint raised {type(error).__name__}") from error

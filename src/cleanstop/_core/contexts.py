@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,18 @@ else:
                 return False
 
     class _AsyncManager(contextlib._AsyncGeneratorContextManager):
+        async def __aenter__(self) -> Any:
+            # A loop that ends closes every generator that it knows, all at once. This one is for its block to close,
+            # which may be in a generator of the user's that is being closed too.
+            hooks = sys.get_asyncgen_hooks()
+            try:
+                sys.set_asyncgen_hooks(firstiter=None)
+                entering = anext(self.gen)
+            finally:
+                sys.set_asyncgen_hooks(*hooks)
+            del self.args, self.kwds, self.func  # as contextlib does, so that a block is entered once
+            return await entering
+
         async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> bool | None:
             try:
                 return await super().__aexit__(kind, error, traceback)

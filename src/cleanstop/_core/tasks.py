@@ -371,7 +371,7 @@ def _precedence(error: BaseException) -> int:
     """Ctrl-C and exits come before errors, and errors before the cancellation that they may have caused."""
     if isinstance(error, StrayCancellation):
         return 3  # a loop that shuts down cancels every task
-    if isinstance(error, anyio.get_cancelled_exc_class()):
+    if isinstance(error, asyncio.CancelledError | getattr(sys.modules.get("trio"), "Cancelled", None)):
         return 2
     return 1 if isinstance(error, Exception) else 0
 
