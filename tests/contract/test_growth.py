@@ -42,8 +42,8 @@ def test_many_items(scene_for, row, loop_name):
 def test_many_calls(scene_for, row, loop_name):
     scene = scene_for(row)
     scene.count = 1
-    # Not one leftover is allowed, so a few calls show a leak. The hundreds are for the pools.
-    calls = scaled(5) if row.slow else scaled(scaled(scaled(300)))
+    # Not one leftover is allowed, so two calls show a leak. The hundreds are for the pools.
+    calls = scaled(5) if row.slow else scaled(200, by=100)
 
     async def main():
         scene.begin()

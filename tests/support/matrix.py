@@ -20,9 +20,9 @@ _SHORTER = 5
 _full = False
 
 
-def scaled(count):
-    """`count` with `--full`, and else a fifth of it. For a storm's trials, and the bounds that follow from them."""
-    return count if _full else -(-count // _SHORTER)
+def scaled(count, by=_SHORTER):
+    """`count` with `--full`, and else divided `by`. For a storm's trials, and the bounds that follow from them."""
+    return count if _full else -(-count // by)
 
 
 def sampled(variants, case):
