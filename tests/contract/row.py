@@ -38,6 +38,7 @@ class Row:
         background: The block works while its body does something else.
         unused: Parameters for hooks that this use never calls.
         label: Tells the rows of one name apart.
+        heeds_deadlines: It begins no wait that a cleanstop time-out would end, so none can stop it there.
         slow: Each call starts a process.
     """
 
@@ -54,6 +55,7 @@ class Row:
     background: bool = False
     unused: str = ""
     label: str = ""
+    heeds_deadlines: bool = False
     slow: bool = False
 
     def __str__(self):

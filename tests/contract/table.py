@@ -307,7 +307,7 @@ POLICIES = [
     *call("retrying", None, lambda f, s: f(s.function, attempt_timeout=60)(), at="function", label="attempt_timeout"),
     *call("retrying", "retrying",
           lambda f, s: f(s.failing_function if s.place else s.function, attempts=2, wait=PATIENCE)(),
-          at="queue", label="waiting"),
+          at="queue", heeds_deadlines=True, label="waiting"),
     *call("RetryPolicy.__call__", None, decorate, of=policy, at=ATTEMPT),
     *call(None, "RetryPolicy.__call__", decorate, of=policy, at="function"),
     *call("RetryPolicy.call", None, lambda f, s: f(s.attempt), of=policy, at=ATTEMPT),

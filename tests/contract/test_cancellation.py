@@ -9,7 +9,7 @@ from contract.cases import cases, each_place, each_row, on_their_loops
 from contract.row import call
 from contract.scene import PATIENCE, POLICY_HOOKS, OwnError
 from contract.table import ROWS
-from contract.ways import INSISTENT, ONCE, PLAIN_CTRL_C, TASK_CANCEL
+from contract.ways import INSISTENT, ONCE, PLAIN_CTRL_C, TASK_CANCEL, cleanstop_timeout
 from support import LOOPS
 
 from cleanstop import IngestError, hedge, retrying
@@ -51,7 +51,13 @@ def cancel(row, scene, way, around=lambda call: call()):
 
 
 def held(rows, ways):
-    return [(row, place, way) for row in rows for place in row.places for way in ways]
+    return [
+        (row, place, way)
+        for row in rows
+        for place in row.places
+        for way in ways
+        if not (row.heeds_deadlines and way.cancel is cleanstop_timeout)
+    ]
 
 
 @cases("row, place, way", held(ASYNC, ONCE), each_place)
