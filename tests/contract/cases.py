@@ -11,7 +11,7 @@ from .scene import POLICY_HOOKS
 
 
 def cases(names, combinations, each):
-    """Like `parametrize`. Without `--full`, one combination runs for each value of `each(*combination)`."""
+    """Like `parametrize`. Without `--exhaustive`, one combination runs for each value of `each(*combination)`."""
 
     def parametrize(test):
         groups = defaultdict(list)

@@ -17,7 +17,7 @@ _AT_EVERY_POINT = {"cancel_everywhere", "ctrl_c_everywhere"}
 # With no disk or network in the way, trying every point takes milliseconds, so these folders do it on every loop.
 _IN_MEMORY = {"core", "guards", "retry", "testing"}
 _SHORTER = 5
-_full = False
+_full = _exhaustive = False
 
 
 def scaled(count, by=_SHORTER):
@@ -26,16 +26,20 @@ def scaled(count, by=_SHORTER):
 
 
 def sampled(variants, case):
-    """All `variants` with `--full`, and else one, which the text `case` chooses. For matrices too large to collect."""
-    return variants if _full or not variants else [variants[zlib.crc32(case.encode()) % len(variants)]]
+    """For matrices too large to run: one of `variants`, which the text `case` chooses, and another with `--full`."""
+    if _exhaustive or not variants:
+        return variants
+    return [variants[(zlib.crc32(case.encode()) + _full) % len(variants)]]
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run each test in every combination, with all its trials")
+    parser.addoption("--exhaustive", action="store_true", help="run the contract in every combination")
 
 
 def pytest_configure(config):
-    global _full
+    global _full, _exhaustive
+    _exhaustive = config.getoption("exhaustive")
     _full = config.getoption("full")
     config.addinivalue_line("markers", "storm: repeats its work many times; without --full, in one combination only")
 
