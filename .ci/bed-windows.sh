@@ -58,7 +58,7 @@ if [[ $# == 0 || "$*" == --full ]]; then
     # Of the storms, only --full runs those that are not about temp files, locks or checkpoints.
     chosen="not eager"
     [[ $# == 0 ]] && chosen+=" and (not storm or temp or fs or checkpoints)"
-    set -- "$@" -k "$chosen" tests/{core,retry,guards,disk,temp,fs,formats,backends,transfer,checkpoints,cli} \
+    set -- "$@" -k "$chosen" tests/{core,retry,guards,disk,temp,fs,formats,stores,transfer,checkpoints,cli} \
         tests/test_{sync,windows}.py tests/integrations/test_fsspec.py
 fi
 # Now and then a randomly placed heap lies where Wine must map a page, and the start fails.

@@ -14,13 +14,15 @@ FLOORS = [
     {"_retry"},
     {"_guards"},
     {"_disk"},
-    {"_temp"},
     {"_formats"},
-    {"_backends"},
+    {"_stores"},
+    {"_temp"},
+    {"fs"},
     {"_transfer"},
-    {"fs", "_atomic_write"},
+    {"_cache"},
     {"_bulk"},
-    {"_datasets", "_checkpoints"},
+    {"_datasets"},
+    {"_checkpoints"},
     {"hub"},
     {"mds", "sync", "testing", "_policies", "_ingest"},
     {"compat", "integrations"},
@@ -50,6 +52,8 @@ def forbidden_imports(path, source):
     own = path.parts[0].removesuffix(".py")
     assert own in FLOOR, f"{own} has no floor: add it to FLOORS"
     allowed = {own} | {name for name in FLOOR if FLOOR[name] < FLOOR[own]}
+    if own == "_transfer":
+        allowed |= {"_cache", "_datasets"}  # until the features have left it
     if FLOOR[own] > FLOOR["_transfer"]:
         allowed.add("__init__")  # the upper floors may use the public names, as a user would
     return set(imported_layers(source, ".".join(["cleanstop", *path.parts[:-1]]))) - allowed

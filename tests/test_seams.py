@@ -9,10 +9,10 @@ import pytest
 TESTS = Path(__file__).parent
 # The seams, and the unit tests of private modules.
 MAY_USE_INTERNALS = {
-    "backends/test_http_cookies.py",
-    "backends/test_http_engines.py",
-    "backends/test_http_env.py",
-    "backends/test_parsers.py",
+    "stores/test_http_cookies.py",
+    "stores/test_http_engines.py",
+    "stores/test_http_env.py",
+    "stores/test_parsers.py",
     "cli/test_advice.py",
     "cli/test_sources.py",
     "cloud/test_azure.py",

@@ -15,8 +15,8 @@ TOPICS = {
     "retries": ("Retries", ("_retry", "_core.cancellation")),
     "guards": ("Guards", ("_guards",)),
     "concurrency": ("Tasks, threads and processes", ("_bulk", "_core.threads")),
-    "temp-files": ("Temp files and atomic writes", ("_atomic_write", "_temp", "_disk")),
-    "transfers": ("Downloads and uploads", ("_transfer", "_backends", "_formats")),
+    "temp-files": ("Temp files and atomic writes", ("_temp", "_disk")),
+    "transfers": ("Downloads and uploads", ("_transfer", "_stores", "_cache", "_formats", "_datasets.api")),
     "datasets": ("Datasets and checkpoints", ("_datasets", "_checkpoints")),
     "errors": ("Errors and units", ("_core",)),
 }

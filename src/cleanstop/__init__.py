@@ -27,12 +27,12 @@ from ._retry.policy import RetryPolicy, retrying
 from ._retry.schedule import RetryEvent
 
 if TYPE_CHECKING:
-    from ._atomic_write import atomic_write
-    from ._backends.http.session import UserHeaders
     from ._bulk.concurrent import Outcome, concurrently
     from ._bulk.process import ProcessError, run_in_process
+    from ._cache.api import Cache, CachedFile, CacheEntry
     from ._checkpoints.api import Checkpoint, CheckpointRun, checkpoints
     from ._core.units import Duration, Size
+    from ._datasets.api import download, ingest, ingesting, stream, upload
     from ._datasets.prefetch.api import prefetching
     from ._datasets.shards import ShardWriter, shard_writer
     from ._disk.cleanup.sweep import SweepResult
@@ -57,12 +57,11 @@ if TYPE_CHECKING:
     from ._retry.iteration import Factory
     from ._retry.policy import Wait
     from ._retry.settings import StopEvent
-    from ._temp.api import atomic_dir, atomic_path, temp_dir, temp_file
+    from ._stores.http.session import UserHeaders
+    from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
     from ._temp.files import AsyncBinaryFile, AsyncTextFile
     from ._temp.manager import TempManager
     from ._temp.sweep import sweep
-    from ._transfer.api import download, ingest, ingesting, stream, upload
-    from ._transfer.cache.api import Cache, CachedFile, CacheEntry
     from ._transfer.monitoring.tracking import Progress
     from ._transfer.options import Codec, EngineName, Errors, IfExists, OnEvent, Segments, Transform
     from ._transfer.planning.items import SourceLike, Sources
@@ -73,7 +72,7 @@ if TYPE_CHECKING:
 
 # What is not imported above is loaded on first use, so that a program that only retries pays only for that.
 _HOMES = {
-    "_backends.http.session": ["UserHeaders"],
+    "_stores.http.session": ["UserHeaders"],
     "_bulk.concurrent": ["Outcome", "concurrently"],
     "_bulk.process": ["ProcessError", "run_in_process"],
     "_checkpoints.api": ["Checkpoint", "CheckpointRun", "checkpoints"],
@@ -119,13 +118,12 @@ _HOMES = {
     "_retry.iteration": ["Factory"],
     "_retry.policy": ["RetryPolicy", "Wait", "retrying"],
     "_retry.schedule": ["RetryEvent"],
-    "_atomic_write": ["atomic_write"],
-    "_temp.api": ["atomic_dir", "atomic_path", "temp_dir", "temp_file"],
+    "_temp.api": ["atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"],
     "_temp.files": ["AsyncBinaryFile", "AsyncTextFile"],
     "_temp.manager": ["TempManager"],
     "_temp.sweep": ["sweep"],
-    "_transfer.api": ["download", "ingest", "ingesting", "stream", "upload"],
-    "_transfer.cache.api": ["Cache", "CacheEntry", "CachedFile"],
+    "_datasets.api": ["download", "ingest", "ingesting", "stream", "upload"],
+    "_cache.api": ["Cache", "CacheEntry", "CachedFile"],
     "_transfer.options": ["Codec", "EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
     "_transfer.planning.manifest.reader": ["read_manifest"],
     "_transfer.planning.items": ["SourceLike", "Sources"],

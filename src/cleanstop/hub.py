@@ -10,24 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ._backends.http.session import UserHeaders
-from ._backends.hub.address import REPO_TYPES, HubPath
-from ._backends.hub.settings import HubSettings, is_set
 from ._core import units
 from ._core.errors import CleanstopError
 from ._core.tasks import reraise
 from ._core.threads.calls import run_io
 from ._core.units import Size
+from ._datasets.api import finish
+from ._datasets.snapshot.cache import CachedRepo
+from ._datasets.snapshot.layout import Layout, LocalFolder, why_unsafe
+from ._datasets.snapshot.work import Snapshot
 from ._disk.space.floor import MinFree
 from ._disk.target import StrPath, absolute
 from ._formats.patterns import NameFilter
 from ._retry.policy import RetryPolicy
-from ._transfer.api import finish
+from ._stores.http.session import UserHeaders
+from ._stores.hub.address import REPO_TYPES, HubPath
+from ._stores.hub.settings import HubSettings, is_set
 from ._transfer.options import EngineName, OnEvent, Options, Segments
 from ._transfer.report import IngestError
-from ._transfer.snapshot.cache import CachedRepo
-from ._transfer.snapshot.layout import Layout, LocalFolder, why_unsafe
-from ._transfer.snapshot.work import Snapshot
 
 __all__ = ["snapshot_download"]
 

@@ -14,9 +14,6 @@ from urllib.parse import unquote
 import anyio
 
 from . import Source, upload
-from ._backends.cloud import buckets as cloud
-from ._backends.http.session import UserHeaders
-from ._backends.local import list_folder
 from ._core import units
 from ._core.errors import ManifestError, SourceError
 from ._core.redact import redact
@@ -29,6 +26,9 @@ from ._disk.target import StrPath
 from ._formats.manifests import shards
 from ._formats.manifests.shards import INDEX
 from ._retry.policy import RetryPolicy
+from ._stores.buckets import buckets as cloud
+from ._stores.http.session import UserHeaders
+from ._stores.local import list_folder
 from ._temp.api import temp_dir
 from ._transfer.context import Context
 from ._transfer.options import Options

@@ -58,7 +58,7 @@ async def test_the_put_itself_does_not_overwrite(place, tmp_path, monkeypatch, i
 
     url, options = place
     await upload(folder_of(tmp_path / "first", {"a": b"precious"}), url, if_exists="error", **options)
-    monkeypatch.setattr("cleanstop._backends.cloud.write.CloudUploadBackend.look", blind)
+    monkeypatch.setattr("cleanstop._stores.buckets.write.CloudUploadBackend.look", blind)
     folder = folder_of(tmp_path / "second", {"a": large() if in_parts else b"new"})
     assert (await upload(folder, url, if_exists="skip", **options)).skipped
     await ingest(url, tmp_path / "down", **options)

@@ -11,8 +11,8 @@ from support.ingestion import noise
 from support.loops import on_every_loop
 
 from cleanstop import retrying, upload
-from cleanstop._backends.base import Body
-from cleanstop._backends.cloud.multipart import writer
+from cleanstop._stores.base import Body
+from cleanstop._stores.buckets.multipart import writer
 from cleanstop.testing import instant_retries
 
 PART = 1000
@@ -23,7 +23,7 @@ every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 @pytest.fixture
 def store(monkeypatch):
     monkeypatch.setattr(writer, "part_size", lambda size, number=1: PART)
-    monkeypatch.setattr("cleanstop._backends.cloud.write.part_size", writer.part_size)
+    monkeypatch.setattr("cleanstop._stores.buckets.write.part_size", writer.part_size)
     monkeypatch.setattr(writer, "_IN_FLIGHT", 3 * PART)
     with memory_store() as store:
         yield store

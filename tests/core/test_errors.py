@@ -5,8 +5,8 @@ import traceback
 import pytest
 
 import cleanstop
-from cleanstop._backends.cloud.credentials import NoCredentials
 from cleanstop._core.errors import add_note, describe
+from cleanstop._stores.buckets.credentials import NoCredentials
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import anyio
 import pytest
 
-from cleanstop._backends.base import TransientError
-from cleanstop._transfer.hosts import Host
+from cleanstop._stores.base import TransientError
+from cleanstop._stores.hosts import Host
 
 
 async def crowd(refuses, requests=400):

@@ -2,8 +2,8 @@ import anyio
 import pytest
 from support.loops import on_virtual_clock
 
-from cleanstop._backends.base import TransientError
-from cleanstop._transfer.monitoring import stall
+from cleanstop._stores import stall
+from cleanstop._stores.base import TransientError
 
 
 async def flow(watch, each_second, seconds):

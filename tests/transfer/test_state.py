@@ -6,11 +6,11 @@ import random
 import pytest
 
 from cleanstop import Source, SourceError
-from cleanstop._backends.base import Body, RestartDownload, TransientError, Version
 from cleanstop._formats.checksums import Digest
-from cleanstop._transfer.download.ramp import Ramp
-from cleanstop._transfer.download.spans import OPEN_END
-from cleanstop._transfer.download.state import DownloadState, Step
+from cleanstop._stores.base import Body, RestartDownload, TransientError, Version
+from cleanstop._transfer.copy.ramp import Ramp
+from cleanstop._transfer.copy.spans import OPEN_END
+from cleanstop._transfer.copy.state import DownloadState, Step
 
 ATTEMPTS = 4
 

@@ -19,7 +19,6 @@ from typing import Any
 import anyio
 
 from .. import fs
-from .._atomic_write import atomic_write
 from .._core.cancellation.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
@@ -32,6 +31,7 @@ from .._disk.space.quota import Space
 from .._disk.target import StrPath
 from .._formats.compressors import Compressor
 from .._formats.manifests import stored
+from .._temp.api import atomic_write
 from .._temp.files import AsyncBinaryFile
 from .shard_batches import Batch, Batcher, ShardNames
 

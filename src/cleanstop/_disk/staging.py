@@ -24,7 +24,8 @@ from .cleanup import leftovers
 from .locks import LOCK_TIMEOUT, retry_if_locked
 from .open_file import OpenFile
 from .space.floor import full_disk_as_space_error, raise_if_disk_full
-from .target import Target, exists_error
+from .space.quota import Space
+from .target import StrPath, Target, exists_error, file_target
 from .tree import open_to_sync, sync_tree
 
 
@@ -189,6 +190,15 @@ class StagedFile(Staged, OpenFile):
                 info = os.lstat(self.path)
                 if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
                     os.truncate(self.path, 0)
+
+
+def write_file(path: StrPath, content: bytes, *, mode: int | None = None) -> None:
+    """Write a small file of our own, whole or not at all."""
+    target = file_target(path)
+    with StagedFile(Space(min_free=0), what=os.fspath(path)) as file:
+        file.create_for(target, private=mode is not None)
+        file.write_at(0, content)
+        file.commit(target, mode=mode)
 
 
 class StagedFolder(Staged):

@@ -7,19 +7,19 @@ from typing import TypeVar
 
 import anyio
 
-from .._backends.base import Backend
-from .._backends.registry import BackendRegistry
-from .._backends.stream import StreamBackend
 from .._core.cancellation.cancel import native_task
 from .._core.user_code import call_hook
 from .._disk.workers import DiskWorkers
 from .._retry.settings import Settings
-from .hosts import Host
+from .._stores.base import Backend
+from .._stores.hosts import Host
+from .._stores.registry import BackendRegistry
+from .._stores.retries import begin, retried
+from .._stores.stream import StreamBackend
 from .monitoring.heartbeat import Heartbeat
 from .monitoring.progress import ProgressTotals
 from .options import Options
 from .report import Event
-from .retries import begin, retried
 from .source import Source
 
 T = TypeVar("T")

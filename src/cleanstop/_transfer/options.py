@@ -7,7 +7,6 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from .._backends.http.session import UserHeaders, checked_headers
 from .._core import sizes, units
 from .._disk.space.floor import MinFree
 from .._disk.space.quota import Space
@@ -17,10 +16,11 @@ from .._retry.block import inherit
 from .._retry.callables import require_function
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.settings import Settings
+from .._stores.http.session import UserHeaders, checked_headers
 from .report import Event
 
 if TYPE_CHECKING:
-    from .cache.api import Cache
+    from .._cache.api import Cache
 
 IfExists: TypeAlias = Literal["update", "skip", "overwrite", "error"]
 Codec: TypeAlias = Literal["gzip", "zstd", "xz", "bz2", "brotli", "snappy"]
@@ -108,11 +108,11 @@ class Options:
         if self.headers is not None and not callable(self.headers):
             self.headers = checked_headers(self.headers)
         if self.client is not None:
-            from .._backends.http.engines.client import ClientEngine
+            from .._stores.http.engines.client import ClientEngine
 
             ClientEngine(self.client)
         if self.cache is not None:
-            from .cache.api import Cache
+            from .._cache.api import Cache
 
             if not isinstance(self.cache, Cache):
                 raise TypeError(f"cache must be a Cache, such as Cache() or Cache(folder), not {self.cache!r}")

@@ -9,13 +9,13 @@ from itertools import repeat
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from .._backends.base import Version
-from .._backends.http.session import UserHeaders, checked_headers
 from .._core import units
 from .._core.redact import redact
 from .._disk.target import StrPath, local_path
 from .._formats import checksums
 from .._retry.callables import require_function
+from .._stores.base import Version
+from .._stores.http.session import UserHeaders, checked_headers
 
 
 class _Traits(NamedTuple):

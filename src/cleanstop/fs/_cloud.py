@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias
 
-from .._backends.cloud.buckets import split
 from .._core.errors import SourceError
 from .._core.redact import redact
-from .._transfer.objects.store import with_store
+from .._stores.buckets.buckets import split
+from .._stores.buckets.store import with_store
 
 Options: TypeAlias = Mapping[str, Any] | None
 

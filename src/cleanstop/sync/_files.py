@@ -43,7 +43,7 @@ def atomic_write(
     """
     how = OpenMode(mode, encoding, errors, newline)
     if url := cloud_url(path):
-        from .._transfer.objects.files import blocking_file
+        from .._temp.objects import blocking_file
 
         with blocking_file(url, how, overwrite, permissions, max_bytes, store_options) as file:
             yield file

@@ -54,9 +54,9 @@ def upload(
     """
     from ..._core.redact import printable, redact
     from ..._core.units import plural
+    from ..._datasets.upload.work import Upload
     from ..._transfer.options import Options
     from ..._transfer.run import running
-    from ..._transfer.upload.work import Upload
 
     flags.set_verbosity(quiet, verbose)
     if not (path and url):

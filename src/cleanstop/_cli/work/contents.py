@@ -6,10 +6,10 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 
-from ..._backends.cloud.buckets import SCHEMES
 from ..._core.errors import SourceError
 from ..._core.units import format_size, plural
 from ..._core.urls import local_path, scheme_of
+from ..._stores.buckets.buckets import SCHEMES
 from ..._transfer.options import Options
 from ..._transfer.planning import braces, globs, names
 from ..._transfer.planning.items import Item, SourceExpander, is_local_source, needs_listing

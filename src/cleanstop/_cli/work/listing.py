@@ -9,11 +9,11 @@ import anyio
 
 from ..._core.tasks import reraise
 from ..._core.threads.bridge import run_blocking
+from ..._stores.retries import begin, retried
+from ..._stores.stall import StallTimer
 from ..._transfer.context import Context
-from ..._transfer.monitoring.stall import StallTimer
 from ..._transfer.options import Options
 from ..._transfer.planning.items import Item, SourceExpander
-from ..._transfer.retries import begin, retried
 from ..._transfer.source import Source
 
 T = TypeVar("T")

@@ -10,13 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..._backends.cloud.buckets import SCHEMES
-from ..._backends.filesystems import needs_fsspec
-from ..._backends.filesystems.location import filesystem_class
-from ..._backends.registry import BackendRegistry
 from ..._core.errors import SourceError, missing_extra
 from ..._core.units import format_size, plural
 from ..._core.urls import is_local, local_path, scheme_of
+from ..._stores.buckets.buckets import SCHEMES
+from ..._stores.fsspec import needs_fsspec
+from ..._stores.fsspec.location import filesystem_class
+from ..._stores.registry import BackendRegistry
 from ..._transfer.options import Options
 from ..._transfer.planning import braces, names
 from ..._transfer.planning.items import Item, SourceExpander, needs_listing
@@ -26,7 +26,7 @@ from ..printing import output
 from . import listing
 
 if TYPE_CHECKING:
-    from ..._transfer.upload.work import Upload
+    from ..._datasets.upload.work import Upload
 
 _BATCH = 1000  # lines in one write
 

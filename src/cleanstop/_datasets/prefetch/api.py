@@ -7,12 +7,12 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any
 
-from ..._backends.http.session import UserHeaders
 from ..._core import units
 from ..._core.units import Size
 from ..._disk.space.floor import MinFree
 from ..._disk.target import StrPath
 from ..._retry.policy import RetryPolicy
+from ..._stores.http.session import UserHeaders
 from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
 from ..._transfer.options import EngineName, Errors, OnEvent, Options, Segments, Transform

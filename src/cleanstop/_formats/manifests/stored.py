@@ -8,12 +8,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import Any
 
-from ..._core.threads.stop import check_cancelled
-from ..._disk.files.modes import OpenMode
+from ..._disk.staging import write_file
 from ..._disk.target import StrPath
-from ..._temp.blocking import atomic_write
 from ..names import Shape, safe_name
 from .entries import Entry, from_fields
 from .text import Text
@@ -53,11 +51,7 @@ def encode(records: Iterable[Record]) -> Iterator[bytes]:
 
 def write(path: StrPath, records: Iterable[Record]) -> None:
     """Blocks. If it fails or is cancelled, ``path`` is as it was."""
-    how = OpenMode("wb")
-    with atomic_write(path, how, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
-        for line in encode(records):
-            check_cancelled()
-            cast(IO[bytes], handle.file).write(line)
+    write_file(path, b"".join(encode(records)))
 
 
 def _line(fields: dict[str, object]) -> bytes:

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._backends import local
-from ..._backends.base import Version
 from ..._core.threads.stop import check_cancelled
 from ..._core.urls import is_local, local_path
 from ..._disk.locks import retry_if_locked
 from ..._disk.target import Target, file_target, folder_target
 from ..._formats import checksums
 from ..._formats.names import Shape
+from ..._stores import local
+from ..._stores.base import Version
 from ..report import Result
 from ..source import Source
 from . import links, provenance

@@ -14,9 +14,9 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..._backends.base import Version
 from ..._core.urls import is_local
 from ..._disk import metadata
+from ..._stores.base import Version
 
 ATTRIBUTE = "user.cleanstop"
 FORMAT = 1

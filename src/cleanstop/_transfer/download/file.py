@@ -7,22 +7,22 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..._backends.base import Backend, Version
 from ..._core.signals import logger
 from ..._core.threads.calls import ThreadCall
 from ..._disk.target import Target
 from ..._formats.names import Shape
+from ..._stores.base import Backend, Version
 from ..context import Context
+from ..copy.job import Job
+from ..copy.state import DownloadState
 from ..destination import existing
 from ..destination.folder import Destination
 from ..destination.provenance import Provenance, fingerprint
 from ..report import Event, Result
+from ..sinks.commit import Commit
+from ..sinks.file import FileSink
+from ..sinks.partials import PartialSink
 from ..source import Source
-from .job import Job
-from .sinks.commit import Commit
-from .sinks.file import FileSink
-from .sinks.partials import PartialSink
-from .state import DownloadState
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -94,7 +94,7 @@ class FileDownload:
         transformed = context.transform is not None and not self.raw
         piped = shape.codec is not None or shape.compress is not None or transformed
         if piped:
-            from .sinks.pipeline import pipeline
+            from ..sinks.pipeline import pipeline
         if piped and not keep_partial:
             async with pipeline(FileSink(commit, None), self.source, state.verify, shape, context.transform) as stages:
                 return await job.run(stages)

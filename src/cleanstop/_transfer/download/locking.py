@@ -14,12 +14,12 @@ from ..._core.threads.calls import run_io, run_to_completion
 from ..._disk.name_locks import NameLocks
 from ..._formats.names import Shape
 from ..context import Context
+from ..copy.state import DownloadState
 from ..destination import existing
 from ..destination.folder import Destination
 from ..monitoring.heartbeat import Heartbeat
 from ..report import Result
 from .file import FileDownload
-from .state import DownloadState
 
 T = TypeVar("T")
 

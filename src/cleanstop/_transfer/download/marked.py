@@ -11,6 +11,7 @@ from ..._core.cancellation.cancel import causes
 from ..._core.errors import ManifestError, SourceError
 from ..._core.redact import redact
 from ..._core.threads.calls import run_io
+from ..._datasets.upload.target import UploadTarget, checked_marker
 from ..._disk.target import StrPath
 from ..context import Context
 from ..options import Options
@@ -19,7 +20,6 @@ from ..planning.items import Item, Sources, as_source
 from ..planning.manifest import reader, remote
 from ..planning.plan import Plan
 from ..source import Source
-from ..upload.target import UploadTarget, checked_marker
 from .work import Ingestion
 
 

@@ -11,15 +11,15 @@ from ..._core.errors import SourceChanged, SourceError
 from ..._core.tasks import in_background
 from ..._formats.names import Shape
 from ..context import Context
+from ..copy.job import Job
+from ..copy.state import CannotRestart, DownloadState
 from ..monitoring.progress import showing
 from ..options import Options
 from ..planning import names
 from ..report import Event, Result
+from ..sinks.channel import Channel
+from ..sinks.pipeline import pipeline
 from ..source import Source, is_unchecked_on_hub
-from .job import Job
-from .sinks.channel import Channel
-from .sinks.pipeline import pipeline
-from .state import CannotRestart, DownloadState
 
 
 @asynccontextmanager

@@ -13,29 +13,29 @@ from typing import Literal, TypeVar
 
 import anyio
 
-from ..._backends.base import AlreadyExists, Body, RestartDownload, Version, Watch
-from ..._backends.cloud.write import CloudUploadBackend
 from ..._core.errors import SourceError
 from ..._core.redact import redact
 from ..._core.tasks import in_background
 from ..._core.urls import scheme_of
 from ..._formats.names import Shape
+from ..._stores.base import AlreadyExists, Body, RestartDownload, Version, Watch
+from ..._stores.buckets.write import CloudUploadBackend
+from ..._stores.retries import begin, retried, retried_request
+from ..._stores.stall import StallTimer
 from ..context import Context
+from ..copy.job import Job
+from ..copy.state import CannotRestart, DownloadState
 from ..destination import existing
-from ..monitoring.stall import StallTimer
 from ..options import Options
 from ..planning import hub, names
 from ..planning.items import Item, SourceLike, Sources, as_source
 from ..planning.plan import Plan
 from ..report import Event, Result
-from ..retries import begin, retried, retried_request
 from ..run import Task
+from ..sinks.channel import Channel
+from ..sinks.pipeline import pipeline
 from ..source import Source, is_unchecked_on_hub
-from .job import Job
 from .marked import Marked
-from .sinks.channel import Channel
-from .sinks.pipeline import pipeline
-from .state import CannotRestart, DownloadState
 from .work import chosen_shape
 
 T = TypeVar("T")

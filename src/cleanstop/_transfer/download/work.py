@@ -7,12 +7,12 @@ import os
 from collections.abc import AsyncGenerator, Sequence
 from typing import TypeGuard
 
-from ..._backends.cloud import buckets as cloud
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_io, run_to_completion
 from ..._core.urls import scheme_of
 from ..._disk.target import StrPath, local_path
 from ..._formats.names import Shape
+from ..._stores.buckets import buckets as cloud
 from ..context import Context
 from ..destination.folder import Destination
 from ..options import Options
@@ -52,7 +52,7 @@ class Ingestion:
 
     def _task(self, context: Context, source: Source, name: str, shape: Shape) -> Task:
         if self._cache is not None and (source._stream is None or source.checksum):
-            from ..cache.work import CachedDownload
+            from ..._cache.work import CachedDownload
 
             return CachedDownload(context, self._cache, self._destination, source, name, shape)
         download = FileDownload(context, self._destination, source, name, shape)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ..._core.cancellation.cancel import now
+from ..._stores.stall import StallTimer
 from ..context import Context
 from ..report import PROGRESS_EVERY, Event
 from ..source import Source
-from .stall import StallTimer
 
 
 class Meter:

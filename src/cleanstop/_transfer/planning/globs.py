@@ -6,10 +6,10 @@ import os
 import re
 from fnmatch import fnmatchcase
 
-from ..._backends.cloud.buckets import SCHEMES
-from ..._backends.filesystems import needs_fsspec
 from ..._core.errors import SourceError
 from ..._core.urls import is_local, local_path, scheme_of
+from ..._stores.buckets.buckets import SCHEMES
+from ..._stores.fsspec import needs_fsspec
 from ..source import Source
 
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from ..._backends.hub.address import HubPath
-from ..._backends.hub.client import HubClient
-from ..._backends.hub.replies import HubFile
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_io
 from ..._core.threads.stop import check_cancelled
+from ..._stores.hub.address import HubPath
+from ..._stores.hub.client import HubClient
+from ..._stores.hub.replies import HubFile
+from ..._stores.stall import StallTimer
 from ..context import Context
-from ..monitoring.stall import StallTimer
 from ..source import Source, is_unchecked_on_hub
 from .globs import Glob
 

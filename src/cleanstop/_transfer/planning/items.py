@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 
-from ..._backends.cloud import buckets as cloud
-from ..._backends.filesystems import needs_fsspec
-from ..._backends.local import list_folder
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_io
 from ..._core.threads.stop import check_cancelled
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._disk.target import StrPath
+from ..._stores.buckets import buckets as cloud
+from ..._stores.fsspec import needs_fsspec
+from ..._stores.local import list_folder
 from ..context import Context
 from ..options import Options
 from ..source import Source, is_unchecked_on_hub, plain_source, set_listed

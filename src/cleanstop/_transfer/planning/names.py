@@ -99,7 +99,7 @@ def split(location: str) -> tuple[str, str]:
         parts = urlsplit(location)
         return f"{scheme}://{parts.netloc.rpartition('@')[2].lower()}", parts.path
     if scheme == "hf":
-        from ..._backends.hub.address import HubPath
+        from ..._stores.hub.address import HubPath
 
         with suppress(ValueError):  # the run says what is wrong with it
             where = HubPath.parse(location)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from ..._backends.base import Version
-from ..._backends.cloud.listing import Listing
-from ..._backends.filesystems import needs_fsspec
-from ..._backends.filesystems.listing import FolderListing
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_io
+from ..._stores.base import Version
+from ..._stores.buckets.listing import Listing
+from ..._stores.fsspec import needs_fsspec
+from ..._stores.fsspec.listing import FolderListing
+from ..._stores.stall import StallTimer
 from ..context import Context
-from ..monitoring.stall import StallTimer
 from ..source import Source
 from .globs import Glob
 

@@ -7,12 +7,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from ...._backends.cloud import buckets as cloud
-from ...._backends.filesystems import needs_fsspec
-from ...._backends.filesystems.location import filesystem_class
-from ...._backends.http.session import UserHeaders
-from ...._backends.http.url import HttpUrl
-from ...._backends.hub.address import HubPath
 from ...._core.errors import ManifestError, SourceError
 from ...._core.redact import redact
 from ...._core.urls import is_local, local_path, scheme_of
@@ -24,6 +18,12 @@ from ...._formats.manifests.shards import INDEX
 from ...._formats.manifests.text import Text
 from ...._formats.names import CONTROL, quoted, safe_name
 from ...._retry.policy import RetryPolicy
+from ...._stores.buckets import buckets as cloud
+from ...._stores.fsspec import needs_fsspec
+from ...._stores.fsspec.location import filesystem_class
+from ...._stores.http.session import UserHeaders
+from ...._stores.http.url import HttpUrl
+from ...._stores.hub.address import HubPath
 from ...options import Errors, Options
 from ...source import Source, plain_source
 from .. import braces, globs, names

@@ -1,0 +1,56 @@
+"""Keep what the Hub says of revisions and folders, so that ``hf://`` sources work offline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from .._core.errors import SourceError
+from .._core.signals import logger
+from .._core.threads.calls import run_io
+from .._stores.http.session import HttpSession, UserHeaders
+from .._stores.hub.address import HubPath
+from .._stores.hub.client import Hub, HubClient, Retry
+from .store import Store
+
+T = TypeVar("T")
+
+
+class CachedHub(Hub):
+    unreachable = False  # found out once for the whole run
+
+    def __init__(self, session: HttpSession, store: Store) -> None:
+        super().__init__(session)
+        self.store = store
+
+    async def client(self, secrets: Sequence[UserHeaders], retry: Retry) -> HubClient:
+        return _CachedClient(self, (await super().client(secrets, retry)).settings, secrets, retry)
+
+
+class _CachedClient(HubClient):
+    _hub: CachedHub
+
+    async def _get(self, where: HubPath, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None]:
+        hub = self._hub
+        if hub.unreachable and (kept := await run_io(self._recall, url, parse)):
+            return kept
+        try:
+            (document, parsed), following = await super()._get(where, url, lambda reply: (reply, parse(reply)))
+        except SourceError as error:
+            refused = error.status is not None and error.status != 429 and error.status < 500
+            if refused or not (kept := await run_io(self._recall, url, parse)):
+                raise
+            if not (hub.unreachable or self.settings.offline):
+                logger.warning("%s: the Hub cannot be reached, so its cached listing is used", where.url)
+            hub.unreachable = True
+            return kept
+        await run_io(hub.store.remember_listing, url, document, following)
+        return parsed, following
+
+    def _recall(self, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None] | None:
+        record = self._hub.store.recall_listing(url)
+        with suppress(ValueError, TypeError, LookupError, AttributeError, PermissionError):  # missing or damaged
+            if isinstance(record["next"], str | None):
+                return parse(record["reply"]), record["next"]
+        return None

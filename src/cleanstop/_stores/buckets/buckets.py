@@ -1,0 +1,66 @@
+"""The buckets that a run has opened."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from ..._core.errors import SourceError
+from ..._core.threads.calls import run_io
+from ..http.session import _choose as choose_engine
+
+if TYPE_CHECKING:
+    from .client import Bucket
+    from .connections import Connections
+
+SCHEMES = ("s3", "gs", "az")
+_NAME = re.compile(r"[\w$][\w.$-]*(@[\w.-]+)?", re.ASCII)
+
+
+def split(url: str) -> tuple[str, str]:
+    """The bucket's URL and the key, which is taken literally."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    return f"{scheme.lower()}://{bucket}", key
+
+
+class Buckets:
+    def __init__(self, options: Mapping[str, Any] | None, engine: str) -> None:
+        self._engine = engine
+        self._open: dict[str, Bucket] = {}
+        self._connections: dict[str, Connections] = {}  # by scheme
+        self._options = dict(options or {})
+        self._loading = anyio.Lock()
+
+    async def open(self, url: str, label: str) -> Bucket:
+        """The bucket at ``url``, which has no key. Nothing is sent yet."""
+        if url not in self._open:
+            if not _NAME.fullmatch(url.partition("://")[2]):
+                raise SourceError(
+                    f"{label} cannot be used: a bucket's URL takes a name, and no password or port. Give the "
+                    "credentials and the endpoint in the store's usual environment variables, or in store_options."
+                )
+            async with self._loading:
+                if url not in self._open:
+                    self._open[url] = await run_io(self._load, url, choose_engine(self._engine), label)
+        return self._open[url]
+
+    def _load(self, url: str, engine: str, label: str) -> Bucket:
+        from . import azure, gcs, s3
+        from .connections import Connections
+        from .settings import StoreSettings
+
+        scheme, _, name = url.partition("://")
+        kind: type[Bucket] = {"s3": s3.S3Bucket, "gs": gcs.GcsBucket, "az": azure.AzureContainer}[scheme]
+        try:
+            settings = StoreSettings(scheme, self._options)
+            return kind(name, settings, self._connections.setdefault(scheme, Connections(engine, settings)))
+        except (ValueError, TypeError) as error:
+            raise SourceError(f"{label} cannot be used: {error}. Check store_options and the environment.") from None
+
+    async def aclose(self) -> None:
+        for connections in self._connections.values():
+            await connections.aclose()

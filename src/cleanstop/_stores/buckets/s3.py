@@ -1,0 +1,177 @@
+"""Amazon S3, and the servers that speak its protocol."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import hmac
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from urllib.parse import unquote_plus
+
+from ..._core.errors import SourceError
+from ..base import Version
+from ..http.engines.base import Response
+from ..http.session import dismiss
+from ..http.url import HttpUrl
+from . import aws_credentials, replies
+from .client import Bucket, Page, query_string, whole
+from .credentials import Credential
+from .replies import field
+
+_SSE = "x-amz-server-side-encryption"
+_EMPTY = hashlib.sha256().hexdigest()
+_REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
+_AMAZON = re.compile(
+    r"(https://(?:[^/]+\.)?s3(?:-fips)?(?:\.dualstack)?)(?:[.-][a-z]+-[a-z-]+-\d+)?(\.amazonaws\.com.*)"
+)
+
+
+class S3Bucket(Bucket):
+    scheme = "s3"
+
+    def _configure(self) -> None:
+        settings = self.settings
+        self._profile = aws_credentials.load_profile(settings)
+        self._express = settings.flag("s3_express")
+        region = settings.get("region", "default_region") or "us-east-1"
+        if not _REGION.fullmatch(region):
+            raise ValueError("its region is not valid")
+        self._region, self._base = region, self._address(region)
+        if settings.flag("request_payer"):
+            self._headers["x-amz-request-payer"] = "requester"
+        kind = settings.get("server_side_encryption")
+        if kind == "sse-c":
+            key = settings.get("sse_customer_key_base64")
+            if not key:
+                raise ValueError("sse-c needs sse_customer_key_base64")
+            digest = hashlib.md5(base64.b64decode(key), usedforsecurity=False).digest()
+            self.customer_key = {
+                f"{_SSE}-customer-algorithm": "AES256",
+                f"{_SSE}-customer-key": key,
+                f"{_SSE}-customer-key-md5": base64.b64encode(digest).decode(),
+            }
+            self.create_headers |= self.customer_key
+        elif kind:
+            self.create_headers[_SSE] = kind
+            if key := settings.get("sse_kms_key_id"):
+                self.create_headers[f"{_SSE}-aws-kms-key-id"] = key
+            if settings.get("sse_bucket_key_enabled"):
+                self.create_headers[f"{_SSE}-bucket-key-enabled"] = str(settings.flag("sse_bucket_key_enabled")).lower()
+
+    def _address(self, region: str) -> str:
+        virtual = self.settings.flag("virtual_hosted_style_request")
+        if endpoint := self.settings.get("endpoint_url_s3", "endpoint"):
+            return endpoint.rstrip("/") + ("" if virtual else f"/{self.name}")
+        domain = aws_credentials.domain(region)
+        if self._express:
+            zone = re.search(r"--([a-z0-9-]+?)--xa?-s3$", self.name)
+            if zone is None:
+                raise ValueError("with s3_express, its name must end in --ZONE--x-s3")
+            return f"https://{self.name}.s3express-{zone[1]}.{region}.{domain}"
+        return f"https://{self.name}.s3.{region}.{domain}" if virtual else f"https://s3.{region}.{domain}/{self.name}"
+
+    def _place(self) -> str:
+        return self._region
+
+    async def _moved(self, place: str, response: Response, text: str) -> bool:
+        status, request = response.status, response.request
+        if status not in (301, 307, 400):
+            return False
+        region = response.headers.get("x-amz-bucket-region") or field(text, "Region")
+        if not region and (status == 301 or request.method == "HEAD" or "IllegalLocationConstraint" in text):
+            # S3 names a bucket's region even as it refuses an unsigned HEAD.
+            probe = await self._in_time("HEAD", self._url("", {}), dict(self._headers), request.label)
+            await dismiss(probe)
+            region = probe.headers.get("x-amz-bucket-region", "")
+        if region == place or not _REGION.fullmatch(region):
+            return False
+        self._region, self._base = region, _AMAZON.sub(rf"\1.{region}\2", self._address(region))
+        return True
+
+    async def _credential(self, label: str) -> Credential:
+        credential = await super()._credential(label)
+        if not self._express:
+            return credential
+        query, headers = {"session": ""}, dict(self._headers)
+        url = self._sign("GET", self._url("", query), query, headers, credential)
+        session = aws_credentials.from_xml(await self._connections.ask("GET", url.text, label, headers))
+        return {**session, "token_header": "x-amz-s3session-token"}
+
+    async def _find_credential(self, label: str) -> Credential:
+        return await aws_credentials.find(self.settings, self._profile, self._region, self._connections, label)
+
+    def _sign(
+        self, method: str, url: HttpUrl, query: Mapping[str, str], headers: dict[str, str], credential: Credential
+    ) -> HttpUrl:
+        """Signature Version 4."""
+        stamp = headers["x-amz-date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        has_body = headers.get("content-length", "0") != "0"
+        payload = headers.setdefault("x-amz-content-sha256", "UNSIGNED-PAYLOAD" if has_body else _EMPTY)
+        scheme, _, port = url.origin
+        site = url.text.split("/", 3)[2]
+        headers["host"] = site.removesuffix(f":{port}") if (scheme, port) in (("http", 80), ("https", 443)) else site
+        if credential.get("token"):
+            headers[credential.get("token_header", "x-amz-security-token")] = credential["token"]
+
+        # Proxies rewrite the others.
+        names = sorted(name for name in headers if name.startswith(("x-amz-", "host", "content-md5", "content-type")))
+        lines = [f"{name}:{' '.join(headers[name].split())}" for name in names]
+        canonical = "\n".join([method, url.path, query_string(query), *lines, "", ";".join(names), payload])
+        scope = f"{stamp[:8]}/{self._region}/{'s3express' if self._express else 's3'}/aws4_request"
+        text = f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}"
+        signature = hmac.digest(_signing_key(credential["secret_access_key"], scope), text.encode(), "sha256").hex()
+        headers["authorization"] = (
+            f"AWS4-HMAC-SHA256 Credential={credential['access_key_id']}/{scope}, "
+            f"SignedHeaders={';'.join(names)}, Signature={signature}"
+        )
+        return url
+
+    async def page(self, prefix: str, position: Mapping[str, str], label: str) -> Page:
+        return await list_objects(self, prefix, position, label)
+
+
+@functools.lru_cache(maxsize=8)
+def _signing_key(secret: str, scope: str) -> bytes:
+    key = f"AWS4{secret}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key
+
+
+async def list_objects(bucket: Bucket, prefix: str, position: Mapping[str, str], label: str) -> Page:
+    """ListObjectsV2, which GCS has too."""
+    query = {"list-type": "2", "encoding-type": "url", **({"prefix": prefix} if prefix else {}), **position}
+    text = whole((await bucket.send("GET", "", label, query=query)).text, "ListBucketResult", label)
+    encoded = field(text, "EncodingType") == "url"
+    objects = []
+    for entry in replies.elements(text, "Contents"):
+        key, size, tag = field(entry, "Key"), field(entry, "Size"), field(entry, "ETag")
+        tag = f'"{tag}"' if tag and not tag.endswith('"') else tag
+        modified = _nanoseconds(field(entry, "LastModified"))
+        version = Version(int(size) if size.isdecimal() else None, modified, tag or None, tag or None)
+        objects.append((unquote_plus(key, errors="surrogateescape") if encoded else key, version))
+    for entry in replies.elements(text, "CommonPrefixes"):
+        key = field(entry, "Prefix")
+        objects.append((unquote_plus(key, errors="surrogateescape") if encoded else key, Version(0)))
+    token, truncated = field(text, "NextContinuationToken"), field(text, "IsTruncated").lower()
+    if token and truncated != "false":
+        return Page(objects, {"continuation-token": token})
+    if truncated != "true":
+        return Page(objects, None)
+    if not objects:
+        raise SourceError(f"{label}: the store says that the listing goes on, but not where.")
+    last = max(key for key, _ in objects)
+    return Page(objects, {"start-after": last, "marker": last})  # it knows only version 1
+
+
+def _nanoseconds(text: str) -> int | None:
+    """To the second, as Last-Modified has it."""
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return max(0, int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())) * 10**9 or None
+    return None

@@ -1,0 +1,178 @@
+"""A file at an HTTP URL."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..._core.errors import SourceError
+from ..._formats import placeholders
+from ..._retry.clients.replies import RETRYABLE_STATUSES
+from ..base import Body, NotModified, TransientError, Version
+from ..encoding import ContentEncoding
+from . import conditional, rules
+from .engines.base import Response
+from .session import HttpSession, UserHeaders, dismiss
+from .url import HttpUrl, Origin
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class HttpBackend:
+    """A file at a URL. If that redirects, ranges are asked of the target for as long as it serves them."""
+
+    session: HttpSession
+    url: HttpUrl
+    label: str
+    host: str | None
+    name: str  # what the file is saved as
+    home: Origin | None
+    secrets: Sequence[UserHeaders]  # the user's headers, for ``home`` only
+    encoding: ContentEncoding | None = field(default=None, init=False)  # once a reply has shown one
+    _target: HttpUrl | None = field(default=None, init=False)
+    _accept: str = field(default="identity", init=False)
+
+    async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        headers, response = {"accept-encoding": self._accept}, None
+        if held is not None and held.cached:
+            if (response := await conditional.get_if_changed(self._request, headers, held)) is None:
+                return NotModified(held)
+            held = None
+        elif held is not None:
+            headers |= rules.range_headers(start, end, held)
+            response = await self._ask_target(headers)
+        if response is None:
+            response = await self._request("GET", headers)
+        if "x-goog-stored-content-encoding" in response.headers and self._wants_stored_form(response):
+            await dismiss(response)
+            if self._accept == "gzip":
+                raise SourceError(
+                    f"{self.label} is stored as gzip, but arrives decompressed even when gzip is asked for. Bypass "
+                    "any proxy, or set Cache-Control: no-transform on the object."
+                )
+            self._accept = "gzip"
+            return await self.open(start, end, held)
+        try:
+            if response.status == 416 and held is not None and held.size is None:
+                await dismiss(response)
+                return _past_the_end(response, start, held)
+            body = _HttpBody(self.label, response, ranged=held is not None)
+            if "content-encoding" in response.headers and response.status != 416:
+                await body.decode(self._content_encoding())
+            if body.start == 0 and body.may_be_placeholder:
+                await body.look_ahead(self.name)
+        except Exception:
+            await dismiss(response)
+            raise
+        except BaseException:
+            await response.aclose()
+            raise
+        return body
+
+    def _content_encoding(self) -> ContentEncoding:
+        if self.encoding is None:
+            self.encoding = ContentEncoding(self.label, (self.name, self.url.path))
+        return self.encoding
+
+    def _wants_stored_form(self, response: Response) -> bool:
+        """Google Cloud Storage decompresses an object that is stored as gzip, unless the request accepts gzip."""
+        headers = response.headers
+        if response.status >= 300 or "gzip" in headers.get("content-encoding", "").lower():
+            return False
+        if headers["x-goog-stored-content-encoding"].lower() != "gzip":
+            return False
+        encoding = self._content_encoding()
+        return encoding.keeps("gzip") and not (encoding.is_second_choice and self._accept == "gzip")
+
+    async def _request(self, method: str, headers: dict[str, str], target: HttpUrl | None = None) -> Response:
+        response = await self.session.request(
+            method, self.url, headers, label=self.label, home=self.home, secrets=self.secrets, target=target
+        )
+        redirected = response.request.url is not self.url
+        self._target = response.request.url if redirected and response.status < 300 else None
+        return response
+
+    async def _ask_target(self, headers: dict[str, str]) -> Response | None:
+        """None if there is no target, or it refuses. One that fails in any way is forgotten."""
+        if (target := self._target) is None:
+            return None
+        healthy = False
+        try:
+            response = await self.session.request(
+                "GET", self.url, headers, label=self.label, home=self.home, secrets=self.secrets, target=target
+            )
+            # An expired link may also lead to a login page.
+            answered = response.request.url is target and response.status in (200, 203, 412, 416)
+            healthy = answered or response.status == 206
+        except TransientError:
+            raise
+        except SourceError:
+            return None
+        finally:
+            if not healthy and self._target is target:
+                self._target = None
+        if healthy or response.status in RETRYABLE_STATUSES:  # a busy server is owed its wait
+            return response
+        await dismiss(response)
+        return None
+
+
+def _past_the_end(response: Response, start: int, held: Version) -> Body:
+    """A 416 for a file of unknown size. It need name neither the size nor the version (RFC 9110, 15.5.17)."""
+    body, total = Body(), rules.unsatisfied_size(response.headers)
+    body.version, body.final = replace(held, size=total), False
+    body.start = body.end = start if total is None else total
+    return body
+
+
+class _HttpBody(Body):
+    def __init__(self, label: str, response: Response, *, ranged: bool) -> None:
+        headers = response.headers
+        self.may_be_placeholder = True
+        self._response = response
+        self._head = b""  # read from the response, and not yet from us
+        self._read: Callable[[], Awaitable[bytes]] | None = None if response.status == 416 else response.read
+        self.start, self.end, total = rules.place(label, response.status, headers, response.length, ranged=ranged)
+        self.version = rules.version_of(headers, total)
+        self.partial = "content-range" in headers and (ranged or self.end != total)
+        self.divisible = response.status == 206 or "bytes" in headers.get("accept-ranges", "").lower()
+        if total is None and self.end is not None:
+            self.final = False  # a part of a file of unknown size
+        elif total is None and "transfer-encoding" not in headers:
+            self.final = not (self.divisible and self.version.proof)  # else we can ask whether it was cut
+        if self._read is None:
+            return
+        if response.content is not None:
+            self.content, self._head, self._read = response.content, response.content, None
+            self.may_be_placeholder = len(self._head) < 64 or placeholders.FIRST_BYTE.match(self._head) is not None
+
+    async def decode(self, encoding: ContentEncoding) -> None:
+        """Give the file from now on, in place of the bytes as they were sent."""
+        sent = copy.copy(self)
+        file = await encoding.decode(sent, self._response.headers["content-encoding"])
+        if file is not sent:
+            self._head, self._read, self.content, self.may_be_placeholder = b"", file.read, None, True
+            self.version, self.end, self.final, self.divisible = file.version, file.end, file.final, file.divisible
+
+    async def look_ahead(self, name: str) -> None:
+        head, whole = b"", False
+        while not whole and placeholders.needs_more(head):
+            chunk = await self.read()
+            if not chunk and self.end is not None:
+                break  # it is empty or cut, which the next read shows
+            head += chunk
+            whole = not chunk or len(head) == self.version.size
+        self._head = head
+        self.placeholder = placeholders.identify(head, name, self._response.headers, whole=whole)
+
+    async def read(self) -> bytes:
+        if self._head or self._read is None:
+            head, self._head = self._head, b""
+            return head
+        return await self._read()
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
+
+    async def dismiss(self) -> None:
+        await dismiss(self._response)

@@ -1,0 +1,289 @@
+"""Which bytes of which version a download holds, from which mirror, and what to do next. No I/O happens here.
+
+Invariants:
+- Bytes from two replies are joined only if a validator shows them to be of one version, or a checksum will.
+  Otherwise the sink starts again.
+- Every download ends. A request that brings no new byte is a failure, all but one restart in each attempt cost an
+  attempt, and attempts are given back only for getting further than ever before.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from enum import Enum, auto
+
+from ..._core.errors import ChecksumError, SourceChanged, SourceError, add_note
+from ..._formats.checksums import Digest
+from ..._formats.placeholders import pointer
+from ..._stores.base import Body, NotModified, RestartDownload, TransientError, Version
+from ..destination.existing import Existing
+from ..source import Source
+from .range_checks import (
+    ServerCapabilities,
+    can_prove,
+    check_first,
+    check_next,
+    ignores_range,
+    placeholder_error,
+    size_error,
+)
+from .spans import OPEN_END, Span, Spans
+
+
+class Step(Enum):
+    REQUEST = auto()  # ask for what `next_request` says
+    RECEIVE = auto()  # read the reply into the sink
+    RESTART = auto()  # empty the sink first
+    RETRY = auto()  # wait and resume, if the retry policy agrees
+    START_AFRESH = auto()  # at `location`, which may be the next mirror, with a full count of attempts
+    VERIFY = auto()  # all bytes are in
+    SKIP = auto()  # the file is not needed
+    FAIL = auto()  # with `error`
+
+
+class CannotRestart(Exception):
+    """The source must start again, but the sink has handed its bytes on."""
+
+
+class DownloadState:
+    """``existing`` is what the destination has already. With ``refetch``, wrong bytes get a second try."""
+
+    version: Version | None = None  # of the bytes that the sink holds
+    received = 0
+    checksum: str | None = None  # of those bytes, once they are verified
+    skipped = False
+    allow_placeholders = False
+    error: Exception | None = None  # for RETRY and FAIL
+    label = ""  # of the location, for errors
+    _mirror = 0
+    _postponed: tuple[str, ...] = ()  # locations to go back to after the mirrors
+    _errors: tuple[Exception, ...] = ()  # one for each location that has failed
+    _mismatch: ChecksumError | None = None  # what `verify` last raised at this location
+    _refetched = False
+    _restarted = False  # in this attempt
+    _furthest = 0
+    _placeholder: str | None = None
+    _at_edge = False  # the last reply stopped where our bytes do, and named no size
+
+    def __init__(self, source: Source, existing: Existing | None = None, refetch: bool = True) -> None:
+        self.source = source
+        self.location = source.url
+        self.server = ServerCapabilities()
+        self.spans = Spans([], [])
+        self._existing = existing
+        self._refetch = refetch
+
+    @property
+    def size(self) -> int | None:
+        """As the source states it, or else as the user did."""
+        return self.source.size if self.version is None or self.version.size is None else self.version.size
+
+    @property
+    def held(self) -> Version | None:
+        """What to tell the backend that we have."""
+        if self.version is None and self._existing is not None:
+            return self._existing.cached(self.location)
+        return self.version
+
+    @property
+    def has_untried_mirror(self) -> bool:
+        return self._mirror < len(self.source.mirrors)
+
+    def postpone(self) -> None:
+        """This location is busy or away. Come back to it if no mirror has the file."""
+        self._postponed += (self.location,)
+
+    def is_mismatch(self, step: Step, error: Exception) -> bool:
+        """Does ``error`` say that the bytes are not the expected ones, while others could still take their place?"""
+        ours = error is self._mismatch if step is Step.VERIFY else step is Step.REQUEST
+        return ours and self._refetch and isinstance(error, ChecksumError) and not self._placeholder
+
+    def start_over(self) -> Step:
+        """The same location will now give other bytes."""
+        self._forget()
+        self._furthest = 0
+        return Step.REQUEST
+
+    def adopt(self, version: Version, held: list[tuple[int, int]]) -> None:
+        """Go on from bytes that the sink already holds."""
+        self.version, self.spans = version, Spans.missing(version.size, held)
+        self.received = sum(end - start for start, end in held)
+
+    def next_request(self, label: str, on_network: bool) -> tuple[Span, int, int | None]:
+        """The span for the first connection, and the range to ask for. With no ``version``, that is the whole file."""
+        self.label, held = label, self.version
+        if held is not None and not (self.received and can_prove(held, self.source)):
+            self._forget()
+        if held is None or self.version is None:
+            self.spans = Spans([], [span := Span(0, OPEN_END)])
+            return span, 0, None
+        # With nothing missing, the last byte is asked for again, to see that the source is still the same.
+        span = self.spans.split(1) or Span(self.received, self.received)
+        # A reply with bytes in it shows the version and the size; a 416 might not.
+        overlap = span.start == held.size or (held.size is None and on_network and not self._at_edge)
+        return span, span.start - 1 if overlap else span.start, None if span.end in (OPEN_END, held.size) else span.end
+
+    def on_reply(self, span: Span, body: Body) -> Step:
+        """The reply to ``next_request``: RECEIVE, RESTART or SKIP. Raises if it is of no use."""
+        if isinstance(body, NotModified):
+            self.skipped = True
+            return Step.SKIP
+        held, step = self.version, Step.RECEIVE
+        if held is not None and not ignores_range(body, held):
+            self.on_segment_reply(span, body)
+        else:
+            if held is not None:
+                self.server.distrust_ranges()
+                self._forget()
+                self.spans.claimed = [span]
+            if self.allow_placeholders:
+                body.placeholder = None
+            self._placeholder = body.placeholder
+            check_first(self.label, body, self.source)
+            self.version, step = body.version, Step.RESTART
+            span.start, span.position = 0, 0
+            span.end = OPEN_END if body.version.size is None else body.version.size
+        assert self.version is not None
+        if self._existing is not None:
+            self.skipped = self._existing.is_current(self.location, self.version)
+            if not self.skipped:
+                self._existing.check_replaceable(self.version)
+        return Step.SKIP if self.skipped else step
+
+    def on_segment_reply(self, span: Span, body: Body) -> None:
+        """Raise unless ``body`` holds ``span`` of the version that we hold."""
+        held = self.version
+        assert held is not None
+        check_next(self.label, body, held, span.start, self.source)
+        span.position = body.start
+        if held.size is None and body.version.size is not None:
+            self.version, span.end = replace(held, size=body.version.size), body.version.size
+
+    def on_chunk(self, span: Span, body: Body, chunk: bytes) -> bytes:
+        """The part of ``chunk`` that is new. It ends at ``span.start``, which has moved."""
+        assert span.position is not None
+        offset = span.position
+        span.position = position = offset + len(chunk)
+        if body.end is not None and position > body.end:
+            raise RestartDownload(f"{self.label}: the server sent more bytes than it announced")
+        if offset == 0 and not self.allow_placeholders and (kind := pointer(chunk)):  # on a disk or in a bucket too
+            self._placeholder = kind
+            if not self.source.checksum:
+                raise placeholder_error(self.label, kind)
+        while position >= span.end != body.end and self.spans.extend(span):
+            pass
+        if offset < span.start or position > span.end:
+            chunk = chunk[span.start - offset : span.end - offset]
+        if self.source.size is not None and self.received + len(chunk) > self.source.size:
+            raise size_error(self.label, self.source.size, f"more than {self.source.size}")
+        span.start += len(chunk)
+        span.received += len(chunk)
+        self.received += len(chunk)
+        return chunk
+
+    def on_end(self, span: Span, body: Body) -> None:
+        """The reply has no more bytes. Raises if it was cut, or brought nothing."""
+        assert self.version is not None and span.position is not None
+        position = span.position
+        if body.end is not None and position < body.end:
+            raise TransientError(f"{self.label}: the connection closed after {position:,} of {body.end:,} bytes")
+        if self.version.size is not None or position < span.start:
+            stuck = span.start < span.end and not span.received
+        else:
+            if body.partial:
+                ended = body.final or (self._at_edge and body.start == position == span.start)
+            else:
+                ended = self.server.is_the_end(self.label, body, position)
+            if ended:
+                self.version, span.end = replace(self.version, size=span.start), span.start
+            at_edge = body.partial and not span.received
+            stuck, self._at_edge = at_edge and self._at_edge and not ended, at_edge
+        if stuck:
+            raise RestartDownload(f"{self.label}: the server keeps sending bytes that we have")
+
+    def verify(self, digest: Digest) -> None:
+        """For the sink, once it has hashed all the bytes."""
+        assert digest.size == self.received, "the sink has a hole"
+        expected, actual = self.source.checksum, digest.checksum
+        if self.source.size not in (None, digest.size):
+            self._mismatch = size_error(self.label, self.source.size, digest.size)
+        elif expected not in (None, actual):
+            self._mismatch = ChecksumError(
+                f"{self.label} has the checksum {actual}, not the expected {expected}. Either the file or "
+                "the checksum is out of date, or the file was damaged on its way.",
+                expected,
+                actual,
+            )
+        else:
+            self.checksum = actual
+            return
+        raise self._mismatch
+
+    def on_failure(self, step: Step, error: Exception) -> Step:
+        """What follows an ``error`` in ``step``. One in RETRY means that the policy has given up."""
+        self.error, self._at_edge = error, False
+        if step is Step.VERIFY:
+            return self._after_mismatch(error) if error is self._mismatch and self._refetch else Step.FAIL
+        if step is Step.RETRY:
+            if self._refetched and self.source._stream is not None:  # it may be one that can be read only once
+                self.error = self._errors[0]
+            elif isinstance(error, SourceError | SourceChanged | ChecksumError):
+                return self._next_mirror(error)
+            return Step.FAIL
+        if isinstance(error, CannotRestart):
+            return Step.FAIL
+        if isinstance(error, RestartDownload):
+            self._forget()
+            if not error.changed:
+                self.server.distrust_ranges()
+            if not self._restarted:  # learning that old bytes are of no use is not a failure, once in each attempt
+                self._restarted = True
+                return Step.REQUEST
+        self._restarted = False
+        return Step.RETRY
+
+    def got_further(self, by: float) -> bool:
+        """Has this attempt passed all earlier ones by ``by`` bytes or more?"""
+        further = self.received - self._furthest >= by
+        self._furthest = max(self._furthest, self.received)
+        return further
+
+    def _after_mismatch(self, error: Exception) -> Step:
+        self._forget()
+        if self._refetched and self.source._stream is not None:
+            self.error = self._errors[0]
+            return Step.FAIL
+        if self._refetched or self._placeholder:
+            return self._next_mirror(error)
+        self._refetched, self._furthest = True, 0
+        if self.source._stream is not None:
+            self._errors = (error,)
+        return Step.START_AFRESH
+
+    def _next_mirror(self, error: Exception) -> Step:
+        if isinstance(error, ChecksumError) and self._placeholder:
+            error = placeholder_error(self.label, self._placeholder)
+        self._errors += (error,)
+        locations = (*self.source.mirrors, *self._postponed)
+        if self._mirror == len(locations):
+            self.error = _main_error(self._errors)
+            return Step.FAIL
+        self.location = locations[self._mirror]
+        self._mirror += 1
+        self.server, self._refetched, self._restarted, self._furthest = ServerCapabilities(), False, False, 0
+        if self.version is not None:  # the next mirror's validators say nothing about this one's
+            self.version = Version(self.version.size, resumable=self.version.resumable)
+        return Step.START_AFRESH
+
+    def _forget(self) -> None:
+        if self.version is not None:
+            self.server.saw(self.version, self.received)
+        self.version, self.spans, self.received = None, Spans([], []), 0
+
+
+def _main_error(errors: tuple[Exception, ...]) -> Exception:
+    main = next((error for error in errors if isinstance(error, ChecksumError)), errors[0])
+    for error in errors:
+        if error is not main:
+            add_note(main, f"also tried: {error}")
+    return main

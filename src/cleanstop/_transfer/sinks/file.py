@@ -1,0 +1,202 @@
+"""Write and hash chunks in a thread while the next ones are read, then commit.
+
+One thread call runs at a time. A small file needs only the last, and a disk worker takes that.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from functools import partial
+
+import anyio
+
+from ..._core import sizes
+from ..._core.errors import ChecksumError
+from ..._core.threads.calls import ThreadCall, run_io, run_to_completion
+from ..._core.threads.stop import check_cancelled
+from ..._disk.space.quota import Space
+from ..._disk.staging import StagedFile
+from ..._disk.workers import DiskWorkers
+from ..._formats.checksums import Digest
+from ..._stores.base import Version
+from .base import Sink, Verify
+from .commit import Commit
+
+_SMALL = 256 << 10  # beyond this, hashing is worth a thread of its own
+
+
+class FileSink(Sink):
+    """With ``verify``, it hashes the file in order, whatever order the chunks come in."""
+
+    version = Version()
+    _file: StagedFile | None = None
+    _digest: Digest | None = None
+    _call: ThreadCall[None] | None = None
+    _turn: anyio.Lock | None = None
+    _gathered_size = 0
+    _keeps_partial = False  # then closing has work to do even with no open file
+
+    def __init__(
+        self, commit: Commit, verify: Verify | None, *, commits: bool = True, workers: DiskWorkers | None = None
+    ) -> None:
+        self._commit = commit
+        self._destination = commit.destination
+        self._verify = verify
+        self._commits = commits
+        self._workers = workers
+        self._gathered: dict[int, tuple[int, list[bytes]]] = {}  # runs of adjacent chunks, by where they end
+        self._full: list[tuple[int, list[bytes]]] = []
+        self._queue: deque[tuple[int, list[bytes]]] = deque()
+        self._unhashed: dict[int, int] = {}  # written ahead of the hash: start -> end
+        self._destination.writers += 1
+
+    async def restart(self, version: Version) -> None:
+        if self._file is not None or self._call is not None or self._gathered_size or self._queue:
+            await self._drop(None)
+        self.version = version
+        size = version.size if version.size is not None or self._verify is None else self._commit.source.size
+        # A small file is checked as it is written, in one go.
+        most_unchecked = sizes.BATCH if size == version.size else min(sizes.BATCH, self._destination.space.headroom)
+        if size is not None and size > most_unchecked:
+            await run_io(self._check_room, size)
+
+    def add(self, offset: int, chunk: bytes) -> bool:
+        run = self._gathered.pop(offset, None) or (offset, [])
+        run[1].append(chunk)
+        if offset + len(chunk) - run[0] < sizes.BATCH:
+            self._gathered[offset + len(chunk)] = run
+        else:
+            self._full.append(run)  # joined, written and hashed while it is in the processor's cache
+        self._gathered_size += max(len(chunk), 256)  # tiny chunks cost memory and time too
+        # Each hand-over stalls both threads for a moment. With few files nothing fills that gap, and memory is spare.
+        return self._gathered_size >= sizes.BATCH * (4 if self._destination.writers <= 2 else 1)
+
+    async def make_room(self) -> None:
+        self._turn = self._turn or anyio.Lock(fast_acquire=True)
+        async with self._turn:
+            if self._gathered_size:  # or another connection has just made room
+                await self._wait_for_thread()
+                self._enqueue()
+                self._call = ThreadCall(self._write_batch)
+
+    async def takes_segments(self) -> bool:
+        return await run_io(self._destination.writes_at_offsets, self._commit.target.folder)
+
+    async def finish(self) -> None:
+        small = self._call is None and self._file is None and self._gathered_size <= _SMALL
+        if self._call is not None:
+            await self._wait_for_thread()
+        self._enqueue()
+        if small and not self._commit.shape.archive:
+            await ThreadCall(self._finish, workers=self._workers).result()
+        else:
+            await run_io(self._finish)
+
+    async def copy_to(self, other: Sink) -> None:
+        """Feed the finished file to another sink."""
+        assert self._file is not None
+        await other.restart(self.version)
+        offset = 0
+        while chunk := await run_io(self._file.read_at, offset, sizes.BATCH):
+            if other.add(offset, chunk):
+                await other.make_room()
+            offset += len(chunk)
+        await other.finish()
+
+    async def aclose(self, after: BaseException | None) -> None:
+        self._destination.writers -= 1
+        if self._file is None or self._file.fd >= 0 or not self._file.committed or self._keeps_partial:
+            await self._drop(after)
+
+    async def _wait_for_thread(self) -> None:
+        call, self._call = self._call, None
+        if call is not None:
+            await call.result()
+
+    def _enqueue(self) -> None:
+        self._full += self._gathered.values()
+        self._queue += sorted(self._full)
+        self._gathered, self._full, self._gathered_size = {}, [], 0
+
+    async def _drop(self, after: BaseException | None) -> None:
+        call, self._call = self._call, None
+        try:
+            if call is not None:
+                await call.stop()
+        finally:
+            try:
+                if self._file is not None or self._keeps_partial:
+                    await run_to_completion(self._close, after)
+            finally:
+                self._enqueue()
+                self._queue.clear()
+                self._file, self._digest, self._unhashed = None, None, {}
+
+    # The rest runs in the thread.
+
+    def _close(self, after: BaseException | None) -> None:
+        if self._file is not None:
+            self._file.discard(after)
+
+    def _check_room(self, size: int) -> None:
+        space, folder = self._destination.space, self._commit.target.folder
+        self._destination.make(folder)
+        space.check_quota(size, self._commit.what)
+        space.check_disk(folder, size, self._commit.what)
+
+    def _new_file(self) -> StagedFile:
+        space, durable = self._destination.space, self._destination.durable and not self._commit.shape.archive
+        self._file = StagedFile(Space(space), self._commit.what, durable=durable, keeper=space)
+        return self._file
+
+    def _create(self) -> StagedFile:
+        file, target = self._new_file(), self._commit.target
+        self._destination.in_folder(target.folder, partial(file.create_for, target))
+        return file
+
+    def _write(self, file: StagedFile, offset: int, data: bytes) -> None:
+        file.write_at(offset, data)
+
+    def _write_batch(self) -> None:
+        start = time.perf_counter()
+        self._write_queue(catch_up=8 * sizes.BATCH)
+        self.busy_seconds += time.perf_counter() - start
+
+    def _write_queue(self, catch_up: float) -> StagedFile:
+        """``catch_up`` is the most that is read back for the hash."""
+        file = self._file if self._file is not None and self._file.fd >= 0 else self._create()
+        if self._verify is not None and self._digest is None:
+            self._digest = Digest(self._commit.source.checksum, self._commit.source.size)
+        digest = self._digest
+        while self._queue:
+            offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled
+            data = b"".join(chunks)
+            self._write(file, offset, data)
+            self._queue.popleft()
+            if digest is not None and offset == digest.size:
+                digest.update(data)
+            elif digest is not None:
+                self._unhashed[offset] = offset + len(data)
+        while digest is not None and catch_up > 0 and (start := digest.size) in self._unhashed:
+            data = file.read_at(start, min(self._unhashed[start] - start, sizes.BATCH))
+            if not data:
+                raise OSError(f"the temp file of {self._commit.what} was cut short by another program")
+            if (end := self._unhashed.pop(start)) > start + len(data):
+                self._unhashed[start + len(data)] = end
+            digest.update(data)
+            catch_up -= len(data)
+        return file
+
+    def _finish(self) -> None:
+        check_cancelled()
+        file = self._write_queue(catch_up=math.inf)
+        if self._verify is not None and self._digest is not None:
+            try:
+                self._verify(self._digest)
+            except ChecksumError as error:
+                self._close(error)
+                raise
+        if self._commits:
+            self._commit(file, self.version)

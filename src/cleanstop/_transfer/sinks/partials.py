@@ -1,0 +1,182 @@
+"""``keep_partial``: a sink whose file outlives the run, and the process.
+
+A partial is claimed by renaming it to bear our stamp, which only one process can do. A fresh start makes a new
+file, so each file only ever gets the bytes of one version.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import BinaryIO
+
+from ..._core import sizes
+from ..._core.errors import ChecksumError
+from ..._core.threads.calls import run_io
+from ..._core.threads.stop import cleaning_up
+from ..._disk import system
+from ..._disk.cleanup import leftovers, owners
+from ..._disk.cleanup.partial_names import PARTIAL_NAME, PARTIAL_PREFIX, partial_key
+from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
+from ..._disk.space.floor import full_disk_as_space_error
+from ..._disk.staging import StagedFile
+from ..._formats.names import ARCHIVE_SUFFIX
+from . import record
+from .file import FileSink
+
+_ABANDONED_AFTER = 60  # on another host, a live owner writes or gives up within this
+
+
+class PartialSink(FileSink):
+    _keeps_partial = True
+    _base: str | None = None  # the partial's path when nobody holds it
+    _record: BinaryIO | None = None
+
+    async def adopt(self) -> list[tuple[int, int]]:
+        """Take over what an earlier run kept, if it is of this source. Returns the ranges that it holds."""
+        return await run_io(self._adopt)
+
+    def add(self, offset: int, chunk: bytes) -> bool:
+        # Write early on a slow connection, so that a crash loses little.
+        idle = self._call is None or self._call.done
+        return super().add(offset, chunk) or (idle and offset + len(chunk) != self.version.size)
+
+    def _worth_keeping(self) -> bool:
+        proved = self._commit.source.checksum or (self.version.proof and self._commit.source._stream is None)
+        return self.version.resumable and bool(proved)
+
+    # The rest runs in the thread.
+
+    def _key(self, path: str | None = None) -> str:
+        return partial_key(path or self._commit.target.path)
+
+    def _kept_by_extract(self, folder: str) -> Iterator[str]:
+        """This source's partials under its folder's name, from a run that could not extract it."""
+        path = self._commit.target.path
+        if not (suffix := ARCHIVE_SUFFIX.search(path)):
+            return
+        for name in self._destination.partials(folder).get(self._key(path[: suffix.start()]), ()):
+            match = PARTIAL_NAME.fullmatch(name)
+            assert match is not None
+            with suppress(OSError), open(_path(folder, f"{match['base']}.record"), "rb") as lines:
+                if record.read_header(lines, self._commit.source) is not None:
+                    yield name
+
+    def _create(self) -> StagedFile:
+        if not self._worth_keeping():
+            return super()._create()
+        file, folder, what = self._new_file(), self._commit.target.folder, self._commit.what
+        self._base = _path(folder, f"{PARTIAL_PREFIX}{self._key()}-{os.urandom(6).hex()}")
+        with full_disk_as_space_error(what):
+            hold = partial(self._hold, file, os.O_CREAT | os.O_EXCL)
+            self._destination.in_folder(folder, partial(file.space.create_entry, folder, what, hold))
+            self._note(record.header(self._commit.source, self.version))
+        return file
+
+    def _hold(self, file: StagedFile, flags: int = 0) -> None:
+        file.path, file.folder = f"{self._base}-{owners.stamp()}", self._commit.target.folder
+        mode = 0o666 if self._commit.target.old is None else 0o600
+        file.fd = retry_if_locked(os.open, file.path, os.O_RDWR | system.O_BINARY | flags, mode)
+        self._record = retry_if_locked(open, f"{self._base}.record", "a+b", buffering=0)  # type: ignore[assignment]
+
+    def _note(self, line: bytes) -> None:
+        if self._record is not None:
+            with full_disk_as_space_error(self._commit.what):
+                self._record.write(line)
+
+    def _write(self, file: StagedFile, offset: int, data: bytes) -> None:
+        super()._write(file, offset, data)
+        if self._record is not None:
+            self._note(record.entry(offset, data))
+
+    def _adopt(self) -> list[tuple[int, int]]:
+        held: list[tuple[int, int]] = []
+        folder = self._commit.target.folder
+        for name in (*self._destination.partials(folder).pop(self._key(), ()), *self._kept_by_extract(folder)):
+            match, path = PARTIAL_NAME.fullmatch(name), _path(folder, name)
+            assert match is not None
+            base = _path(folder, match["base"])
+            try:
+                if match["record"] or not _is_free(match["owner"], retry_if_locked(os.lstat, path)):
+                    continue
+                retry_if_locked(os.rename, path, f"{base}-{owners.stamp()}")
+            except OSError:
+                continue  # another process was quicker
+            if held:
+                _remove(base, None)
+                continue
+            self._base, self._file = base, self._new_file()
+            self._hold(self._file)
+            if not (held := self._check(self._file)):
+                self._close(None)
+                self._file = None
+        return held
+
+    def _check(self, file: StagedFile) -> list[tuple[int, int]]:
+        """The ranges that are still what the record says."""
+        with retry_if_locked(open, f"{self._base}.record", "rb") as lines:
+            version = record.read_header(lines, self._commit.source)  # type: ignore[arg-type]
+            if version is None:
+                return []
+            self.version, entries = version, sorted(set(record.read_entries(lines)))  # type: ignore[arg-type]
+        held: list[tuple[int, int]] = []
+        for start, length, crc in entries:
+            end, reached = start + length, held[-1][1] if held else 0
+            fits = end <= version.size if version.size is not None else start <= reached
+            if fits and end > reached and _crc(file, start, end) == crc:
+                held[-1:] = [(held[-1][0], end)] if held and start <= reached else [*held[-1:], (start, end)]
+        if held:
+            self._note(b"\n")  # ends a line that a crash cut short
+            file.truncate(held[-1][1])
+            self._unhashed = dict(held)
+        return held
+
+    def _close(self, after: BaseException | None) -> None:
+        """With no error, the bytes have been used or are not wanted. After any but wrong bytes, they are kept."""
+        keep = after is not None and not isinstance(after, ChecksumError) and self._worth_keeping()
+        with cleaning_up(after, CLEANUP_GRACE):
+            try:
+                if keep and not (self._file and self._file.committed) and (self._gathered_size or self._queue):
+                    with suppress(OSError):
+                        self._enqueue()
+                        self._verify = self._digest = None
+                        self._write_queue(catch_up=0)
+            finally:
+                super()._close(after)
+                self._let_go(after, keep=keep and not (self._file and self._file.committed))
+
+    def _let_go(self, after: BaseException | None, *, keep: bool) -> None:
+        base, file, self._base, self._record = self._base, self._record, None, None
+        if file is not None:
+            with suppress(OSError):
+                file.close()
+        if base is not None and keep:
+            with suppress(OSError):  # then it is free once this process has ended
+                retry_if_locked(os.rename, f"{base}-{owners.stamp()}", base, lock_timeout=CLEANUP_GRACE)
+        elif base is not None:
+            _remove(base, after)
+
+
+def _path(folder: str, name: str) -> str:
+    return system.with_room(os.path.join(folder, name), spare=len(owners.stamp()) + 1)
+
+
+def _is_free(owner: str | None, info: os.stat_result) -> bool:
+    state = "dead" if owner is None else owners.state(owner, info.st_mtime)
+    return state == "dead" or (state == "unknown" and info.st_mtime < time.time() - _ABANDONED_AFTER)
+
+
+def _crc(file: StagedFile, start: int, end: int) -> int | None:
+    crc = 0
+    while start < end and (data := file.read_at(start, min(end - start, sizes.BATCH))):
+        crc, start = zlib.crc32(data, crc), start + len(data)
+    return crc if start == end else None
+
+
+def _remove(base: str, after: BaseException | None) -> None:
+    for path in (f"{base}-{owners.stamp()}", f"{base}.record"):
+        leftovers.discard(leftovers.take_over(path), after)
