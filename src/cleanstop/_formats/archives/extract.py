@@ -24,7 +24,14 @@ _PROGRAMS = (b"MZ", b"\x7fELF", b"#!")  # how a zip that extracts itself begins
 
 
 def unpack(
-    file: IO[bytes], folder: str, space: Space, what: str, *, memory: int = DECODER_MEMORY, verified: bool = False
+    file: IO[bytes],
+    folder: str,
+    space: Space,
+    what: str,
+    *,
+    memory: int = DECODER_MEMORY,
+    verified: bool = False,
+    name_encoding: str | None = None,
 ) -> tuple[str, ...]:
     """Unpack ``file`` into the empty ``folder``, counting against ``space``. Blocks; stops between chunks.
 
