@@ -203,6 +203,13 @@ async def test_a_bad_option_is_named_before_any_request(store, tmp_path, bad):
     assert not store.seen
 
 
+async def test_a_refusal_has_the_stores_error_code(store, tmp_path):
+    store.answer = lambda request: error(404, "NoSuchKey")
+    with pytest.raises(SourceError) as caught:
+        await download("s3://b/a", tmp_path / "a", **via(store))
+    assert (caught.value.status, caught.value.code) == (404, "NoSuchKey")
+
+
 async def test_a_private_authority_can_be_trusted(tmp_path):
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)

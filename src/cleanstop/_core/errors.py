@@ -49,7 +49,10 @@ class SourceError(CleanstopError):
 
     Attributes:
         status: The HTTP status, if that was the cause, or else None.
+        code: The error code that a bucket gave, such as ``"NoSuchKey"``, or else None.
     """
+
+    code: str | None = None
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)

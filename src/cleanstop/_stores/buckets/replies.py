@@ -86,14 +86,25 @@ def error_code(text: str) -> str:
     return found[1] if found else ""
 
 
-def refusal(label: str, status: int, headers: Mapping[str, str], text: str, *, signed: bool) -> Exception:
-    code = error_code(text) or headers.get("x-ms-error-code", "")[:80]
+def refusal(label: str, status: int, headers: Mapping[str, str], text: str, *, signed: bool) -> SourceError:
+    """The error for a reply that is no success."""
+    code = error_code(text) or headers.get("x-ms-error-code", "")[:80]  # the reply to a HEAD has no text
     cause = f"{label}: HTTP {status} {code}".strip()
+    error: SourceError
     if retryable_reply(status, headers) or code in TRANSIENT_CODES:
-        return TransientError(cause, status, parse_retry_after(headers, status))
-    advice = _ADVICE.get(code) or _ADVICE.get(status)
+        error = TransientError(cause, status, parse_retry_after(headers, status))
+    else:
+        advice = _advice(status, code, signed=signed) or " ".join(field(text, "Message").split())[:300]
+        error = SourceError(f"{cause}. {advice}".strip(), status)
+    error.code = code or None
+    return error
+
+
+def _advice(status: int, code: str, *, signed: bool) -> str | None:
     if status == 301:
-        advice = _REGION
-    elif status in (401, 403) and not signed and code not in _ADVICE:
-        advice = "The request was not signed, and this is not public. Give credentials."
-    return SourceError(f"{cause}. {advice or ' '.join(field(text, 'Message').split())[:300]}".strip(), status)
+        return _REGION
+    if code in _ADVICE:
+        return _ADVICE[code]
+    if status in (401, 403) and not signed:
+        return "The request was not signed, and this is not public. Give credentials."
+    return _ADVICE.get(status)
