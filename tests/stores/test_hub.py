@@ -165,10 +165,23 @@ async def test_a_listing_goes_on_from_the_page_that_failed(hub, commit, fetch, h
 
 async def test_the_token_goes_only_to_the_hub(hub, commit, fetch, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", hub.token)
-    hub.page_size, hub.pages_at = 4, hub.storage_url
     assert await fetch() == FILES
-    assert [request.headers.get("authorization") for request in hub.seen("tree")] == [f"Bearer {hub.token}", None]
-    assert (tokens(hub, "revision", "resolve"), tokens(hub, "storage")) == ({f"Bearer {hub.token}"}, {None})
+    assert tokens(hub, "revision", "tree", "resolve") == {f"Bearer {hub.token}"}
+    assert tokens(hub, "storage") == {None}
+
+
+async def test_a_mirror_is_asked_for_the_pages_that_it_links_to_elsewhere(hub, commit, fetch, server):
+    hub.page_size = 4
+    hub.pages_at = server.url("").rstrip("/")
+    assert await fetch() == FILES
+    assert not server.requests
+
+
+async def test_a_very_large_file_is_asked_for_in_bounded_ranges(hub, commit, fetch, monkeypatch):
+    monkeypatch.setattr("cleanstop._stores.hub.read._LONGEST_REPLY", 2000)
+    assert await fetch(f"{DATA}/data/b.bin") == {"b.bin": FILES["data/b.bin"]}
+    ranges = [request.headers.get("range") for request in hub.seen("storage")]
+    assert ranges[:2] == ["bytes=0-1999", "bytes=2000-3999"]
 
 
 async def test_where_the_token_is_found(hub, commit, fetch, monkeypatch, tmp_path):

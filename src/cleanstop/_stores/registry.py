@@ -42,8 +42,10 @@ class BackendRegistry:
 
         return Filesystems(self._store_options)
 
-    def store(self, location: str, name: str, home: str, secrets: Sequence[UserHeaders]) -> Backend:
-        """The store at ``location``, which is the source ``home`` or a mirror of it."""
+    def store(
+        self, location: str, name: str, home: str, secrets: Sequence[UserHeaders], size: int | None = None
+    ) -> Backend:
+        """The store at ``location``, which is the source ``home`` or a mirror of it, and is listed with ``size``."""
         scheme = "http" if location.startswith(("https://", "http://")) else scheme_of(location)
         try:
             if scheme in ("", "file"):
@@ -60,7 +62,7 @@ class BackendRegistry:
             if scheme == "hf":
                 from .hub.read import HubBackend
 
-                return HubBackend(self.hub, location, name, secrets if scheme_of(home) == "hf" else ())
+                return HubBackend(self.hub, location, name, secrets if scheme_of(home) == "hf" else (), size)
         except ValueError as error:
             raise SourceError(f"{redact(location)} cannot be used: {error}.") from None
         from .fsspec.read import FilesystemBackend

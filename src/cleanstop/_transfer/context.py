@@ -57,7 +57,7 @@ class Context:
         if source._stream is not None:
             return StreamBackend(source.url, source._stream[0], resumable=source._stream[1])
         secrets = list(filter(None, (self._headers, source.headers)))
-        return self.backends.store(location, name, source.url, secrets)
+        return self.backends.store(location, name, source.url, secrets, source.size)
 
     def host(self, name: str | None) -> Host:
         """What the run knows of a backend's ``host``. Sources that are not on the network share one, named ""."""

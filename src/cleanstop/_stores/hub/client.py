@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
-from urllib.parse import urljoin
+from urllib.parse import urlsplit
 
 import anyio
 
 from ..._core.errors import SourceError
 from ..._core.threads.calls import run_io
 from ..base import TransientError
+from ..http.engines.base import Response
 from ..http.session import HttpSession, UserHeaders, dismiss
 from ..http.url import HttpUrl
 from . import replies
@@ -153,9 +154,7 @@ class HubClient:
         finally:
             await response.aclose()
         try:
-            following = replies.next_page(response)
-            following = following and HttpUrl(urljoin(response.request.url.text, following)).text
-            return parse(json.loads(body)), following
+            return parse(json.loads(body)), _next_page(url, response)
         except PermissionError:
             raise replies.gated(where, label, endpoint) from None
         except (ValueError, TypeError, LookupError, RecursionError) as error:
@@ -166,3 +165,11 @@ class HubClient:
     def _not_a_hub(self, where: HubPath, why: str) -> SourceError:
         endpoint = self.settings.endpoint
         return SourceError(f"{where.url} cannot be read from {endpoint}: {why}. Check HF_ENDPOINT, and any proxy.")
+
+
+def _next_page(url: HttpUrl, response: Response) -> str | None:
+    """The page after ``url``. Only the link's query is used, since a mirror passes on links to the Hub itself."""
+    link = replies.next_page(response)
+    if link is None:
+        return None
+    return HttpUrl(f"{url.text.partition('?')[0]}?{urlsplit(link).query}").text

@@ -17,13 +17,19 @@ from .settings import endpoint_of
 
 T = TypeVar("T")
 
+_LONGEST_REPLY = 10 * 10**9  # the Hub's storage refuses to send more than 50 GB at once
+
 
 class HubBackend(HttpBackend):
     """An HTTP file whose URL is known once its revision is pinned. Raises ``ValueError`` for a bad ``location``."""
 
-    def __init__(self, hub: Hub, location: str, name: str, secrets: Sequence[UserHeaders]) -> None:
+    def __init__(
+        self, hub: Hub, location: str, name: str, secrets: Sequence[UserHeaders], size: int | None = None
+    ) -> None:
         self._where = HubPath.parse(location)
-        self._hub, self._pinned = hub, False
+        self._hub = hub
+        self._size = size  # as listed
+        self._pinned = False
         self._endpoint = hub.settings.endpoint if hub.settings else endpoint_of(None)
         url = HttpUrl(self._endpoint + "/")
         super().__init__(hub.session, url, location, url.host, name, url.origin, secrets)
@@ -33,10 +39,17 @@ class HubBackend(HttpBackend):
             client = await self._hub.client(self.secrets, _once)
             client.check_online(self.label)
             self.url = HttpUrl(self._endpoint + (await client.pin(self._where)).content)
-            self.secrets, self._pinned = client.secrets, True
+            self.secrets = client.secrets
+            self._pinned = True
+        if held is not None and not held.cached:
+            wanted_end = end or held.size or self._size or 0
+            if wanted_end - start > _LONGEST_REPLY:
+                end = start + _LONGEST_REPLY
         return await super().open(start, end, held)
 
     async def _request(self, method: str, headers: dict[str, str], target: HttpUrl | None = None) -> Response:
+        if method == "GET" and "range" not in headers and (self._size or 0) > _LONGEST_REPLY:
+            headers = headers | {"range": f"bytes=0-{_LONGEST_REPLY - 1}"}
         response = await super()._request(method, headers, target)
         if response.status >= 400 and response.status not in (412, 416):
             await dismiss(response)
