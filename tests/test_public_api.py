@@ -24,7 +24,7 @@ import pytest
 
 import cleanstop
 from cleanstop._cli.group import cleanstop as cli
-from cleanstop.compat._resuming import Resuming
+from cleanstop.compat._retries import Resuming
 from cleanstop.testing import _plugin
 
 PINNED = Path(__file__).with_name("public_api.txt")

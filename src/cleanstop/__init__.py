@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from ._core.cancellation.time_limit import time_left
 from ._core.errors import (
     BulkheadFull,
     ChecksumError,
@@ -19,8 +18,8 @@ from ._core.errors import (
     UnusedRetryWarning,
 )
 from ._core.exports import Exports as _Exports
-from ._core.threads.calls import run_in_thread
-from ._core.threads.stop import check_cancelled
+from ._core.threads import check_cancelled, run_in_thread
+from ._core.time_limit import time_left
 from ._retry.backoff import Backoff
 from ._retry.classify import file_locked, throttled, transient
 from ._retry.policy import RetryPolicy, retrying
@@ -35,33 +34,28 @@ if TYPE_CHECKING:
     from ._datasets.api import download, ingest, ingesting, stream, upload
     from ._datasets.prefetch.api import prefetching
     from ._datasets.shards import ShardWriter, shard_writer
-    from ._disk.cleanup.sweep import SweepResult
-    from ._disk.files.handle import BinaryFile, TextFile
-    from ._disk.files.modes import BinaryMode, TempBinaryMode, TempTextMode, TextMode
-    from ._disk.space.floor import MinFree
+    from ._disk.floor import MinFree
+    from ._disk.handles import BinaryFile, BinaryMode, TempBinaryMode, TempTextMode, TextFile, TextMode
+    from ._disk.sweep import SweepResult
     from ._disk.target import StrPath
     from ._formats.lines import lines
-    from ._guards.adaptive import AdaptiveLimit, AdaptiveLimitStatistics
-    from ._guards.breaker import CircuitBreaker, CircuitBreakerStatistics
-    from ._guards.bulkhead import Bulkhead, BulkheadStatistics
-    from ._guards.circuit import State
+    from ._guards.breaker import CircuitBreaker, CircuitBreakerStatistics, State
+    from ._guards.bulkhead import AdaptiveLimit, AdaptiveLimitStatistics, Bulkhead, BulkheadStatistics
     from ._guards.fallbacks import Fallback, fallback
     from ._guards.hedging import hedge
     from ._guards.keys import Keyed, keyed
     from ._guards.limiter import RateLimiter, RateLimiterStatistics
     from ._guards.timeouts import Timeout, timeout
-    from ._retry.attempts import Attempt
-    from ._retry.block import RetryBlock, SyncRetryBlock
+    from ._retry.block import Attempt, RetryBlock, SyncRetryBlock
     from ._retry.budget import RetryBudget, RetryBudgetStatistics
     from ._retry.classify import Match, On
-    from ._retry.iteration import Factory
     from ._retry.policy import Wait
     from ._retry.settings import StopEvent
+    from ._retry.wrappers import Factory
     from ._stores.http.session import UserHeaders
-    from ._temp.api import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
+    from ._temp.api import atomic_dir, atomic_path, atomic_write, sweep, temp_dir, temp_file
     from ._temp.files import AsyncBinaryFile, AsyncTextFile
     from ._temp.manager import TempManager
-    from ._temp.sweep import sweep
     from ._transfer.monitoring.tracking import Progress
     from ._transfer.options import Codec, EngineName, Errors, IfExists, OnEvent, Segments, Transform
     from ._transfer.planning.items import SourceLike, Sources
@@ -88,40 +82,34 @@ _HOMES = {
         "SpaceError",
         "UnusedRetryWarning",
     ],
-    "_core.threads.calls": ["run_in_thread"],
-    "_core.threads.stop": ["check_cancelled"],
+    "_core.threads": ["run_in_thread", "check_cancelled"],
     "_core.units": ["Duration", "Size"],
     "_datasets.prefetch.api": ["prefetching"],
     "_datasets.shards": ["ShardWriter", "shard_writer"],
-    "_disk.cleanup.sweep": ["SweepResult"],
-    "_disk.files.handle": ["BinaryFile", "TextFile"],
-    "_disk.files.modes": ["BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
-    "_disk.space.floor": ["MinFree"],
+    "_disk.sweep": ["SweepResult"],
+    "_disk.handles": ["BinaryFile", "TextFile", "BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
+    "_disk.floor": ["MinFree"],
     "_disk.target": ["StrPath"],
     "_formats.lines": ["lines"],
-    "_guards.adaptive": ["AdaptiveLimit", "AdaptiveLimitStatistics"],
-    "_guards.breaker": ["CircuitBreaker", "CircuitBreakerStatistics"],
-    "_guards.bulkhead": ["Bulkhead", "BulkheadStatistics"],
-    "_guards.circuit": ["State"],
+    "_guards.bulkhead": ["AdaptiveLimit", "AdaptiveLimitStatistics", "Bulkhead", "BulkheadStatistics"],
+    "_guards.breaker": ["CircuitBreaker", "CircuitBreakerStatistics", "State"],
     "_guards.fallbacks": ["Fallback", "fallback"],
     "_guards.hedging": ["hedge"],
     "_guards.keys": ["Keyed", "keyed"],
     "_guards.limiter": ["RateLimiter", "RateLimiterStatistics"],
     "_guards.timeouts": ["Timeout", "timeout"],
     "_retry.backoff": ["Backoff"],
-    "_retry.attempts": ["Attempt"],
-    "_retry.block": ["RetryBlock", "SyncRetryBlock"],
+    "_retry.block": ["Attempt", "RetryBlock", "SyncRetryBlock"],
     "_retry.settings": ["StopEvent"],
-    "_core.cancellation.time_limit": ["time_left"],
+    "_core.time_limit": ["time_left"],
     "_retry.budget": ["RetryBudget", "RetryBudgetStatistics"],
     "_retry.classify": ["Match", "On", "file_locked", "throttled", "transient"],
-    "_retry.iteration": ["Factory"],
+    "_retry.wrappers": ["Factory"],
     "_retry.policy": ["RetryPolicy", "Wait", "retrying"],
     "_retry.schedule": ["RetryEvent"],
-    "_temp.api": ["atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file"],
+    "_temp.api": ["atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file", "sweep"],
     "_temp.files": ["AsyncBinaryFile", "AsyncTextFile"],
     "_temp.manager": ["TempManager"],
-    "_temp.sweep": ["sweep"],
     "_datasets.api": ["download", "ingest", "ingesting", "stream", "upload"],
     "_cache.api": ["Cache", "CacheEntry", "CachedFile"],
     "_transfer.options": ["Codec", "EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],

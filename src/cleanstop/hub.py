@@ -13,13 +13,13 @@ from typing import Any
 from ._core import units
 from ._core.errors import CleanstopError
 from ._core.tasks import reraise
-from ._core.threads.calls import run_io
+from ._core.threads import run_io
 from ._core.units import Size
 from ._datasets.api import finish
 from ._datasets.snapshot.cache import CachedRepo
 from ._datasets.snapshot.layout import Layout, LocalFolder, why_unsafe
 from ._datasets.snapshot.work import Snapshot
-from ._disk.space.floor import MinFree
+from ._disk.floor import MinFree
 from ._disk.target import StrPath, absolute
 from ._formats.patterns import NameFilter
 from ._retry.policy import RetryPolicy

@@ -18,8 +18,7 @@ from ._core import units
 from ._core.errors import ManifestError, SourceError
 from ._core.redact import redact
 from ._core.tasks import TaskGroup, reraise
-from ._core.threads.calls import run_io
-from ._core.threads.stop import check_cancelled
+from ._core.threads import check_cancelled, run_io
 from ._core.urls import is_local, local_path, scheme_of
 from ._disk import target as _target
 from ._disk.target import StrPath

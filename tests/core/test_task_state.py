@@ -5,7 +5,7 @@ import pytest
 from support import on_every_loop, on_virtual_clock
 
 from cleanstop import timeout
-from cleanstop._core.cancellation import task_state
+from cleanstop._core import task_state
 
 
 @on_every_loop("asyncio", "uvloop", "eager")

@@ -12,10 +12,9 @@ import pytest
 from support import LOOPS, ctrl_c_everywhere, on_every_loop
 
 from cleanstop import atomic_write, check_cancelled, run_in_thread
-from cleanstop._core.threads import pool
-from cleanstop._core.threads.bridge import run_blocking
-from cleanstop._core.threads.calls import ThreadCall, entered_in_thread, run_to_completion
-from cleanstop._core.threads.stop import cleaning_up, pause
+from cleanstop._core import pool
+from cleanstop._core.portal import run_blocking
+from cleanstop._core.threads import ThreadCall, cleaning_up, entered_in_thread, pause, run_to_completion
 from cleanstop.testing import cancel_everywhere
 
 on_asyncio = on_every_loop("asyncio", "uvloop", "eager")
@@ -151,7 +150,7 @@ async def test_a_scope_does_not_swallow_a_task_cancel_during_the_same_call(order
 @on_every_loop
 async def test_a_full_pool_queues_calls_but_not_clean_up(monkeypatch):
     monkeypatch.setattr(pool, "MAX_THREADS", 2)
-    monkeypatch.setattr("cleanstop._core.threads.calls.pool", pool.Pool())
+    monkeypatch.setattr("cleanstop._core.pool", pool.Pool())
     release, ran = threading.Event(), []
     busy = [ThreadCall(release.wait) for _ in range(2)]
     withdrawn, queued = ThreadCall(lambda: ran.append("withdrawn")), ThreadCall(lambda: ran.append("queued"))
@@ -169,7 +168,7 @@ async def test_clean_up_runs_even_when_no_thread_can_start(monkeypatch):
     def refuse(self):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr("cleanstop._core.threads.calls.pool", pool.Pool())
+    monkeypatch.setattr("cleanstop._core.pool", pool.Pool())
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert await run_to_completion(int, "1") == 1
@@ -272,7 +271,7 @@ asyncio.run(run_in_thread(work))
 @pytest.mark.parametrize("way_back", ["its own loop", "the caller's loop"])
 async def test_calls_that_wait_for_calls_of_their_own_cannot_take_every_thread(monkeypatch, way_back):
     monkeypatch.setattr(pool, "MAX_THREADS", 2)
-    monkeypatch.setattr("cleanstop._core.threads.calls.pool", pool.Pool())
+    monkeypatch.setattr("cleanstop._core.pool", pool.Pool())
     loop, both_running = asyncio.get_running_loop(), threading.Barrier(2)
 
     def outer():
@@ -306,8 +305,8 @@ def test_withdrawing_a_queued_call_does_not_look_at_the_others(monkeypatch):
 
 
 def test_a_signal_handler_can_wait_for_a_call_at_any_line_of_the_pool(monkeypatch):
-    monkeypatch.setattr("cleanstop._core.threads.calls.pool", fresh := pool.Pool())
-    monkeypatch.setattr("cleanstop._core.threads.bridge.pool", fresh)
+    monkeypatch.setattr("cleanstop._core.pool", fresh := pool.Pool())
+    monkeypatch.setattr("cleanstop._core.portal.pool", fresh)
     answers = []
 
     def as_a_handler_would(frame, event, argument):

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from cleanstop import SpaceError
-from cleanstop._disk.space import floor, quota
-from cleanstop._disk.space.quota import Space
+from cleanstop._disk import floor, quota
+from cleanstop._disk.quota import Space
 
 MIB, GIB = 1 << 20, 1 << 30
 

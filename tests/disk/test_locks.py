@@ -9,7 +9,7 @@ from support import names_under
 from support.locks import held, inject, on_windows
 
 from cleanstop import atomic_write, fs
-from cleanstop._disk.cleanup import leftovers
+from cleanstop._disk import leftovers
 from cleanstop._disk.locks import retry_if_locked
 from cleanstop._retry import classify
 

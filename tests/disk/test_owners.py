@@ -7,7 +7,8 @@ import pytest
 from support import names_under
 
 from cleanstop import sweep
-from cleanstop._disk.cleanup import leftovers, owners
+from cleanstop._disk import leftovers
+from cleanstop._disk import leftovers as owners
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 

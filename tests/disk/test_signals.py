@@ -7,10 +7,10 @@ import pytest
 from support import names_under
 
 from cleanstop import sync
-from cleanstop._disk.cleanup import leftovers
+from cleanstop._core import locks as signal_safe_lock
+from cleanstop._disk import leftovers
+from cleanstop._disk import quota as space
 from cleanstop._disk.open_file import OpenFile
-from cleanstop._disk.space import quota as space
-from cleanstop._disk.space import signal_safe_lock
 
 
 @pytest.mark.parametrize("inside", [(OpenFile, "write_some"), (space.Space, "_add")], ids=["floor", "quota"])

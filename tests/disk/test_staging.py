@@ -5,8 +5,7 @@ import sys
 import pytest
 from support import names_under
 
-from cleanstop._disk import system
-from cleanstop._disk.cleanup import leftovers
+from cleanstop._disk import leftovers, system
 from cleanstop._disk.staging import StagedFile, StagedFolder
 from cleanstop._disk.target import file_target, folder_target
 

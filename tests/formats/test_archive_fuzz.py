@@ -29,7 +29,7 @@ from support.archives import (
 from support.ingestion import noise
 
 from cleanstop import SourceError, SpaceError
-from cleanstop._disk.space.quota import Space
+from cleanstop._disk.quota import Space
 from cleanstop._formats.archives.detect import is_archive
 from cleanstop._formats.archives.extract import unpack
 from cleanstop._formats.archives.member import Notes

@@ -5,7 +5,7 @@ from support import names_under, on_every_loop, open_files
 from support.ingestion import bomb
 
 from cleanstop import ingest
-from cleanstop._core.threads.stop import pause
+from cleanstop._core.threads import pause
 from cleanstop._formats.codecs import Decoder
 
 

@@ -19,8 +19,8 @@ from support.ingestion import QUICK, contents, noise
 from support.scenes import leaves_only_whole_files
 
 from cleanstop import IngestError, SourceError, SpaceError, ingest
-from cleanstop._core.threads.stop import pause
-from cleanstop._disk.space.quota import Space
+from cleanstop._core.threads import pause
+from cleanstop._disk.quota import Space
 from cleanstop._formats import names
 from cleanstop._formats.archives import folder as archives_folder
 from cleanstop._formats.archives.extract import unpack

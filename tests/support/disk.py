@@ -11,9 +11,8 @@ import time
 from dataclasses import dataclass
 
 import cleanstop.fs.sync  # now, while it can still tell which calls of `os` take a handle
-from cleanstop._core.threads.pool import pool
-from cleanstop._disk import system
-from cleanstop._disk.space import floor
+from cleanstop._core.pool import pool
+from cleanstop._disk import floor, system
 
 HAS_UNNAMED_FILES = bool(system.O_TMPFILE)
 

@@ -7,7 +7,7 @@ import pytest
 # Each is read at every use. A name that is not listed here is looked for in `_core.sizes`, in capitals.
 _ELSEWHERE = {
     "archive_members": "_formats.archives.member.MAX_MEMBERS",
-    "cleanup_grace": "_disk.cleanup.leftovers.CLEANUP_GRACE",
+    "cleanup_grace": "_disk.leftovers.CLEANUP_GRACE",
     "gcs_single_request": "_temp.object_stream.MIN_PART",
     "object_chunk": "_temp.objects._CHUNK",
     "part": "_stores.buckets.multipart.writer.MIN_PART",

@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from .._core import units
-from .._core.cancellation.cancel import stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.tasks import Changes, Child, TaskGroup, raise_from_iterator, reraise
-from .._core.threads.calls import run_in_thread
+from .._core.threads import run_in_thread
 from .._core.user_code import IteratorScope
 
 Item = TypeVar("Item")

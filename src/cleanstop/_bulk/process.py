@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -19,16 +19,14 @@ import cloudpickle
 
 from .._core.contexts import contextmanager
 from .._core.errors import CleanstopError, SpaceError, describe
-from .._core.threads.bridge import POLL_SECONDS
-from .._core.threads.calls import run_in_thread
-from .._core.threads.stop import check_cancelled, cleaning_up
-from .._disk.cleanup.leftovers import FOLDER_LIST
-from .._disk.cleanup.sweep import sweep_folder
-from .._disk.files.modes import OpenMode
+from .._core.portal import POLL_SECONDS
+from .._core.threads import check_cancelled, cleaning_up, run_in_thread
+from .._disk.handles import OpenMode
+from .._disk.leftovers import FOLDER_LIST
 from .._disk.locks import CLEANUP_GRACE
+from .._disk.sweep import sweep_folder
 from .._disk.target import StrPath
 from .._temp.blocking import atomic_write, temp_dir
-from .process_tree import process_tree
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -224,3 +222,72 @@ def _crash(name: str, returncode: int) -> ProcessError:
             "It may have run out of memory." if returncode == -9 else "PYTHONFAULTHANDLER=1 shows where it crashed."
         )
     return ProcessError(f"the process that ran {name} {how} before it had a result. {advice}", returncode)
+
+
+if sys.platform == "win32":
+    import ctypes
+    import time
+
+    _ACCOUNTING, _EXTENDED_LIMITS = 1, 9
+    _KILL_ON_JOB_CLOSE = 0x2000
+    _CREATE_SUSPENDED = 0x4
+
+    class _Limits(ctypes.Structure):
+        """JOBOBJECT_EXTENDED_LIMIT_INFORMATION."""
+
+        _fields_ = (
+            ("times", ctypes.c_int64 * 2),
+            ("flags", ctypes.c_uint32),
+            ("working_set", ctypes.c_size_t * 2),
+            ("processes", ctypes.c_uint32),
+            ("affinity", ctypes.c_size_t),
+            ("classes", ctypes.c_uint32 * 2),
+            ("io", ctypes.c_uint64 * 6),
+            ("memory", ctypes.c_size_t * 4),
+        )
+
+    def _check(succeeded: object) -> None:
+        if not succeeded:
+            raise ctypes.WinError(ctypes.get_last_error())
+
+    def _active(kernel: ctypes.WinDLL, job: ctypes.c_void_p) -> int:
+        counts = (ctypes.c_uint32 * 12)()  # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION
+        kernel.QueryInformationJobObject(job, _ACCOUNTING, counts, ctypes.sizeof(counts), None)
+        return int(counts[10])
+
+    @contextmanager
+    def process_tree(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        _check(job := ctypes.c_void_p(kernel.CreateJobObjectW(None, None)))
+        try:
+            limits = _Limits(flags=_KILL_ON_JOB_CLOSE)
+            _check(kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)))
+            # Suspended, so that it starts nothing before it is in the job. In a group of its own, it gets no Ctrl-C.
+            flags = _CREATE_SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP
+            with subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, creationflags=flags) as process:
+                try:
+                    handle = ctypes.c_void_p(int(process._handle))  # type: ignore[attr-defined]
+                    _check(kernel.AssignProcessToJobObject(job, handle))
+                    _check(ctypes.WinDLL("ntdll").NtResumeProcess(handle) == 0)
+                    yield process
+                finally:
+                    kernel.TerminateJobObject(job, 1)
+                    process.kill()
+                    while _active(kernel, job):
+                        time.sleep(0.005)
+        finally:
+            kernel.CloseHandle(job)
+
+else:
+
+    @contextmanager
+    def process_tree(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+        # In a session of its own it gets no Ctrl-C from the terminal: the caller decides what that ends.
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as process:
+            try:
+                yield process
+            finally:
+                if process.stdin is not None and process.poll() is None:
+                    with suppress(BrokenPipeError):
+                        process.stdin.write(b"x")

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from .._core import units
 from .._core.tasks import reraise
-from .._core.threads.calls import run_io, run_to_completion
+from .._core.threads import run_io, run_to_completion
 from .._core.units import Duration, Size
-from .._disk.space.floor import MinFree
+from .._disk.floor import MinFree
 from .._disk.target import StrPath, local_path
 from .._retry.policy import RetryPolicy
 from .._stores.http.session import UserHeaders
@@ -219,7 +219,7 @@ class CachedFile:
         await run_to_completion(self._release)
 
     def __enter__(self) -> Path:
-        from .._core.threads.bridge import run_blocking
+        from .._core.portal import run_blocking
 
         self._begin()
         try:

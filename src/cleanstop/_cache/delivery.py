@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from .._disk.cleanup import leftovers
-from .._disk.space.quota import Space
+from .._disk import leftovers
+from .._disk.quota import Space
 from .._disk.staging import StagedFile
 from .._disk.target import Target
 from .._stores.base import Body, Version

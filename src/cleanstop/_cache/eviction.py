@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from .._core.threads.stop import check_cancelled
+from .._core.threads import check_cancelled
 from .._transfer.destination.subfolders import remove_leftovers
 from .store import FILE_NAME, SOURCE_NAME, Store, read_record, remove
 

@@ -14,7 +14,7 @@ from .._core import sizes
 from .._core.errors import SourceError, add_note
 from .._core.signals import logger
 from .._core.tasks import reraise
-from .._core.threads.calls import run_io, run_to_completion
+from .._core.threads import run_io, run_to_completion
 from .._disk.staging import StagedFile
 from .._disk.target import Target
 from .._formats.names import Shape

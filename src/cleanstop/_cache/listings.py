@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from .._core.errors import SourceError
 from .._core.signals import logger
-from .._core.threads.calls import run_io
+from .._core.threads import run_io
 from .._stores.http.session import HttpSession, UserHeaders
 from .._stores.hub.address import HubPath
 from .._stores.hub.client import Hub, HubClient, Retry

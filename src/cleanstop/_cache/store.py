@@ -17,9 +17,9 @@ from contextlib import suppress
 from typing import Any
 
 from .._core.errors import SpaceError
-from .._core.file_lock import FileLock
+from .._core.locks import FileLock
 from .._core.signals import logger
-from .._core.threads.stop import pause
+from .._core.threads import pause
 from .._disk.locks import retry_if_locked
 from .._disk.staging import StagedFile
 from .._disk.target import Target

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._core.errors import ChecksumError
-from .._core.threads.calls import run_io, run_to_completion
+from .._core.threads import run_io, run_to_completion
 from .._core.urls import scheme_of
 from .._disk.target import Target
 from .._formats.names import Shape

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from .._core import units
 from .._core.contexts import asynccontextmanager
 from .._core.units import Duration
-from .._disk.space.floor import MinFree
+from .._disk.floor import MinFree
 from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
 from .settings import Settings, checked_metrics

@@ -17,16 +17,14 @@ from typing import IO, cast
 from .._core.contexts import contextmanager
 from .._core.errors import add_note
 from .._core.tasks import TaskGroup
-from .._core.threads.calls import run_io
-from .._disk import system
-from .._disk.cleanup import leftovers
-from .._disk.cleanup.removal import Removal
-from .._disk.files.modes import OpenMode
+from .._core.threads import run_io
+from .._disk import leftovers, system
+from .._disk.floor import MinFree, full_disk_as_space_error, parse_floor
+from .._disk.handles import OpenMode
 from .._disk.locks import retry_if_locked
-from .._disk.space.floor import MinFree, full_disk_as_space_error, parse_floor
 from .._disk.staging import StagedFolder
 from .._disk.target import Target
-from .._disk.tree import is_real_folder, walk
+from .._disk.tree import Removal, is_real_folder, walk
 from .._formats import checksums
 from .._formats.manifests.stored import Record
 from .._temp.blocking import atomic_write

@@ -10,12 +10,12 @@ import os
 import re
 from contextlib import ExitStack, suppress
 
-from .._core.file_lock import FileLock
-from .._core.threads.stop import pause
-from .._disk.cleanup import owners
-from .._disk.cleanup.leftovers import TEMP_NAME
-from .._disk.cleanup.sweep import sweep_folder
+from .._core.locks import FileLock
+from .._core.threads import pause
+from .._disk import leftovers as owners
+from .._disk.leftovers import TEMP_NAME
 from .._disk.locks import retry_if_locked
+from .._disk.sweep import sweep_folder
 
 _LOCK_NAME = re.compile(rf"\.cleanstop-run-1-(?P<owner>{owners.STAMP})-[0-9a-f]{{12}}-rank-(?P<rank>[0-9]+)")
 _DAY = 24 * 3600

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._core.errors import CleanstopError
-from .._disk.cleanup.leftovers import TEMP_NAME
+from .._disk.leftovers import TEMP_NAME
 from .._disk.locks import retry_if_locked
 from .._disk.staging import StagedFolder
 from .._formats.manifests.stored import Record

@@ -12,7 +12,7 @@ import cleanstop
 
 from .. import fs
 from .._core.errors import ChecksumError, ManifestError, SourceError
-from .._core.threads.calls import run_io
+from .._core.threads import run_io
 from .._core.urls import is_local, local_path
 from .._disk.locks import retry_if_locked
 from .._formats import checksums

@@ -20,9 +20,9 @@ import cleanstop
 from .. import fs
 from .._core.errors import ChecksumError, SourceError, explain
 from .._core.tasks import reraise
-from .._core.threads.calls import run_io
+from .._core.threads import run_io
+from .._disk.floor import MinFree
 from .._disk.locks import CLEANUP_GRACE
-from .._disk.space.floor import MinFree
 from .._formats.manifests.stored import Record
 from .._transfer.report import IngestError, Result
 from .layout import MARKER, NAME, Entry, Retention, name_of

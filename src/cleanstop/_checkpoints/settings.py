@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core import units
 from .._core.urls import is_local, local_path, scheme_of
-from .._disk.space.floor import MinFree, parse_floor
+from .._disk.floor import MinFree, parse_floor
 from .._disk.target import absolute
 from .._retry.policy import RetryPolicy
 from .layout import Best

@@ -15,15 +15,13 @@ import anyio
 
 from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, add_note, explain
-from .._core.file_lock import FileLock
+from .._core.locks import FileLock
 from .._core.redact import redact
 from .._core.tasks import TaskGroup, reraise
-from .._core.threads.calls import run_in_thread, run_io, run_to_completion
-from .._core.threads.stop import check_cancelled
-from .._disk.cleanup.leftovers import warn
-from .._disk.space.floor import full_disk_as_space_error
+from .._core.threads import check_cancelled, run_in_thread, run_io, run_to_completion
+from .._disk.floor import full_disk_as_space_error, unmasking_torch_errors
+from .._disk.leftovers import warn
 from .._disk.staging import StagedFolder
-from .._disk.torch_errors import unmasking_torch_errors
 from .folder import Folder, sync_and_hash, write_marker
 from .layout import Entry, Marker, Retention, newest_first
 from .presence import Presence

@@ -9,7 +9,7 @@ import anyio
 from .._core.contexts import asynccontextmanager
 from .._core.errors import add_note
 from .._core.tasks import TaskGroup
-from .._disk.cleanup.leftovers import warn
+from .._disk.leftovers import warn
 from .layout import Entry
 from .remote import Remote
 from .sigterm import POLL_SECONDS, Sigterm

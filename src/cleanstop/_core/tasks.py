@@ -24,10 +24,10 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import anyio
 
-from .cancellation import task_state
-from .cancellation.time_limit import TimeLimit
+from . import task_state
 from .contexts import asynccontextmanager
 from .errors import CleanstopError, describe
+from .time_limit import TimeLimit
 
 T = TypeVar("T")
 

@@ -19,15 +19,15 @@ from typing import Any
 import anyio
 
 from .. import fs
-from .._core.cancellation.cancel import may_be_cancelled, stop_if_cancelled
+from .._core.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
 from .._core.signals import logger
 from .._core.tasks import in_background, reraise
-from .._core.threads.calls import run_io
+from .._core.threads import run_io
 from .._core.units import Size
-from .._disk.space.floor import MinFree
-from .._disk.space.quota import Space
+from .._disk.floor import MinFree
+from .._disk.quota import Space
 from .._disk.target import StrPath
 from .._formats.compressors import Compressor
 from .._formats.manifests import stored

@@ -13,14 +13,13 @@ from functools import partial
 from pathlib import Path
 
 from .._core import units
-from .._core.threads.stop import cleaning_up, finish_cleanup
+from .._core.threads import cleaning_up, finish_cleanup
 from . import metadata, system
-from .cleanup.removal import Removal
+from .floor import BLOCK, FEW, SMALL, MinFree, full_disk_as_space_error, parse_floor, whole_blocks
 from .locks import CLEANUP_GRACE, retry_if_locked
-from .space.floor import BLOCK, FEW, SMALL, MinFree, full_disk_as_space_error, parse_floor, whole_blocks
 from .staging import StagedFile, StagedFolder
 from .target import Target, absolute, check_replaceable, file_target
-from .tree import is_real_folder, walk
+from .tree import Removal, is_real_folder, walk
 
 
 class Copier:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from .._core.file_lock import FileLock
+from .._core.locks import FileLock
 
 _GET, _SET = 36, 37  # F_OFD_GETLK, F_OFD_SETLK
 _READ, _WRITE, _UNLOCKED = 0, 1, 2

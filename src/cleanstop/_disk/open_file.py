@@ -1,19 +1,81 @@
-"""Counted reads and writes at offsets of an open file, in chunks between which a cancellation is noticed."""
+"""Open temp files: counted reads and writes at offsets, the writes still in memory, and what a fork does to them."""
 
 from __future__ import annotations
 
 import os
 import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 
-from .._core.threads.stop import check_cancelled
+from .._core.threads import check_cancelled
 from .._core.units import Duration
 from . import system
-from .cleanup import forks
+from .floor import full_disk_as_space_error, raise_if_disk_full
 from .locks import LOCK_TIMEOUT, retry_if_locked
-from .space.floor import full_disk_as_space_error, raise_if_disk_full
-from .space.quota import Space
+from .quota import Space
+from .system import identity
+
+
+class Epoch:
+    """The time between two forks. A file records the ``current`` one before it is opened."""
+
+    forked_by: int | None = None
+
+    @property
+    def shared_with_child(self) -> bool:
+        """Has this process forked since? False in the child."""
+        return self.forked_by == os.getpid()
+
+
+current = Epoch()
+
+
+def _begin_epoch() -> None:
+    global current
+    current = Epoch()
+
+
+def _end_epoch() -> None:
+    global current
+    ended, current = current, Epoch()
+    ended.forked_by = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):  # on both sides, since another thread may open a file in between
+    os.register_at_fork(before=_end_epoch, after_in_parent=_end_epoch, after_in_child=_begin_epoch)
+
+
+_flushers: dict[str, Callable[[bool], None]] = {}
+
+
+def register(path: str, flush: Callable[[bool], None]) -> str:
+    """``flush`` is told whether the file is about to be moved. Returns the key for ``unregister``."""
+    _flushers[key := identity(path)] = flush
+    return key
+
+
+def unregister(key: str) -> None:
+    _flushers.pop(key, None)
+
+
+def flush_temp_files(path: str, *, moving: bool) -> None:
+    """Flush the open temp file at ``path``, or those beneath it."""
+    if not _flushers:
+        return
+    top = identity(path)
+    if (flush := _flushers.get(top)) is not None:
+        flush(moving)
+    elif os.path.isdir(top):
+        inside = os.path.join(top, "")
+        for key, flush in _flushers.copy().items():
+            if key.startswith(inside):
+                flush(moving)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_flushers.clear)
+
 
 CHUNK = 2 << 20
 """The most that is written between two checks for cancellation."""
@@ -39,7 +101,7 @@ class OpenFile:
         self.what = what
         self.durable = durable
         self.keeper = keeper
-        self._epoch = forks.current
+        self._epoch = current
         self._unsynced = 0
         self._seeking = threading.Lock()
 

@@ -17,14 +17,13 @@ from typing import Literal, Self
 
 from .._core.contexts import contextmanager
 from .._core.signals import notify
-from .._core.threads.stop import check_cancelled
+from .._core.threads import check_cancelled
 from .._core.units import Duration
-from . import metadata, permissions, system
-from .cleanup import leftovers
+from . import leftovers, metadata, system
+from .floor import full_disk_as_space_error, raise_if_disk_full
 from .locks import LOCK_TIMEOUT, retry_if_locked
 from .open_file import OpenFile
-from .space.floor import full_disk_as_space_error, raise_if_disk_full
-from .space.quota import Space
+from .quota import Space
 from .target import StrPath, Target, exists_error, file_target
 from .tree import open_to_sync, sync_tree
 
@@ -128,7 +127,7 @@ class StagedFile(Staged, OpenFile):
             if target.old is not None or mode is not None:
                 if annotate and info:  # a read-only mode would prevent it
                     annotate(self.fd, info)
-                permissions.set_final(self.path or self.fd, target.old, mode, self.initial)
+                metadata.set_final(self.path or self.fd, target.old, mode, self.initial)
             if self.durable:
                 system.sync(self.fd)
             if self.path is None:
@@ -241,7 +240,7 @@ class StagedFolder(Staged):
     ) -> None:
         """Give the folder its final name. ``discard`` then removes the one that it replaced."""
         assert self.path is not None
-        permissions.set_final(self.path, target.old, mode, self.initial)
+        metadata.set_final(self.path, target.old, mode, self.initial)
         if mtime_ns is not None:
             metadata.set_mtime(self.path, mtime_ns)
         if durable:

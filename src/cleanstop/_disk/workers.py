@@ -12,9 +12,8 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from .._core.threads.calls import Call, ThreadCall
-from .._core.threads.pool import pool
-from .._core.threads.stop import check_cancelled
+from .._core.pool import pool
+from .._core.threads import Call, ThreadCall, check_cancelled
 
 _MOST = 64
 _REVIEW_EVERY = 0.005

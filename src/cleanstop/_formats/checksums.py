@@ -8,7 +8,7 @@ import os
 import re
 from typing import Any
 
-from .._core.threads.stop import check_cancelled
+from .._core.threads import check_cancelled
 from .._disk.locks import retry_if_locked
 
 BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}

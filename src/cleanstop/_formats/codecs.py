@@ -11,9 +11,7 @@ from typing import Any
 
 from .._core.errors import requiring
 from .._core.sizes import DECODER_MEMORY
-from .._core.threads.calls import run_io
-from .._core.threads.cores import on_spare_core
-from .._core.threads.stop import check_cancelled
+from .._core.threads import check_cancelled, on_spare_core, run_io
 from .codecs_extra import SNAPPY_MAGIC, Brotli, Deflate64, Refused, Snappy, Unbroken, Zstd, memory_refusal
 
 _OUT = 1 << 20

@@ -7,8 +7,7 @@ import sys
 import zlib
 from collections.abc import Awaitable, Callable
 
-from .._core.threads.calls import run_io
-from .._core.threads.cores import on_spare_core
+from .._core.threads import on_spare_core, run_io
 from .codecs import optional
 from .codecs_extra import SNAPPY_MAGIC
 

@@ -9,7 +9,7 @@ from typing import Self, overload
 import anyio
 
 from .._core import units
-from .._core.threads.stop import check_cancelled
+from .._core.threads import check_cancelled
 from .chunks import checked_chunk, checked_chunks
 
 _AT_A_TIME = 16 << 10

@@ -8,7 +8,7 @@ import sys
 from typing import NamedTuple
 
 from .._core.sizes import DECODER_MEMORY
-from .._disk.cleanup.leftovers import PREFIX
+from .._disk.leftovers import PREFIX
 
 WINDOWS = sys.platform == "win32"
 FOLDS_CASE = sys.platform in ("win32", "darwin")

@@ -8,14 +8,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from types import CoroutineType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from .._core.cancellation.cancel import stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.errors import describe
 from .._retry.callables import is_async, name_of, require_function
 from .._retry.classify import On, classifier, transient
-from .common.guard import checked_name
-from .common.reporting import report
-from .common.watch import Watch, loop_if_not_cancelled, start_watch
-from .common.wrapping import accepts, wrap
+from .base import Watch, accepts, checked_name, loop_if_not_cancelled, report, start_watch, wrap
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,13 +9,11 @@ from typing import Any
 import anyio
 
 from .._core import units
-from .._core.cancellation.cancel import stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.tasks import Child, StrayCancellation, TaskGroup
 from .._retry.budget import RetryBudget
 from .._retry.callables import name_of
-from .common.guard import checked_name
-from .common.reporting import report
-from .common.wrapping import AsyncF, wrap
+from .base import AsyncF, checked_name, report, wrap
 
 
 def hedge(

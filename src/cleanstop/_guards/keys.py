@@ -9,12 +9,10 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from .._core import units
-from .._core.threads.process_lock import ProcessLock
+from .._core.locks import ProcessLock
 from .._retry.budget import RetryBudget
 from .._retry.callables import is_async, require_function
-from .common.guard import Guard
-from .common.shared import lock
-from .common.wrapping import accepts
+from .base import Guard, accepts, lock
 
 K = TypeVar("K", bound=Hashable)
 G = TypeVar("G")

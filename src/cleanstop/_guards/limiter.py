@@ -13,16 +13,13 @@ from typing import Any
 
 import anyio
 
-from .._core import units
-from .._core.cancellation.cancel import clock, stop_if_cancelled
-from .._core.threads import stop
-from .._core.threads.calls import run_to_completion
-from .common.guard import NOT_RUN, Guard, Leave
-from .common.shared import lock
-from .common.slots import Slots
-from .rate.bucket import Bucket
-from .rate.shared import Claim, SharedBucket
-from .rate.sliding_window import Limit, SlidingWindow
+from .._core import threads, units
+from .._core.cancel import clock, stop_if_cancelled
+from .._core.threads import run_to_completion
+from .base import NOT_RUN, Guard, Leave, lock
+from .rate_sharing import Claim, SharedBucket
+from .rate_state import Bucket, Limit, SlidingWindow
+from .slots import Slots
 
 _POLL_SECONDS = 0.05  # how soon plain code that waits notices a refund
 
@@ -130,7 +127,7 @@ class RateLimiter(Guard):
                 self._ask_blocking(self._shared, Claim(n))
             else:
                 while wait := self._take_in_turn(n):
-                    stop.pause(min(wait, _POLL_SECONDS))
+                    threads.pause(min(wait, _POLL_SECONDS))
         finally:
             release(None)
 
@@ -256,8 +253,8 @@ class RateLimiter(Guard):
     def _ask_blocking(self, shared: SharedBucket, claim: Claim) -> bool:
         try:
             while (wait := shared.take(claim)) and claim.waiter:
-                stop.pause(wait)
-            stop.check_cancelled()
+                threads.pause(wait)
+            threads.check_cancelled()
         except BaseException:
             shared.withdraw(claim)
             raise

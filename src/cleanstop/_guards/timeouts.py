@@ -8,13 +8,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._core import units
-from .._core.cancellation.frames import OpenBlocks, holding_generator
-from .._core.cancellation.time_limit import TimeLimit
+from .._core.frames import OpenBlocks, holding_generator
 from .._core.redact import scrub
+from .._core.time_limit import TimeLimit
 from .._retry.callables import name_of
-from .common.guard import checked_name
-from .common.reporting import report
-from .common.wrapping import AsyncF, wrap
+from .base import AsyncF, checked_name, report, wrap
 
 
 class Timeout:

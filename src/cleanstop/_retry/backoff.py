@@ -14,8 +14,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from .._core import units
-from .clients.replies import PUSHBACK, THROTTLING_STATUSES, attribute, headers_of, lowered, status_of
-from .clients.table import look_up
+from .clients import PUSHBACK, THROTTLING_STATUSES, attribute, headers_of, look_up, lowered, status_of
 
 RETRY_AFTER_LIMIT = 300.0
 STAGGER = "_cleanstop_stagger"  # on a refusal: the seconds to add to its retry_after, so that callers return in turn

@@ -13,22 +13,22 @@ from contextlib import suppress
 from types import UnionType
 from typing import Any, TypeAlias, Union, get_args, get_origin
 
-from .._core.cancellation.cancel import causes
+from .._core.cancel import causes
 from .._core.errors import CleanstopError, raw_description
-from .callables import is_async
-from .clients.replies import RETRYABLE_STATUSES as RETRYABLE_STATUSES
-from .clients.replies import (
+from .callables import Verdict, all_of, any_of, is_async, without_waiting
+from .clients import (
+    RETRYABLE_STATUSES,
     THROTTLING_STATUSES,
+    TLS_MISMATCH,
     error_code,
     grpc_code,
     headers_of,
+    look_up,
     out_of_credit,
     says,
     server_verdict,
     status_of,
 )
-from .clients.table import TLS_MISMATCH, look_up
-from .verdicts import Verdict, all_of, any_of, without_waiting
 
 Predicate: TypeAlias = Callable[[Exception], bool]
 On: TypeAlias = type[BaseException] | Callable[[Any], object] | Iterable[type[BaseException] | Callable[[Any], object]]

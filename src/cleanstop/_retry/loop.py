@@ -15,17 +15,16 @@ from typing import Any, TypeVar, overload
 
 import anyio
 
-from .._core.cancellation.cancel import cancel_requests, native_task, stop_if_cancelled
-from .._core.cancellation.deadlines import PlainDeadline
-from .._core.cancellation.time_limit import TimeLimit
+from .._core.cancel import cancel_requests, native_task, stop_if_cancelled
 from .._core.errors import ResultRejected
+from .._core.frames import PlainDeadline
 from .._core.tasks import reraise
-from .._core.threads.stop import check_cancelled, pause
+from .._core.threads import check_cancelled, pause
+from .._core.time_limit import TimeLimit
 from .._core.user_code import call_hook
-from .callables import name_of
+from .callables import Verdict, discard, name_of, without_waiting
 from .schedule import RetryEvent, Schedule
 from .settings import Settings, StopEvent
-from .verdicts import Verdict, discard, without_waiting
 
 S = TypeVar("S", bound=Schedule)
 T = TypeVar("T")

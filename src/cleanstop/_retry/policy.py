@@ -9,7 +9,7 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
 
-from .._core.cancellation.frames import OpenBlocks, holding_generator
+from .._core.frames import OpenBlocks, holding_generator
 from .._core.units import Duration
 from . import loop
 from .backoff import Backoff
@@ -23,9 +23,9 @@ from .callables import (
     returns_awaitable,
 )
 from .classify import Match, On
-from .iteration import Factory, Iteration
 from .schedule import RetryEvent
 from .settings import DEFAULT_ATTEMPTS, Settings, StopEvent, check, refuse_tenacity
+from .wrappers import Factory, Iteration
 
 if TYPE_CHECKING:
     from . import budget as lazy
@@ -194,7 +194,7 @@ def _refuse_class(fn: object) -> None:
 
 
 def _wrap_manager(fn: Callable[..., Any], kind: str, wrap: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
-    from .managers import wrap_manager  # few programs need it, and all would pay for the import
+    from .wrappers import wrap_manager
 
     return wrap_manager(fn, kind, wrap)
 

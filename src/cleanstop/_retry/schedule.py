@@ -12,19 +12,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._core import units
-from .._core.cancellation.cancel import now, was_cancelled, was_interrupted
-from .._core.cancellation.deadlines import charge_plain_deadlines
-from .._core.cancellation.skipped import skipped_waits
-from .._core.cancellation.time_limit import current_deadline, time_to_wait, timed_out_since
+from .._core.cancel import now, skipped_waits, was_cancelled, was_interrupted
 from .._core.errors import CircuitOpen, Refusal, add_note, describe
+from .._core.frames import charge_plain_deadlines
 from .._core.redact import scrub
 from .._core.signals import logger, notify
+from .._core.time_limit import current_deadline, time_to_wait, timed_out_since
 from .backoff import STAGGER, retry_after, with_jitter
 from .callables import name_of
 
 if TYPE_CHECKING:
+    from .callables import Verdict
     from .settings import Settings
-    from .verdicts import Verdict
 
 GAVE_UP = "cleanstop: gave up"
 _BREAKER_WAIT_SHARE = 0.9  # of a call's time, by when its waits for a breaker must have ended

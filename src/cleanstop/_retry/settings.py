@@ -10,9 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from .._core import units
 from .backoff import RETRY_AFTER_LIMIT, Backoff
-from .callables import is_async, require_function
+from .callables import Verdict, is_async, require_function
 from .classify import entries_of, retry_test
-from .verdicts import Verdict
 
 
 @runtime_checkable

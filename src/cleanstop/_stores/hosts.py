@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
-from .._core.cancellation.cancel import now
-from .._core.cancellation.skipped import skipped_waits
+from .._core.cancel import now, skipped_waits
 from .._core.errors import SourceError
-from .._retry.clients.replies import THROTTLING_STATUSES
+from .._retry.clients import THROTTLING_STATUSES
 from .base import TransientError
 
 if TYPE_CHECKING:
-    from .._guards.adaptive import AdaptiveLimit
+    from .._guards.bulkhead import AdaptiveLimit
 
 T = TypeVar("T")
 
@@ -78,7 +77,7 @@ class Host:
             self._limit._release(verdict)
 
     def _limit_to_running(self) -> AdaptiveLimit:
-        from .._guards.adaptive import AdaptiveLimit
+        from .._guards.bulkhead import AdaptiveLimit
 
         limit = AdaptiveLimit(self._running, max=max(256, self._running), name=self.name)
         for _ in range(self._running):

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 
 from .._core.errors import SourceError
 from .._core.redact import redact
-from .._core.threads.calls import run_io, run_to_completion
-from .._core.threads.stop import check_cancelled
-from .._disk.cleanup.leftovers import PREFIX
+from .._core.threads import check_cancelled, run_io, run_to_completion
+from .._disk.leftovers import PREFIX
 from .._disk.locks import retry_if_locked
 from .base import Body, RestartDownload, Version
 

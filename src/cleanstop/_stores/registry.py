@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .._core.errors import SourceError
 from .._core.redact import redact
 from .._core.urls import local_path, scheme_of
-from .._guards.common.slots import Slots
+from .._guards.slots import Slots
 from .base import Backend
 from .buckets import buckets as cloud
 from .http.read import HttpBackend

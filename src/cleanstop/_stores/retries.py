@@ -9,15 +9,15 @@ from typing import TypeVar
 
 import anyio
 
-from .._core.cancellation.cancel import stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.errors import SourceChanged, SourceError, SpaceError
 from .._core.tasks import reraise
 from .._core.units import plural
 from .._retry import loop
 from .._retry.backoff import with_jitter
+from .._retry.callables import Verdict
 from .._retry.schedule import Schedule
 from .._retry.settings import Settings
-from .._retry.verdicts import Verdict
 from .base import AlreadyExists, RestartDownload, TransientError
 from .hosts import Host
 

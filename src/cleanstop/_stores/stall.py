@@ -9,8 +9,8 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from .._core import sizes
-from .._core.cancellation.cancel import now
-from .._core.cancellation.time_limit import TimeLimit
+from .._core.cancel import now
+from .._core.time_limit import TimeLimit
 from .._core.units import format_size
 from .base import TransientError, Watch
 

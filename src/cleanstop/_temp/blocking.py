@@ -16,17 +16,14 @@ from pathlib import Path
 from .._core import units
 from .._core.contexts import contextmanager
 from .._core.units import Size
-from .._disk.files.handle import Handle
-from .._disk.files.keepable import KeepableFile
-from .._disk.files.modes import OpenMode, name_ending
-from .._disk.files.named import NamedHandle
+from .._disk.floor import MinFree, full_disk_as_space_error, unmasking_torch_errors
+from .._disk.handles import Handle, OpenMode, name_ending
 from .._disk.locks import retry_if_locked
-from .._disk.permissions import changed_mode, check_permissions, default_mode, set_initial
-from .._disk.space.floor import MinFree, full_disk_as_space_error
-from .._disk.space.quota import Space, space_at
+from .._disk.metadata import changed_mode, check_permissions, default_mode, set_initial
+from .._disk.named_file import KeepableFile, NamedHandle
+from .._disk.quota import Space, space_at
 from .._disk.staging import StagedFile, StagedFolder
 from .._disk.target import StrPath, absolute, file_target, folder_target
-from .._disk.torch_errors import unmasking_torch_errors
 
 
 def temp_root(dir: StrPath | None) -> str:

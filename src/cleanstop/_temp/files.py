@@ -14,9 +14,9 @@ import anyio
 from aiofiles.threadpool.binary import AsyncBufferedReader
 from aiofiles.threadpool.text import AsyncTextIOWrapper
 
-from .._core.cancellation.cancel import may_be_cancelled, stop_if_cancelled
-from .._core.threads.calls import run_io
-from .._disk.files.handle import Handle, TextFile
+from .._core.cancel import may_be_cancelled, stop_if_cancelled
+from .._core.threads import run_io
+from .._disk.handles import Handle, TextFile
 from .._disk.target import StrPath
 
 T = TypeVar("T")

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 from .._core.contexts import asynccontextmanager, contextmanager
-from .._core.threads.calls import entered_in_thread, run_io, run_to_completion
-from .._core.threads.stop import cleaning_up
+from .._core.threads import cleaning_up, entered_in_thread, run_io, run_to_completion
 from .._core.units import Size
-from .._disk.files.modes import OpenMode, TempBinaryMode, TempTextMode
-from .._disk.files.named import NamedHandle
+from .._disk.floor import MinFree
+from .._disk.handles import OpenMode, TempBinaryMode, TempTextMode
 from .._disk.locks import CLEANUP_GRACE
-from .._disk.space.floor import MinFree
-from .._disk.space.quota import Space, space_at, unwatch, watch
+from .._disk.named_file import NamedHandle
+from .._disk.quota import Space, space_at, unwatch, watch
 from .._disk.target import StrPath
 from . import blocking
 from .api import opened

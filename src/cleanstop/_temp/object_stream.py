@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from .._core.cancellation.cancel import stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
 from .._core.redact import redact

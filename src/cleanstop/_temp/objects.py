@@ -12,13 +12,13 @@ from typing import Any
 import anyio
 
 from .._core import units
-from .._core.cancellation.cancel import stop_if_cancelled
+from .._core.cancel import stop_if_cancelled
 from .._core.contexts import asynccontextmanager, contextmanager
 from .._core.errors import SpaceError
+from .._core.portal import Portal, blocking_block
 from .._core.tasks import reraise
-from .._core.threads.portal import Portal, blocking_block
-from .._core.threads.stop import check_cancelled
-from .._disk.files.modes import OpenMode
+from .._core.threads import check_cancelled
+from .._disk.handles import OpenMode
 from .object_stream import ObjectStream, object_stream
 
 _CHUNK = 1 << 20

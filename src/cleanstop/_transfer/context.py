@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import anyio
 
-from .._core.cancellation.cancel import native_task
+from .._core.cancel import native_task
 from .._core.user_code import call_hook
 from .._disk.workers import DiskWorkers
 from .._retry.settings import Settings

@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from .._core import sizes, units
-from .._disk.space.floor import MinFree
-from .._disk.space.quota import Space
+from .._disk.floor import MinFree
+from .._disk.quota import Space
 from .._formats.names import SUFFIX_OF_CODEC
 from .._formats.patterns import NameFilter, Patterns
 from .._retry.block import inherit

@@ -16,14 +16,13 @@ from typing import Protocol, Self
 
 import anyio
 
-from .._core.cancellation.cancel import causes, stop_if_cancelled
+from .._core.cancel import causes, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
-from .._core.errors import CleanstopError, add_note, add_way_out, describe
-from .._core.notebooks import shorten
+from .._core.errors import CleanstopError, add_note, add_way_out, describe, shorten
 from .._core.signals import logger, notify, observers
 from .._core.tasks import StrayCancellation, as_failure, in_background, raise_from_iterator, reraise
 from .._core.units import plural
-from .._guards.common.slots import Slots
+from .._guards.slots import Slots
 from .context import Context
 from .interruption import what_was_kept
 from .monitoring.progress import showing

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import anyio
 
 from .._core.tasks import TaskGroup
-from .._guards.common.slots import Slots
+from .._guards.slots import Slots
 
 T = TypeVar("T")
 

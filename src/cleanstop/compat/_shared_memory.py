@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._core.signals import logger
-from .._core.threads.stop import check_cancelled
+from .._core.threads import check_cancelled
 
 _NAME = re.compile(
     "[0-9]{6}_(locals|barrier|next_epoch|cache_usage|shard_states|shard_access_times|resume|epoch_shape|epoch_data)"

@@ -12,8 +12,7 @@ from .._core import units
 from .._core.errors import raw_description
 from .._retry.callables import require_function
 from .._retry.settings import Settings
-from ._calls import decorated, retried
-from ._resuming import Resuming
+from ._retries import Resuming, decorated, retried
 
 __all__ = [
     "AWS_RETRYABLE_TOKENS",

@@ -14,12 +14,12 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 from .._core import units
 from .._core.errors import missing_extra
-from .._core.threads.bridge import run_blocking
-from .._core.threads.stop import pause
+from .._core.portal import run_blocking
+from .._core.threads import pause
 from .._disk.target import local_path
 from .._retry.callables import require_function
 from .._retry.settings import Settings
-from ._calls import decorated
+from ._retries import decorated
 from ._shared_memory import remove_stale
 
 __all__ = [

@@ -14,7 +14,7 @@ import aiofiles.threadpool
 import anyio
 
 from .._core import units
-from .._core.threads.calls import run_io, run_to_completion
+from .._core.threads import run_io, run_to_completion
 from .._disk.target import StrPath, cloud_url, local_path
 from . import sync
 

@@ -18,15 +18,14 @@ from contextlib import nullcontext, suppress
 from typing import IO, Any, TypeVar, cast
 
 from .._core import units
-from .._core.threads.stop import pause
+from .._core.threads import pause
 from .._core.units import Duration
-from .._disk.buffered import flush_temp_files
-from .._disk.cleanup.removal import Removal
 from .._disk.copying import Copier
+from .._disk.floor import MinFree
 from .._disk.locks import LOCK_TIMEOUT, retry_if_locked
-from .._disk.space.floor import MinFree
+from .._disk.open_file import flush_temp_files
 from .._disk.target import StrPath, cloud_url, local_path
-from .._disk.tree import is_real_folder
+from .._disk.tree import Removal, is_real_folder
 
 __all__ = [
     "copy",
@@ -420,7 +419,7 @@ def wait_for_file(path: StrPath, *, timeout: Duration | None = None) -> None:
 
 
 def _in_cloud(operation: str, *args: object, **kwargs: object) -> Any:
-    from .._core.threads.bridge import run_blocking
+    from .._core.portal import run_blocking
     from . import _cloud
 
     return run_blocking(lambda: getattr(_cloud, operation)(*args, **kwargs))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import httpx
 
 from .._core.errors import ResultRejected
-from .._core.threads.calls import run_io
+from .._core.threads import run_io
 from .._core.user_code import call_hook
 from .._guards.keys import Keyed
 from .._retry import loop
@@ -19,9 +19,7 @@ from .._retry.block import inherit, is_attempting, open_block
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.schedule import RetryEvent, Schedule
 from .._retry.settings import Settings
-from ._exchange import AsyncExchange, Exchange, SyncExchange
-from ._httpx_library import BadStatus, library_of
-from ._transport_guards import Guards
+from ._httpx_exchange import AsyncExchange, BadStatus, Exchange, Guards, SyncExchange, library_of
 
 __all__ = ["RetryTransport", "SyncRetryTransport"]
 

@@ -12,8 +12,8 @@ from typing import Any
 from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, filesystem
 
 from .. import ChecksumError, CleanstopError, MinFree
-from . import _torch_folder as folders
-from ._torch_streams import Streams
+from . import _torch_files as folders
+from ._torch_files import Streams
 
 __all__ = ["CheckpointReader", "CheckpointWriter"]
 

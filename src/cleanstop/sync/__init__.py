@@ -8,8 +8,18 @@ from .._core.exports import adopt as _adopt
 from ._bulk import concurrently, run_in_process
 from ._checkpoints import CheckpointRun, checkpoints
 from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
-from ._shards import ShardWriter, shard_writer
-from ._transfers import Run, download, ingest, ingesting, prefetching, snapshot_download, stream, upload
+from ._transfers import (
+    Run,
+    ShardWriter,
+    download,
+    ingest,
+    ingesting,
+    prefetching,
+    shard_writer,
+    snapshot_download,
+    stream,
+    upload,
+)
 
 __all__ = [
     "CheckpointRun",

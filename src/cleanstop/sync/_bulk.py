@@ -8,8 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from .._bulk import concurrent
 from .._bulk.concurrent import Errors, Outcome
-from .._core.threads.bridge import run_blocking
-from .._core.threads.portal import Portal, blocking_block
+from .._core.portal import Portal, blocking_block, run_blocking
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -11,11 +11,10 @@ from typing import Any, Literal
 import cleanstop
 
 from .._core.contexts import contextmanager
-from .._core.threads.portal import Portal, blocking_block
+from .._core.portal import Portal, blocking_block
 from .._core.units import Duration
-from .._disk.space.floor import MinFree
+from .._disk.floor import MinFree, unmasking_torch_errors
 from .._disk.target import StrPath
-from .._disk.torch_errors import unmasking_torch_errors
 from .._retry.policy import RetryPolicy
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from .._core.contexts import contextmanager
 from .._core.units import Size
-from .._disk.files.modes import OpenMode
-from .._disk.space.floor import MinFree
+from .._disk.floor import MinFree
+from .._disk.handles import OpenMode
 from .._disk.target import StrPath, cloud_url
 from .._temp import blocking
 

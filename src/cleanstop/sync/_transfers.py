@@ -1,16 +1,93 @@
-"""The blocking transfers."""
+"""The blocking transfers and ``shard_writer``, made from the async ones and with their signatures."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Self
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, ParamSpec, Self, TypeVar
 
 import cleanstop
 
 from .. import hub
-from .._core.threads.portal import Portal
-from ._wrapping import blocking_function, blocking_manager
+from .._core.portal import Portal, blocking_block, run_blocking
+
+P = ParamSpec("P")
+T = TypeVar("T")
+W = TypeVar("W")
+
+_FUNCTION = "This is the blocking form: call it without ``await``. Ctrl-C cancels it."
+_MANAGER = """This is the blocking form: write ``with`` and ``for``, and no ``await``. Ctrl-C cancels it.
+The work runs in another thread, so it goes on while the caller computes.
+A forked process, such as a DataLoader's worker, must open a block of its own."""
+
+
+def blocking_function(fn: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @functools.wraps(fn, assigned=("__name__", "__qualname__", "__annotations__"))
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(functools.partial(fn, *args, **kwargs))
+
+    call.__doc__ = _docstring(fn, _FUNCTION)
+    return call
+
+
+def blocking_manager(
+    fn: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[Portal, T], W], returns: object
+) -> Callable[P, AbstractContextManager[W]]:
+    """``wrap`` is as for ``blocking_block``. ``returns`` is the return type that ``help`` shows."""
+
+    @functools.wraps(fn, assigned=("__name__", "__qualname__"))
+    def call(*args: P.args, **kwargs: P.kwargs) -> AbstractContextManager[W]:
+        return blocking_block(fn(*args, **kwargs), wrap)
+
+    call.__doc__ = _docstring(fn, _MANAGER)
+    call.__annotations__ = fn.__annotations__ | {"return": returns}
+    vars(call)["__signature__"] = inspect.signature(fn).replace(return_annotation=returns)
+    return call
+
+
+def _docstring(fn: object, note: str) -> str:
+    summary, _, rest = (inspect.getdoc(fn) or "").partition("\n\n")
+    return "\n\n".join([summary, note, rest])
+
+
+class ShardWriter:
+    """What ``sync.shard_writer`` gives. Several threads may write at once.
+
+    Attributes:
+        paths: The shards that are whole so far, in order: each a ``Path``, or in a bucket its URL.
+            It is still right after Ctrl-C.
+    """
+
+    def __init__(self, portal: Portal, writer: cleanstop.ShardWriter) -> None:
+        self.paths: list[Any] = writer.paths
+        self._portal = portal
+        self._writer = writer
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    def write(self, record: bytes | bytearray | memoryview | str) -> None:
+        """Add a record, which is never split between shards.
+
+        Args:
+            record: Bytes, or text to be encoded as UTF-8. Nothing is added to it, so end a line with ``\\n`` yourself.
+
+        Raises:
+            TypeError: ``record`` is neither bytes nor text.
+            OSError: This or an earlier record could not be written. Later calls, and the block's end, raise it too.
+            RuntimeError: The block has ended, or belongs to the process that this one was forked from.
+        """
+        if os.getpid() != self._pid:  # the record would be dropped without a word
+            raise RuntimeError("a shard writer cannot be used in a forked process: open one there, with its own names")
+        with self._lock:
+            if self._writer._add(record):  # only a whole batch is worth the trip to the loop
+                self._portal.call(self._writer._hand_over)
+
+
+shard_writer = blocking_manager(cleanstop.shard_writer, ShardWriter, AbstractContextManager[ShardWriter])
 
 
 class Run:

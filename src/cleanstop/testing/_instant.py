@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from .._core.cancellation.skipped import SkippedWaits, in_context, open_blocks
+from .._core.cancel import SkippedWaits, in_context, open_blocks
 from .._core.contexts import contextmanager
 
 

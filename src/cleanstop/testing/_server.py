@@ -12,7 +12,7 @@ from types import EllipsisType, MappingProxyType
 from typing import Self
 from urllib.parse import quote
 
-from cleanstop._core.threads.calls import run_to_completion
+from cleanstop._core.threads import run_to_completion
 from cleanstop.testing._faults import Fault, Request, Step
 from cleanstop.testing._server_http import BAD_REQUEST, read_body, read_head, send_reply
 from cleanstop.testing._server_listener import Listener

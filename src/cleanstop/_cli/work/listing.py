@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import anyio
 
+from ..._core.portal import run_blocking
 from ..._core.tasks import reraise
-from ..._core.threads.bridge import run_blocking
 from ..._stores.retries import begin, retried
 from ..._stores.stall import StallTimer
 from ..._transfer.context import Context

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._core import units
 from ..._core.units import Size
-from ..._disk.space.floor import MinFree
+from ..._disk.floor import MinFree
 from ..._disk.target import StrPath
 from ..._retry.policy import RetryPolicy
 from ..._stores.http.session import UserHeaders

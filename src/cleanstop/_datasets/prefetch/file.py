@@ -11,9 +11,9 @@ import anyio
 
 from ..._core.errors import SpaceError, add_way_out
 from ..._core.signals import notify, observers
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._core.units import format_excess
-from ..._disk.cleanup.removal import remove_any
+from ..._disk.tree import remove_any
 from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
 from ..._transfer.download.file import FileDownload

@@ -9,8 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ..._core.tasks import reraise
-from ..._core.threads.calls import run_io
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled, run_io
 from ..._transfer.planning.items import Item, Sources, as_source, needs_listing
 
 Batches = AsyncGenerator[list[Item]]

@@ -12,7 +12,7 @@ import anyio
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, add_way_out
 from ..._core.tasks import TaskGroup, in_background, raise_from_iterator, reraise
-from ..._core.threads.calls import entered_in_thread, run_io
+from ..._core.threads import entered_in_thread, run_io
 from ..._disk.target import StrPath
 from ..._temp.blocking import temp_dir, temp_root
 from ..._transfer.context import Context

@@ -12,15 +12,15 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..._core.file_lock import FileLock
-from ..._core.threads.stop import check_cancelled
+from ..._core.locks import FileLock
+from ..._core.threads import check_cancelled
 from ..._disk import system
-from ..._disk.cleanup.partial_names import PARTIAL_NAME, partial_key
-from ..._disk.cleanup.sweep import sweep_folder
+from ..._disk.floor import full_disk_as_space_error
+from ..._disk.leftovers import PARTIAL_NAME, partial_key
 from ..._disk.locks import retry_if_locked
-from ..._disk.space.floor import full_disk_as_space_error
-from ..._disk.space.quota import Space
+from ..._disk.quota import Space
 from ..._disk.staging import StagedFile, StagedFolder
+from ..._disk.sweep import sweep_folder
 from ..._disk.target import Target
 from ..._stores.hub.replies import HubFile
 from .layout import Layout, blob_name, inside

@@ -16,9 +16,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..._core.signals import logger
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled
+from ..._disk.floor import full_disk_as_space_error
 from ..._disk.locks import retry_if_locked
-from ..._disk.space.floor import full_disk_as_space_error
 from ..._disk.staging import StagedFile, StagedFolder
 from ..._disk.system import with_room
 from ..._disk.target import Target

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..._core.errors import SourceError, add_note
-from ..._core.file_lock import FileLock
+from ..._core.locks import FileLock
 from ..._core.signals import logger
-from ..._core.threads.calls import ThreadCall, run_io, run_to_completion
+from ..._core.threads import ThreadCall, run_io, run_to_completion
 from ..._formats.names import Shape, quoted
 from ..._formats.patterns import NameFilter
 from ..._stores.hub.address import HubPath

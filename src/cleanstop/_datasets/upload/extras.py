@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ..._core.redact import redact
 from ..._core.tasks import TaskGroup
-from ..._core.threads.calls import run_io
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled, run_io
 from ..._disk.locks import retry_if_locked
 from ..._formats.patterns import NameFilter
 from ..._transfer.context import Context

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from ..._core.cancellation.cancel import now
+from ..._core.cancel import now
 from ..._core.errors import SourceError, add_note
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._core.urls import local_path
 from ..._formats import checksums
 from ..._stores.base import AlreadyExists, Body, RestartDownload, Retry, UploadBackend, Version, Watch

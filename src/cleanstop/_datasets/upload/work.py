@@ -15,7 +15,7 @@ from ..._core.errors import CleanstopError, SourceError, add_note
 from ..._core.redact import redact
 from ..._core.signals import logger
 from ..._core.tasks import reraise
-from ..._core.threads.calls import run_io, run_to_completion
+from ..._core.threads import run_io, run_to_completion
 from ..._core.urls import scheme_of
 from ..._disk.locks import retry_if_locked
 from ..._disk.target import StrPath, local_path

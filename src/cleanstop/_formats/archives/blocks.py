@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled
 from .member import BadArchive
 
 BLOCK = 512

@@ -10,9 +10,9 @@ from typing import IO
 
 from ..._core.errors import SourceError
 from ..._core.sizes import DECODER_MEMORY
-from ..._core.threads.stop import check_cancelled
-from ..._disk.space.floor import full_disk_as_space_error
-from ..._disk.space.quota import Space
+from ..._core.threads import check_cancelled
+from ..._disk.floor import full_disk_as_space_error
+from ..._disk.quota import Space
 from ..codecs import DecodeError, Decoder
 from . import tar, zip
 from .blocks import BLOCK, Input

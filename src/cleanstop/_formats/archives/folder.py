@@ -17,9 +17,9 @@ from contextlib import suppress
 from functools import partial
 
 from ..._core.errors import CleanstopError, SpaceError
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled
 from ..._disk.locks import retry_if_locked
-from ..._disk.space.quota import Space
+from ..._disk.quota import Space
 from ..._disk.system import O_BINARY
 from ..._disk.tree import is_real_folder
 from .. import names

@@ -16,7 +16,7 @@ from functools import cache, lru_cache
 from itertools import chain
 from typing import IO, NamedTuple
 
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled
 from ..codecs import Decoder
 from .code_pages import decode_name, guess_encoding
 from .member import CHUNK, MAX_NAME, SMALL_MEMBER, BadArchive, Member, check_count, decoded, refusal

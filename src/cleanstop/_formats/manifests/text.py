@@ -12,7 +12,7 @@ from typing import IO, Any, Protocol
 
 from ..._core.errors import ManifestError
 from ..._core.redact import scrub
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled
 from ..codecs import codec_of
 from .compressed import Decompressed
 from .entries import unused_checksum

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..base import TransientError
 from .connections import Connections
 from .credentials import METADATA_TIMEOUT, Credential, NoCredentials, read_secret

@@ -11,8 +11,7 @@ from datetime import datetime
 from urllib.parse import urlencode
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled, run_io
 from ..base import TransientError
 from .connections import Connections
 from .credentials import METADATA_TIMEOUT, Credential, NoCredentials, oauth_token, read_secret

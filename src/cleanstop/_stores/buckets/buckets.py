@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..http.session import _choose as choose_engine
 
 if TYPE_CHECKING:

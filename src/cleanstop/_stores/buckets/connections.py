@@ -10,9 +10,9 @@ from urllib.parse import urlencode
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._retry.backoff import parse_retry_after
-from ..._retry.clients.replies import RETRYABLE_STATUSES
+from ..._retry.clients import RETRYABLE_STATUSES
 from ..base import TransientError
 from ..http import environment
 from ..http.engines.base import Engine, Request, Response

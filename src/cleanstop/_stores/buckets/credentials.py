@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from ..._core.errors import SourceError, describe
-from ..._core.threads.calls import run_in_thread, run_io
+from ..._core.threads import run_in_thread, run_io
 from ..._core.user_code import awaited
 from ..._retry.classify import transient
 from ..base import TransientError

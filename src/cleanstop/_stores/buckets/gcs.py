@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..._core.errors import SourceError, requiring
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..base import TransientError
 from ..http.url import HttpUrl
 from .client import Bucket, Page

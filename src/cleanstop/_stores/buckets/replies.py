@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from ..._core.errors import SourceError
 from ..._retry.backoff import parse_retry_after
-from ..._retry.clients.replies import retryable_reply
+from ..._retry.clients import retryable_reply
 from ..base import TransientError
 from ..http.engines.base import Response
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from ..._core.errors import SourceError
 from ..._core.redact import redact
-from ..._guards.common.slots import Slots
+from ..._guards.slots import Slots
 from ..base import Body, Payload, Retry, Watch
 from ..http.write import put_streamed
 from .buckets import Buckets, split

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ..._core.errors import SourceError
 from ..._core.redact import redact
-from ..._core.threads.calls import ThreadCall, run_io, run_to_completion
+from ..._core.threads import ThreadCall, run_io, run_to_completion
 from ..._retry.classify import transient
 from ..base import RestartDownload, TransientError
 from .clients import Client, client_for

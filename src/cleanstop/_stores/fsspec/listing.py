@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._core.redact import redact
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled
 from ..base import Version
 from .clients import Client
 from .connections import Connection, Filesystems

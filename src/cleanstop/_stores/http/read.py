@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ..._core.errors import SourceError
 from ..._formats import placeholders
-from ..._retry.clients.replies import RETRYABLE_STATUSES
+from ..._retry.clients import RETRYABLE_STATUSES
 from ..base import Body, NotModified, TransientError, Version
 from ..encoding import ContentEncoding
 from . import conditional, rules

@@ -13,7 +13,7 @@ from http import HTTPStatus
 
 from ..._core.errors import SourceError
 from ..._retry.backoff import parse_http_date, parse_retry_after
-from ..._retry.clients.replies import retryable_reply
+from ..._retry.clients import retryable_reply
 from ..base import RestartDownload, TransientError, Version
 
 Headers = Mapping[str, str]  # with lower-case names and stripped values

@@ -11,9 +11,9 @@ from urllib.parse import urljoin
 
 import anyio
 
-from ..._core.cancellation.cancel import native_task
+from ..._core.cancel import native_task
 from ..._core.errors import SourceError, requiring
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
 from ..base import TransientError

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Self, TypeAlias
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..base import AlreadyExists, Body, Payload, RestartDownload, TransientError, Watch
 from .read import HttpBackend
 from .rules import refusal

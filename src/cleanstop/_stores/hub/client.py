@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..base import TransientError
 from ..http.engines.base import Response
 from ..http.session import HttpSession, UserHeaders, dismiss

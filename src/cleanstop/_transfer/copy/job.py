@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 
 from ..._core import sizes
-from ..._core.cancellation.cancel import stop_if_cancelled
+from ..._core.cancel import stop_if_cancelled
 from ..._core.tasks import reraise
 from ..._retry import loop
 from ..._stores.base import Backend, Body

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled
 from ..._core.urls import is_local, local_path
 from ..._disk.locks import retry_if_locked
 from ..._disk.target import Target, file_target, folder_target

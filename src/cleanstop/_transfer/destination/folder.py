@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
 from ..._core.errors import CleanstopError
-from ..._core.threads.stop import check_cancelled
-from ..._disk.cleanup.partial_names import PARTIAL_NAME
+from ..._core.threads import check_cancelled
+from ..._disk.floor import full_disk_as_space_error
+from ..._disk.leftovers import PARTIAL_NAME
 from ..._disk.locks import retry_if_locked
 from ..._disk.name_locks import NameLocks
-from ..._disk.space.floor import full_disk_as_space_error
-from ..._disk.space.quota import space_at
+from ..._disk.quota import space_at
 from ..._disk.staging import Staged, StagedFile, StagedFolder
 from ..._disk.target import StrPath, Target, absolute, folder_target, local_path
 from ..._disk.tree import tree_size

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ..._core.threads.stop import cleaning_up
-from ..._disk import system
-from ..._disk.cleanup import leftovers
-from ..._disk.cleanup.sweep import sweep_folder
+from ..._core.threads import cleaning_up
+from ..._disk import leftovers, system
+from ..._disk.floor import full_disk_as_space_error
 from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
-from ..._disk.space.floor import full_disk_as_space_error
-from ..._disk.space.quota import Space
+from ..._disk.quota import Space
+from ..._disk.sweep import sweep_folder
 
 # A program that downloads file after file into one large folder must not list it each time.
 _next_listing: dict[str, float] = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..._core.signals import logger
-from ..._core.threads.calls import ThreadCall
+from ..._core.threads import ThreadCall
 from ..._disk.target import Target
 from ..._formats.names import Shape
 from ..._stores.base import Backend, Version

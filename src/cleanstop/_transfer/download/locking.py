@@ -10,7 +10,7 @@ import anyio
 
 from ..._core import sizes
 from ..._core.signals import logger
-from ..._core.threads.calls import run_io, run_to_completion
+from ..._core.threads import run_io, run_to_completion
 from ..._disk.name_locks import NameLocks
 from ..._formats.names import Shape
 from ..context import Context

@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from ..._core.cancellation.cancel import causes
+from ..._core.cancel import causes
 from ..._core.errors import ManifestError, SourceError
 from ..._core.redact import redact
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._datasets.upload.target import UploadTarget, checked_marker
 from ..._disk.target import StrPath
 from ..context import Context

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import TypeGuard
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io, run_to_completion
+from ..._core.threads import run_io, run_to_completion
 from ..._core.urls import scheme_of
 from ..._disk.target import StrPath, local_path
 from ..._formats.names import Shape

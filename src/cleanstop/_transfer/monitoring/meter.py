@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..._core.cancellation.cancel import now
+from ..._core.cancel import now
 from ..._stores.stall import StallTimer
 from ..context import Context
 from ..report import PROGRESS_EVERY, Event

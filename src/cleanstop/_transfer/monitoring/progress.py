@@ -17,7 +17,7 @@ import anyio
 
 from ..._core.contexts import asynccontextmanager, contextmanager
 from ..._core.tasks import TaskGroup
-from ..._core.threads.calls import entered_in_thread, run_io
+from ..._core.threads import entered_in_thread, run_io
 from ..._core.units import format_size, plural
 from ..report import Event
 from ..source import Source

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled, run_io
 from ..._stores.hub.address import HubPath
 from ..._stores.hub.client import HubClient
 from ..._stores.hub.replies import HubFile

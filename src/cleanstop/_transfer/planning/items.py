@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
-from ..._core.threads.stop import check_cancelled
+from ..._core.threads import check_cancelled, run_io
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._disk.target import StrPath
 from ..._stores.buckets import buckets as cloud

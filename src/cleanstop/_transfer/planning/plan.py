@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from ..._core.errors import SpaceError
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._core.user_code import one_by_one
 from ..context import Context
 from ..destination.folder import Destination

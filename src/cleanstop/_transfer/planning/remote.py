@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ..._core.errors import SourceError
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._stores.base import Version
 from ..._stores.buckets.listing import Listing
 from ..._stores.fsspec import needs_fsspec

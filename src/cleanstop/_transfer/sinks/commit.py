@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Literal
 
-from ..._disk.space.quota import Space
+from ..._disk.quota import Space
 from ..._disk.staging import StagedFile, StagedFolder
 from ..._disk.target import Target, folder_target
 from ..._disk.tree import same_content

@@ -14,9 +14,8 @@ import anyio
 
 from ..._core import sizes
 from ..._core.errors import ChecksumError
-from ..._core.threads.calls import ThreadCall, run_io, run_to_completion
-from ..._core.threads.stop import check_cancelled
-from ..._disk.space.quota import Space
+from ..._core.threads import ThreadCall, check_cancelled, run_io, run_to_completion
+from ..._disk.quota import Space
 from ..._disk.staging import StagedFile
 from ..._disk.workers import DiskWorkers
 from ..._formats.checksums import Digest

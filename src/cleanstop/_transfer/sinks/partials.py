@@ -16,13 +16,12 @@ from typing import BinaryIO
 
 from ..._core import sizes
 from ..._core.errors import ChecksumError
-from ..._core.threads.calls import run_io
-from ..._core.threads.stop import cleaning_up
-from ..._disk import system
-from ..._disk.cleanup import leftovers, owners
-from ..._disk.cleanup.partial_names import PARTIAL_NAME, PARTIAL_PREFIX, partial_key
+from ..._core.threads import cleaning_up, run_io
+from ..._disk import leftovers, system
+from ..._disk import leftovers as owners
+from ..._disk.floor import full_disk_as_space_error
+from ..._disk.leftovers import PARTIAL_NAME, PARTIAL_PREFIX, partial_key
 from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
-from ..._disk.space.floor import full_disk_as_space_error
 from ..._disk.staging import StagedFile
 from ..._formats.names import ARCHIVE_SUFFIX
 from . import record

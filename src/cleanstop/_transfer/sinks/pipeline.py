@@ -15,8 +15,7 @@ import anyio
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import SourceError
 from ..._core.tasks import TaskGroup, reraise
-from ..._core.threads.calls import run_io
-from ..._core.threads.cores import on_spare_core
+from ..._core.threads import on_spare_core, run_io
 from ..._formats.checksums import Digest
 from ..._formats.codecs import DecodeError, decoding
 from ..._formats.compressors import compressing

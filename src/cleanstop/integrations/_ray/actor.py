@@ -13,8 +13,8 @@ import anyio
 from ray import cloudpickle
 
 from ..._core.errors import CleanstopError, describe
-from ..._core.threads.calls import run_io, run_to_completion
-from ..._temp.sweep import sweep
+from ..._core.threads import run_io, run_to_completion
+from ..._temp.api import sweep
 from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
 from ..._transfer.download.file import FileDownload

@@ -11,7 +11,7 @@ import anyio
 from ..._core.errors import CleanstopError, describe, requiring
 from ..._core.redact import redact
 from ..._core.tasks import REMOTE_GRACE
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 
 with requiring("ray"):
     import ray

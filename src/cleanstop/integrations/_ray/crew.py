@@ -16,7 +16,7 @@ from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError
 from ..._core.signals import logger
 from ..._core.tasks import REMOTE_GRACE, TaskGroup
-from ..._core.threads.calls import entered_in_thread, run_io, run_to_completion
+from ..._core.threads import entered_in_thread, run_io, run_to_completion
 from ..._core.units import size
 from ..._temp import blocking
 from ..._transfer.options import Options

@@ -9,7 +9,7 @@ import ray
 
 from ..._core.contexts import contextmanager
 from ..._core.errors import SpaceError
-from ..._disk.space.quota import Space
+from ..._disk.quota import Space
 from ..._disk.staging import Staged
 
 

@@ -13,10 +13,10 @@ from typing import Any
 import anyio
 
 from ..._core import units
-from ..._core.cancellation.cancel import native_task
+from ..._core.cancel import native_task
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, describe, requiring
-from ..._core.threads.calls import run_io
+from ..._core.threads import run_io
 from ..._core.urls import scheme_of
 from ..._disk.target import StrPath, local_path
 from ..._transfer.context import Context

@@ -18,7 +18,7 @@ import anyio
 from ...._core.errors import SourceError
 from ...._core.signals import logger
 from ...._core.tasks import REMOTE_GRACE
-from ...._core.threads.calls import run_io, run_to_completion
+from ...._core.threads import run_io, run_to_completion
 from ...._disk.staging import write_file
 from ...base import AlreadyExists, RestartDownload, TransientError, Watch
 from ..replies import elements, field

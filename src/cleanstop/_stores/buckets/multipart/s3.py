@@ -17,8 +17,8 @@ import anyio
 
 from ...._core.errors import SourceError
 from ...._core.signals import logger, notify
-from ...._core.threads.calls import run_io
-from ...._disk.cleanup.leftovers import warn
+from ...._core.threads import run_io
+from ...._disk.leftovers import warn
 from ...._retry import loop
 from ...._retry.backoff import Backoff
 from ...._retry.classify import transient

@@ -13,7 +13,7 @@ from typing import Protocol
 import anyio
 
 from ...._core.tasks import REMOTE_GRACE, TaskGroup, despite_cancellation
-from ...._guards.common.slots import Slots
+from ...._guards.slots import Slots
 from ...base import Body, Retry, Watch
 from .requests import Part
 

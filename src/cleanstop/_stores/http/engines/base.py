@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from ...._core.cancellation.cancel import causes
+from ...._core.cancel import causes
 from ...._core.errors import SourceError, describe
 from ...._core.redact import redact
 from ...base import TransientError

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import anyio
 import httpcore
 
-from ...._core.cancellation.cancel import native_task, stop_if_cancelled
+from ...._core.cancel import native_task, stop_if_cancelled
 from .. import environment
 from ..rules import refusal
 from .base import Request, Response, network_error, proxy_of, unusable_proxy

@@ -16,7 +16,7 @@ from typing import Any
 import anyio
 import httpcore
 
-from ...._core.cancellation.cancel import stop_if_cancelled
+from ...._core.cancel import stop_if_cancelled
 from ...._core.tasks import TaskGroup, reraise
 
 _HEAD_START = 0.25

@@ -9,9 +9,9 @@ from typing import TypeVar
 import anyio
 
 from ...._core.errors import CleanstopError, ManifestError
+from ...._core.portal import run_blocking
 from ...._core.redact import redact
 from ...._core.tasks import reraise
-from ...._core.threads.bridge import run_blocking
 from ...._core.units import format_size
 from ...._core.urls import scheme_of
 from ...context import Context

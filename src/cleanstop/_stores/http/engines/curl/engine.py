@@ -10,7 +10,7 @@ from typing import Any
 
 import pycurl
 
-from ....._core.cancellation.cancel import stop_if_cancelled
+from ....._core.cancel import stop_if_cancelled
 from ....._core.errors import SourceError
 from ....base import TransientError
 from ... import environment

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import anyio
 
-from ....._core.threads.calls import run_to_completion
+from ....._core.threads import run_to_completion
 
 _LONGEST_WAIT = 0.5  # so that a loop which cancels all its tasks can end
 

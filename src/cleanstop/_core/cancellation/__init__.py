@@ -1,1 +1,0 @@
-"""Cancellation checks, deadlines, and the clocks that they read."""

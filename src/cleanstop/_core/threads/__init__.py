@@ -1,1 +1,0 @@
-"""The one way into a thread, its pool, and how blocking code is stopped."""

@@ -1,1 +1,0 @@
-"""Temp names, their owners, and removing what is left behind."""

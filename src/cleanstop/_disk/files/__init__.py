@@ -1,1 +1,0 @@
-"""Blocking file objects on staged files."""

@@ -1,1 +1,0 @@
-"""Quotas and the free space that writes leave."""

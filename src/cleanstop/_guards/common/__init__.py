@@ -1,1 +1,0 @@
-"""What the guards are built from."""

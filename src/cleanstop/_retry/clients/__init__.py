@@ -1,1 +1,0 @@
-"""What other libraries' errors mean. They are known by name, and never imported."""
