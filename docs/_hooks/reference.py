@@ -12,7 +12,7 @@ from mkdocs.structure.files import File
 SOURCE = Path(__file__).parents[2] / "src"
 # The top-level names are too many for one page. Each goes on the first page that lists where it is defined.
 TOPICS = {
-    "retries": ("Retries", ("_retry", "_core.cancellation")),
+    "retries": ("Retries", ("_retry", "_core.time_limit")),
     "guards": ("Guards", ("_guards",)),
     "concurrency": ("Tasks, threads and processes", ("_bulk", "_core.threads")),
     "temp-files": ("Temp files and atomic writes", ("_temp", "_disk")),

@@ -150,7 +150,7 @@ async def test_a_scope_does_not_swallow_a_task_cancel_during_the_same_call(order
 @on_every_loop
 async def test_a_full_pool_queues_calls_but_not_clean_up(monkeypatch):
     monkeypatch.setattr(pool, "MAX_THREADS", 2)
-    monkeypatch.setattr("cleanstop._core.pool", pool.Pool())
+    monkeypatch.setattr("cleanstop._core.threads.pool", pool.Pool())
     release, ran = threading.Event(), []
     busy = [ThreadCall(release.wait) for _ in range(2)]
     withdrawn, queued = ThreadCall(lambda: ran.append("withdrawn")), ThreadCall(lambda: ran.append("queued"))
@@ -168,7 +168,7 @@ async def test_clean_up_runs_even_when_no_thread_can_start(monkeypatch):
     def refuse(self):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr("cleanstop._core.pool", pool.Pool())
+    monkeypatch.setattr("cleanstop._core.threads.pool", pool.Pool())
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert await run_to_completion(int, "1") == 1
@@ -244,7 +244,7 @@ asyncio.run(run_in_thread(lambda: print(__import__("colorsys").__name__)))
     ("before", "in_child"),
     [
         ("os.register_at_fork(before=go_on.set)", "slow"),
-        ("sys.modules['cleanstop._core.threads.forking']._MAX_WAIT = 0.1", "netrc"),
+        ("sys.modules['cleanstop._core.pool']._MAX_WAIT = 0.1", "netrc"),
     ],
     ids=["the import ends", "the import waits for the fork"],
 )
@@ -271,7 +271,7 @@ asyncio.run(run_in_thread(work))
 @pytest.mark.parametrize("way_back", ["its own loop", "the caller's loop"])
 async def test_calls_that_wait_for_calls_of_their_own_cannot_take_every_thread(monkeypatch, way_back):
     monkeypatch.setattr(pool, "MAX_THREADS", 2)
-    monkeypatch.setattr("cleanstop._core.pool", pool.Pool())
+    monkeypatch.setattr("cleanstop._core.threads.pool", pool.Pool())
     loop, both_running = asyncio.get_running_loop(), threading.Barrier(2)
 
     def outer():
@@ -305,7 +305,7 @@ def test_withdrawing_a_queued_call_does_not_look_at_the_others(monkeypatch):
 
 
 def test_a_signal_handler_can_wait_for_a_call_at_any_line_of_the_pool(monkeypatch):
-    monkeypatch.setattr("cleanstop._core.pool", fresh := pool.Pool())
+    monkeypatch.setattr("cleanstop._core.threads.pool", fresh := pool.Pool())
     monkeypatch.setattr("cleanstop._core.portal.pool", fresh)
     answers = []
 

@@ -8,13 +8,12 @@ from support import names_under
 
 from cleanstop import sweep
 from cleanstop._disk import leftovers
-from cleanstop._disk import leftovers as owners
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def changed(field):
-    fields = owners.stamp().split("_")
+    fields = leftovers.stamp().split("_")
     fields[field] = f"{int(fields[field], 16) + 1:08x}"[-16:]
     return "_".join(fields)
 
@@ -25,21 +24,21 @@ def test_new_names_have_format_1():
 
 
 def test_age_proves_nothing_about_a_live_owner_or_another_host():
-    assert (owners.state(owners.stamp(), 0), owners.state(changed(0), 0)) == ("alive", "unknown")
+    assert (leftovers.state(leftovers.stamp(), 0), leftovers.state(changed(0), 0)) == ("alive", "unknown")
 
 
 @linux
 def test_an_owner_whose_id_was_reused_is_dead():
-    assert owners.state(changed(3), time.time()) == "dead"
+    assert leftovers.state(changed(3), time.time()) == "dead"
 
 
 @linux
 def test_an_owner_from_another_boot_is_dead_unless_it_has_written_since():
-    assert (owners.state(changed(1), 0), owners.state(changed(1), time.time())) == ("dead", "unknown")
+    assert (leftovers.state(changed(1), 0), leftovers.state(changed(1), time.time())) == ("dead", "unknown")
 
 
 async def test_a_literal_format_1_name_is_still_swept(tmp_path, monkeypatch):
-    monkeypatch.setattr(owners, "stamp", lambda: "0a1b2c3d_4e5f6a7b_1_1")
+    monkeypatch.setattr(leftovers, "stamp", lambda: "0a1b2c3d_4e5f6a7b_1_1")
     (path := tmp_path / ".cleanstop-1-t-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab.csv").touch()
     (tmp_path / ".cleanstop-1-a-0a1b2c3d_4e5f6a7b_999999996_1f4-0123456789ab" / "data").mkdir(parents=True)
     assert path in await sweep(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 from support import names_under
 
 from cleanstop import sync
-from cleanstop._core import locks as signal_safe_lock
+from cleanstop._core import locks
 from cleanstop._disk import leftovers
 from cleanstop._disk import quota as space
 from cleanstop._disk.open_file import OpenFile
@@ -16,7 +16,7 @@ from cleanstop._disk.open_file import OpenFile
 @pytest.mark.parametrize("inside", [(OpenFile, "write_some"), (space.Space, "_add")], ids=["floor", "quota"])
 def test_a_signal_handler_can_save_while_the_main_thread_holds_a_lock(tmp_path, monkeypatch, inside):
     monkeypatch.setattr(space, "_FAR_FROM_FLOOR", float("inf"))
-    monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.01)
+    monkeypatch.setattr(locks, "_PATIENCE", 0.01)
     real = getattr(*inside)
 
     def interrupted(*args):
@@ -41,8 +41,8 @@ def test_a_signal_handler_can_save_while_the_main_thread_holds_a_lock(tmp_path, 
 
 
 def test_the_lock_is_never_taken_from_another_thread_than_the_main_one(monkeypatch):
-    monkeypatch.setattr(signal_safe_lock, "_PATIENCE", 0.001)
-    lock, inside, release, second_inside = signal_safe_lock.SignalSafeLock(), *(threading.Event() for _ in range(3))
+    monkeypatch.setattr(locks, "_PATIENCE", 0.001)
+    lock, inside, release, second_inside = locks.SignalSafeLock(), *(threading.Event() for _ in range(3))
 
     @lock.synchronized
     def hold(event):
