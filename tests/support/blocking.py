@@ -18,8 +18,7 @@ _LIBRARY = os.path.dirname(cleanstop.__file__) + os.sep
 _EXCUSED = (
     str(Path(__file__).parents[1]) + os.sep,
     _LIBRARY + "testing" + os.sep,
-    _LIBRARY + os.path.join("_core", "threads", "bridge.py"),  # blocking is what the user asked for
-    _LIBRARY + os.path.join("_core", "threads", "portal.py"),
+    _LIBRARY + os.path.join("_core", "portal.py"),  # blocking is what the user asked for
     "<frozen importlib",
     linecache.__file__,
     logging.__file__,
