@@ -79,6 +79,7 @@ nav:
           - reference/transfers.md
           - reference/datasets.md
           - reference/errors.md
+          - reference/types.md
       - Modules:
           - reference/sync.md
           - reference/fs.md

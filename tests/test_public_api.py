@@ -266,7 +266,10 @@ def unexported_types(fn):
 
 
 def is_private(cls):
-    return cls.__module__.startswith("cleanstop.") and "._" in cls.__module__
+    if not (cls.__module__.startswith("cleanstop.") and "._" in cls.__module__):
+        return False
+    packages = [cleanstop, cleanstop.fs, cleanstop.sync, cleanstop.testing]
+    return not any(cls.__name__ in each.__all__ and getattr(each, cls.__name__) is cls for each in packages)
 
 
 ALIASES = {
@@ -295,9 +298,12 @@ def test_a_private_class_or_alias_in_a_signature_is_seen():
 
 
 @pytest.mark.parametrize("section", IMPORTABLE)
-def test_classes_and_functions_bear_their_public_module_and_can_be_inspected(section):
+def test_errors_and_functions_bear_their_public_module_and_all_can_be_inspected(section):
     for value in exported(section):
-        assert value.__module__ == section, value
+        if inspect.isfunction(value) or issubclass(value, BaseException):
+            assert value.__module__ == section, value
+        else:
+            assert f"class {value.__name__}" in inspect.getsource(value)
         assert pickle.loads(pickle.dumps(value)) is value
         typing.get_type_hints(value)
         for fn in signatures(value):
@@ -308,13 +314,18 @@ def test_errors_print_under_the_packages_name():
     assert traceback.format_exception_only(cleanstop.SourceError("gone")) == ["cleanstop.SourceError: gone\n"]
 
 
-def test_overloads_and_dataclass_fields_survive_the_renaming():
+def test_overloads_survive_the_renaming():
     assert len(typing.get_overloads(cleanstop.atomic_write)) > 1
-    assert dataclasses.fields(cleanstop.Result)[0].type is cleanstop.Source
+
+
+def test_type_checkers_see_every_public_name_as_exported():
+    tree = ast.parse(Path(cleanstop.__file__).read_bytes())
+    exported = [node.name for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname == node.name]
+    assert sorted(exported) == cleanstop.__all__, "write each as `from .home import X as X`"
 
 
 @pytest.mark.parametrize("start", ["cleanstop.ingest", "cleanstop.sync", "cleanstop.mds"])
-def test_a_class_that_nobody_has_imported_is_renamed_too(start):
+def test_an_error_that_nobody_has_imported_is_renamed_too(start):
     code = f"""
 import cleanstop
 {start}

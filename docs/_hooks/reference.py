@@ -1,4 +1,4 @@
-"""Makes the reference pages from each public module's ``__all__``, and warns if a name is missing from the site.
+"""Makes the reference pages from each public module's names, and warns if a name is missing from the site.
 
 The source is read, not imported, so the build needs neither torch nor Ray.
 """
@@ -33,9 +33,19 @@ def public_modules(package):
             yield from public_modules(member)
 
 
+def public_names(module):
+    if module.parent:
+        return module.exports or ()
+    return [name for name, target in module.imports.items() if target.startswith("cleanstop._") and name[0] != "_"]
+
+
+def is_type_alias(member):
+    return member.is_attribute and str(member.annotation) == "TypeAlias"
+
+
 def public_members(module):
     """The main entry points, the other functions, the classes, then type aliases and constants."""
-    members = [module[str(name)] for name in module.exports or ()]
+    members = [module[str(name)] for name in public_names(module)]
     members = [member for member in members if not member.is_module]
     return sorted(
         members, key=lambda member: (member.name not in MAIN, not member.is_function, not member.is_class, member.name)
@@ -44,11 +54,13 @@ def public_members(module):
 
 def pages(package):
     """Yield each page's name, the text at its top and its members."""
-    rest = public_members(package)
+    aliases = [member for member in public_members(package) if is_type_alias(member)]
+    rest = [member for member in public_members(package) if not is_type_alias(member)]
     for name, (title, homes) in TOPICS.items():
         members = [member for member in rest if member.canonical_path.removeprefix("cleanstop.").startswith(homes)]
         rest = [member for member in rest if member not in members]
         yield name, f"# {title}\n\nImport these from `cleanstop`.", members
+    yield "types", "# Type aliases\n\nFor your own annotations. Import these from `cleanstop`.", aliases
     for member in rest:
         log.warning(f"{member.path} is on no page: add where it is defined to TOPICS")
     for module in public_modules(package):

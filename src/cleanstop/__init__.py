@@ -1,243 +1,129 @@
 """Retries, temp files and dataset ingestion that stop when told and leave nothing behind."""
 
-from __future__ import annotations
-
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from ._core.errors import (
-    BulkheadFull,
-    ChecksumError,
-    CircuitOpen,
-    CleanstopError,
-    ManifestError,
-    ResultRejected,
-    SourceChanged,
-    SourceError,
-    SpaceError,
-    UnusedRetryWarning,
-)
-from ._core.exports import Exports as _Exports
-from ._core.threads import check_cancelled, run_in_thread
-from ._core.time_limit import time_left
-from ._retry.backoff import Backoff
-from ._retry.classify import file_locked, throttled, transient
-from ._retry.policy import RetryPolicy, retrying
-from ._retry.schedule import RetryEvent
+from ._core import exports as _exports
 
-if TYPE_CHECKING:
-    from ._bulk.concurrent import Outcome, concurrently
-    from ._bulk.process import ProcessError, run_in_process
-    from ._cache.api import Cache, CachedFile, CacheEntry
-    from ._checkpoints.api import Checkpoint, CheckpointRun, checkpoints
-    from ._core.units import Duration, Size
-    from ._datasets.api import download, ingest, ingesting, stream, upload
-    from ._datasets.prefetch.api import prefetching
-    from ._datasets.shards import ShardWriter, shard_writer
-    from ._disk.floor import MinFree
-    from ._disk.handles import BinaryFile, BinaryMode, TempBinaryMode, TempTextMode, TextFile, TextMode
-    from ._disk.sweep import SweepResult
-    from ._disk.target import StrPath
-    from ._formats.lines import lines
-    from ._guards.breaker import CircuitBreaker, CircuitBreakerStatistics, State
-    from ._guards.bulkhead import AdaptiveLimit, AdaptiveLimitStatistics, Bulkhead, BulkheadStatistics
-    from ._guards.fallbacks import Fallback, fallback
-    from ._guards.hedging import hedge
-    from ._guards.keys import Keyed, keyed
-    from ._guards.limiter import RateLimiter, RateLimiterStatistics
-    from ._guards.timeouts import Timeout, timeout
-    from ._retry.block import Attempt, RetryBlock, SyncRetryBlock
-    from ._retry.budget import RetryBudget, RetryBudgetStatistics
-    from ._retry.classify import Match, On
-    from ._retry.policy import Wait
-    from ._retry.settings import StopEvent
-    from ._retry.wrappers import Factory
-    from ._stores.http.session import UserHeaders
-    from ._temp.api import atomic_dir, atomic_path, atomic_write, sweep, temp_dir, temp_file
-    from ._temp.files import AsyncBinaryFile, AsyncTextFile
-    from ._temp.manager import TempManager
-    from ._transfer.monitoring.tracking import Progress
-    from ._transfer.options import Codec, EngineName, Errors, IfExists, OnEvent, Segments, Transform
-    from ._transfer.planning.items import SourceLike, Sources
-    from ._transfer.planning.manifest.reader import read_manifest
-    from ._transfer.report import Event, IngestError, Report, Result
-    from ._transfer.run import Run
-    from ._transfer.source import Source
+# These imports are the one list of public names: `X as X` tells type checkers so, and `_exports` reads them too.
+from ._core.errors import BulkheadFull as BulkheadFull
+from ._core.errors import ChecksumError as ChecksumError
+from ._core.errors import CircuitOpen as CircuitOpen
+from ._core.errors import CleanstopError as CleanstopError
+from ._core.errors import ManifestError as ManifestError
+from ._core.errors import ResultRejected as ResultRejected
+from ._core.errors import SourceChanged as SourceChanged
+from ._core.errors import SourceError as SourceError
+from ._core.errors import SpaceError as SpaceError
+from ._core.errors import UnusedRetryWarning as UnusedRetryWarning
+from ._core.threads import check_cancelled as check_cancelled
+from ._core.threads import run_in_thread as run_in_thread
+from ._core.time_limit import time_left as time_left
+from ._retry.backoff import Backoff as Backoff
+from ._retry.classify import file_locked as file_locked
+from ._retry.classify import throttled as throttled
+from ._retry.classify import transient as transient
+from ._retry.policy import RetryPolicy as RetryPolicy
+from ._retry.policy import retrying as retrying
+from ._retry.schedule import RetryEvent as RetryEvent
 
-# What is not imported above is loaded on first use, so that a program that only retries pays only for that.
-_HOMES = {
-    "_stores.http.session": ["UserHeaders"],
-    "_bulk.concurrent": ["Outcome", "concurrently"],
-    "_bulk.process": ["ProcessError", "run_in_process"],
-    "_checkpoints.api": ["Checkpoint", "CheckpointRun", "checkpoints"],
-    "_core.errors": [
-        "BulkheadFull",
-        "ChecksumError",
-        "CircuitOpen",
-        "CleanstopError",
-        "ManifestError",
-        "ResultRejected",
-        "SourceChanged",
-        "SourceError",
-        "SpaceError",
-        "UnusedRetryWarning",
-    ],
-    "_core.threads": ["run_in_thread", "check_cancelled"],
-    "_core.units": ["Duration", "Size"],
-    "_datasets.prefetch.api": ["prefetching"],
-    "_datasets.shards": ["ShardWriter", "shard_writer"],
-    "_disk.sweep": ["SweepResult"],
-    "_disk.handles": ["BinaryFile", "TextFile", "BinaryMode", "TempBinaryMode", "TempTextMode", "TextMode"],
-    "_disk.floor": ["MinFree"],
-    "_disk.target": ["StrPath"],
-    "_formats.lines": ["lines"],
-    "_guards.bulkhead": ["AdaptiveLimit", "AdaptiveLimitStatistics", "Bulkhead", "BulkheadStatistics"],
-    "_guards.breaker": ["CircuitBreaker", "CircuitBreakerStatistics", "State"],
-    "_guards.fallbacks": ["Fallback", "fallback"],
-    "_guards.hedging": ["hedge"],
-    "_guards.keys": ["Keyed", "keyed"],
-    "_guards.limiter": ["RateLimiter", "RateLimiterStatistics"],
-    "_guards.timeouts": ["Timeout", "timeout"],
-    "_retry.backoff": ["Backoff"],
-    "_retry.block": ["Attempt", "RetryBlock", "SyncRetryBlock"],
-    "_retry.settings": ["StopEvent"],
-    "_core.time_limit": ["time_left"],
-    "_retry.budget": ["RetryBudget", "RetryBudgetStatistics"],
-    "_retry.classify": ["Match", "On", "file_locked", "throttled", "transient"],
-    "_retry.wrappers": ["Factory"],
-    "_retry.policy": ["RetryPolicy", "Wait", "retrying"],
-    "_retry.schedule": ["RetryEvent"],
-    "_temp.api": ["atomic_dir", "atomic_path", "atomic_write", "temp_dir", "temp_file", "sweep"],
-    "_temp.files": ["AsyncBinaryFile", "AsyncTextFile"],
-    "_temp.manager": ["TempManager"],
-    "_datasets.api": ["download", "ingest", "ingesting", "stream", "upload"],
-    "_cache.api": ["Cache", "CacheEntry", "CachedFile"],
-    "_transfer.options": ["Codec", "EngineName", "Errors", "IfExists", "OnEvent", "Segments", "Transform"],
-    "_transfer.planning.manifest.reader": ["read_manifest"],
-    "_transfer.planning.items": ["SourceLike", "Sources"],
-    "_transfer.report": ["Event", "IngestError", "Report", "Result"],
-    "_transfer.run": ["Run"],
-    "_transfer.source": ["Source"],
-    "_transfer.monitoring.tracking": ["Progress"],
-}
-_exports = _Exports(__name__, _HOMES)
+if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pays only for that
+    from ._bulk.concurrent import Outcome as Outcome
+    from ._bulk.concurrent import concurrently as concurrently
+    from ._bulk.process import ProcessError as ProcessError
+    from ._bulk.process import run_in_process as run_in_process
+    from ._cache.api import Cache as Cache
+    from ._cache.api import CachedFile as CachedFile
+    from ._cache.api import CacheEntry as CacheEntry
+    from ._checkpoints.api import Checkpoint as Checkpoint
+    from ._checkpoints.api import CheckpointRun as CheckpointRun
+    from ._checkpoints.api import checkpoints as checkpoints
+    from ._core.units import Duration as Duration
+    from ._core.units import Size as Size
+    from ._datasets.api import download as download
+    from ._datasets.api import ingest as ingest
+    from ._datasets.api import ingesting as ingesting
+    from ._datasets.api import stream as stream
+    from ._datasets.api import upload as upload
+    from ._datasets.prefetch.api import prefetching as prefetching
+    from ._datasets.shards import ShardWriter as ShardWriter
+    from ._datasets.shards import shard_writer as shard_writer
+    from ._disk.floor import MinFree as MinFree
+    from ._disk.handles import BinaryFile as BinaryFile
+    from ._disk.handles import BinaryMode as BinaryMode
+    from ._disk.handles import TempBinaryMode as TempBinaryMode
+    from ._disk.handles import TempTextMode as TempTextMode
+    from ._disk.handles import TextFile as TextFile
+    from ._disk.handles import TextMode as TextMode
+    from ._disk.sweep import SweepResult as SweepResult
+    from ._disk.target import StrPath as StrPath
+    from ._formats.lines import lines as lines
+    from ._guards.breaker import CircuitBreaker as CircuitBreaker
+    from ._guards.breaker import CircuitBreakerStatistics as CircuitBreakerStatistics
+    from ._guards.breaker import State as State
+    from ._guards.bulkhead import AdaptiveLimit as AdaptiveLimit
+    from ._guards.bulkhead import AdaptiveLimitStatistics as AdaptiveLimitStatistics
+    from ._guards.bulkhead import Bulkhead as Bulkhead
+    from ._guards.bulkhead import BulkheadStatistics as BulkheadStatistics
+    from ._guards.fallbacks import Fallback as Fallback
+    from ._guards.fallbacks import fallback as fallback
+    from ._guards.hedging import hedge as hedge
+    from ._guards.keys import Keyed as Keyed
+    from ._guards.keys import keyed as keyed
+    from ._guards.limiter import RateLimiter as RateLimiter
+    from ._guards.limiter import RateLimiterStatistics as RateLimiterStatistics
+    from ._guards.timeouts import Timeout as Timeout
+    from ._guards.timeouts import timeout as timeout
+    from ._retry.block import Attempt as Attempt
+    from ._retry.block import RetryBlock as RetryBlock
+    from ._retry.block import SyncRetryBlock as SyncRetryBlock
+    from ._retry.budget import RetryBudget as RetryBudget
+    from ._retry.budget import RetryBudgetStatistics as RetryBudgetStatistics
+    from ._retry.classify import Match as Match
+    from ._retry.classify import On as On
+    from ._retry.policy import Wait as Wait
+    from ._retry.settings import StopEvent as StopEvent
+    from ._retry.wrappers import Factory as Factory
+    from ._stores.http.session import UserHeaders as UserHeaders
+    from ._temp.api import atomic_dir as atomic_dir
+    from ._temp.api import atomic_path as atomic_path
+    from ._temp.api import atomic_write as atomic_write
+    from ._temp.api import sweep as sweep
+    from ._temp.api import temp_dir as temp_dir
+    from ._temp.api import temp_file as temp_file
+    from ._temp.files import AsyncBinaryFile as AsyncBinaryFile
+    from ._temp.files import AsyncTextFile as AsyncTextFile
+    from ._temp.manager import TempManager as TempManager
+    from ._transfer.monitoring.tracking import Progress as Progress
+    from ._transfer.options import Codec as Codec
+    from ._transfer.options import EngineName as EngineName
+    from ._transfer.options import Errors as Errors
+    from ._transfer.options import IfExists as IfExists
+    from ._transfer.options import OnEvent as OnEvent
+    from ._transfer.options import Segments as Segments
+    from ._transfer.options import Transform as Transform
+    from ._transfer.planning.items import SourceLike as SourceLike
+    from ._transfer.planning.items import Sources as Sources
+    from ._transfer.planning.manifest.reader import read_manifest as read_manifest
+    from ._transfer.report import Event as Event
+    from ._transfer.report import IngestError as IngestError
+    from ._transfer.report import Report as Report
+    from ._transfer.report import Result as Result
+    from ._transfer.run import Run as Run
+    from ._transfer.source import Source as Source
 
 __version__ = "0.2.0"
 
-_MODULES = ("fs", "hub", "mds", "sync", "testing")
-
-__all__ = [
-    "AdaptiveLimit",
-    "AdaptiveLimitStatistics",
-    "AsyncBinaryFile",
-    "AsyncTextFile",
-    "Attempt",
-    "Backoff",
-    "BinaryFile",
-    "BinaryMode",
-    "Bulkhead",
-    "BulkheadFull",
-    "BulkheadStatistics",
-    "Cache",
-    "CacheEntry",
-    "CachedFile",
-    "Checkpoint",
-    "CheckpointRun",
-    "ChecksumError",
-    "CircuitBreaker",
-    "CircuitBreakerStatistics",
-    "CircuitOpen",
-    "CleanstopError",
-    "Codec",
-    "Duration",
-    "EngineName",
-    "Errors",
-    "Event",
-    "Factory",
-    "Fallback",
-    "IfExists",
-    "IngestError",
-    "Keyed",
-    "ManifestError",
-    "Match",
-    "MinFree",
-    "On",
-    "OnEvent",
-    "Outcome",
-    "ProcessError",
-    "Progress",
-    "RateLimiter",
-    "RateLimiterStatistics",
-    "Report",
-    "Result",
-    "ResultRejected",
-    "RetryBlock",
-    "RetryBudget",
-    "RetryBudgetStatistics",
-    "RetryEvent",
-    "RetryPolicy",
-    "Run",
-    "Segments",
-    "ShardWriter",
-    "Size",
-    "Source",
-    "SourceChanged",
-    "SourceError",
-    "SourceLike",
-    "Sources",
-    "SpaceError",
-    "State",
-    "StopEvent",
-    "StrPath",
-    "SweepResult",
-    "SyncRetryBlock",
-    "TempBinaryMode",
-    "TempManager",
-    "TempTextMode",
-    "TextFile",
-    "TextMode",
-    "Timeout",
-    "Transform",
-    "UnusedRetryWarning",
-    "UserHeaders",
-    "Wait",
-    "atomic_dir",
-    "atomic_path",
-    "atomic_write",
-    "check_cancelled",
-    "checkpoints",
-    "concurrently",
-    "download",
-    "fallback",
-    "file_locked",
-    "hedge",
-    "ingest",
-    "ingesting",
-    "keyed",
-    "lines",
-    "prefetching",
-    "read_manifest",
-    "retrying",
-    "run_in_process",
-    "run_in_thread",
-    "shard_writer",
-    "stream",
-    "sweep",
-    "temp_dir",
-    "temp_file",
-    "throttled",
-    "time_left",
-    "timeout",
-    "transient",
-    "upload",
-]
-
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+    _homes = _exports.imported_by(sys._getframe().f_code)
+    _names = _exports.Exports(__name__, _homes)
+    __all__ = sorted(name for names in _homes.values() for name in names)
 
     def __getattr__(name):
-        if name in _MODULES:
+        if name in ("fs", "hub", "mds", "sync", "testing"):
             return importlib.import_module(f".{name}", __name__)
-        return _exports.load(name)
+        return _names.load(name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -1,13 +1,32 @@
-"""A package's public names: loaded on first use, and shown and pickled under the package's name."""
+"""A package's public names: loaded on first use, with its errors and functions shown under the package's name."""
 
 from __future__ import annotations
 
+import dis
 import importlib
 import sys
 import typing
 from collections.abc import Mapping, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
+
+
+def imported_by(code: CodeType) -> dict[str, list[str]]:
+    """The names that a package's ``__init__`` imports from its private modules and does not rename, by module.
+
+    The imports under ``TYPE_CHECKING`` never run, but they are compiled. So they can be read here, also in a frozen
+    program that has no source files.
+    """
+    homes: dict[str, list[str]] = {}
+    module = name = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            module = instruction.argval
+        elif instruction.opname == "IMPORT_FROM":
+            name = instruction.argval
+        elif instruction.opname == "STORE_NAME" and instruction.argval == name and module.startswith("_"):
+            homes.setdefault(module, []).append(name)
+    return homes
 
 
 class Exports:
@@ -33,29 +52,19 @@ class Exports:
 
 
 def adopt(package: str, values: Sequence[object]) -> None:
-    """Give ``package``'s name to the classes and functions among ``values`` that its private modules define."""
+    """Give ``package``'s name to the errors and functions among ``values`` that its private modules define.
+
+    A traceback then shows the name to catch. Other classes keep their module, where ``inspect.getsource`` and
+    ``get_type_hints`` look for them.
+    """
     for value in values:
-        if isinstance(value, type | FunctionType) and value.__module__.startswith(f"{package}._"):
-            if isinstance(value, type):
-                _resolve_annotations(value)
-            else:
-                _move_overloads(value, package)
+        if not getattr(value, "__module__", "").startswith(f"{package}._"):
+            continue
+        if isinstance(value, FunctionType):
+            _move_overloads(value, package)
             value.__module__ = package
-
-
-def _resolve_annotations(cls: type) -> None:
-    """Evaluate them now: ``get_type_hints`` would look for their names in the class's new module."""
-    annotations = vars(cls).get("__annotations__", {})
-    fields = vars(cls).get("__dataclass_fields__", {})
-    home = cls.__module__
-    for name, text in annotations.items():
-        if isinstance(text, str):
-            try:
-                annotations[name] = eval(text, vars(sys.modules[home]))
-            except NameError:  # imported only for type checkers, or another thread is still loading the module
-                annotations[name] = typing.ForwardRef(text, module=home)
-            if name in fields:
-                fields[name].type = annotations[name]
+        elif isinstance(value, type) and issubclass(value, BaseException):
+            value.__module__ = package
 
 
 def _move_overloads(function: FunctionType, package: str) -> None:
