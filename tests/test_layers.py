@@ -24,7 +24,7 @@ FLOORS = [
     {"_datasets"},
     {"_checkpoints"},
     {"hub"},
-    {"mds", "sync", "testing", "_policies", "_ingest"},
+    {"mds", "sync", "testing"},
     {"compat", "integrations"},
     {"_cli"},
     {"__init__", "__main__"},

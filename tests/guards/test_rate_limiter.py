@@ -1,5 +1,4 @@
 import asyncio
-import base64
 import math
 import pickle
 import random
@@ -15,13 +14,6 @@ from cleanstop import RateLimiter, retrying, run_in_thread
 from cleanstop.testing import instant_retries
 
 HOUR = 3600
-TWO_AN_HOUR = (
-    "gASVWgEAAAAAAACMCWNsZWFuc3RvcJSMC1JhdGVMaW1pdGVylJOUKYGUfZQojAdfYmxvY2tzlIwWY2xlYW5zdG9wLl9jb3JlLmZyYW1lc5SMCk9w"
-    "ZW5CbG9ja3OUk5QpgZROfZQojAlfYnlfZnJhbWWUfZSMCF9ieV90YXNrlH2UdYaUYowMX2VhY2hfc2Vjb25klEc/QjRWeJq834wGX2J1cnN0lEdA"
-    "AAAAAAAAAIwHX3Rva2Vuc5RHQAAAAAAAAACMC19jb3VudGVkX2F0lEf/8AAAAAAAAIwJX2FjcXVpcmVklEcAAAAAAAAAAIwFX3R1cm6UjBdjbGVh"
-    "bnN0b3AuX2d1YXJkcy5zbG90c5SMBVNsb3RzlJOUKYGUfZQojAVsaW1pdJRLAYwFdGFrZW6USwCMCF93YWl0ZXJzlIwLY29sbGVjdGlvbnOUjAtP"
-    "cmRlcmVkRGljdJSTlClSlHVidWIu"
-)
 
 
 async def times_served(limiter, amounts, meanwhile=None):
@@ -165,11 +157,6 @@ def test_a_pickle_keeps_the_limit():
     assert limiter.try_acquire()
     copy = pickle.loads(pickle.dumps(limiter))
     assert (copy.name, copy.try_acquire(), copy.try_acquire()) == ("api", True, False)
-
-
-def test_a_pickle_from_an_earlier_version_keeps_its_limit():
-    limiter = pickle.loads(base64.b64decode(TWO_AN_HOUR))
-    assert [limiter.try_acquire() for _ in range(3)] == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
-import base64
 import json
 import logging
-import pickle
 import signal
 from pathlib import Path
 
@@ -120,10 +118,6 @@ def test_a_key_of_version_1_keeps_what_was_taken(shared, client, burst):
     client.hset(KEY, mapping=STORED["redis"])  # 7 of 10 are taken
     limiter, _ = pair(shared, 10, per=10**10, burst=burst)
     assert [limiter.try_acquire(n) for n in (4, 3, 1)] == [False, True, False]
-
-
-def test_a_limiter_that_version_0_2_pickled_keeps_its_rate():
-    assert pickle.loads(base64.b64decode(STORED["pickles"]["redis_limiter"])).statistics().available == 2
 
 
 def test_version_1_is_read_and_the_key_expires(shared, client):

@@ -4,21 +4,19 @@ PYTHONPATH=OLD/src python tests/stored/samples.py > tests/stored/COMMIT.json
 """
 
 import asyncio
-import base64
 import hashlib
 import json
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import httpx
 
 import cleanstop
-from cleanstop import Backoff, Result, Source, SourceError, retrying
+from cleanstop import Source, SourceError, retrying
 from cleanstop.testing import Fault, FlakyServer
 
 CONTENT = b"0123456789" * 30
@@ -36,28 +34,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-def objects():
-    source = Source("https://example.com/a", "x/a", size=3, checksum=CHECKSUM, mirrors=["b"], headers={"K": "v"})
-    failed = Result(source, None, "failed", attempts=2, error=SourceError("gone", 404))
-    done = Result(source, PurePosixPath("data/x/a"), "done", 3, CHECKSUM, 1)
-    report = cleanstop.Report([done], [], [failed], 3)
-    return {
-        "default policy": retrying(),
-        "policy": retrying(on=cleanstop.transient, attempts=7, wait=Backoff(initial=0.5), timeout=60, name="n"),
-        "lock policy": retrying(on=cleanstop.file_locked, wait=0),
-        "error policy": retrying(on=(SourceError, KeyError), match="gone"),
-        "SourceError": failed.error,
-        "SpaceError": cleanstop.SpaceError("full"),
-        "SourceChanged": cleanstop.SourceChanged("changed"),
-        "ManifestError": cleanstop.ManifestError("line 1"),
-        "ChecksumError": cleanstop.ChecksumError("wrong"),
-        "Source": source,
-        "Result": done,
-        "Report": report,
-        "IngestError": cleanstop.IngestError("one failed", report),
-    }
 
 
 async def fetch(server, folder, checksum=None):
@@ -103,7 +79,6 @@ def _written_by(write):
 
 if __name__ == "__main__":
     stored = {
-        "pickles": {name: base64.b64encode(pickle.dumps(value)).decode() for name, value in objects().items()},
         "partial": _written_by(_partial),
         "partial with a checksum": _written_by(lambda folder: _partial(folder, checksum=CHECKSUM)),
         "leftovers": _written_by(lambda folder: subprocess.run([sys.executable, "-c", _DIES], cwd=folder, check=True)),

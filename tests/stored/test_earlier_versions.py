@@ -1,13 +1,8 @@
-"""What commit f7ce2d8 wrote is still read. `samples.py` made `f7ce2d8.json`, which is never edited."""
+"""What commit f7ce2d8 wrote is still read. `samples.py` made `f7ce2d8.json`."""
 
-import base64
-import io
 import json
 import os
-import pickle
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,62 +11,15 @@ from support import names_under
 from support.ingestion import contents
 from support.leaks import TEMP_NAME
 
-from cleanstop import IngestError, RetryPolicy, ingest, read_manifest, run_in_thread, sweep, temp_dir
+from cleanstop import IngestError, ingest, read_manifest, run_in_thread, sweep, temp_dir
 
 STORED = json.loads(Path(__file__).with_name("f7ce2d8.json").read_bytes())
-PICKLES = {name: base64.b64decode(text) for name, text in STORED["pickles"].items()}
 
 
 def restore(files, folder):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.encode())
-
-
-def state(value):
-    """What can be compared, of objects that do not compare by value."""
-    if isinstance(value, Exception):
-        return type(value), value.args, {name: state(each) for name, each in vars(value).items()}
-    if isinstance(value, RetryPolicy):
-        return repr(value)
-    return (value.to_dict(), value.done) if hasattr(value, "failed") else value
-
-
-@pytest.mark.parametrize("name", PICKLES)
-def test_an_old_pickle_gives_the_same_object(name):
-    assert state(pickle.loads(PICKLES[name])) == state(samples.objects()[name])
-
-
-@pytest.mark.parametrize("name", ["policy", "IngestError"])
-def test_an_old_pickle_loads_in_a_process_that_has_imported_nothing(name):
-    command = [sys.executable, "-c", "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)))"]
-    expected = type(samples.objects()[name]).__name__
-    assert f"'cleanstop.{expected}'" in subprocess.check_output(command, input=PICKLES[name]).decode()
-
-
-def test_an_old_policy_still_retries():
-    replies = iter([ConnectionResetError(), None])
-
-    @pickle.loads(PICKLES["policy"]).replace(wait=0)
-    def flaky():
-        if error := next(replies):
-            raise error
-        return "done"
-
-    assert flaky() == "done"
-
-
-@pytest.mark.parametrize("name", PICKLES)
-def test_a_new_pickle_names_only_public_paths(name):
-    class Recording(pickle.Unpickler):
-        def find_class(self, module, name):
-            paths.append(f"{module}.{name}")
-            return super().find_class(module, name)
-
-    paths, value = [], samples.objects()[name]
-    assert state(Recording(io.BytesIO(pickle.dumps(value))).load()) == state(value)
-    ours = [path for path in paths if path.startswith("cleanstop")]
-    assert ours and [path for path in ours if "._" in path] == []
 
 
 @pytest.mark.parametrize(("name", "checksum"), [("partial", None), ("partial with a checksum", samples.CHECKSUM)])

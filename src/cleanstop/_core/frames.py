@@ -102,9 +102,6 @@ def _task_key() -> object:
         return threading.get_ident()
 
 
-sys.modules["cleanstop._core.frames"] = sys.modules[__name__]  # the path in pickled guards of version 0.1
-
-
 _innermost: ContextVar[PlainDeadline | None] = ContextVar("cleanstop.plain_deadline", default=None)
 
 

@@ -179,9 +179,6 @@ class CircuitBreaker(Guard):
         ```
     """
 
-    _probes: Slots | None = None  # those of one half-open spell that are running
-    _probes_spell = -1
-
     def __init__(
         self,
         *,
@@ -208,6 +205,8 @@ class CircuitBreaker(Guard):
         self._on_change = on_change
         self._rejected = 0
         self._last_failure: BaseException | None = None
+        self._probes: Slots | None = None  # those of one half-open spell that are running
+        self._probes_spell = -1
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last_failure": None}

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from types import CoroutineType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from .._core.cancel import stop_if_cancelled
 from .._core.errors import describe
 from .._retry.callables import is_async, name_of, require_function
-from .._retry.classify import On, classifier, transient
+from .._retry.classify import On, Predicate, classifier, transient
 from .base import Watch, accepts, checked_name, loop_if_not_cancelled, report, start_watch, wrap
 
 P = ParamSpec("P")
@@ -67,8 +68,12 @@ def fallback(
             f"handler must take the error as its one argument, and {name_of(handler)} does not. To give it the "
             "call's arguments too, pass with_args=True."
         )
-    matches, name = classifier(on), checked_name(name)
+    return partial(_decorate, handler, classifier(on), with_args, checked_name(name))  # unlike a closure, it pickles
 
+
+def _decorate(
+    handler: Callable[..., Any], matches: Predicate, with_args: bool, name: str | None, function: Any, /
+) -> Any:
     def replaces(error: Exception, watch: Watch, called: str) -> bool:
         if watch.cancelled(error) or not matches(error):
             return False
@@ -115,10 +120,7 @@ def fallback(
 
         return guarded
 
-    def decorator(fn: Any, /) -> Any:
-        return wrap(fn, "fallback", wrap_async, wrap_plain)
-
-    return decorator
+    return wrap(function, "fallback", wrap_async, wrap_plain)
 
 
 def _needs_plain_handler(fn: object) -> TypeError:

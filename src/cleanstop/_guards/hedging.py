@@ -44,10 +44,15 @@ def hedge(
             return (await client.get(url)).raise_for_status().json()
         ```
     """
-    delay, most, name = units.seconds(after, "after"), units.count(copies, "copies"), checked_name(name)
+    delay = units.seconds(after, "after")
+    copies = units.count(copies, "copies")
+    name = checked_name(name)
     if budget is not None and not isinstance(budget, RetryBudget):
         raise TypeError(f"budget must be a RetryBudget or None, not {budget!r}")
+    return partial(_decorate, delay, copies, budget, name)  # unlike a closure, it pickles
 
+
+def _decorate(delay: float, copies: int, budget: RetryBudget | None, name: str | None, function: Any, /) -> Any:
     def wrap_async(fn: Callable[..., Any]) -> Callable[..., Any]:
         called = name or name_of(fn)
 
@@ -55,7 +60,7 @@ def hedge(
             await stop_if_cancelled()
             race = _Race(partial(fn, *args, **kwargs), budget, called)
             try:
-                await race.run(delay, most)
+                await race.run(delay, copies)
                 if race.results:
                     return race.results[0]
                 if not race.errors:  # something cancelled the copies alone
@@ -70,7 +75,7 @@ def hedge(
 
         return hedged
 
-    return lambda fn: wrap(fn, "hedge", wrap_async)
+    return wrap(function, "hedge", wrap_async)
 
 
 class _Race:
@@ -87,18 +92,18 @@ class _Race:
     def first_error(self) -> Exception:
         return self.errors[min(self.errors)]
 
-    async def run(self, delay: float, most: int) -> None:
+    async def run(self, delay: float, copies: int) -> None:
         """Return when a copy has succeeded or all have failed, and none is running."""
         if self._budget is not None:
             self._budget._earn()
         async with self._group:
-            self._group.start_soon(self._start_copies, delay, most)
+            self._group.start_soon(self._start_copies, delay, copies)
             await self._decided.wait()
             self._group.cancel()
         await anyio.lowlevel.checkpoint_if_cancelled()
 
-    async def _start_copies(self, delay: float, most: int) -> None:
-        for number in range(most):
+    async def _start_copies(self, delay: float, copies: int) -> None:
+        for number in range(copies):
             if number:
                 await anyio.sleep(delay)
                 await stop_if_cancelled()

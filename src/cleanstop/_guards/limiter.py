@@ -90,13 +90,8 @@ class RateLimiter(Guard):
         self._wanted = 0.0  # by the waiter that has the turn
         self._refunded: Slots | None = None  # it waits for a slot of this, which a refund adds
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_bucket" in state:
-            vars(self).update(state, _wanted=0.0, _refunded=None)
-        else:  # pickled by an earlier version
-            RateLimiter.__init__(self, state["_each_second"], burst=state["_burst"])
-            self._bucket = self._bucket.resumed(state["_tokens"], state["_counted_at"], -math.inf)
-            self._acquired = state["_acquired"]
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_wanted": 0.0, "_refunded": None}  # nobody waits on a copy
 
     async def acquire(self, n: float = 1) -> None:
         """Wait for ``n`` units. A cancelled wait takes none.

@@ -51,7 +51,7 @@ class SharedBucket:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy may be on another machine, with another clock, and must not send the same refund again."""
-        vars(self).update({"_limit": state["_own"], "_users": 1.0} | state)  # a pickle of version 0.2 lacks these
+        vars(self).update(state)
         self._start()
 
     def in_use(self) -> bool:

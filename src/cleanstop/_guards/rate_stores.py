@@ -325,8 +325,7 @@ _PASSING = (
 
 
 class RedisStore:
-    def __init__(self, url: str, name: str, *unused: float) -> None:
-        """A pickle of version 0.2 passes the limit too."""
+    def __init__(self, url: str, name: str) -> None:
         self._url, self._name, self._key = url, name, f"cleanstop:rate-limit:{name}"
         try:
             client = redis.Redis.from_url(

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -92,10 +91,6 @@ class Slots:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Slots, (self.limit,)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only pickles of version 0.1 have a state."""
-        Slots.__init__(self, state["limit"])
 
     @property
     def waiting(self) -> int:
@@ -273,6 +268,3 @@ def _clear_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_clear_all)
-
-
-sys.modules["cleanstop._guards.slots"] = sys.modules[__name__]  # the path in pickled guards of version 0.1

@@ -18,8 +18,6 @@ from .base import AsyncF, checked_name, report, wrap
 class Timeout:
     """What ``timeout`` returns: a decorator and an ``async with`` block. Any tasks and loops may share one."""
 
-    _name: str | None = None
-
     def __init__(self, seconds: float, name: str | None = None) -> None:
         self._seconds = seconds
         self._name = name

@@ -187,14 +187,27 @@ def _mode(path: Any) -> int | None:
         return None
 
 
+class _Classifier:
+    """A guard's ``on``, checked and made into one test. Guards cannot await it."""
+
+    def __init__(self, on: On | None) -> None:
+        if any(map(is_async, entries_of(on))):
+            raise TypeError("on must be a plain function, not an async one")
+        self._on = on
+        if on is not None:
+            on = [_FOR_GUARDS.get(id(entry), entry) for entry in entries_of(on)]
+        self._test = retry_test(on, None)
+
+    def matches(self, error: Exception) -> bool:
+        return without_waiting(self._test(error), "on")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Classifier, (self._on,)  # the test is made of closures, which do not pickle
+
+
 def classifier(on: On | None) -> Predicate:
-    """Check ``on`` and make one test of it, for guards, which cannot await it."""
-    if any(map(is_async, entries_of(on))):
-        raise TypeError("on must be a plain function, not an async one")
-    if on is not None:
-        on = [_FOR_GUARDS.get(id(entry), entry) for entry in entries_of(on)]
-    test = retry_test(on, None)
-    return lambda error: without_waiting(test(error), "on")
+    """Check ``on``, and return its test as a function that pickles if ``on`` does."""
+    return _Classifier(on).matches
 
 
 def _or_given_up_on(test: Predicate) -> Predicate:

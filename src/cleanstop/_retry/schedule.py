@@ -54,10 +54,6 @@ class RetryEvent:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.attempt, self.error, self.wait, self.elapsed)
 
-    def __setstate__(self, state: list[Any]) -> None:
-        """Load a pickle from before ``args`` and ``kwargs``."""
-        RetryEvent.__init__(self, *state)
-
 
 class Schedule:
     """One call's state. What changes only after a failure has its default on the class, where it costs nothing."""

@@ -41,8 +41,6 @@ class CheckpointIO:
         ```
     """
 
-    _store_options: Mapping[str, Any] | None = None  # for a pickle that has none
-
     def __init__(
         self, *, background: bool = False, min_free: MinFree = "auto", store_options: Mapping[str, Any] | None = None
     ) -> None:
