@@ -93,3 +93,9 @@ def test_importing_the_package_loads_only_what_retrying_needs():
     loaded = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
     assert {name.split(".")[1] for name in loaded if name.startswith("cleanstop.")} == {"_core", "_retry"}
     assert "cleanstop._retry.budget" not in loaded
+
+
+def test_the_guards_load_no_optional_library():
+    code = "import sys; from cleanstop import RateLimiter, CircuitBreaker, Bulkhead, keyed; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    assert not set(loaded) & (HEAVY | {"redis"})

@@ -173,6 +173,6 @@ def _open_store(where: object, name: str | None) -> Store:
         raise ValueError(f"shared must be a file's path, or a redis://, rediss:// or unix:// URL, not {given}")
     if not name:
         raise ValueError("name is needed with a Redis URL in shared: limiters of the same name share one limit")
-    from .rate_stores import RedisStore
+    from .rate_redis import RedisStore
 
     return RedisStore(text, name)

@@ -1,6 +1,6 @@
 """The arithmetic of a token bucket and of a sliding window, with no I/O, lock or clock.
 
-The Lua script in ``rate_stores.py`` does the same sums on a Redis server: change both together.
+The Lua script in ``rate_redis.py`` does the same sums on a Redis server: change both together.
 """
 
 from __future__ import annotations
