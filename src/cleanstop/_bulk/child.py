@@ -23,7 +23,8 @@ if sys.platform != "win32":
     import select
     import signal
 
-    _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+    _SET_PARENT_DEATH_SIGNAL = 1
+    _SET_CHILD_SUBREAPER = 36
 
     def _prctl(option: int, value: int) -> None:
         if sys.platform == "linux":
@@ -36,7 +37,8 @@ if sys.platform != "win32":
         """Return in the worker. The supervisor exits once the worker and all that it started have ended."""
         _prctl(_SET_CHILD_SUBREAPER, 1)  # so that a process which leaves the group still comes to us
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit statuses are lost
-        if (worker := os.fork()) == 0:
+        worker = os.fork()
+        if worker == 0:
             os.setpgid(0, 0)
             _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
             with open(os.devnull) as nothing:
@@ -118,7 +120,8 @@ def _dumps(value: object, classes: list[type]) -> bytes:
                 return _rebuild, obj.__reduce__()
             return super().reducer_override(obj)
 
-    Pickler(buffer := BytesIO()).dump(value)
+    buffer = BytesIO()
+    Pickler(buffer).dump(value)
     return buffer.getvalue()
 
 

@@ -215,7 +215,8 @@ def _no_room(what: str, folder: Path) -> SpaceError:
 def _crash(name: str, returncode: int) -> ProcessError:
     if returncode >= 0:
         status = f"{returncode:#x}" if returncode > 255 else returncode  # as Windows lists its crashes
-        how, advice = f"exited with status {status}", "See what it printed, and look for a call of exit."
+        how = f"exited with status {status}"
+        advice = "See what it printed, and look for a call of exit."
     else:
         how = f"was killed by {next((each.name for each in signal.Signals if each == -returncode), -returncode)}"
         advice = (
@@ -228,7 +229,8 @@ if sys.platform == "win32":
     import ctypes
     import time
 
-    _ACCOUNTING, _EXTENDED_LIMITS = 1, 9
+    _ACCOUNTING = 1
+    _EXTENDED_LIMITS = 9
     _KILL_ON_JOB_CLOSE = 0x2000
     _CREATE_SUSPENDED = 0x4
 
@@ -259,7 +261,8 @@ if sys.platform == "win32":
     def process_tree(command: Sequence[str], env: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
         kernel = ctypes.WinDLL("kernel32", use_last_error=True)
         kernel.CreateJobObjectW.restype = ctypes.c_void_p
-        _check(job := ctypes.c_void_p(kernel.CreateJobObjectW(None, None)))
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        _check(job)
         try:
             limits = _Limits(flags=_KILL_ON_JOB_CLOSE)
             _check(kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits)))

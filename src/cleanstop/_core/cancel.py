@@ -50,9 +50,11 @@ def skipped_waits() -> SkippedWaits | None:
     """The block that the caller runs in. A thread gets no context from its starter, so it takes the latest block."""
     if not open_blocks:
         return None
-    if (own := in_context.get()) is not None:
+    own = in_context.get()
+    if own is not None:
         return own
-    blocks, thread = open_blocks.copy(), threading.get_ident()
+    blocks = open_blocks.copy()
+    thread = threading.get_ident()
     return blocks[-1] if blocks and all(block.thread != thread for block in blocks) else None
 
 
@@ -92,14 +94,19 @@ def clock() -> float:
 
     So it can step back when a test ends, and must not be compared with a loop's deadlines.
     """
-    if (loop := asyncio._get_running_loop()) is not None:
+    loop = asyncio._get_running_loop()
+    if loop is not None:
         moment = loop.time()
-    elif (of_trio := trio_clock()) is None or type(of_trio).__name__ == "SystemClock":  # which has a random offset
-        moment = time.monotonic()
     else:
-        moment = of_trio.current_time()
-    if open_blocks and (skipped := skipped_waits()) is not None:
-        return moment + skipped.seconds
+        of_trio = trio_clock()
+        if of_trio is None or type(of_trio).__name__ == "SystemClock":  # which has a random offset
+            moment = time.monotonic()
+        else:
+            moment = of_trio.current_time()
+    if open_blocks:  # only in tests, so others are spared the call
+        skipped = skipped_waits()
+        if skipped is not None:
+            return moment + skipped.seconds
     return moment
 
 
@@ -165,7 +172,8 @@ def _left_stale_request(error: BaseException, task: asyncio.Task[Any]) -> bool:
     task and never takes that back. The count alone looks like a real cancellation that a child masked,
     so ask the group itself, which the frame that raised ``error`` still holds.
     """
-    if not isinstance(error, BaseExceptionGroup) or (raised := error.__traceback__) is None:
+    raised = error.__traceback__
+    if not isinstance(error, BaseExceptionGroup) or raised is None:
         return False
     while raised.tb_next is not None:
         raised = raised.tb_next
@@ -175,7 +183,7 @@ def _left_stale_request(error: BaseException, task: asyncio.Task[Any]) -> bool:
         isinstance(group, asyncio.TaskGroup)
         and getattr(group, "_parent_cancel_requested", False)
         and _belongs_to(task, group, raised.tb_frame)
-        and names.get("et") is None
+        and names.get("et") is None  # the group's body had ended cleanly, so it was waiting in `__aexit__`
     ):
         vars(group)["_parent_cancel_requested"] = False  # a nested policy sees the same error
         return True
@@ -184,7 +192,8 @@ def _left_stale_request(error: BaseException, task: asyncio.Task[Any]) -> bool:
 
 def _belongs_to(task: asyncio.Task[Any], group: asyncio.TaskGroup, frame: FrameType) -> bool:
     """Did ``group`` run in the current task, rather than in another whose error this one awaited?"""
-    if (parent := getattr(group, "_parent_task", None)) is not None:
+    parent = getattr(group, "_parent_task", None)
+    if parent is not None:
         return parent is task
     # Later 3.12 releases forget the parent on exit, but the finished frame still knows its callers.
     return not set(_coroutine_frames(frame)).isdisjoint(_coroutine_frames(sys._getframe()))

@@ -25,7 +25,6 @@ class CleanstopError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """What IPython and Jupyter print in place of the full traceback."""
-
         return short_traceback(self)
 
 
@@ -171,7 +170,8 @@ def raw_description(error: BaseException) -> str:
     """``ClassName: message`` with any secrets still in it, for matching. ``__str__`` may be empty or broken."""
     name = type(error).__name__
     try:
-        return f"{name}: {text}" if (text := str(error)) else name
+        text = str(error)
+        return f"{name}: {text}" if text else name
     except Exception:
         return name
 
@@ -207,14 +207,17 @@ _MOST_CAUSES = 4
 
 
 def short_traceback(error: BaseException) -> list[str]:
-    """The user's own frames, the message with its notes, and then the same for each cause that adds something."""
+    """The user's own frames, the message with its notes, and then the same for each cause that adds something.
 
+    It is for IPython and Jupyter, which print several lines of source for each frame.
+    """
     lines = ["Traceback (most recent call last; %debug has every frame):", *_frames(error), *_message(error)]
     cause = error.__cause__
     for _ in range(_MOST_CAUSES):
         if cause is None:
             break
-        if (frames := _frames(cause)) or str(cause) not in str(error):
+        frames = _frames(cause)
+        if frames or str(cause) not in str(error):
             lines += ["Caused by:", *frames, *map(scrub, _message(cause))]
         cause = cause.__cause__
     return lines

@@ -54,7 +54,8 @@ def has_yielded(generator: FrameType | None) -> bool:
     """Is the generator suspended at a ``yield``, rather than running or awaiting?"""
     if generator is None:
         return False
-    code, at = generator.f_code.co_code, generator.f_lasti
+    code = generator.f_code.co_code
+    at = generator.f_lasti
     if code[at] != _RESUME:  # before Python 3.13, a suspended frame points at the instruction before
         at += 2
     return at < len(code) and code[at] == _RESUME and code[at + 1] & 3 == _AFTER_YIELD
@@ -70,7 +71,8 @@ class OpenBlocks(Generic[T]):
         self._by_task: dict[object, list[tuple[T, FrameType, object]]] = {}
 
     def enter(self, frame: FrameType, state: T) -> None:
-        frame, task = _holder(frame), _task_key()
+        frame = _holder(frame)
+        task = _task_key()
         entry = state, frame, task
         self._by_frame.setdefault(frame, []).append(entry)
         self._by_task.setdefault(task, []).append(entry)
@@ -94,7 +96,8 @@ def _remove(index: dict[K, list[T]], key: K, entry: T) -> None:
 
 
 def _task_key() -> object:
-    if (task := native_task()) is not None:
+    task = native_task()
+    if task is not None:
         return id(task)
     try:
         return anyio.get_current_task().id if "trio" in sys.modules else threading.get_ident()
@@ -125,7 +128,8 @@ class PlainDeadline:
 
     def close(self) -> None:
         # It stays in the context, where tasks and threads that were started under it have it too.
-        self._open, self._generator = False, None
+        self._open = False
+        self._generator = None
 
 
 def _enclosing() -> Iterator[PlainDeadline]:

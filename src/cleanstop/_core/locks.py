@@ -1,6 +1,7 @@
 """Locks: on a file between processes, and between threads where a fork, a pickle or a signal handler is in play.
 
-The system drops a dead process's lock. Two opens of one file exclude each other within a process too.
+A file is locked with ``flock``, or on Windows with ``LockFileEx`` on byte 0. The system drops a dead process's lock.
+Two opens of one file exclude each other within a process too.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ import anyio
 from .threads import run_io
 
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL}
-_FIRST_WAIT, _LONGEST_WAIT = 0.002, 0.1
+_FIRST_WAIT = 0.002
+_LONGEST_WAIT = 0.1
 
 if sys.platform == "win32":
     import ctypes
@@ -28,7 +30,9 @@ if sys.platform == "win32":
     from ctypes import wintypes
 
     _FLAGS = os.O_BINARY
-    _FAIL_IMMEDIATELY, _EXCLUSIVE, _LOCK_VIOLATION = 1, 2, 33
+    _FAIL_IMMEDIATELY = 1
+    _EXCLUSIVE = 2
+    _LOCK_VIOLATION = 33
     _Overlapped = ctypes.c_uint64 * 4  # all zero, for offset 0
     _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel32.LockFileEx.argtypes = [wintypes.HANDLE, *[wintypes.DWORD] * 4, wintypes.LPVOID]
@@ -38,7 +42,8 @@ if sys.platform == "win32":
         flags = _FAIL_IMMEDIATELY if shared else _FAIL_IMMEDIATELY | _EXCLUSIVE
         if _kernel32.LockFileEx(msvcrt.get_osfhandle(fd), flags, 0, 1, 0, _Overlapped()):
             return True
-        if (code := ctypes.get_last_error()) != _LOCK_VIOLATION:
+        code = ctypes.get_last_error()
+        if code != _LOCK_VIOLATION:
             raise ctypes.WinError(code)
         return False
 
@@ -68,7 +73,8 @@ class FileLock:
     """
 
     def __init__(self, path: str, *, shared: bool = False, mode: int = 0o666) -> None:
-        self.path, self.shared = path, shared
+        self.path = path
+        self.shared = shared
         self.enforced = True
         self.fd = -1
         self._mode = mode
@@ -95,7 +101,8 @@ class FileLock:
 
     async def acquire(self, timeout: float = math.inf) -> bool:
         """Wait for the lock, without holding a thread. False if ``timeout`` seconds pass first."""
-        deadline, wait = anyio.current_time() + timeout, _FIRST_WAIT
+        deadline = anyio.current_time() + timeout
+        wait = _FIRST_WAIT
         while not await run_io(self.try_acquire):
             if anyio.current_time() >= deadline:
                 return False
@@ -105,7 +112,8 @@ class FileLock:
 
     def release(self, *, remove: bool = False) -> None:
         """Twice is harmless. Only ``remove`` blocks: it deletes the file, and is for a lock that is not shared."""
-        fd, self.fd = self.fd, -1
+        fd = self.fd
+        self.fd = -1
         if fd < 0:
             return
         _held.discard(self)
@@ -146,7 +154,8 @@ def _close_in_child() -> None:
     """A forked child would keep its parent's locks past the parent's death, or release them early."""
     while _held:
         lock = _held.pop()
-        fd, lock.fd = lock.fd, -1
+        fd = lock.fd
+        lock.fd = -1
         with suppress(OSError):
             os.close(fd)
 
@@ -199,7 +208,9 @@ class SignalSafeLock:
                 with self._lock:  # no Ctrl-C can come between acquiring and the block
                     return fn(*args, **kwargs)
             while True:
-                lock, workers, releases = self._lock, self._workers, self._releases
+                lock = self._lock
+                workers = self._workers
+                releases = self._releases
                 if lock.acquire(True, _PATIENCE):
                     break
                 if lock is self._lock and not workers and releases == self._releases:

@@ -1,8 +1,5 @@
 """The worker threads behind ``run_in_thread``, and what keeps a fork safe while they run.
 
-Libraries are loaded on first use, in threads that the caller does not see. A child forked in the middle of that would
-inherit half a module, and its lock, and wait for ever at its own first use.
-
 ``concurrent.futures`` will not do: it refuses work once the interpreter is exiting, when checkpoints are
 often saved; it hangs in a forked child; and it queues clean-up behind long calls.
 
@@ -32,7 +29,11 @@ _holders: set[int] = set()
 
 
 def pause_imports(threads: Collection[int | None]) -> None:
-    """Wait until none of ``threads`` is importing. No import can then begin until ``resume_imports``."""
+    """Wait until none of ``threads`` is importing. No import can then begin until ``resume_imports``.
+
+    Libraries are loaded on first use, in threads that the caller does not see. A child forked in the middle of that
+    would inherit half a module, and its lock, and wait for ever at its own first use.
+    """
     deadline = time.monotonic() + _MAX_WAIT
     while threads and time.monotonic() < deadline:
         _holders.add(threading.get_ident())
@@ -75,7 +76,7 @@ class Lane(NamedTuple):
     users_code: bool  # which may block for any time, and must not stall our file I/O
 
 
-class Job(Protocol):
+class PoolJob(Protocol):
     lane: Lane
 
     def run(self) -> None: ...
@@ -88,7 +89,7 @@ class _Queue:
 
     def __init__(self) -> None:
         self.permits = [None] * MAX_THREADS
-        self.jobs: deque[list[Job]] = deque()  # whoever empties a job's list has taken the job
+        self.jobs: deque[list[PoolJob]] = deque()  # whoever empties a job's list has taken the job
 
     def take_permit(self) -> bool:
         try:
@@ -100,21 +101,21 @@ class _Queue:
 
 class _Worker:
     def __init__(self) -> None:
-        self.job: Job | None = None
+        self.job: PoolJob | None = None
         self.lane: _Queue | None = None
         self.wake = threading.Lock()
-        self.wake.acquire()
+        self.wake.acquire()  # the thread sleeps on it, and whoever has a job for it releases it
 
 
 class Pool:
     def __init__(self) -> None:
         self._idle: list[_Worker] = []
         self._lanes: dict[Lane, _Queue] = {}
-        self._queued: dict[Job, list[Job]] = {}
-        self.running: set[Job] = set()
+        self._queued: dict[PoolJob, list[PoolJob]] = {}
+        self.running: set[PoolJob] = set()
         self.threads: set[int | None] = set()
 
-    def submit(self, job: Job, *, urgent: bool) -> None:
+    def submit(self, job: PoolJob, *, urgent: bool) -> None:
         """Run ``job``; if every thread is busy, queue it unless it is ``urgent``."""
         if urgent:
             return self._start(job, None)
@@ -123,10 +124,12 @@ class Pool:
             return self._start(job, lane)
         self._queued[job] = ticket = [job]
         lane.jobs.append(ticket)
-        if lane.take_permit() and (first := self._next(lane)) is not None:  # a thread has just come free
-            self._start(first, lane)
+        if lane.take_permit():  # a thread came free before it could see the ticket
+            first = self._next(lane)
+            if first is not None:
+                self._start(first, lane)
 
-    def withdraw(self, job: Job) -> bool:
+    def withdraw(self, job: PoolJob) -> bool:
         """Take ``job`` out of the queue, if it is still there."""
         try:
             self._queued.pop(job).pop()
@@ -134,7 +137,7 @@ class Pool:
             return False
         return True
 
-    def _next(self, lane: _Queue) -> Job | None:
+    def _next(self, lane: _Queue) -> PoolJob | None:
         """For the holder of a permit: the first job in the queue, or None once the permit is given back."""
         while True:
             while lane.jobs:
@@ -146,7 +149,7 @@ class Pool:
             if not (lane.jobs and lane.take_permit()):
                 return None
 
-    def _start(self, job: Job, lane: _Queue | None) -> None:
+    def _start(self, job: PoolJob, lane: _Queue | None) -> None:
         worker: _Worker | None
         try:
             worker = self._idle.pop()
@@ -156,7 +159,8 @@ class Pool:
             job.run()
             job.announce()
         else:
-            worker.job, worker.lane = job, lane
+            worker.job = job
+            worker.lane = lane
             worker.wake.release()
 
     def _new_worker(self, lane: _Queue | None) -> _Worker | None:
@@ -177,7 +181,9 @@ class Pool:
 
     def _work(self, worker: _Worker) -> None:
         while self._wait_for_job(worker):
-            job, lane, worker.job = worker.job, worker.lane, None
+            job = worker.job
+            lane = worker.lane
+            worker.job = None
             while job is not None:
                 self.running.add(job)
                 job.run()
@@ -202,7 +208,7 @@ pool = Pool()
 
 def _after_fork_in_child() -> None:
     resume_imports()
-    Pool.__init__(pool)
+    Pool.__init__(pool)  # no thread came along. In place, since other modules hold this object
 
 
 if hasattr(os, "register_at_fork"):

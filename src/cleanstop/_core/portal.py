@@ -26,6 +26,9 @@ from .pool import pool
 from .tasks import TaskGroup, reraise
 from .threads import Call, check_cancelled, current_flag
 
+W = TypeVar("W")
+
+
 T = TypeVar("T")
 
 POLL_SECONDS = 0.02  # Windows delivers Ctrl-C only between waits
@@ -65,7 +68,8 @@ class LoopCall(Call[list[T]], Generic[T]):
 
 def run_blocking(fn: Callable[[], Awaitable[T]]) -> T:
     """Await ``fn()`` and return its result. Ctrl-C cancels it, and is raised once it has cleaned up."""
-    call, requests = LoopCall(fn), cancel_requests()
+    call = LoopCall(fn)
+    requests = cancel_requests()
     check_cancelled()
     pool.submit(call, urgent=True)
     try:
@@ -80,7 +84,8 @@ def run_blocking(fn: Callable[[], Awaitable[T]]) -> T:
             add_note(interruption, note)
             shorten(interruption)
         raise
-    if not (values := call.outcome()):
+    values = call.outcome()
+    if not values:
         raise asyncio.CancelledError  # by the exit hook
     return values.pop()
 
@@ -92,9 +97,6 @@ def wait_for_cleanup(ended: Callable[[float], bool]) -> None:
             while not ended(POLL_SECONDS):
                 pass
             break
-
-
-W = TypeVar("W")
 
 
 @contextmanager
@@ -192,7 +194,8 @@ class Portal:
     @contextmanager
     def enter(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
         """Hold ``manager`` open in one task. It sees the body's error as itself, and Ctrl-C as a cancellation."""
-        entered, leave = threading.Event(), asyncio.Event()
+        entered = threading.Event()
+        leave = asyncio.Event()
         values: list[T] = []
         errors: list[BaseException] = []
 

@@ -111,7 +111,8 @@ def _hide_values(query: str) -> str:
     for field in query.split("&"):
         name, equals, value = field.rstrip("=").partition("=")  # a bare token may end in padding
         if not equals:
-            name, value = "", name
+            value = name
+            name = ""
         # Text may pass here twice, and what follows a hidden value is then no longer set apart by a line break.
         already_hidden = value.startswith(_HIDDEN) and "?" not in value
         fields.append(name + equals + (value if already_hidden else _HIDDEN))

@@ -14,7 +14,8 @@ def _scrub_record(record: logging.LogRecord) -> bool:
     if record.args and isinstance(record.args, tuple):
         record.args = tuple(arg if isinstance(arg, int | float) else scrub(str(arg)) for arg in record.args)
     else:
-        record.msg, record.args = scrub(record.getMessage()), ()
+        record.msg = scrub(record.getMessage())
+        record.args = ()
     return True
 
 

@@ -24,7 +24,8 @@ def waiter_of(task: Task) -> asyncio.Future[Any] | None:
 
 def awaited_tasks(task: Task) -> Iterator[Task]:
     """The unfinished tasks that ``task.cancel()`` would cancel too: those it awaits, alone or by ``gather``."""
-    pending, seen = [waiter_of(task)], set()
+    pending = [waiter_of(task)]
+    seen = set()
     while pending:
         future = pending.pop()
         if future is None or future.done() or future in seen:

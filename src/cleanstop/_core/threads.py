@@ -27,6 +27,10 @@ from .pool import Lane, pool
 from .tasks import wait_out
 from .time_limit import thread_timed_out
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
 _POLL_SECONDS = 0.01
 
 
@@ -130,9 +134,6 @@ def finish_cleanup(step: Callable[[BaseException | None], None], after: BaseExce
         raise
 
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _depth = ContextVar("cleanstop.thread_depth", default=0)
 
 
@@ -153,12 +154,13 @@ class Call(Generic[T]):
         try:
             self._context.run(current_flag.set, self._flag)
             self._context.run(_depth.set, self.lane.depth + 1)
-            if (sniffio := sys.modules.get("sniffio")) is not None:  # or the thread would seem to run a loop
+            sniffio = sys.modules.get("sniffio")
+            if sniffio is not None:  # or the thread would seem to run a loop
                 self._context.run(sniffio.current_async_library_cvar.set, None)
             self._value = self._context.run(self._fn)
         except BaseException as error:
             self._error = error
-        del self._fn, self._context
+        del self._fn, self._context  # the arguments may be large, and the call lives until its result is taken
 
     def ask_to_stop(self) -> None:
         self._flag.set()
@@ -172,7 +174,7 @@ class Call(Generic[T]):
         return self._value
 
 
-class Workers(Protocol):
+class BatchWorkers(Protocol):
     def submit(self, call: ThreadCall[Any]) -> None:
         """Run ``call`` in a thread, then call its ``wake`` on the loop."""
 
@@ -187,7 +189,12 @@ class ThreadCall(Call[T]):
     __slots__ = ("_ended", "_soon", "done")
 
     def __init__(
-        self, fn: Callable[[], T], *, users_code: bool = False, urgent: bool = False, workers: Workers | None = None
+        self,
+        fn: Callable[[], T],
+        *,
+        users_code: bool = False,
+        urgent: bool = False,
+        workers: BatchWorkers | None = None,
     ) -> None:
         super().__init__(fn, users_code=users_code)
         self._soon: Callable[[Callable[[], None]], object]
@@ -197,8 +204,10 @@ class ThreadCall(Call[T]):
             self._ended = asyncio.Event()
             workers.submit(self)
             return
-        if (task := native_task()) is not None:
-            self._ended, self._soon = asyncio.Event(), task.get_loop().call_soon_threadsafe
+        task = native_task()
+        if task is not None:
+            self._ended = asyncio.Event()
+            self._soon = task.get_loop().call_soon_threadsafe
         else:
             self._ended = anyio.Event()
             self._soon = anyio.lowlevel.current_token().native_token.run_sync_soon  # type: ignore[attr-defined]
@@ -297,6 +306,7 @@ def stop_threads() -> None:
 
 
 def _spare_cores() -> threading.Semaphore:
+    """One permit for each core but one, so that our threads do not crowd the event loop off the processor."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return threading.Semaphore(max(1, cores - 1))
 

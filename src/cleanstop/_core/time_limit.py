@@ -123,10 +123,12 @@ class TimeLimit:
 
     def close(self, error: BaseException | None) -> bool:
         """End the block. Was ``error`` this limit's own cancellation, and nobody else's?"""
-        self._open, self._generator = False, None
+        self._open = False
+        self._generator = None
         if _innermost.get() is self:
             _innermost.set(self._outer)
-        if (task := self._task) is None:
+        task = self._task
+        if task is None:
             kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
             self._trio_scope.__exit__(kind, error, traceback)  # this returns True after a success too
             return self._trio_scope.cancelled_caught
@@ -149,7 +151,8 @@ class TimeLimit:
         """After a time-out: ``gather`` raises when the first of its tasks has ended, so wait for the others."""
         if self._task is None or self._expired_at is None:
             return
-        running, self._children = self._children, set()
+        running = self._children
+        self._children = set()
         while running := {child for child in running if not child.done()}:
             _, running = await asyncio.wait(running, timeout=self._again_after)
             for child in running:
@@ -172,7 +175,8 @@ class TimeLimit:
             return
         if self._stopped_by_thread():
             return self._mark_cancelled(task)
-        if (obstacle := self._obstacle(task)) is None:
+        obstacle = self._obstacle(task)
+        if obstacle is None:
             self._children.update(awaited_tasks(task))
             if not self._cancels and not any(child.cancelling() for child in self._children):
                 self._stale = _maybe_stale_requests(task) - self._requests
@@ -243,7 +247,8 @@ class TimeLimit:
 
 def _is_woken(task: Task) -> bool:
     """Has what it waits for arrived? A cancellation would then drop that: a connection, perhaps, or a lock."""
-    return (waiter := waiter_of(task)) is not None and waiter.done()
+    waiter = waiter_of(task)
+    return waiter is not None and waiter.done()
 
 
 def _is_cancellation(error: BaseException | None) -> bool:
@@ -293,7 +298,8 @@ def ended_by_time_limit(error: BaseException | None) -> bool:
     limits = [limit for limit in _enclosing() if limit._open]
     if _is_cancellation(error) or (trio_clock() is not None and isinstance(error, anyio.get_cancelled_exc_class())):
         for limit in (limit for limit in limits if limit._timed):
-            if (task := limit._task) is None:
+            task = limit._task
+            if task is None:
                 if limit._trio_clock.current_time() >= limit.deadline:
                     return True
             elif limit._expired_at is not None:
@@ -311,11 +317,13 @@ def _limits_left() -> Iterator[float]:
     """Seconds to each time-out and cancel scope around the caller; minus infinity for one that has interrupted."""
     if in_loop():
         yield _scope_deadline() - now()
-    current, on_trio = native_task(), trio_clock()
+    current = native_task()
+    on_trio = trio_clock()
     for limit in _enclosing():
         if not limit._open:
             continue
-        if (task := limit._task) is None:
+        task = limit._task
+        if task is None:
             if limit._trio_clock is not on_trio:  # on its own loop it is one of the scopes
                 left = limit.deadline - limit._trio_clock.current_time()
                 yield left if left > 0 else -math.inf
@@ -351,7 +359,8 @@ def time_to_wait() -> float:
 def current_deadline() -> float:
     """The nearest deadline on the running loop's clock. A time-out that has struck does not bind its clean-up."""
     deadline = min(_scope_deadline(), now() + plain_time_left())
-    if (task := native_task()) is not None:
+    task = native_task()
+    if task is not None:
         for limit in _enclosing():
             binds = limit._task is not None and limit._open and limit._expired_at is None
             if binds and not shields(task, limit._outer_scope):
@@ -367,6 +376,7 @@ def thread_timed_out() -> bool:
     """
     asked_under = getattr(_this_thread, "limits", ())
     _this_thread.limits = limits = [limit for limit in _enclosing() if limit._open or limit in asked_under]
-    if timed_out := any(limit._expired_at is not None for limit in limits):
+    timed_out = any(limit._expired_at is not None for limit in limits)
+    if timed_out:
         _this_thread.limits = ()
     return timed_out

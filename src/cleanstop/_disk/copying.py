@@ -34,15 +34,15 @@ class Copier:
             raise shutil.SameFileError(f"{source!r} and {dest!r} are the same file")
         if not follow_symlinks and os.path.islink(source):
             check_replaceable(dest)
-            self._through_folder(source, dest, None, durable=False)
+            self._copy_through_folder(source, dest, None, durable=False)
         else:
-            self._file(source, file_target(dest), times=False, durable=False)
+            self._copy_file(source, file_target(dest), times=False, durable=False)
 
     def move(self, source: str, dest: str, copy_function: Callable[[str, str], object] | None) -> None:
-        folder = is_real_folder(retry_if_locked(os.lstat, source, lock_timeout=self._lock_timeout))
-        if folder and os.path.realpath(dest).startswith(os.path.join(os.path.realpath(source), "")):
+        is_folder = is_real_folder(retry_if_locked(os.lstat, source, lock_timeout=self._lock_timeout))
+        if is_folder and os.path.realpath(dest).startswith(os.path.join(os.path.realpath(source), "")):
             raise shutil.Error(f"Cannot move a directory {source!r} into itself {dest!r}.")
-        if not folder:
+        if not is_folder:
             check_replaceable(dest)
             return self._move(source, dest, copy_function)
         missing = [parent for parent in Path(absolute(dest)).parents if not os.path.lexists(parent)]
@@ -51,7 +51,7 @@ class Copier:
                 retry_if_locked(os.makedirs, missing[0], exist_ok=True, lock_timeout=self._lock_timeout)
             self._move(source, dest, copy_function)
         except BaseException:
-            for parent in missing:
+            for parent in missing:  # innermost first; one that another process has used meanwhile stays
                 with suppress(OSError):
                     os.rmdir(parent)
             raise
@@ -60,19 +60,20 @@ class Copier:
         try:
             return retry_if_locked(os.replace, source, dest, lock_timeout=self._lock_timeout)
         except OSError as error:
-            if error.errno != errno.EXDEV:
+            if error.errno != errno.EXDEV:  # only between filesystems does a move need a copy
                 raise
         if _is_within(dest, source):
             raise shutil.Error(f"Cannot move {source!r} onto itself: {dest!r} is the same place, mounted twice.")
-        self._through_folder(source, dest, copy_function, durable=True)  # the only other copy is about to go
+        self._copy_through_folder(source, dest, copy_function, durable=True)  # the only other copy is about to go
         finish_cleanup(partial(self._remove_source, source), None)  # half a source would pass for a whole one
 
     def _remove_source(self, source: str, after: BaseException | None) -> None:
         with cleaning_up(after, self._lock_timeout if after is None else CLEANUP_GRACE):
             Removal(self._lock_timeout, force=True).run(source)
 
-    def _file(self, source: str, target: Target, *, times: bool, durable: bool) -> None:
-        if not stat.S_ISREG(mode := retry_if_locked(os.stat, source, lock_timeout=self._lock_timeout).st_mode):
+    def _copy_file(self, source: str, target: Target, *, times: bool, durable: bool) -> None:
+        mode = retry_if_locked(os.stat, source, lock_timeout=self._lock_timeout).st_mode
+        if not stat.S_ISREG(mode):  # asked before opening it, which for a pipe would wait for a writer
             if stat.S_ISDIR(mode):
                 raise IsADirectoryError(errno.EISDIR, "This is a folder; copy takes a file", source)
             raise shutil.SpecialFileError(f"{source} is a device, pipe or socket, which cannot be copied")
@@ -85,7 +86,7 @@ class Copier:
             staged.fill_from(file.fileno())
             staged.commit(target, mode=stat.S_IMODE(mode), mtime_ns=info.st_mtime_ns if times else None)
 
-    def _through_folder(
+    def _copy_through_folder(
         self, source: str, dest: str, copy_function: Callable[[str, str], object] | None, *, durable: bool
     ) -> None:
         """Build the copy of a file, link or tree in a temp folder, and rename it from there."""
@@ -103,13 +104,13 @@ class Copier:
 
             for path, info in walk(source, lambda path: os.mkdir(copy_of(path))):
                 if is_real_folder(info):
-                    metadata.copy(path, copy_of(path))
+                    metadata.copy(path, copy_of(path))  # after its children, whose creation changes its time
                 elif os.path.islink(path):
                     os.symlink(os.readlink(path), copy_of(path), os.path.isdir(path))
                 elif copy_function is not None:
                     retry_if_locked(copy_function, path, copy_of(path), lock_timeout=self._lock_timeout)
                 else:
-                    self._file(path, Target(copy_of(path), None), times=True, durable=False)
+                    self._copy_file(path, Target(copy_of(path), None), times=True, durable=False)
                     metadata.copy(path, copy_of(path))
             if durable:
                 staged.sync()
@@ -125,7 +126,8 @@ class Copier:
 
 def _is_within(dest: str, source: str) -> bool:
     """Is ``dest`` the entry ``source``, or beneath it? By inode, since two mounts of a folder have unrelated paths."""
-    info, folder = os.lstat(source), Path(os.path.realpath(os.path.dirname(dest)))
+    info = os.lstat(source)
+    folder = Path(os.path.realpath(os.path.dirname(dest)))
     for path in (Path(dest), folder, *folder.parents):
         with suppress(OSError):
             if info.st_ino and os.path.samestat(info, os.lstat(path)):  # some filesystems give every file inode 0

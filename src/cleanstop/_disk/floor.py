@@ -1,8 +1,4 @@
-"""The free space and inodes that our writes leave on a disk, and a full disk behind a failed ``torch.save``.
-
-When a write fails or is stopped, torch still tries to finish its archive, and raises "unexpected pos" from that.
-Given a path, it writes from C++, and does not say why a write failed.
-"""
+"""The free space and inodes that our writes leave on a disk, and a full disk behind a failed ``torch.save``."""
 
 from __future__ import annotations
 
@@ -41,11 +37,14 @@ class Floor(NamedTuple):
     def _bytes_kept(self, total: int, *, small: bool) -> int:
         if not self.auto:
             return self.size
-        return max(self.size, min(16 << 20, total // 160) if small else min(1 << 30, total // 20))
+        if small:
+            return max(self.size, min(16 << 20, total // 160))
+        return max(self.size, min(1 << 30, total // 20))  # 5% of the disk, up to 1 GiB
 
     def is_far(self, folder: str, size: int, entries: int) -> bool:
         """Is there room above the floor for ``size`` bytes and ``entries`` inodes, even for large work?"""
         free, total = disk_space(folder)
+        # A total of 0 means that the filesystem does not say.
         if total and free - self._bytes_kept(total, small=False) <= size:
             return False
         free, total = disk_inodes(folder)
@@ -123,7 +122,11 @@ def _out_of_inodes(path: object) -> bool:
 
 @contextmanager
 def unmasking_torch_errors(folder: str | None = None, what: str = "") -> Iterator[None]:
-    """Raise the error that torch's own has hidden. With ``folder``, a full disk there raises ``SpaceError``."""
+    """Raise the error that torch's own has hidden. With ``folder``, a full disk there raises ``SpaceError``.
+
+    When a write fails or is stopped, torch still tries to finish its archive, and raises "unexpected pos" from that.
+    Given a path, it writes from C++, and does not say why a write failed.
+    """
     try:
         yield
         return

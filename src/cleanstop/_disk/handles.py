@@ -61,15 +61,17 @@ def name_ending(prefix: str, suffix: str) -> str:
     return f"-{prefix}{suffix}" if prefix else suffix
 
 
-OnFailure = Callable[[BaseException], None]
+OnWriteFailure = Callable[[BaseException], None]
 
 
 class RawFile(io.FileIO):
     """A raw file on a staged file's descriptor, which ``close`` leaves open for the commit."""
 
-    def __init__(self, staged: StagedFile, mode: str, failed: OnFailure) -> None:
+    def __init__(self, staged: StagedFile, mode: str, failed: OnWriteFailure) -> None:
         super().__init__(staged.fd, "r+", closefd=False)
-        self._staged, self._mode, self._failed = staged, mode, failed
+        self._staged = staged
+        self._mode = mode
+        self._failed = failed
 
     @property
     def mode(self) -> str:  # type: ignore[override]
@@ -80,7 +82,8 @@ class RawFile(io.FileIO):
 
     def write(self, data: Any) -> int:
         try:
-            offset, chunk = self.tell(), memoryview(data).cast("B")[:CHUNK]
+            offset = self.tell()
+            chunk = memoryview(data).cast("B")[:CHUNK]
             self._staged.write_at(offset, chunk)
             self.seek(offset + len(chunk))
         except BaseException as error:
@@ -104,10 +107,13 @@ class SpooledFile(io.RawIOBase):
     name: str | None = None
 
     def __init__(
-        self, staged: StagedFile, mode: str, failed: OnFailure, limit: int, create: Callable[[], RawFile]
+        self, staged: StagedFile, mode: str, failed: OnWriteFailure, limit: int, create: Callable[[], RawFile]
     ) -> None:
-        self.mode, self.limit = mode, limit
-        self._staged, self._failed, self._create = staged, failed, create
+        self.mode = mode
+        self.limit = limit
+        self._staged = staged
+        self._failed = failed
+        self._create = create
         self._file: io.BytesIO | RawFile = io.BytesIO()
 
     @property
@@ -118,7 +124,8 @@ class SpooledFile(io.RawIOBase):
         memory = self._file
         if not isinstance(memory, io.BytesIO):
             return
-        position, data = memory.tell(), memory.getvalue()
+        position = memory.tell()
+        data = memory.getvalue()
         try:
             self._file = self._create()
             self._staged.write_at(0, data)
@@ -148,7 +155,8 @@ class SpooledFile(io.RawIOBase):
         size = self.tell() if size is None else size
         self._make_room(size)
         self._file.truncate(size)
-        if isinstance(memory := self._file, io.BytesIO):  # it never grows by itself, as a file does
+        memory = self._file
+        if isinstance(memory, io.BytesIO):  # it never grows by itself, as a file does
             position = memory.tell()
             memory.write(bytes(size - memory.seek(0, os.SEEK_END)))
             memory.seek(position)

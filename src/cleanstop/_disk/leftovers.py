@@ -1,15 +1,15 @@
 """Temp names, the process that owns each, and removing the files and folders that have them.
 
-A stamp is ``MACHINE_BOOT_PID_START``. MACHINE stands for the host and its process-id namespace, within which
+A temp name (format 1) is ``.cleanstop-1-KIND-STAMP-RANDOM`` and then any suffix. KIND is ``t`` for what may be deleted
+once its owner is dead, ``a`` for a folder that holds another one, set aside under its own name, and ``m`` for a
+marker, which says that the file ``tmpRANDOM`` with the same suffix is unfinished.
+
+A kept partial (format 1) is ``.cleanstop-partial-1-KEY-ID``, with ``-STAMP`` added while a process works on it.
+``.cleanstop-partial-1-KEY-ID.record`` says what its bytes are. KEY stands for the final name.
+
+A STAMP is ``MACHINE_BOOT_PID_START``. MACHINE stands for the host and its process-id namespace, within which
 PID means something; BOOT and START tell the owner from a later process with the same id. No lock takes part,
 since network filesystems grant or refuse locks at will.
-
-Format 1: ``.cleanstop-partial-1-KEY-ID`` holds the bytes, with ``-STAMP`` added while a process works on it,
-and ``.cleanstop-partial-1-KEY-ID.record`` says what they are. KEY stands for the final name.
-
-Format 1 is ``.cleanstop-1-KIND-STAMP-RANDOM`` and then any suffix. KIND is ``t`` for what may be deleted once
-its owner is dead, ``a`` for a folder that holds another one, set aside under its own name, and ``m`` for a marker,
-which says that the file ``tmpRANDOM`` with the same suffix is unfinished.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ STAMP = "[0-9a-f]{8}_[0-9a-f]{8}_[0-9]{1,9}_[0-9a-f]{1,16}"
 
 def stamp() -> str:
     """This process's stamp."""
-    return _stamp(os.getpid())
+    return _stamp(os.getpid())  # cached by id, so that a forked child gets its own
 
 
 @functools.cache
@@ -103,8 +103,9 @@ else:
             os.kill(pid, 0)  # sends nothing
         except ProcessLookupError:
             return None
-        except PermissionError:
+        except PermissionError:  # it lives, as another user's
             pass
+        # After the program's name, which may hold anything: the state is 0, the threads are 17, the start is 19.
         fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         if not fields:
             return 0
@@ -186,12 +187,14 @@ def _remove_marked_file(marker: str) -> None:
 def dispose(path: str) -> None:
     """Remove a temp file or folder, but first put back what was set aside in it, if its name is free."""
     folder, name = os.path.split(path)
-    if (match := TEMP_NAME.match(name)) and match["kind"] == "a":
+    match = TEMP_NAME.match(name)
+    if match and match["kind"] == "a":
         # Its kind is changed first, so that a half-deleted folder is never put back. A repeated call finds it there.
         doomed = take_over(os.path.join(folder, name.replace("-a-", "-t-", 1)))
         if os.path.isdir(path) and not os.path.islink(path):
             for child in retry_if_locked(os.listdir, path):
-                if not os.path.lexists(home := os.path.join(folder, child)):
+                home = os.path.join(folder, child)
+                if not os.path.lexists(home):
                     retry_if_locked(os.rename, os.path.join(path, child), home)
             if retry_if_locked(os.listdir, path):
                 retry_if_locked(os.rename, path, doomed)
@@ -239,4 +242,4 @@ def _discard_all() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_ours.clear)
+    os.register_at_fork(after_in_child=_ours.clear)  # a child's exit must not remove its parent's files

@@ -65,7 +65,8 @@ def check_permissions(permissions: int | None) -> None:
 
 def changed_mode(before: int, after: int) -> int | None:
     """The permission bits of ``after``, if a ``chmod`` made them of ``before``."""
-    before, after = stat.S_IMODE(before), stat.S_IMODE(after)
+    before = stat.S_IMODE(before)
+    after = stat.S_IMODE(after)
     cleared_by_a_write = before & (stat.S_ISUID | stat.S_ISGID) & ~after
     return None if after | cleared_by_a_write == before else after
 
@@ -98,11 +99,13 @@ def set_final(handle: str | int, old: os.stat_result | None, mode: int | None, i
         return
     uid = gid = -1
     if old is not None:
-        uid, gid = old.st_uid if os.geteuid() == 0 else -1, old.st_gid
+        uid = old.st_uid if os.geteuid() == 0 else -1
+        gid = old.st_gid
         mode = stat.S_IMODE(old.st_mode) if mode is None else mode
     if initial is not None:
         now = os.stat(handle)
-        if (chosen := changed_mode(initial.st_mode, now.st_mode)) is not None:
+        chosen = changed_mode(initial.st_mode, now.st_mode)
+        if chosen is not None:
             mode = chosen
         uid = uid if now.st_uid == initial.st_uid else -1
         gid = gid if now.st_gid == initial.st_gid else -1

@@ -19,9 +19,12 @@ from typing import Any
 
 from .._core.locks import FileLock
 
-_GET, _SET = 36, 37  # F_OFD_GETLK, F_OFD_SETLK
-_READ, _WRITE, _UNLOCKED = 0, 1, 2
-_FLOCK = struct.Struct("hhqqi0q")
+_GET = 36  # F_OFD_GETLK
+_SET = 37  # F_OFD_SETLK
+_READ = 0  # F_RDLCK
+_WRITE = 1  # F_WRLCK
+_UNLOCKED = 2  # F_UNLCK
+_FLOCK = struct.Struct("hhqqi0q")  # struct flock: type, whence, start, length, pid
 _RANGE = 1 << 28  # for each name. Its lock grows by a byte with each heartbeat
 
 
@@ -58,7 +61,8 @@ class NameLocks:
     def close(self) -> None:
         if self._fd >= 0:
             self._set(_UNLOCKED, 0, 0)  # a forked child may have the folder open
-            fd, self._fd = self._fd, -1
+            fd = self._fd
+            self._fd = -1
             os.close(fd)
 
     def lock(self, name: str) -> NameLock:
@@ -113,7 +117,8 @@ class NameLock:
 
 class _LockFile(NameLock):
     def __init__(self, locks: NameLocks, name: str) -> None:
-        self._locks, self._name = locks, name
+        self._locks = locks
+        self._name = name
         self._file: FileLock | None = None
 
     def try_acquire(self) -> bool:
@@ -126,7 +131,7 @@ class _LockFile(NameLock):
             self._file = self._file or FileLock(os.path.join(tempfile.gettempdir(), f"cleanstop-1-{key}.lock"))
             return self._file.try_acquire()
         except OSError:
-            return True
+            return True  # the lock only saves work, so go ahead without it
 
     def last_beat(self) -> int | None:
         with suppress(OSError):

@@ -1,8 +1,4 @@
-"""The handle of a ``temp_file``, which has a path that others may use, and can be kept.
-
-A temp name would be swept once its owner has ended. So the file has an ordinary name, and until it is kept an empty
-marker with a temp name stands beside it. Whatever disposes of the marker removes the file too.
-"""
+"""The handle of a ``temp_file``, which has a path that others may use, and can be kept."""
 
 from __future__ import annotations
 
@@ -27,6 +23,12 @@ from .tree import remove_any
 
 
 class KeepableFile(StagedFile):
+    """The file of a ``temp_file(delete=False)``, which stays under the name that it has.
+
+    A temp name would be swept once its owner has ended. So the file has an ordinary name, and until it is kept an
+    empty marker with a temp name stands beside it. Whatever disposes of the marker removes the file too.
+    """
+
     temp_kind = "m"
     _marker: str | None = None
 
@@ -67,10 +69,12 @@ class NamedHandle(Handle):
     ) -> None:
         super().__init__(staged, open_mode)
         self.kept: Space | None = None  # where its bytes count while a manager keeps it
-        self._folder, self._ending, self._permissions = folder, ending, permissions
+        self._folder = folder
+        self._ending = ending
+        self._permissions = permissions
         self._path: Path | None = None
         self._key = ""
-        self._pid = os.getpid()
+        self._pid = os.getpid()  # a forked child must not write its copy of the buffer too
 
     def discard(self, error: BaseException | None = None) -> None:
         with self.lock:
@@ -95,7 +99,8 @@ class NamedHandle(Handle):
         raw.name = name = str(staged.path)
         if self._raw is not None:
             self._raw.name = name
-        self._path, self._key = Path(name), open_file.register(name, self._flush)
+        self._key = open_file.register(name, self._flush)
+        self._path = Path(name)
         return raw
 
     @property
@@ -162,12 +167,13 @@ class NamedHandle(Handle):
         staged = self.staged
         if staged.fd < 0 or staged.committed or os.getpid() != self._pid or "file" not in vars(self):
             return
-        info, at_its_path = os.fstat(staged.fd), False
+        info = os.fstat(staged.fd)
+        at_its_path = False
         with suppress(OSError):
             at_its_path = os.path.samestat(info, os.lstat(str(staged.path)))
         if at_its_path and info.st_nlink <= 1:
             return
-        if info.st_nlink == 0:
+        if info.st_nlink == 0:  # deleted, or moved by a copy: nothing that we write can reach it now
             if error is None and not os.path.lexists(str(staged.path)) and self._has_unwritten():
                 warn(
                     f"found {staged.path} gone before its last writes were flushed. If it was moved to another "
@@ -199,7 +205,8 @@ class NamedHandle(Handle):
         with self.lock:
             target = file_target(local_path(dest, "dest"), overwrite=overwrite)
             self.finish()
-            staged.durable, staged.keeper = durable, space_at(target.path)
+            staged.durable = durable
+            staged.keeper = space_at(target.path)
             if self.kept is not None:
                 staged.space.reclaim(self.kept)
             staged.space.check_move(staged.keeper, target.path)
@@ -225,7 +232,8 @@ class NamedHandle(Handle):
             return False  # the copy explains a missing folder
         if mode is None:
             mode = stat.S_IMODE(target.old.st_mode) if target.old else 0o666 & ~system.umask()
-        staged, initial = self.staged, self.staged.initial
+        staged = self.staged
+        initial = staged.initial
         if initial is not None and not os.path.samestat(info, initial):
             staged.initial = info  # `mode` already allows for the other program's
         try:

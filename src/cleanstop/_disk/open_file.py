@@ -18,7 +18,10 @@ from .system import identity
 
 
 class Epoch:
-    """The time between two forks. A file records the ``current`` one before it is opened."""
+    """The time between two forks. A file records the current one before it is opened.
+
+    A forked child inherits every open file, and keeps a deleted one's bytes on the disk. So such a file is emptied.
+    """
 
     forked_by: int | None = None
 
@@ -28,17 +31,18 @@ class Epoch:
         return self.forked_by == os.getpid()
 
 
-current = Epoch()
+_current_epoch = Epoch()
 
 
 def _begin_epoch() -> None:
-    global current
-    current = Epoch()
+    global _current_epoch
+    _current_epoch = Epoch()
 
 
 def _end_epoch() -> None:
-    global current
-    ended, current = current, Epoch()
+    global _current_epoch
+    ended = _current_epoch
+    _current_epoch = Epoch()
     ended.forked_by = os.getpid()
 
 
@@ -46,12 +50,14 @@ if hasattr(os, "register_at_fork"):  # on both sides, since another thread may o
     os.register_at_fork(before=_end_epoch, after_in_parent=_end_epoch, after_in_child=_begin_epoch)
 
 
+# Open temp files whose writes may still be in memory, by path. An operation on the path must see those writes.
 _flushers: dict[str, Callable[[bool], None]] = {}
 
 
 def register(path: str, flush: Callable[[bool], None]) -> str:
     """``flush`` is told whether the file is about to be moved. Returns the key for ``unregister``."""
-    _flushers[key := identity(path)] = flush
+    key = identity(path)
+    _flushers[key] = flush
     return key
 
 
@@ -64,7 +70,8 @@ def flush_temp_files(path: str, *, moving: bool) -> None:
     if not _flushers:
         return
     top = identity(path)
-    if (flush := _flushers.get(top)) is not None:
+    flush = _flushers.get(top)
+    if flush is not None:
         flush(moving)
     elif os.path.isdir(top):
         inside = os.path.join(top, "")
@@ -101,7 +108,7 @@ class OpenFile:
         self.what = what
         self.durable = durable
         self.keeper = keeper
-        self._epoch = current
+        self._epoch = _current_epoch
         self._unsynced = 0
         self._seeking = threading.Lock()
 
@@ -117,7 +124,8 @@ class OpenFile:
                 else:
                     write = partial(self.write_some, offset, chunk)
                     written = self.space.above_floor(self.folder, self.what, write, size=len(chunk))
-                offset, view = offset + written, view[written:]  # a filling disk gives a short write first
+                offset += written  # a filling disk gives a short write first
+                view = view[written:]
         except OSError as error:
             raise_if_disk_full(error, self.what)
             raise
@@ -135,7 +143,7 @@ class OpenFile:
     def write_some(self, offset: int, data: memoryview) -> int:
         """One system call, which is not counted."""
         if sys.platform == "win32":
-            with self._seeking:
+            with self._seeking:  # Windows has no pwrite
                 os.lseek(self.fd, offset, os.SEEK_SET)
                 written = os.write(self.fd, data)
         else:
@@ -165,6 +173,7 @@ class OpenFile:
             offset += len(chunk)
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
+        fd = self.fd
+        self.fd = -1  # first: after a close, even a failed one, the number may be another file's
         if fd >= 0:
             os.close(fd)

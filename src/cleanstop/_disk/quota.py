@@ -31,6 +31,7 @@ _READING_ENTRIES = 512
 _ENTRY_WEIGHT = _READING_BYTES // _READING_ENTRIES
 _MAX_READINGS = 256
 
+# A signal handler may save a checkpoint while its own thread is in the middle of a write.
 _counting = SignalSafeLock()
 _near_floor = SignalSafeLock()
 _watched: dict[str, Space] = {}
@@ -153,7 +154,8 @@ class Space:
 
         If it is later gone from ``path``, it stops counting against the keeper's quota.
         """
-        amount, finished = self.used, self._finished
+        amount = self.used
+        finished = self._finished
         for space in (self, *self._outer):
             space.used -= amount
             space._finished -= finished
@@ -188,8 +190,10 @@ class Space:
                 self.used -= gone  # the outer spaces are watched, and find out for themselves
                 self._finished -= gone
         for path, space in list(_watched.items()):
-            if self in space._outer and (gone := space._finished - tree_size(path)) > 0:
-                space._add(-gone, -gone)
+            if self in space._outer:
+                gone = space._finished - tree_size(path)
+                if gone > 0:
+                    space._add(-gone, -gone)
 
     def check_disk(self, folder: str, amount: int, what: str) -> None:
         """Raise ``SpaceError`` unless ``amount`` fits above the floor."""
@@ -212,7 +216,8 @@ class Space:
         return self._write_near_floor(self._floor, folder, what, write, size, entries)
 
     def _is_far(self, floor: Floor, folder: str, size: int) -> bool:
-        reading, now = self._readings.get(folder, _NO_READING), time.monotonic()
+        reading = self._readings.get(folder, _NO_READING)
+        now = time.monotonic()
         if _written >= reading.until_written or now >= reading.until_time:
             if len(self._readings) >= _MAX_READINGS:
                 self._readings.clear()
@@ -241,7 +246,8 @@ class Space:
 def watch(path: str, space: Space) -> str:
     """From now on, our writes at or beneath ``path`` count against ``space``. Returns the key for ``unwatch``."""
     space._watched = True
-    _watched[key := identity(path)] = space
+    key = identity(path)
+    _watched[key] = space
     return key
 
 
@@ -256,9 +262,12 @@ def space_at(path: str) -> Space | None:
     if not _watched:
         return None
     path = identity(path)
-    while (space := _watched.get(path)) is None and path != (parent := os.path.dirname(path)):
+    while True:
+        space = _watched.get(path)
+        parent = os.path.dirname(path)
+        if space is not None or parent == path:
+            return space
         path = parent
-    return space
 
 
 _MANY = 1000
@@ -267,7 +276,7 @@ _REST_AFTER_SEARCH = 10  # times as long as it took
 
 
 class KeptFiles:
-    """Paths, each with the bytes that it is counted for."""
+    """The files that a run has finished, with their sizes, so that its quota can credit those that are deleted."""
 
     def __init__(self) -> None:
         self._sizes: dict[str, int] = {}
@@ -283,7 +292,8 @@ class KeptFiles:
         if began < self._next_search:
             return
         for path, size in reversed(list(self._sizes.items())):
-            if (left := _size_at(path, size)) < size:
+            left = _size_at(path, size)
+            if left < size:
                 if left:
                     self._sizes[path] = left
                 else:
@@ -292,8 +302,9 @@ class KeptFiles:
                 wanted -= size - left
                 if wanted <= 0:
                     return
+        took = time.monotonic() - began
         # A large run that is out of quota must not look at every file again for each one that it refuses.
-        if len(self._sizes) > _MANY and (took := time.monotonic() - began) > _LONG_SEARCH:
+        if len(self._sizes) > _MANY and took > _LONG_SEARCH:
             self._next_search = time.monotonic() + _REST_AFTER_SEARCH * took
 
 

@@ -2,6 +2,17 @@
 
 A final name holds the old content or the whole new content. With ``durable``, that holds after a power
 cut too. Everything here blocks. Each object exists before what it owns, so ``discard`` is always safe.
+
+A file takes one of three routes, and a folder one of three:
+
+| What | The final name | Route |
+|---|---|---|
+| A file with no name (Linux) | is free | link it there |
+| A file with no name | is taken | link it to a temp name, then rename that |
+| A file with a temp name | either | rename it |
+| A folder | is free | rename it |
+| A folder | is taken | exchange the two names in one call |
+| A folder, where there is no such call | is taken | set the old one aside, then rename the new one |
 """
 
 from __future__ import annotations
@@ -13,7 +24,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Literal, Self
+from typing import Literal, Self, TypeAlias
 
 from .._core.contexts import contextmanager
 from .._core.signals import notify
@@ -26,6 +37,9 @@ from .open_file import OpenFile
 from .quota import Space
 from .target import StrPath, Target, exists_error, file_target
 from .tree import open_to_sync, sync_tree
+
+Annotate: TypeAlias = Callable[[str | int, os.stat_result], None]
+"""Sets a file's extended attributes, given its path or descriptor, and its status."""
 
 
 class Staged:
@@ -48,13 +62,14 @@ class Staged:
             leftovers.discard(self.path, after)
 
     def _rename(self, path: str, target: Target, overwrite: bool) -> None:
+        # `rename_new` leaves the refusal to the system: a look of our own would race with other writers.
+        rename = os.replace if overwrite else system.rename_new
         try:
-            rename = os.replace if overwrite else system.rename_new
             retry_if_locked(rename, path, target.path, lock_timeout=self.lock_timeout)
         except FileExistsError:
             raise exists_error(target.path) from None
         self.committed = True
-        leftovers.forget(path)
+        leftovers.forget(path)  # the temp name is gone, so the exit hook has nothing to remove
 
 
 class StagedFile(Staged, OpenFile):
@@ -68,7 +83,8 @@ class StagedFile(Staged, OpenFile):
         self.path = None  # a first try may have failed under a name
         # No more readable while it is written than the file that it will replace.
         mode = 0o600 if private or target.old is not None else 0o666
-        if self.space.reserve(folder, self.what, entries=1) and system.O_TMPFILE:
+        far_from_floor = self.space.reserve(folder, self.what, entries=1)
+        if far_from_floor and system.O_TMPFILE:  # the usual case, kept short since each small file passes here
             try:
                 self.fd = os.open(folder, system.O_TMPFILE | os.O_RDWR, mode)
                 return
@@ -92,13 +108,15 @@ class StagedFile(Staged, OpenFile):
 
     def _open_named(self, mode: int, suffix: str = "") -> None:
         self.path = leftovers.new_path(self.folder, suffix, kind=self.temp_kind)
+        # O_EXCL: in a shared folder, never open a file or follow a link that somebody else put there.
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.O_BINARY
         with _creating(self.path):
             self.fd = retry_if_locked(os.open, self.path, flags, mode, lock_timeout=self.lock_timeout)
 
     def adopt(self, path: str) -> None:
         """Take over a file that something else wrote."""
-        self.path, self.folder = path, os.path.dirname(path)
+        self.path = path
+        self.folder = os.path.dirname(path)
         self.fd = open_to_sync(path)
 
     def commit(
@@ -109,63 +127,91 @@ class StagedFile(Staged, OpenFile):
         mode: int | None = None,
         mtime_ns: int | None = None,
         sync_folder: bool = True,
-        annotate: Callable[[str | int, os.stat_result], None] | None = None,
+        annotate: Annotate | None = None,
     ) -> None:
         """Give the file its final name. It keeps the old file's owner and, unless given one, its mode.
 
-        ``annotate`` sets extended attributes, given the file and its status. Its last call follows all our changes.
+        The last call of ``annotate`` follows all our changes. Whatever is raised, ``committed`` says whether the
+        file has its final name.
         """
         if not self.space.used and self.fd >= 0:  # an empty file: no write has looked at the floor
             self.space.check_disk(target.folder, 0, self.what)
         check_cancelled()
         try:
-            if self.fd < 0 and self.path is not None:
-                self.fd = open_to_sync(self.path)
-            if mtime_ns is not None and sys.platform != "win32":
-                metadata.set_mtime(self.fd, mtime_ns)
-            info = None if annotate is None else os.fstat(self.fd)
-            if target.old is not None or mode is not None:
-                if annotate and info:  # a read-only mode would prevent it
-                    annotate(self.fd, info)
-                metadata.set_final(self.path or self.fd, target.old, mode, self.initial)
-            if self.durable:
-                system.sync(self.fd)
+            status = self._finish(target, mode, mtime_ns, annotate)
             if self.path is None:
-                if not self.durable:
-                    os.close(os.dup(self.fd))  # some filesystems report a full disk only at close
-                check_cancelled()
-                try:  # only with a dir_fd does Python call linkat, which follows the link in /proc
-                    os.link(f"/proc/self/fd/{self.fd}", target.path, dst_dir_fd=self.fd)
-                    self.committed = True
-                    if annotate and info:
-                        annotate(self.fd, info)
-                except FileExistsError:
-                    if not overwrite:
-                        raise exists_error(target.path) from None
-                    self.path = leftovers.new_path(target.folder)  # a link cannot replace, a rename can
-                    os.link(f"/proc/self/fd/{self.fd}", self.path, dst_dir_fd=self.fd)
-            fd, self.fd = self.fd, -1
-            os.close(fd)  # Windows cannot rename an open file
-            if self.path is not None:
-                if mtime_ns is not None and sys.platform == "win32":  # closing would set the time again
-                    metadata.set_mtime(self.path, mtime_ns)
-                check_cancelled()
-                self._rename(self.path, target, overwrite)
-                with suppress(OSError):
-                    if annotate and info and os.path.samestat(info, now := os.lstat(target.path)):
-                        annotate(target.path, now)
+                self._commit_by_link(target, overwrite, annotate, status)
+            if not self.committed:
+                self._commit_by_rename(target, overwrite, mtime_ns)
+                if annotate and status:
+                    _annotate_if_still_ours(target.path, annotate, status)
             if self.durable and sync_folder:
-                system.sync_folder(target.folder)
+                system.sync_folder(target.folder)  # a name is part of its folder, which the file's sync leaves out
         except OSError as error:
             raise_if_disk_full(error, self.what)
             raise
         finally:
             if self.committed:
-                self.space.settle(self.keeper, target.old.st_size if target.old else 0, target.path)
+                replaced_size = target.old.st_size if target.old else 0
+                self.space.settle(self.keeper, replaced_size, target.path)
+
+    def _finish(
+        self, target: Target, mode: int | None, mtime_ns: int | None, annotate: Annotate | None
+    ) -> os.stat_result | None:
+        """Do all that must be done before anyone can see the file. Returns its status, if ``annotate`` needs it."""
+        if self.fd < 0 and self.path is not None:
+            self.fd = open_to_sync(self.path)  # it was closed, and a sync needs a descriptor
+        if mtime_ns is not None and sys.platform != "win32":
+            metadata.set_mtime(self.fd, mtime_ns)
+        # Asked after the time is set, since the filesystem may have rounded it.
+        status = None if annotate is None else os.fstat(self.fd)
+        if target.old is not None or mode is not None:
+            if annotate and status:
+                annotate(self.fd, status)  # now, since a read-only mode would prevent it
+            metadata.set_final(self.path or self.fd, target.old, mode, self.initial)  # chown and chmod
+        if self.durable:
+            system.sync(self.fd)  # or a power cut could keep the name and lose the bytes
+        return status
+
+    def _commit_by_link(
+        self, target: Target, overwrite: bool, annotate: Annotate | None, status: os.stat_result | None
+    ) -> None:
+        """Link a file that has no name to its final one. If that is taken, give it a temp name to rename instead."""
+        if not self.durable:
+            # Some filesystems report a full disk only at a sync or a close. Closing the file itself would delete it.
+            os.close(os.dup(self.fd))
+        check_cancelled()  # the last moment at which a cancellation leaves nothing
+        try:
+            self._link(target.path)
+        except FileExistsError:
+            if not overwrite:
+                raise exists_error(target.path) from None
+            self.path = leftovers.new_path(target.folder)
+            self._link(self.path)  # a link cannot replace, a rename can
+            return
+        self.committed = True
+        if annotate and status:
+            annotate(self.fd, status)
+        self.close()
+
+    def _link(self, path: str) -> None:
+        # Only with a dir_fd does Python call linkat, which follows the link in /proc. The path is absolute, so the
+        # dir_fd is not used.
+        os.link(f"/proc/self/fd/{self.fd}", path, dst_dir_fd=self.fd)
+
+    def _commit_by_rename(self, target: Target, overwrite: bool, mtime_ns: int | None) -> None:
+        """Rename a file that has a temp name to its final one."""
+        assert self.path is not None
+        self.close()  # Windows cannot rename an open file
+        if mtime_ns is not None and sys.platform == "win32":
+            metadata.set_mtime(self.path, mtime_ns)  # only now, since closing sets the time again
+        check_cancelled()  # the last moment at which a cancellation leaves the old file
+        self._rename(self.path, target, overwrite)
 
     def discard(self, after: BaseException | None = None) -> None:
+        # Each step is in a `finally` of the one before, so that a Ctrl-C in one skips none of the others.
         try:
-            if self.path is None and self.fd >= 0 and not self.committed:
+            if self.path is None and self.fd >= 0 and not self.committed:  # it has no name, so closing removes it
                 notify("cleanup", outcome="removed")
             # After a block that ended cleanly, a child may still be reading the file on purpose.
             if self._epoch.shared_with_child and (after is not None or self.path is None or self.initial is None):
@@ -191,6 +237,14 @@ class StagedFile(Staged, OpenFile):
                     os.truncate(self.path, 0)
 
 
+def _annotate_if_still_ours(path: str, annotate: Annotate, status: os.stat_result) -> None:
+    """The file is closed by now, so it is reached by its name, which another writer may have taken since."""
+    with suppress(OSError):
+        now = os.lstat(path)
+        if os.path.samestat(status, now):
+            annotate(path, now)
+
+
 def write_file(path: StrPath, content: bytes, *, mode: int | None = None) -> None:
     """Write a small file of our own, whole or not at all."""
     target = file_target(path)
@@ -209,7 +263,7 @@ class StagedFolder(Staged):
         self.path = leftovers.new_path(folder, suffix, spare=leftovers.ROOM_INSIDE)
         with _creating(self.path):
             retry_if_locked(os.mkdir, self.path, mode, lock_timeout=self.lock_timeout)
-        if will_sync:
+        if will_sync:  # opened before any write, since `syncfs` reports only the errors that came after that
             self._filesystem = system.open_filesystem(self.path)
         return self.path
 
@@ -219,7 +273,8 @@ class StagedFolder(Staged):
         sync_tree(self.path, self._filesystem)
 
     def _close(self) -> None:
-        fd, self._filesystem = self._filesystem, None
+        fd = self._filesystem
+        self._filesystem = None
         if fd is not None:
             os.close(fd)
 
@@ -244,20 +299,21 @@ class StagedFolder(Staged):
         if mtime_ns is not None:
             metadata.set_mtime(self.path, mtime_ns)
         if durable:
-            self.sync()
+            self.sync()  # or a power cut could keep the name and lose the files
         self._close()
-        check_cancelled()
+        check_cancelled()  # the last moment at which a cancellation leaves the old folder
         if overwrite == "empty":
             with suppress(OSError):  # if it holds anything, the rename says so
                 retry_if_locked(os.rmdir, target.path, lock_timeout=self.lock_timeout)
-        if overwrite == "empty" or not (overwrite and os.path.isdir(target.path)):
+        replaces = overwrite != "empty" and overwrite and os.path.isdir(target.path)
+        if not replaces:
             self._rename(self.path, target, overwrite=False)
-        elif system.exchange(self.path, target.path):
-            self.committed = True
+        elif system.exchange(self.path, target.path):  # a rename cannot replace a folder that holds anything
+            self.committed = True  # the old folder now has our temp name
         else:
             return self._replace_in_two_steps(self.path, target, durable)
         if durable:
-            system.sync_folder(target.folder)
+            system.sync_folder(target.folder)  # a name is part of the folder that it is in
 
     def commit_entry(self, path: str, target: Target) -> None:
         """Give one file or link inside the folder its final name. Syncing is left to the caller."""
@@ -265,10 +321,12 @@ class StagedFolder(Staged):
         retry_if_locked(os.replace, path, target.path, lock_timeout=self.lock_timeout)
 
     def _replace_in_two_steps(self, path: str, target: Target, durable: bool) -> None:
+        """For a moment the final name is free. If we are killed then, ``sweep`` puts the old folder back."""
         aside = leftovers.new_path(target.folder, kind="a", spare=leftovers.ROOM_INSIDE)
         try:
             with _creating(aside):
                 retry_if_locked(os.mkdir, aside, lock_timeout=self.lock_timeout)
+            # It keeps its own name in there, which is how a sweep knows where it belongs.
             old = os.path.join(aside, os.path.basename(target.path))
             retry_if_locked(os.rename, target.path, old, lock_timeout=self.lock_timeout)
             self._rename(path, target, overwrite=False)

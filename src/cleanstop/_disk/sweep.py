@@ -71,7 +71,8 @@ def sweep_folder(
 
 def _scan(folder: str) -> tuple[dict[str, float], list[str]]:
     """Our names in ``folder``, with their times, and the user's subfolders."""
-    ours, subfolders = {}, []
+    ours = {}
+    subfolders = []
     with os.scandir(folder) as entries:
         for entry in entries:
             try:
@@ -90,16 +91,21 @@ def _reasons_to_keep(folder: str, names: dict[str, float], age: float, partials:
     in_use = {}  # a partial's record shares its fate
     for name, modified in names.items():
         path = os.path.join(folder, name)
-        if temp := TEMP_NAME.match(name):
+        temp = TEMP_NAME.match(name)
+        partial = PARTIAL_NAME.fullmatch(name)
+        if temp:
             reasons[name] = _owner_reason(path, temp["owner"], modified, age)
-        elif not (partial := PARTIAL_NAME.fullmatch(name)):
+        elif not partial:
             reasons[name] = "its name is not in a format that this version knows"
         elif not partials:
             reasons[name] = "it is a partial download, kept for resuming (partials=True removes it)"
-        elif partial["owner"] and (reason := _owner_reason(path, partial["owner"], modified, age)):
-            in_use[partial["base"]] = reason
+        elif partial["owner"]:
+            reason = _owner_reason(path, partial["owner"], modified, age)
+            if reason:
+                in_use[partial["base"]] = reason
     for name in names:
-        if name not in reasons and (partial := PARTIAL_NAME.fullmatch(name)):
+        partial = PARTIAL_NAME.fullmatch(name)
+        if partial and name not in reasons:
             reasons[name] = in_use.get(partial["base"])
     return reasons
 

@@ -54,16 +54,22 @@ def _succeeded(result: int, *paths: Any) -> bool:
     """False if the filesystem does not know the call; any other failure is raised."""
     import ctypes
 
-    if result != 0 and (code := ctypes.get_errno()) not in UNSUPPORTED:
+    if result == 0:
+        return True
+    code = ctypes.get_errno()
+    if code not in UNSUPPORTED:
         raise OSError(code, os.strerror(code), *paths)
-    return result == 0
+    return False
 
 
 def _rename(source: str, target: str, *, linux: int, macos: int) -> bool:
-    old, new = os.fsencode(source), os.fsencode(target)
-    if call := _libc("renameat2"):
+    old = os.fsencode(source)
+    new = os.fsencode(target)
+    call = _libc("renameat2")
+    if call:
         return _succeeded(call(-100, old, -100, new, linux), source, None, target)  # -100 is AT_FDCWD
-    if call := _libc("renamex_np"):
+    call = _libc("renamex_np")
+    if call:
         return _succeeded(call(old, new, macos), source, None, target)
     return False
 
@@ -119,7 +125,8 @@ def sync_folder(path: str) -> None:
 
 def write_back(fd: int) -> bool:
     """Wait for the last write-back and start the next, so that little is left to sync. False if we cannot."""
-    if (call := _libc("sync_file_range")) is None:
+    call = _libc("sync_file_range")
+    if call is None:
         return False
     import ctypes
 
@@ -129,7 +136,8 @@ def write_back(fd: int) -> bool:
 
 def start_write_back(fd: int) -> None:
     """Start writing a file to the medium, without waiting. Any failure is left for the sync to report."""
-    if call := _libc("sync_file_range"):
+    call = _libc("sync_file_range")
+    if call:
         import ctypes
 
         call(fd, ctypes.c_int64(0), ctypes.c_int64(0), 2)  # WRITE

@@ -32,7 +32,8 @@ class Target(NamedTuple):
 def local_path(path: StrPath | bytes, argument: str = "path") -> str:
     """``path`` as text. A URL raises ``ValueError``, since the system would take ``s3:`` for a folder's name."""
     text = os.fsdecode(path)
-    if url := _URL.match(text):  # the message leaves out the rest of it, which may hold a password
+    url = _URL.match(text)
+    if url:  # the message leaves out the rest of it, which may hold a password
         raise ValueError(
             f"{argument} must be a local path, not a URL ({url['scheme']}://...). To send files to a store, write "
             f"them locally and use upload. For a local folder named '{url['scheme']}:', give its absolute path."
@@ -110,7 +111,8 @@ def _resolve(path: str) -> Target:
         old = retry_if_locked(os.lstat, path)
         if stat.S_ISLNK(old.st_mode):
             refuse_descriptor(path)
-            link, path = path, os.path.realpath(path)
+            link = path
+            path = os.path.realpath(path)
             old = retry_if_locked(os.stat, link)
     except FileNotFoundError:
         return Target(path, None)

@@ -1,7 +1,7 @@
 """Walk, measure, sync and remove folder trees. Nothing here follows a link.
 
-No link is followed. Where the system allows it, each folder is reached through a handle on its parent, so
-that holds even if a folder is swapped for a link meanwhile.
+``walk`` serves all that only reads. ``Removal`` cannot use it: where the system allows, it reaches each folder through
+a handle on its parent, so that it deletes nothing outside the tree even if a folder is swapped for a link meanwhile.
 """
 
 from __future__ import annotations
@@ -21,16 +21,19 @@ from .._retry.classify import file_locked
 from . import system
 from .locks import LOCK_TIMEOUT, retry_if_locked
 
-_MANY_FILES = 64
+_MANY_FILES = 64  # with fewer, a sync of each is quicker than one of the filesystem
+_JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT
 
 
 def is_real_folder(info: os.stat_result) -> bool:
     """A folder, and not a link or Windows junction to one."""
-    return stat.S_ISDIR(info.st_mode) and getattr(info, "st_reparse_tag", 0) != 0xA0000003
+    return stat.S_ISDIR(info.st_mode) and getattr(info, "st_reparse_tag", 0) != _JUNCTION
 
 
 def walk(top: str, entering: Callable[[str], object] | None = None) -> Iterator[tuple[str, os.stat_result]]:
     """``top`` and all beneath it, children before their folder. Stops between entries when cancelled."""
+    # A stack, since a tree may be deeper than Python can recurse. A folder is pushed again with its status, to be
+    # yielded once its children have been.
     pending: list[tuple[str, os.stat_result | None]] = [(top, None)]
     while pending:
         check_cancelled()
@@ -44,7 +47,7 @@ def walk(top: str, entering: Callable[[str], object] | None = None) -> Iterator[
                     children = retry_if_locked(os.listdir, path)
                     pending += [(path, info), *((os.path.join(path, name), None) for name in children)]
                     continue
-            except (FileNotFoundError, NotADirectoryError):
+            except (FileNotFoundError, NotADirectoryError):  # somebody removed or replaced it meanwhile
                 continue
         yield path, info
 
@@ -95,7 +98,8 @@ def same_content(first: str, second: str) -> bool:
     entries = {os.path.relpath(path, first): info for path, info in walk(first)}
     for path, info in walk(second):
         name = os.path.relpath(path, second)
-        twin, twin_path = entries.pop(name, None), os.path.join(first, name)
+        twin = entries.pop(name, None)
+        twin_path = os.path.join(first, name)
         if twin is None or stat.S_IFMT(twin.st_mode) != stat.S_IFMT(info.st_mode):
             return False
         if stat.S_ISLNK(info.st_mode) and os.readlink(path) != os.readlink(twin_path):
@@ -119,7 +123,7 @@ OnFailure: TypeAlias = Callable[[Callable[..., Any], str, OSError], object]
 _BY_HANDLE = os.unlink in os.supports_dir_fd and os.listdir in os.supports_fd
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     path: str  # as the user would write it
     name: str  # relative to `parent`, if there is one
     parent: int | None
@@ -135,17 +139,18 @@ class Removal:
         self._lock_timeout = lock_timeout
         self._force = force
         self._failed = failed
-        self._open: list[tuple[Entry, int | None, list[str]]] = []  # folders, with the names still in them
+        self._open: list[tuple[TreeEntry, int | None, list[str]]] = []  # folders, with the names still in them
 
     def run(self, top: str, dir_fd: int | None = None) -> None:
         try:
-            self._visit(Entry(top, top, dir_fd))
+            self._visit(TreeEntry(top, top, dir_fd))
             while self._open:
                 check_cancelled()
                 folder, fd, names = self._open[-1]
                 if names:
-                    path = os.path.join(folder.path, name := names.pop())
-                    self._visit(Entry(path, path if fd is None else name, fd))
+                    name = names.pop()
+                    path = os.path.join(folder.path, name)
+                    self._visit(TreeEntry(path, path if fd is None else name, fd))
                 else:
                     self._leave()
                     self._delete(os.rmdir, folder)
@@ -153,7 +158,7 @@ class Removal:
             while self._open:
                 self._leave()
 
-    def _visit(self, entry: Entry) -> None:
+    def _visit(self, entry: TreeEntry) -> None:
         info = None
         with self._reporting(os.lstat, entry), suppress(NotADirectoryError):
             info = retry_if_locked(os.lstat, entry.name, dir_fd=entry.parent, lock_timeout=self._lock_timeout)
@@ -164,26 +169,29 @@ class Removal:
         elif info is not None:
             self._delete(os.rmdir if stat.S_ISDIR(info.st_mode) else os.unlink, entry)
 
-    def _enter(self, entry: Entry, info: os.stat_result) -> None:
-        fd, names = None, list[str]()
+    def _enter(self, entry: TreeEntry, info: os.stat_result) -> None:
+        fd = None
+        names: list[str] = []
         with self._reporting(os.scandir, entry):
             if sys.platform != "win32" and _BY_HANDLE:
                 if self._force and info.st_mode & 0o700 != 0o700 and os.geteuid() == info.st_uid != 0:
                     os.chmod(entry.name, 0o700, dir_fd=entry.parent)
+                # O_NOFOLLOW: fail if it has become a link since we looked.
                 fd = os.open(entry.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=entry.parent)
-            self._open.append((entry, fd, names))
+            self._open.append((entry, fd, names))  # first, so that it is closed even if the listing fails
             names += retry_if_locked(os.listdir, entry.name if fd is None else fd, lock_timeout=self._lock_timeout)
 
     def _leave(self) -> None:
-        if (fd := self._open.pop()[1]) is not None:
+        fd = self._open.pop()[1]
+        if fd is not None:
             os.close(fd)
 
-    def _delete(self, call: Callable[..., None], entry: Entry) -> None:
+    def _delete(self, call: Callable[..., None], entry: TreeEntry) -> None:
         with self._reporting(call, entry):
             remove_entry(call, entry, self._lock_timeout)
 
     @contextmanager
-    def _reporting(self, call: Callable[..., Any], entry: Entry) -> Iterator[None]:
+    def _reporting(self, call: Callable[..., Any], entry: TreeEntry) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
@@ -197,7 +205,7 @@ class Removal:
             self._failed(call, entry.path, error)
 
 
-def remove_entry(call: Callable[..., None], entry: Entry, lock_timeout: Duration) -> None:
+def remove_entry(call: Callable[..., None], entry: TreeEntry, lock_timeout: Duration) -> None:
     options = {} if entry.parent is None else {"dir_fd": entry.parent}
     retry_if_locked(call, entry.name, lock_timeout=lock_timeout, **options)
 

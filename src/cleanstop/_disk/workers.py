@@ -15,11 +15,12 @@ from typing import Any
 from .._core.pool import pool
 from .._core.threads import Call, ThreadCall, check_cancelled
 
-_MOST = 64
-_REVIEW_EVERY = 0.005
+_MAX_WORKERS = 64
+_REVIEW_EVERY = 0.005  # seconds
 _STUCK_AFTER = 4  # reviews: a call waits for a lock, or hashes a large file
 # The share of the time in which the loop or a worker computes. Below the first, more workers would find work to do.
-_IDLE, _SATURATED = 0.6, 0.9
+_IDLE = 0.6
+_SATURATED = 0.9
 
 
 class DiskWorkers:
@@ -47,13 +48,16 @@ class DiskWorkers:
         self._dispatch_is_due = False
         for _ in range(min(len(self._queue), self._limit - self._workers)):
             self._workers += 1
-            pool.submit(_Worker(self), urgent=True)
+            pool.submit(_DiskWorker(self), urgent=True)
         if self._workers and not self._review_is_due:
-            self._review_is_due, self._cpu_seconds, self._wall_seconds = True, 0.0, 0.0
+            self._review_is_due = True
+            self._cpu_seconds = 0.0
+            self._wall_seconds = 0.0
             self._loop.call_later(_REVIEW_EVERY, self._review, time.perf_counter(), time.thread_time())
 
     def _work(self) -> None:
-        cpu_before, wall_before = time.thread_time(), time.perf_counter()
+        cpu_before = time.thread_time()
+        wall_before = time.perf_counter()
         while self._queue:
             check_cancelled()  # by the exit hook
             try:
@@ -64,10 +68,12 @@ class DiskWorkers:
             call.run()
             pool.running.discard(call)
             self._finished.append(call)
-            cpu, wall = time.thread_time(), time.perf_counter()
+            cpu = time.thread_time()
+            wall = time.perf_counter()
             self._cpu_seconds += cpu - cpu_before
             self._wall_seconds += wall - wall_before
-            cpu_before, wall_before = cpu, wall
+            cpu_before = cpu
+            wall_before = wall
             if self._queue and self._workers > 1 and len(self._finished) == 1:  # they wait, so the loop has time
                 self._loop.call_soon_threadsafe(self._wake_callers)
 
@@ -81,20 +87,21 @@ class DiskWorkers:
         self._dispatch()
 
     def _review(self, since: float, loop_cpu_before: float) -> None:
+        """Double the workers if calls queue while the processor is idle. Drop one if it is saturated."""
         self._review_is_due = False
         cpu = self._cpu_seconds + time.thread_time() - loop_cpu_before
         busy = cpu / max(time.perf_counter() - since, _REVIEW_EVERY)
         self._idle_reviews = 0 if self._wall_seconds else self._idle_reviews + 1
         waiting = self._wall_seconds > 2 * cpu  # and not for the interpreter lock, whose holder would be computing
         if self._queue and ((waiting and busy < _IDLE) or self._idle_reviews >= _STUCK_AFTER):
-            self._limit = min(_MOST, 2 * max(1, self._workers))
+            self._limit = min(_MAX_WORKERS, 2 * max(1, self._workers))
         elif busy > _SATURATED:
             self._limit = max(1, min(self._limit, self._workers) - 1)
         self._wake_callers()
         self._dispatch()
 
 
-class _Worker(Call[None]):
+class _DiskWorker(Call[None]):
     __slots__ = ("_owner",)
 
     def __init__(self, owner: DiskWorkers) -> None:

@@ -30,6 +30,10 @@ from .._core.threads import check_cancelled
 from .._retry.callables import decorate, may_return_awaitable, name_of, returns_awaitable
 from .._retry.classify import classifier
 
+F = TypeVar("F", bound=Callable[..., Any])
+AsyncF = TypeVar("AsyncF", bound=Callable[..., Awaitable[Any]])
+
+
 lock = threading.RLock()
 """Protects the state of every guard. It is never held during a wait, I/O, logging or a user's function.
 
@@ -90,17 +94,16 @@ class Watch:
         return was_interrupted(error, self._handling)
 
 
-_USUAL = Watch(0, None)
+_USUAL_WATCH = Watch(0, None)  # nearly every call starts so, and is spared a new object
 
 
 def start_watch(no_requests: bool = False) -> Watch:
     """A watch for work that starts now. ``no_requests``: the task is known to have no cancellation requests."""
-    requests, handling = 0 if no_requests else cancel_requests(), sys.exception()
-    return Watch(requests, handling) if requests or handling is not None else _USUAL
+    requests = 0 if no_requests else cancel_requests()
+    handling = sys.exception()
+    return Watch(requests, handling) if requests or handling is not None else _USUAL_WATCH
 
 
-F = TypeVar("F", bound=Callable[..., Any])
-AsyncF = TypeVar("AsyncF", bound=Callable[..., Awaitable[Any]])
 Wrap: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -126,7 +129,8 @@ def wrap(fn: Any, guard: str, wrap_async: Wrap, wrap_plain: Wrap | None = None) 
         if wrap_plain is None or not name_of(fn).endswith("<lambda>"):
             return wrap_async(fn)
         # A guard must let a call in before its result shows what it is, so a lambda is judged by where it is called.
-        in_loop, elsewhere = wrap_async(fn), wrap_plain(fn)
+        in_loop = wrap_async(fn)
+        elsewhere = wrap_plain(fn)
         return lambda *args, **kwargs: (in_loop if in_event_loop() else elsewhere)(*args, **kwargs)
 
     return decorate(fn, choose)
@@ -242,7 +246,7 @@ class Guard:
             except BaseException as error:
                 leave(error)
                 raise
-            if type(result) is CoroutineType:
+            if type(result) is CoroutineType:  # a plain wrapper of an async function: the work is still to come
                 leave(NOT_RUN)
                 return self._await(result)
             leave(None)
@@ -271,6 +275,8 @@ class Guard:
         except BaseException as error:
             _mark_queued(error)
             raise
+
+    # One guard serves many blocks at once, so each block's `Leave` is filed under the frame that holds the block.
 
     async def __aenter__(self) -> Self:
         """Guard an ``async with`` block as one call."""

@@ -112,14 +112,18 @@ class Circuit:
                 self.window.add("failure", moment)
                 self.has_failed = True
             if self.has_failed:
-                calls, failures = self.window.count("call", moment), self.window.count("failure", moment)
+                calls = self.window.count("call", moment)
+                failures = self.window.count("failure", moment)
                 self.has_failed = failures > 0
                 if calls >= self.min_calls and failures / calls >= self.failure_rate:
                     self.become("open", moment)
 
     def become(self, state: State, moment: float) -> None:
-        old, self.state, self.since = self.state, state, moment
-        self.open_for, self.by_hand = self.reset_after, False
+        old = self.state
+        self.state = state
+        self.since = moment
+        self.open_for = self.reset_after
+        self.by_hand = False
         self.spell += 1
         self.probing = self.passed = 0
         if old == "closed" and state == "open":
@@ -219,7 +223,8 @@ class CircuitBreaker(Guard):
     def statistics(self) -> CircuitBreakerStatistics:
         """The state, the calls and failures in the window, and all the calls ever rejected."""
         with lock:
-            circuit, moment = self._circuit, clock()
+            circuit = self._circuit
+            moment = clock()
             counts = circuit.window.count("call", moment), circuit.window.count("failure", moment)
             statistics = CircuitBreakerStatistics(circuit.state_at(moment), *counts, self._rejected)
         self._announce()
@@ -235,7 +240,8 @@ class CircuitBreaker(Guard):
         open_for = self._circuit.reset_after if seconds is None else units.seconds(seconds, "seconds")
         with lock:
             self._circuit.become("open", clock())
-            self._circuit.open_for, self._circuit.by_hand = open_for, True
+            self._circuit.open_for = open_for
+            self._circuit.by_hand = True
         self._announce()
 
     def reset(self) -> None:
@@ -305,7 +311,8 @@ class CircuitBreaker(Guard):
         return error
 
     def _leave(self, spell: int, watch: Watch, error: BaseException | None) -> None:
-        circuit, failed = self._circuit, None
+        circuit = self._circuit
+        failed = None
         try:
             if error is None:
                 failed = False
@@ -313,7 +320,8 @@ class CircuitBreaker(Guard):
                 pass
             elif watch.cancelled(error):
                 if _timed_out(error):
-                    failed, error = True, TimeoutError("the call did not finish before its time-out")
+                    failed = True
+                    error = TimeoutError("the call did not finish before its time-out")
             elif isinstance(error, Exception) and not is_refusal(error):
                 failed = bool(self._is_failure(error))
         finally:  # `on` may raise

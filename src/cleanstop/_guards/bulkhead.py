@@ -1,9 +1,4 @@
-"""``Bulkhead``, a limit on calls at once, and ``AdaptiveLimit``, which finds its own limit.
-
-Each throttled call takes one slot away, so a server that serves only so many at once is matched within one round of
-calls. A slot is added after a run of successes. That run is long just after a throttled call, which keeps the price
-of probing at about one call in 30, and shrinks with each slot that the server accepts.
-"""
+"""``Bulkhead``, a limit on calls at once, and ``AdaptiveLimit``, which finds its own limit."""
 
 from __future__ import annotations
 
@@ -119,6 +114,9 @@ class AdaptiveLimitStatistics(BulkheadStatistics):
     throttled: int
 
 
+# Each throttled call takes one slot away, so a server that serves only so many at once is matched within one round of
+# calls. A slot is added after a run of successes. That run is long just after a throttled call, which keeps the price
+# of probing at about one call in 30, and shrinks with each slot that the server accepts.
 class AdaptiveLimit(Bulkhead):
     """A bulkhead that finds its own limit: it grows while calls succeed, and shrinks when they are throttled.
 
@@ -195,12 +193,15 @@ class AdaptiveLimit(Bulkhead):
             if was_throttled:
                 self._throttled += 1
                 if self._has_grown:  # until then, it was not probing that went too far
-                    self._run, self._shortest_run = max(old, _RUN_AFTER_THROTTLING), _SHORTEST_RUN
+                    self._run = max(old, _RUN_AFTER_THROTTLING)
+                    self._shortest_run = _SHORTEST_RUN
                 new = max(old - 1, self._min)
             elif old < self._max:
                 self._successes += 1
                 if self._successes >= self._run:
-                    self._successes, self._has_grown, new = 0, True, old + 1
+                    self._successes = 0
+                    self._has_grown = True
+                    new = old + 1
                     self._run = max(min(self._run * _RUN_SHRINKS_TO, 2 * new), self._shortest_run)
             if new == old:
                 return

@@ -84,7 +84,9 @@ class _Race:
     def __init__(self, call: Callable[[], Any], budget: RetryBudget | None, name: str) -> None:
         self.results: list[Any] = []
         self.errors: dict[int, Exception] = {}
-        self._call, self._budget, self._name = call, budget, name
+        self._call = call
+        self._budget = budget
+        self._name = name
         self._started = 0
         self._group = TaskGroup(interrupts_body=False)
         self._decided = anyio.Event()

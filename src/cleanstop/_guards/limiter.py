@@ -18,7 +18,7 @@ from .._core.cancel import clock, stop_if_cancelled
 from .._core.threads import run_to_completion
 from .base import NOT_RUN, Guard, Leave, lock
 from .rate_sharing import Claim, SharedBucket
-from .rate_state import Bucket, Limit, SlidingWindow
+from .rate_state import Limit, SlidingWindow, TokenBucket
 from .slots import Slots
 
 _POLL_SECONDS = 0.05  # how soon plain code that waits notices a refund
@@ -83,7 +83,7 @@ class RateLimiter(Guard):
             self._bucket = SlidingWindow(rate, per)
         else:
             burst = units.positive(units.number(burst, "burst"), "burst")
-            self._bucket = Bucket(each_second, burst, tokens=burst)
+            self._bucket = TokenBucket(each_second, burst, tokens=burst)
         self._shared = None if shared is None else SharedBucket(shared, name, self._bucket)
         self._acquired = 0.0
         self._turn = Slots(1)
@@ -174,7 +174,8 @@ class RateLimiter(Guard):
         Raises:
             ValueError: ``seconds`` is negative or infinite.
         """
-        if (seconds := units.seconds(seconds, "seconds")) == math.inf:
+        seconds = units.seconds(seconds, "seconds")
+        if seconds == math.inf:
             raise ValueError("seconds must be finite")
         self._adjust(0.0, seconds)
 
@@ -197,7 +198,11 @@ class RateLimiter(Guard):
 
     def _take_now(self, n: float) -> bool:
         with lock:
-            if (self._turn.taken and self._has_waiters()) or self._shared is not None or self._bucket.take(n, clock()):
+            if self._turn.taken and self._has_waiters():  # a newcomer must not pass them
+                return False
+            if self._shared is not None:  # only the store can say
+                return False
+            if self._bucket.take(n, clock()):  # the seconds to wait
                 return False
             self._acquired += n
             return True
@@ -225,7 +230,8 @@ class RateLimiter(Guard):
                 return
             while True:
                 self._refunded = refunded = Slots(0)
-                if not (wait := self._take_in_turn(n)):
+                wait = self._take_in_turn(n)
+                if not wait:
                     return
                 with anyio.move_on_after(wait):
                     await refunded.acquire()
@@ -287,6 +293,7 @@ class RateLimiter(Guard):
 def _amount(n: float) -> float:
     if type(n) in (int, float) and 0 <= n < math.inf:  # the full check costs more than the rest of a call
         return n
-    if (n := units.number(n, "n")) == math.inf:
+    n = units.number(n, "n")
+    if n == math.inf:
         raise ValueError("n must be finite")
     return n

@@ -16,8 +16,8 @@ from .rate_stores import (
     RULE_LEASE,
     TIMEOUT,
     VERSION,
-    Answer,
-    Request,
+    LimitAnswer,
+    LimitRequest,
     Unavailable,
     other_rule,
     other_version,
@@ -158,7 +158,9 @@ _PASSING = (
 
 class RedisStore:
     def __init__(self, url: str, name: str) -> None:
-        self._url, self._name, self._key = url, name, f"cleanstop:rate-limit:{name}"
+        self._url = url
+        self._name = name
+        self._key = f"cleanstop:rate-limit:{name}"
         try:
             client = redis.Redis.from_url(
                 url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
@@ -174,7 +176,7 @@ class RedisStore:
     def __str__(self) -> str:
         return f"{self._key} at {redact(self._url)}"
 
-    def apply(self, limit: Limit, request: Request) -> Answer:
+    def apply(self, limit: Limit, request: LimitRequest) -> LimitAnswer:
         pace: tuple[float, float | str]
         pace = (limit.rate / limit.per, limit.per) if isinstance(limit, SlidingWindow) else (limit.each_second, "")
         step = (request.n, request.refund, request.pause, request.census)
@@ -190,4 +192,4 @@ class RedisStore:
         if len(reply) == 2:
             field, held = (part.decode() if isinstance(part, bytes) else part for part in reply)
             raise other_rule(self, held, limit) if field == "rule" else other_version(self, held)
-        return Answer(*map(float, reply))
+        return LimitAnswer(*map(float, reply))

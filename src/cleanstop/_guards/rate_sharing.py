@@ -17,7 +17,7 @@ from .._core.locks import ProcessLock
 from .._core.threads import ThreadCall
 from .base import in_event_loop, lock, report
 from .rate_state import Limit
-from .rate_stores import POLL, Answer, FileStore, Request, Store, Unavailable
+from .rate_stores import POLL, FileStore, LimitAnswer, LimitRequest, LimitStore, Unavailable
 
 
 @dataclass(slots=True)
@@ -62,13 +62,14 @@ class SharedBucket:
 
     def take(self, claim: Claim) -> float:
         """Blocks for one call to the store. Returns 0 if the units were taken, or else when to ask again."""
-        wait = self._apply(Request(claim.n, claim.waiter))
+        wait = self._apply(LimitRequest(claim.n, claim.waiter))
         if wait is None:
             with lock:
                 wait = self._own.take(claim.n, time.monotonic(), claim.n if claim.queued else 0.0)
                 if not wait:
                     self._taken_alone += claim.n
-        claim.taken, claim.queued = not wait, bool(wait and claim.waiter)
+        claim.taken = not wait
+        claim.queued = bool(wait and claim.waiter)
         return min(wait, POLL)
 
     def withdraw(self, claim: Claim) -> None:
@@ -77,7 +78,7 @@ class SharedBucket:
             if claim.taken:
                 self.adjust(claim.n, 0.0)
             elif claim.queued:
-                self._apply(Request(waiter=claim.waiter))
+                self._apply(LimitRequest(waiter=claim.waiter))
 
     def adjust(self, refund: float, pause: float) -> None:
         """Tell the store: in plain code at once, and on an event loop from a thread that nobody waits for."""
@@ -86,9 +87,10 @@ class SharedBucket:
             self._own.adjust(refund, pause, now)
             self._refund += refund
             self._paused_until = max(self._paused_until, now + pause)
-            already_sending, self._sending = self._sending, True
+            already_sending = self._sending
+            self._sending = True
         if not in_event_loop():
-            self._apply(Request())
+            self._apply(LimitRequest())
         elif not already_sending:
             _unsent.append(self)
             ThreadCall(self.send, urgent=True)
@@ -96,11 +98,11 @@ class SharedBucket:
     def send(self) -> None:
         """Blocks. Pass on the refunds and pauses that were made on an event loop."""
         with suppress(OSError, CleanstopError):  # the next call will raise this
-            self._apply(Request())
+            self._apply(LimitRequest())
         with suppress(ValueError):
             _unsent.remove(self)
 
-    def _apply(self, request: Request) -> float | None:
+    def _apply(self, request: LimitRequest) -> float | None:
         """The wait that the store answers with, or None if it is away."""
         with self._calling.get():
             with lock:
@@ -117,7 +119,7 @@ class SharedBucket:
             self._follow(answer)
             return answer.wait
 
-    def _with_news(self, request: Request, now: float) -> Request:
+    def _with_news(self, request: LimitRequest, now: float) -> LimitRequest:
         """Add what the store is yet to be told. A pause is kept, since sending it twice does no harm."""
         refund = self._refund
         self._refund = 0.0
@@ -137,7 +139,7 @@ class SharedBucket:
         now = time.monotonic()
         self._away_until = now + 1 + 4 * (now - began)  # a store that hangs takes a fifth of the time at most
 
-    def _follow(self, answer: Answer) -> None:
+    def _follow(self, answer: LimitAnswer) -> None:
         if self._away_until is not None:
             self._away_until = None
             report("store_up", "rate limit %s is shared again", self._store, level=logging.INFO, guard=self._name)
@@ -161,7 +163,7 @@ def _send_the_rest() -> None:
         bucket.send()
 
 
-def _open_store(where: object, name: str | None) -> Store:
+def _open_store(where: object, name: str | None) -> LimitStore:
     if not isinstance(where, str | os.PathLike):
         raise TypeError(f"shared must be a file's path or a redis:// URL, not {type(where).__name__}")
     text = os.fsdecode(where)

@@ -13,7 +13,7 @@ ROUNDING = 1e-6  # a wait that is shorter, in seconds, may not move a clock at a
 
 
 @dataclass(slots=True)
-class Bucket:
+class TokenBucket:
     each_second: float
     burst: float
     tokens: float
@@ -28,20 +28,23 @@ class Bucket:
     def capacity(self) -> float:
         return self.burst
 
-    def resumed(self, tokens: float, now: float, paused_until: float, share: float = 1.0) -> Bucket:
+    def resumed(self, tokens: float, now: float, paused_until: float, share: float = 1.0) -> TokenBucket:
         """A ``share`` of this limit, of which ``tokens`` in all were free at ``now``."""
-        return Bucket(self.each_second * share, self.burst * share, tokens * share, now, paused_until)
+        return TokenBucket(self.each_second * share, self.burst * share, tokens * share, now, paused_until)
 
     def refill(self, now: float, wanted: float = 0.0) -> None:
         """While waiters want ``wanted`` units, it fills past ``burst``: a late timer must not lower the rate."""
-        most, tokens, passed = self.burst + wanted, self.tokens, now - self.counted_at
+        most = self.burst + wanted
+        tokens = self.tokens
+        passed = now - self.counted_at
         if self.counted_at < self.paused_until:
             most = min(most, max(self.burst, tokens))
         if passed >= 0:
             tokens += passed * self.each_second
         else:  # the clock was set back
             self.paused_until += passed
-        self.tokens, self.counted_at = tokens if tokens < most else most, now
+        self.tokens = tokens if tokens < most else most
+        self.counted_at = now
 
     def available(self, now: float) -> float:
         later = replace(self)
@@ -187,4 +190,4 @@ class SlidingWindow:
         self.slice_ends = -math.inf
 
 
-Limit: TypeAlias = Bucket | SlidingWindow
+Limit: TypeAlias = TokenBucket | SlidingWindow

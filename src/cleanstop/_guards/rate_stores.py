@@ -22,7 +22,7 @@ RULE_LEASE = 10.0  # a limit that has not been used for this long may be given a
 CENSUS = 60.0  # the limiters that use a limit are counted afresh this often
 
 
-class Request(NamedTuple):
+class LimitRequest(NamedTuple):
     """One atomic step: apply ``refund`` and ``pause``, then try to take ``n`` units, unless that is negative.
 
     If they are not there, a ``waiter`` joins the queue or keeps its place. Otherwise it leaves the queue.
@@ -35,7 +35,7 @@ class Request(NamedTuple):
     census: float = -1.0  # the last that counted this limiter
 
 
-class Answer(NamedTuple):
+class LimitAnswer(NamedTuple):
     wait: float  # 0 if the units were taken
     tokens: float
     paused_for: float
@@ -47,8 +47,8 @@ class Unavailable(Exception):
     """The store is away or busy, and may come back."""
 
 
-class Store(Protocol):
-    def apply(self, limit: Limit, request: Request) -> Answer:
+class LimitStore(Protocol):
+    def apply(self, limit: Limit, request: LimitRequest) -> LimitAnswer:
         """Blocks. Raises ``Unavailable``, or another error if the store is set up wrongly."""
 
 
@@ -81,7 +81,7 @@ class FileStore:
     def __str__(self) -> str:
         return self._path
 
-    def apply(self, limit: Limit, request: Request) -> Answer:
+    def apply(self, limit: Limit, request: LimitRequest) -> LimitAnswer:
         try:
             fd = os.open(self._path, _FLAGS, 0o666)  # each time: after a fork, an open file would share its lock
         except OSError as error:
@@ -107,14 +107,15 @@ class FileStore:
             return {}
         if not header.startswith(_MAGIC):
             raise CleanstopError(f"{self} is not a rate limit's file, and is left as it is. Give shared= another path")
-        if (version := header.removeprefix(_MAGIC).strip().decode(errors="replace")) not in ("1", str(VERSION)):
+        version = header.removeprefix(_MAGIC).strip().decode(errors="replace")
+        if version not in ("1", str(VERSION)):
             raise other_version(self, version)
         try:
             return dict(json.loads(file.readline()))  # a writer that was killed may have left a tail after it
         except (ValueError, TypeError):  # half written
             return {}
 
-    def _step(self, limit: Limit, held: _Record, request: Request, now: float) -> tuple[_Record, Answer]:
+    def _step(self, limit: Limit, held: _Record, request: LimitRequest, now: float) -> tuple[_Record, LimitAnswer]:
         """``held`` is empty for a new limit. One of version 1 has no rule, log or census."""
         fresh: _Record = {"tokens": limit.capacity, "at": now, "paused_until": 0, "queue": [], "rule": str(limit)}
         held = fresh | held
@@ -141,7 +142,7 @@ class FileStore:
         else:
             full_in = max(0.0, limit.burst - limit.tokens) / limit.each_second
         record["expires"] = now + max(paused_for, full_in) + CENSUS
-        return record, Answer(wait, limit.tokens, paused_for, census[0], max(census[1:]))
+        return record, LimitAnswer(wait, limit.tokens, paused_for, census[0], max(census[1:]))
 
 
 def _resume(limit: Limit, held: _Record) -> Limit:
@@ -150,7 +151,7 @@ def _resume(limit: Limit, held: _Record) -> Limit:
     return limit.resumed(held["tokens"], held["at"], held["paused_until"])
 
 
-def _serve(limit: Limit, queue: dict[str, tuple[float, float]], request: Request, now: float) -> float:
+def _serve(limit: Limit, queue: dict[str, tuple[float, float]], request: LimitRequest, now: float) -> float:
     """Apply the request to the limit and its queue. Returns the seconds to wait."""
     wanted = ahead = 0.0
     for waiter, (n, _) in queue.items():
@@ -168,7 +169,7 @@ def _serve(limit: Limit, queue: dict[str, tuple[float, float]], request: Request
     return wait
 
 
-def _count_user(held: _Record, request: Request, now: float) -> list[float]:
+def _count_user(held: _Record, request: LimitRequest, now: float) -> list[float]:
     """When the census began, the limiters that it has counted, and those that the one before counted."""
     began, users, users_before = held.get("census", [now, 0, 0])
     if abs(now - began) >= CENSUS:
@@ -181,7 +182,8 @@ def _count_user(held: _Record, request: Request, now: float) -> list[float]:
 
 
 def _lock(fd: int) -> None:
-    deadline, delay = time.monotonic() + TIMEOUT, 0.0001
+    deadline = time.monotonic() + TIMEOUT
+    delay = 0.0001
     while not try_lock(fd):
         if time.monotonic() > deadline:
             raise Unavailable(f"another process has held its lock for {TIMEOUT:g} s")

@@ -150,7 +150,7 @@ class Slots:
         release = self.try_hold(loop)
         if release is not None:
             return release
-        turn = threading.Lock()
+        turn = threading.Lock()  # used as an event: whoever grants the slot releases it
         turn.acquire()
         waiter = _Waiter(turn.release, None if loop is None else self._holder_for(loop))
         try:
@@ -253,7 +253,7 @@ class Slots:
             self._grant(waiter)
             try:
                 waiter.wake()
-            except RuntimeError:
+            except RuntimeError:  # its loop has closed, so the slot goes to the next
                 self._grant(waiter, False)
 
 

@@ -56,7 +56,8 @@ class Backoff:
 
     def __call__(self, attempt: int, error: BaseException | None = None) -> float:
         """The wait after attempt number ``attempt``, counted from 1."""
-        initial, cap = units.seconds(self.initial, "initial"), units.seconds(self.cap, "cap")
+        initial = units.seconds(self.initial, "initial")
+        cap = units.seconds(self.cap, "cap")
         try:
             full = initial * float(self.factor) ** (attempt - 1)
         except OverflowError:
@@ -84,12 +85,15 @@ def parse_retry_after(headers: Any, status: int | None = None) -> float:
     """The seconds that a reply asks us to wait, from the most exact header that it has; 0 for none, or rubbish."""
     fields = lowered(headers)
     for name in ("retry-after-ms", "x-ms-retry-after-ms", PUSHBACK):
-        if (milliseconds := _number(fields.get(name))) is not None:
+        milliseconds = _number(fields.get(name))
+        if milliseconds is not None:
             return milliseconds / 1000
     value = fields.get("retry-after")  # either form of RFC 9110 section 10.2.3
-    if (seconds := _number(value)) is not None:
+    seconds = _number(value)
+    if seconds is not None:
         return seconds
-    if (moment := parse_http_date(value)) is not None:
+    moment = parse_http_date(value)
+    if moment is not None:
         return _until(moment, fields)
     # These come with every reply, so they are a wait only for a limit that is used up.
     refused = status is None or status in THROTTLING_STATUSES
@@ -100,19 +104,22 @@ def parse_retry_after(headers: Any, status: int | None = None) -> float:
 def _limits(fields: dict[str, str]) -> Iterator[tuple[str | None, str]]:
     """What remains of each rate limit, and when it resets."""
     for prefix in ("ratelimit", "x-ratelimit", "x-rate-limit"):
-        if reset := fields.get(f"{prefix}-reset"):
+        reset = fields.get(f"{prefix}-reset")
+        if reset:
             yield fields.get(f"{prefix}-remaining"), reset
     # `"burst";r=0;t=5, "day";r=90;t=600`, or in earlier drafts `limit=10, remaining=0, reset=5`
     text = re.sub(r'"[^"]*"', "", fields.get("ratelimit", ""))
     for policy in [text] if "reset=" in text else text.split(","):
         values = dict(re.findall(r"\b(r|t|remaining|reset)=([^;,\s]+)", policy))
-        if reset := values.get("t") or values.get("reset"):
+        reset = values.get("t") or values.get("reset")
+        if reset:
             yield values.get("r") or values.get("remaining"), reset
 
 
 def _reset(text: str, fields: dict[str, str]) -> float:
     """Servers give seconds from now, seconds or milliseconds since 1970, or a date."""
-    if (number := _number(text)) is not None:
+    number = _number(text)
+    if number is not None:
         return number if number < 1e9 else _until(number if number < 1e12 else number / 1000, fields)
     with suppress(ValueError):
         moment = datetime.fromisoformat(text)
@@ -135,7 +142,8 @@ def parse_http_date(text: str | None) -> int | None:
     """Seconds since 1970 for any of HTTP's three date forms, or None."""
     if not text:
         return None
-    if usual := re.fullmatch(_USUAL_DATE, text):  # spares most programs the import of email
+    usual = re.fullmatch(_USUAL_DATE, text)
+    if usual:  # spares most programs the import of email
         day, year, hour, minute, second = map(int, usual.group(1, 3, 4, 5, 6))
         with suppress(ValueError):
             return int(datetime(year, _MONTHS.index(usual[2]) + 1, day, hour, minute, second, tzinfo=UTC).timestamp())

@@ -27,6 +27,10 @@ from .callables import discard, require_repeatable, without_waiting
 from .schedule import GAVE_UP, RetryEvent, Schedule
 from .settings import Settings
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
 if TYPE_CHECKING:
     pass
 
@@ -75,7 +79,8 @@ class Attempt:
         generator = holding_generator(sys._getframe(1))
         self._marked = Attempting(self._attempts.block, generator)
         self._marked.__enter__()
-        if (seconds := self._attempts.schedule.settings.attempt_timeout) < math.inf:
+        seconds = self._attempts.schedule.settings.attempt_timeout
+        if seconds < math.inf:
             self._limit = TimeLimit.after(seconds, generator)
         return self
 
@@ -84,7 +89,8 @@ class Attempt:
     ) -> bool:
         self._marked.__exit__()
         schedule = self._attempts.schedule
-        if timed_out := self._limit is not None and self._limit.close(error):
+        timed_out = self._limit is not None and self._limit.close(error)
+        if timed_out:
             error = schedule.attempt_timed_out(error)
         if not isinstance(error, Exception):
             return False
@@ -140,7 +146,10 @@ class Attempts:
         try:
             raise error  # so that it is the context of a hook's own error
         except Exception:
-            if self.cancelled(error, error) or (wait := loop.before_sync_retry(self.schedule, error, event)) is None:
+            if self.cancelled(error, error):
+                raise
+            wait = loop.before_sync_retry(self.schedule, error, event)
+            if wait is None:
                 raise
             return wait
         finally:
@@ -200,9 +209,6 @@ class Attempts:
         with self.schedule:
             self._before_sync_retry(self._left(), None)
 
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _innermost: ContextVar[Block | None] = ContextVar("cleanstop.block", default=None)
 
@@ -274,10 +280,12 @@ class Block:
 
     def _close(self) -> list[Attempts]:
         """End the block. Returns the loops that were left after a failure."""
-        self._open, self._generator = False, None
+        self._open = False
+        self._generator = None
         if _innermost.get() is self:
             _innermost.set(self._outer)
-        left, self._loops = self._loops, []
+        left = self._loops
+        self._loops = []
         for attempts in left:
             attempts.discard_verdict()
         return left
@@ -402,7 +410,8 @@ def is_attempting(block: Block) -> bool:
 
 def inherit(default: Settings) -> Settings:
     """``default`` with what transfers and transports take from the block that they run in."""
-    if (block := open_block()) is None:
+    block = open_block()
+    if block is None:
         return default
     block._used = True
     return replace(default, **{name: getattr(block._settings, name) for name in _INHERITED})

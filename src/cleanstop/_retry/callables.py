@@ -75,7 +75,8 @@ def manager_kind(fn: Callable[..., Any]) -> str | None:
         return None
     for layer in _layers(fn):
         layer = inspect.unwrap(layer, stop=lambda each: getattr(each, "__code__", None) in _MANAGER_CODE)
-        if (code := getattr(layer, "__code__", None)) in _MANAGER_CODE:
+        code = getattr(layer, "__code__", None)
+        if code in _MANAGER_CODE:
             return _MANAGER_CODE[code]
     if _annotated_to_return(fn, "(Abstract)?AsyncContextManager"):
         return "async"

@@ -75,7 +75,8 @@ def transient(error: BaseException) -> bool:
     for verdict in (server_verdict(headers_of(error)), known):
         if verdict is not None:
             return verdict
-    code, status = error_code(error), status_of(error)
+    code = error_code(error)
+    status = status_of(error)
     if code and re.search(f"{_THROTTLING_CODES}|{_FAILURE_CODES}", code):
         return True
     if status in (None, 200) and re.search(_STREAM_CODES, code):
@@ -158,7 +159,8 @@ def file_locked(error: BaseException) -> bool:
 
 
 def _denied_for_good(error: OSError) -> bool:
-    source, target = _mode(error.filename), _mode(error.filename2)
+    source = _mode(error.filename)
+    target = _mode(error.filename2)
     if error.filename2 is None:
         return source is not None and (stat.S_ISDIR(source) or not source & stat.S_IWRITE)
     return target is not None and (stat.S_ISDIR(target) or not target & stat.S_IWRITE)

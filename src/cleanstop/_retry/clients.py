@@ -1,5 +1,7 @@
 """What other libraries' errors mean. They are known by name, and never imported.
 
+To teach ``transient`` a client, add a row to the table at the end, by top-level package and class name.
+
 The nearest class in an error's ancestry that has a row decides. The row holds the answer, or a function of the error
 that returns the answer, another error to judge in its place, or None to go by the HTTP status and the built-in classes.
 """
@@ -62,7 +64,8 @@ def lowered(headers: Any) -> dict[str, str]:
         # websockets' items() raises if a name comes twice.
         pairs = headers if callable(headers) else attribute(headers, "raw_items") or headers.items
         for key, value in pairs():
-            name, text = str(key).lower(), str(value).strip()
+            name = str(key).lower()
+            text = str(value).strip()
             fields[name] = text if fields.get(name, text) == text else f"{fields[name]}, {text}"
     except Exception:
         return {}
@@ -91,7 +94,8 @@ def error_code(error: BaseException) -> str:
         attribute(error, "body", "code"),  # openai
         attribute(error, "body", "type"),
     ]
-    if names := [name for name in found if isinstance(name, str)]:
+    names = [name for name in found if isinstance(name, str)]
+    if names:
         return " ".join(names)
     # Arrow's S3 filesystem and boto3's transfer manager give it only as text.
     told = re.search(r"AWS Error (UNKNOWN \(HTTP status \d+|\w+)|An error occurred \((\w+)", raw_description(error))
@@ -208,7 +212,12 @@ _PROXY_REFUSAL = r"(: |HTTP )40[37]\b"
 
 def _inside(name: str, otherwise: Verdict = None) -> Rule:
     """For a wrapper, which keeps the real error in the attribute ``name``."""
-    return lambda error: inner if isinstance(inner := attribute(error, name), BaseException) else otherwise
+
+    def judge(error: BaseException) -> Any:
+        inner = attribute(error, name)
+        return inner if isinstance(inner, BaseException) else otherwise
+
+    return judge
 
 
 def _unless(pattern: str) -> Rule:
@@ -241,7 +250,8 @@ def _grpc(error: Exception) -> Verdict:
 
 def _websocket_closed(error: Exception) -> Verdict:
     # The first close frame tells why: going away, internal error or missed ping, restart, try later, bad gateway.
-    sent, received = attribute(error, "sent"), attribute(error, "rcvd")
+    sent = attribute(error, "sent")
+    received = attribute(error, "rcvd")
     first = received if sent is None or attribute(error, "rcvd_then_sent") else sent
     return first is None or first.code in (1001, 1011, 1012, 1013, 1014)
 

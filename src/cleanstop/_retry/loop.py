@@ -42,7 +42,8 @@ def begin(settings: Settings, subject: object, kind: type[Schedule] = Schedule) 
     if settings.budget is not None:
         settings.budget._earn()
     running = asyncio._get_running_loop()  # native_task() and now(), without their calls: every call passes here
-    if running is None or (task := asyncio.current_task(running)) is None:
+    task = None if running is None else asyncio.current_task(running)
+    if running is None or task is None:
         return kind(settings, subject, anyio.current_time())
     return kind(settings, subject, running.time(), task.cancelling())
 
@@ -77,12 +78,12 @@ async def within(
 async def attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """``run``, for a decorator. It is one coroutine, since each more would cost every call."""
     settings = schedule.settings
-    whole = None if settings.timeout == inf else TimeLimit(schedule.deadline)
+    total_limit = None if settings.timeout == inf else TimeLimit(schedule.deadline)
     try:
         if schedule.requests:
             await asyncio.sleep(0)  # a request that is still undelivered must not pass for an old one
         while True:
-            ours = False  # a time-out or a rejected result, retried whatever `on` says
+            always_retry = False  # a time-out or a rejected result, retried whatever `on` says
             failure: list[Exception]
             limit = None if settings.attempt_timeout == inf else TimeLimit.after(settings.attempt_timeout)
             try:
@@ -93,7 +94,8 @@ async def attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs
                 # A list, to hand the error on, so that this frame does not hold it during the wait.
                 if limit is not None and limit.close(error):
                     await limit.wait_for_children()
-                    ours, failure = True, [schedule.attempt_timed_out(error)]
+                    always_retry = True
+                    failure = [schedule.attempt_timed_out(error)]
                 elif isinstance(error, Exception):
                     failure = [error]
                 else:
@@ -108,29 +110,31 @@ async def attempts(schedule: Schedule, fn: Callable[..., Any], args: Any, kwargs
                     accepted = await accepted
                 if accepted:
                     break
-                ours, failure = True, [_rejected(schedule, result)]
+                always_retry = True
+                failure = [_rejected(schedule, result)]
                 del result
             schedule.record_call(args, kwargs)
             with schedule:
-                wait = await after_failure(schedule, failure.pop(), always=ours)
+                wait = await after_failure(schedule, failure.pop(), always=always_retry)
                 del failure, limit
                 await (asyncio if native_task() else anyio).sleep(wait)  # anyio's holds two more frames for each task
                 await stop_if_cancelled()  # on asyncio, a scope does not interrupt a sleep that has just ended
     except BaseException as error:
-        if whole is not None and whole.close(error):
-            await whole.wait_for_children()
+        if total_limit is not None and total_limit.close(error):
+            await total_limit.wait_for_children()
             schedule.record_call(args, kwargs)
             raise await time_out(schedule) from error
         shorten_traceback(error)
         raise
-    if whole is not None:
-        whole.close(None)
+    if total_limit is not None:
+        total_limit.close(None)
     return result
 
 
 def shorten_traceback(error: BaseException) -> None:
     """Drop the retry loop's frames between the one that has caught ``error`` and the user's code."""
-    if (first := error.__traceback__) is not None:
+    first = error.__traceback__
+    if first is not None:
         rest = first.tb_next
         while rest is not None and (
             rest.tb_frame.f_globals.get("__package__") == __package__ or rest.tb_frame.f_code is reraise.__code__
@@ -148,10 +152,12 @@ async def time_out(schedule: Schedule) -> TimeoutError:
 
 async def report_give_up(schedule: Schedule) -> None:
     """Call ``on_giveup`` if the schedule has given up, once."""
-    event, schedule.unreported = schedule.unreported, None
-    if event is not None and (hook := schedule.settings.on_giveup) is not None:
-        schedule.settings = replace(settings := schedule.settings, on_giveup=None)
-        await _hook(event.error, hook, event)
+    event = schedule.unreported
+    schedule.unreported = None
+    settings = schedule.settings
+    if event is not None and settings.on_giveup is not None:
+        schedule.settings = replace(settings, on_giveup=None)
+        await _hook(event.error, settings.on_giveup, event)
         schedule.settings = settings  # only now: if `timeout` interrupts the hook, that is no second give-up
 
 
@@ -163,7 +169,7 @@ async def after_failure(schedule: Schedule, error: Exception, *, always: bool) -
         event = await decide(schedule, error, always or schedule.retryable(error))
         return await before_retry(schedule, error, event)
     finally:
-        del error
+        del error  # its traceback holds this frame: a cycle, which would keep the attempt's memory
 
 
 async def decide(schedule: Schedule, error: Exception, retryable: Verdict) -> RetryEvent | None:
@@ -182,6 +188,7 @@ async def decide(schedule: Schedule, error: Exception, retryable: Verdict) -> Re
 
 
 async def before_retry(schedule: Schedule, error: Exception, event: RetryEvent | None) -> float:
+    """Run the hooks and return the time to sleep. With no ``event``, or if the hooks end the call, raise ``error``."""
     settings = schedule.settings
     try:
         if settings.cleanup is not None:
@@ -192,7 +199,8 @@ async def before_retry(schedule: Schedule, error: Exception, event: RetryEvent |
             await stop_if_cancelled()
             if schedule.cancelled(None, None):  # and a hook swallowed it
                 event = None
-        if event is not None and (wait := _unless_stopped(schedule, event)) is not None:
+        wait = None if event is None else _unless_stopped(schedule, event)
+        if wait is not None:
             if settings.stop is None:
                 return wait
             await _wait_for(settings.stop, wait)
@@ -209,14 +217,16 @@ async def before_retry(schedule: Schedule, error: Exception, event: RetryEvent |
 
 def _unless_stopped(schedule: Schedule, event: RetryEvent) -> float | None:
     """Announce the retry and return its wait, unless it has become too late while the hooks ran."""
-    if (why := schedule.obstacle(event.wait)) is None:
+    why = schedule.obstacle(event.wait)
+    if why is None:
         return schedule.announce(event)
     schedule.give_up(event.error, why)
     return None
 
 
 def _stopped_in_wait(schedule: Schedule, error: Exception) -> bool:
-    if (stop := schedule.settings.stop) is None or not stop.is_set():
+    stop = schedule.settings.stop
+    if stop is None or not stop.is_set():
         return False
     schedule.attempt -= 1  # the one that was announced does not start
     schedule.give_up(error, "`stop` is set")
@@ -225,7 +235,8 @@ def _stopped_in_wait(schedule: Schedule, error: Exception) -> bool:
 
 async def _wait_for(stop: StopEvent, seconds: float) -> None:
     with anyio.move_on_after(seconds):
-        if iscoroutinefunction(wait := getattr(stop, "wait", None)):
+        wait = getattr(stop, "wait", None)
+        if iscoroutinefunction(wait):
             with suppress(RuntimeError):  # it belongs to another loop
                 await wait()
         while not stop.is_set():  # a thread's event cannot wake a loop
@@ -259,7 +270,10 @@ def run_sync(
                 result = fn(*args, **kwargs)
             except Exception as error:
                 schedule.record_call(args, kwargs)
-                if schedule.cancelled(error, handling) or (wait := _after_sync_failure(schedule, error)) is None:
+                if schedule.cancelled(error, handling):
+                    raise
+                wait = _after_sync_failure(schedule, error)
+                if wait is None:
                     raise
             else:
                 if type(result) not in _never_awaitable and _is_awaitable(result) and pending(result):
@@ -270,7 +284,8 @@ def run_sync(
                     return result
                 rejected = [_rejected(schedule, result)]
                 schedule.record_call(args, kwargs)
-                if (wait := _after_sync_failure(schedule, rejected[0], always=True)) is None:
+                wait = _after_sync_failure(schedule, rejected[0], always=True)
+                if wait is None:
                     raise rejected.pop()
                 del result, rejected
             with schedule:
@@ -306,7 +321,8 @@ def before_sync_retry(schedule: Schedule, error: Exception, event: RetryEvent | 
             check_cancelled()
             if settings.on_retry is not None:
                 _sync_hook(settings.on_retry, event)
-        if event is not None and (wait := _unless_stopped(schedule, event)) is not None:
+        wait = None if event is None else _unless_stopped(schedule, event)
+        if wait is not None:
             if settings.stop is None:
                 return wait
             pause(wait, until=settings.stop.is_set)
@@ -316,20 +332,23 @@ def before_sync_retry(schedule: Schedule, error: Exception, event: RetryEvent | 
         schedule.refund()
         raise
     schedule.refund()
-    event, schedule.unreported = schedule.unreported, None
+    event = schedule.unreported
+    schedule.unreported = None
     if event is not None and settings.on_giveup is not None:
         _sync_hook(settings.on_giveup, event)
     return None
 
 
 def _sync_hook(hook: Callable[..., object], *args: object) -> None:
-    if isinstance(result := hook(*args), CoroutineType):
+    result = hook(*args)
+    if isinstance(result, CoroutineType):
         result.close()
         raise TypeError("a plain function cannot be retried with an async hook: make it `async def`")
 
 
 def refuse_async_only(settings: Settings, fn: object) -> None:
-    if (argument := settings.async_only) is not None:
+    argument = settings.async_only
+    if argument is not None:
         raise TypeError(
             f"{name_of(fn)} is a plain function, so it cannot be retried with {argument}. Make it `async def`, or "
             "if it returns an awaitable, annotate it so."
@@ -339,8 +358,10 @@ def refuse_async_only(settings: Settings, fn: object) -> None:
 async def _go_on_async(
     so_far: Schedule, first: list[Awaitable[Any]], fn: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
+    """A plain function has returned an awaitable, ``first``: await it, and retry from here on as for an async one."""
     schedule = Schedule(so_far.settings, so_far.subject, anyio.current_time(), cancel_requests())
-    schedule.attempt, schedule.spent = so_far.attempt, so_far.spent
+    schedule.attempt = so_far.attempt
+    schedule.spent = so_far.spent
     try:
         return await run(schedule, lambda *args, **kwargs: first.pop() if first else fn(*args, **kwargs), args, kwargs)
     finally:

@@ -59,7 +59,8 @@ class RetryPolicy:
     _settings: Settings
 
     def __init__(self, **arguments: Any) -> None:
-        if unknown := arguments.keys() - _DEFAULTS.keys():
+        unknown = arguments.keys() - _DEFAULTS.keys()
+        if unknown:
             raise TypeError(f"a retry policy has no argument {min(unknown)!r}; it has {', '.join(_DEFAULTS)}")
         given = _DEFAULTS | arguments
         for name in ("on", "match"):  # a list that the caller changes later, or an iterator
@@ -127,8 +128,11 @@ class RetryPolicy:
         return decorate(fn, self._wrap)  # type: ignore[no-any-return]
 
     def _wrap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        settings, begin, run = self._settings, loop.begin, loop.attempts
-        if (kind := manager_kind(fn)) is not None:
+        settings = self._settings
+        begin = loop.begin
+        run = loop.attempts
+        kind = manager_kind(fn)
+        if kind is not None:
             if settings.until is not None:
                 raise TypeError("until cannot test a context manager: raise an error before its `yield` instead")
             return _wrap_manager(fn, kind, self._wrap)
@@ -201,13 +205,15 @@ def _wrap_manager(fn: Callable[..., Any], kind: str, wrap: Callable[[Any], Calla
 
 def _defer_to_block(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Bare ``@retrying``: the policy of the block that the call runs in, else the default one."""
-    if (kind := manager_kind(fn)) is not None:
+    kind = manager_kind(fn)
+    if kind is not None:
         return _wrap_manager(fn, kind, _defer_to_block)
     default = DEFAULT_POLICY._settings
 
     async def retried(*args: Any, **kwargs: Any) -> Any:
         try:
-            if (block := open_block()) is None:
+            block = open_block()
+            if block is None:
                 return await loop.attempts(loop.begin(default, fn), fn, args, kwargs)
             return await (fn(*args, **kwargs) if is_attempting(block) else block._call_async(fn, args, kwargs))
         except Exception as error:
@@ -216,7 +222,8 @@ def _defer_to_block(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def retried_sync(*args: Any, **kwargs: Any) -> Any:
         try:
-            if (block := open_block()) is None:
+            block = open_block()
+            if block is None:
                 return loop.run_sync(loop.begin_sync(default, fn), fn, args, kwargs)
             return fn(*args, **kwargs) if is_attempting(block) else block._call_sync(fn, args, kwargs)
         except Exception as error:

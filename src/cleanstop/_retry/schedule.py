@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from .._core import units
 from .._core.cancel import now, skipped_waits, was_cancelled, was_interrupted
@@ -19,11 +19,8 @@ from .._core.redact import scrub
 from .._core.signals import logger, notify
 from .._core.time_limit import current_deadline, time_to_wait, timed_out_since
 from .backoff import STAGGER, retry_after, with_jitter
-from .callables import name_of
-
-if TYPE_CHECKING:
-    from .callables import Verdict
-    from .settings import Settings
+from .callables import Verdict, name_of
+from .settings import Settings
 
 GAVE_UP = "cleanstop: gave up"
 _BREAKER_WAIT_SHARE = 0.9  # of a call's time, by when its waits for a breaker must have ended
@@ -63,7 +60,7 @@ class Schedule:
     attempt = 1
     spent = 0  # failures that count against `attempts`
     skipped = 0.0  # seconds of waits that `instant_retries` has skipped
-    last = ""
+    last = ""  # the latest failure, for the message of a time-out
     paid: float | None = None  # the budget's receipt for a retry that has not started
     call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     unreported: RetryEvent | None = None  # for `on_giveup`
@@ -142,15 +139,21 @@ class Schedule:
             self.give_up(error, "no attempts left")
             return None
         asked = retry_after(error)
-        if asked > (most := settings.max_retry_after):
+        most = settings.max_retry_after
+        if asked > most:
             limit = units.plural(int(most // 60), "minute") if most and most % 60 == 0 else f"{most:g} s"
             self.give_up(
                 error, f"told to wait {asked:.0f} s (Retry-After), over the limit of {limit} (max_retry_after)"
             )
             return None
-        asked = asked + getattr(error, STAGGER, 0.0) if isinstance(error, Refusal) else with_jitter(asked)
+        # Callers who were all told the same moment must not all come back at it.
+        if isinstance(error, Refusal):
+            asked += getattr(error, STAGGER, 0.0)
+        else:
+            asked = with_jitter(asked)
         wait = max(asked, self.backoff(error))
-        if (why := self.obstacle(wait)) is not None:
+        why = self.obstacle(wait)
+        if why is not None:
             self.give_up(error, why)
             return None
         deadline = min(self.deadline, self.outer_deadline())
@@ -213,7 +216,9 @@ class Schedule:
         return self.real_wait(event.wait)
 
     def real_wait(self, wait: float) -> float:
-        if (skipped := skipped_waits()) is None:
+        """``wait``, or 0 under ``instant_retries``, where the deadlines come closer by as much instead."""
+        skipped = skipped_waits()
+        if skipped is None:
             return wait
         skipped.skip(wait)
         charge_plain_deadlines(wait)

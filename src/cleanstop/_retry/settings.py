@@ -130,7 +130,8 @@ def _wait(wait: Any) -> Callable[[int, Exception], units.Duration]:
     if isinstance(wait, type):
         raise TypeError(f"wait must be an instance, as in wait={wait.__name__}(), not the class")
     if isinstance(wait, tuple):
-        if not (waits := [units.seconds(each, "each entry of wait") for each in wait]):
+        waits = [units.seconds(each, "each entry of wait") for each in wait]
+        if not waits:
             raise ValueError("wait must hold at least one duration; for no wait, write wait=0")
         return lambda attempt, error: waits[min(attempt, len(waits)) - 1]
     if callable(wait):

@@ -64,7 +64,8 @@ class Items(Generic[T]):
                 else next(self.iterator, _END)
             )
         except BaseException:
-            broken, self.iterator = self.iterator, None
+            broken = self.iterator
+            self.iterator = None
             await IteratorScope().close(broken)
             raise
 

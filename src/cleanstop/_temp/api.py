@@ -28,7 +28,8 @@ async def opened(context: AbstractContextManager[Handle]) -> AsyncIterator[Any]:
     file = None
     try:
         async with entered_in_thread(context) as handle:
-            yield (file := wrap(handle))
+            file = wrap(handle)
+            yield file
             if file._write_buffer.has_unstarted_call:  # a task that was cancelled just now has yet to hear of it
                 await anyio.lowlevel.checkpoint()
     finally:
@@ -273,7 +274,8 @@ def atomic_write(
             await f.write('{"loss": 0.93}')
         ```
     """
-    if url := cloud_url(path):
+    url = cloud_url(path)
+    if url:
         from .objects import async_file
 
         how = OpenMode(mode, encoding, errors, newline)

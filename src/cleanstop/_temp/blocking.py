@@ -75,7 +75,8 @@ def temp_file(
 ) -> Iterator[NamedHandle]:
     open_mode.check(replacing=False)
     check_permissions(permissions)
-    ending, folder = name_ending(prefix, suffix), temp_root(dir)
+    ending = name_ending(prefix, suffix)
+    folder = temp_root(dir)
     space = Space(within, space_at(folder), limit=max_bytes, name="max_bytes", min_free=min_free)
     staging = StagedFile if delete else KeepableFile
     staged = staging(space, f"a temp file in {folder}", durable=False)
@@ -97,7 +98,8 @@ def temp_dir(
     within: Space | None = None,
 ) -> Iterator[Path]:
     check_permissions(permissions)
-    ending, root = name_ending(prefix, suffix), temp_root(dir)
+    ending = name_ending(prefix, suffix)
+    root = temp_root(dir)
     what = f"a temp folder in {root}"
     with StagedFolder() as staged:
         with full_disk_as_space_error(what):
@@ -119,7 +121,8 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
     with temp_dir(target.folder) as folder:
         temp = folder / os.path.basename(os.fsdecode(path))
         yield temp
-        if (written := retry_if_locked(os.listdir, folder)) != [temp.name] or temp.is_symlink() or not temp.is_file():
+        written = retry_if_locked(os.listdir, folder)
+        if written != [temp.name] or temp.is_symlink() or not temp.is_file():
             found = ", ".join(sorted(written)) or "nothing"
             raise OSError(
                 errno.EINVAL if temp.name in written else errno.ENOENT,
@@ -127,7 +130,8 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
                 "Write to that path and close it; for several files, use atomic_dir",
                 target.path,
             )
-        info, mode = retry_if_locked(os.stat, temp), permissions
+        info = retry_if_locked(os.stat, temp)
+        mode = permissions
         if mode is None and target.old is not None and sys.platform != "win32":
             with full_disk_as_space_error(target.path):
                 mode = changed_mode(default_mode(str(folder)), info.st_mode)

@@ -42,7 +42,8 @@ class _WriteBuffer:
 
     def track(self, call: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """Keep a write's coroutine until it has ended, to notice one that nobody awaits."""
-        last, self._last_call = self._last_call, call
+        last = self._last_call
+        self._last_call = call
         if last is not None and last.cr_frame is not None:
             while self._earlier_calls and self._earlier_calls[0].cr_frame is None:
                 self._earlier_calls.popleft()
@@ -100,7 +101,8 @@ class _WriteBuffer:
             return result
 
     def _write_batch(self) -> None:
-        if batch := [self.pending.popleft() for _ in range(len(self.pending))]:
+        batch = [self.pending.popleft() for _ in range(len(self.pending))]
+        if batch:
             try:
                 self.file.write(self.kind().join(batch))
                 self.file.flush()  # bytes in the file's own buffer would count nowhere

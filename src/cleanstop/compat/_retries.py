@@ -16,6 +16,8 @@ from .._retry.callables import is_async, require_function
 from .._retry.settings import Settings
 from .._retry.wrappers import Items
 
+T = TypeVar("T")
+
 
 def retried(fn: Callable[..., Any], settings: Callable[[], Settings]) -> Callable[..., Any]:
     """``fn``, retried. ``settings`` is asked once for each call."""
@@ -36,8 +38,6 @@ def decorated(fn: Any, settings: Callable[[], Settings]) -> Any:
     require_function(fn, "what is decorated")
     return functools.wraps(fn)(retried(fn, settings))
 
-
-T = TypeVar("T")
 
 _END: Any = object()
 _ASYNC: Any = object()
@@ -76,7 +76,9 @@ class Resuming(Generator[T, None, None]):
 
     async def aclose(self) -> None:
         """End an ``async for``, and close the iterator under it, cancelled or not."""
-        items, self._items, self._closed = self._items, None, True
+        items = self._items
+        self._items = None
+        self._closed = True
         if items is not None:
             await IteratorScope().close(items.iterator)
 
@@ -101,7 +103,8 @@ def _blocking(settings: Settings, factory: Callable[[], Any]) -> Generator[Any, 
                         return _END
             return next(iterator, _END)
         except BaseException:
-            broken, iterator = iterator, None
+            broken = iterator
+            iterator = None
             _close(broken)
             raise
 

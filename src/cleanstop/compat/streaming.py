@@ -87,7 +87,8 @@ def retry(
     if clean_up_fn is not None:
         require_function(clean_up_fn, "clean_up_fn")
     attempts = units.count(num_attempts, "num_attempts")
-    first, jitter = units.seconds(initial_backoff, "initial_backoff"), units.seconds(max_jitter, "max_jitter")
+    first = units.seconds(initial_backoff, "initial_backoff")
+    jitter = units.seconds(max_jitter, "max_jitter")
 
     def wait(failures: int, error: Exception) -> float:
         return first * 2.0 ** min(failures - 1, 1023) + random.random() * jitter  # a higher power overflows
@@ -153,7 +154,8 @@ def _scaled(value: str | float, factors: dict[str, int]) -> int:
             return int(value)
         text = value.strip().lower()
         suffix = next(filter(text.endswith, factors), "")
-        amount, factor = text.removesuffix(suffix).strip(), factors.get(suffix, 1)
+        amount = text.removesuffix(suffix).strip()
+        factor = factors.get(suffix, 1)
         if factor > 1:
             return int(float(amount) * factor)  # in floating point, so that it rounds as upstream does
         if amount.isdigit():
@@ -178,7 +180,8 @@ def wait_for_file_to_exist(
         RuntimeError: The file did not appear within ``timeout``.
     """
     local_path(filename, "filename")
-    interval, limit = units.seconds(poll_interval, "poll_interval"), units.seconds(timeout, "timeout")
+    interval = units.seconds(poll_interval, "poll_interval")
+    limit = units.seconds(timeout, "timeout")
     started = time.monotonic()
     while not os.path.exists(filename):
         if time.monotonic() - started > limit:

@@ -69,7 +69,8 @@ async def wait_for_file(path: StrPath, *, timeout: units.Duration | None = None)
     limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
     end = anyio.current_time() + limit
     while not await run_io(os.path.exists, path):
-        if (left := end - anyio.current_time()) <= 0:
+        left = end - anyio.current_time()
+        if left <= 0:
             raise sync._never_appeared(path, limit)
         await anyio.sleep(min(left, sync._POLL_SECONDS))
 

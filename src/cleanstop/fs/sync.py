@@ -413,7 +413,8 @@ def wait_for_file(path: StrPath, *, timeout: Duration | None = None) -> None:
     limit = math.inf if timeout is None else units.seconds(timeout, "timeout")
     end = time.monotonic() + limit
     while not os.path.exists(path):
-        if (left := end - time.monotonic()) <= 0:
+        left = end - time.monotonic()
+        if left <= 0:
             raise _never_appeared(path, limit)
         pause(min(left, _POLL_SECONDS))
 

@@ -31,7 +31,8 @@ from .._retry.clients import retryable_reply
 
 T = TypeVar("T")
 
-_PARK_BYTES, _PARK_SECONDS = 2**20, 1.0
+_PARK_BYTES = 2**20
+_PARK_SECONDS = 1.0
 
 
 def library_of(request: object) -> ModuleType:
@@ -55,7 +56,7 @@ class BadStatus(Exception):
     response: Any
 
 
-class Body:
+class RequestBody:
     """A request's body that notes whether it has been read from."""
 
     def __init__(self, stream: Any) -> None:
@@ -83,7 +84,8 @@ class Parked:
         self._content: bytes | None = None
 
     async def fill(self) -> None:
-        content, self._filled = bytearray(), anyio.Event()
+        content = bytearray()
+        self._filled = anyio.Event()
         try:
             with anyio.move_on_after(_PARK_SECONDS) as scope, suppress(self._library.HTTPError, TimeoutError):
                 async for chunk in self._stream:
@@ -96,7 +98,8 @@ class Parked:
             await close_all([self._stream])
 
     def fill_sync(self) -> None:
-        content, deadline = bytearray(), time.monotonic() + _PARK_SECONDS
+        content = bytearray()
+        deadline = time.monotonic() + _PARK_SECONDS
         with closing(self._stream), suppress(self._library.HTTPError):
             for chunk in self._stream:
                 content += chunk
@@ -139,7 +142,7 @@ class Exchange:
         self.original = self._request = request
         self._body = None
         if not isinstance(request.stream, library.ByteStream):
-            self._body = adapted(Body, *self._streams)(request.stream)
+            self._body = adapted(RequestBody, *self._streams)(request.stream)
             known = {"headers": request.headers, "extensions": request.extensions}
             self._request = library.Request(request.method, request.url, stream=self._body, **known)
         self._replies: list[Any] = []
@@ -166,7 +169,8 @@ class Exchange:
 
     @contextmanager
     def _sending(self) -> Iterator[None]:
-        if (obstacle := self.obstacle) is not None:  # only a guard, such as a hedge, gets this far
+        obstacle = self.obstacle
+        if obstacle is not None:  # only a guard, such as a hedge, gets this far
             raise Refusal(f"{self} is not sent again: {obstacle}")
         self._in_flight += 1
         arrived = True

@@ -17,14 +17,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from shutil import rmtree
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from .. import sync
 from .._core.contexts import contextmanager
 from .._core.errors import ChecksumError
 from .._core.threads import check_cancelled
 from .._disk import system
-from .._disk.floor import full_disk_as_space_error
+from .._disk.floor import MinFree, full_disk_as_space_error
 from .._disk.locks import retry_if_locked
 
 METADATA = ".metadata"
@@ -67,7 +67,8 @@ def abort(folder: Path) -> None:
 
 def commit(folder: Path, metadata: bytes, *, durable: bool) -> None:
     """Make ``folder`` the checkpoint, then remove the data of the one that it replaces."""
-    root, old = folder.parent, _current(folder.parent)
+    root = folder.parent
+    old = _current(folder.parent)
     with full_disk_as_space_error(str(root)), (folder / _PENDING).open("r+b") as file:
         file.write(metadata + _trailer(metadata))
         file.flush()
@@ -128,16 +129,13 @@ def _current(root: Path) -> bytes:
         return b""
 
 
-if TYPE_CHECKING:
-    from .. import MinFree
-
-
 class Streams:
     """Stands in for a writer's ``fs``. Keeps the first error, which torch would lose or replace with its own."""
 
     def __init__(self, *, durable: bool, min_free: MinFree) -> None:
         self.errors: list[BaseException] = []
-        self._durable, self._min_free = durable, min_free
+        self._durable = durable
+        self._min_free = min_free
         self._threads: set[threading.Thread] = set()
 
     def concat_path(self, path: Path, suffix: str) -> Path:
@@ -162,7 +160,8 @@ class Streams:
 
 class _Stream:
     def __init__(self, file: IO[bytes], errors: list[BaseException]) -> None:
-        self._file, self._errors = file, errors
+        self._file = file
+        self._errors = errors
 
     def write(self, data: Any) -> int:
         if self._errors:

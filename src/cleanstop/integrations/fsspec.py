@@ -91,7 +91,8 @@ class LocalFileSystem(local.LocalFileSystem):  # type: ignore[misc]
                 self._rm_one(one, recursive, maxdepth)
 
     def mv(self, path1: Any, path2: Any, recursive: bool = True, **kwargs: Any) -> None:
-        source, dest = self._strip_protocol(path1), self._strip_protocol(path2)
+        source = self._strip_protocol(path1)
+        dest = self._strip_protocol(path2)
         if self.auto_mkdir:
             self.makedirs(self._parent(dest), exist_ok=True)
         sync.move(source, dest, min_free=0, lock_timeout=self.lock_timeout)
@@ -118,7 +119,9 @@ def _not_saved(path: str) -> Iterator[None]:
         yield
     except PermissionError as error:
         failure = OSError()  # given the number, the constructor would make a PermissionError again
-        failure.errno, failure.strerror, failure.filename = error.errno, f"Not saved: {error.strerror or error}", path
+        failure.errno = error.errno
+        failure.strerror = f"Not saved: {error.strerror or error}"
+        failure.filename = path
         failure.args = (failure.errno, failure.strerror)
         raise failure from error
 

@@ -163,7 +163,8 @@ class SyncRetryTransport(_SyncBase):
         if transport is not None and not hasattr(transport, "handle_request"):
             raise TypeError(f"transport must be a blocking httpx transport, not {type(transport).__name__}")
         self._rules = _Rules(retry, methods)
-        if retry is not None and (argument := retry._settings.async_only) is not None:
+        argument = None if retry is None else retry._settings.async_only
+        if argument is not None:
             raise TypeError(f"retry has {argument}, which needs async code. Leave it out, or use RetryTransport")
         self._guards = Guards(SyncExchange.send, guards)
         self._inner = _InnerTransports(transport, client="Client", transport="HTTPTransport")
@@ -272,7 +273,8 @@ class _Rules:
     def settings(self) -> Settings:
         if self._retry is not None:
             return self._retry._settings
-        if (block := open_block()) is not None and is_attempting(block):
+        block = open_block()
+        if block is not None and is_attempting(block):
             # The block decides, so a failure here is no give-up.
             return replace(DEFAULT_POLICY._settings, retryable=lambda error: False)
         return inherit(DEFAULT_POLICY._settings)
@@ -306,7 +308,8 @@ class _RequestSchedule(Schedule):
         return str(error) if isinstance(error, BadStatus) else super().explain(error)
 
     def decide(self, error: Exception, *, retryable: bool) -> RetryEvent | None:
-        if (obstacle := self.subject.obstacle) is None:
+        obstacle = self.subject.obstacle
+        if obstacle is None:
             return super().decide(error, retryable=retryable)
         if retryable:
             self.give_up(error, obstacle)

@@ -45,7 +45,8 @@ class CheckpointIO:
         self, *, background: bool = False, min_free: MinFree = "auto", store_options: Mapping[str, Any] | None = None
     ) -> None:
         _register()
-        self._background, self._min_free = background, min_free
+        self._background = background
+        self._min_free = min_free
         self._store_options = None if store_options is None else dict(store_options)
         self._thread: ThreadPoolExecutor | None = None
         self._queued: list[Future[None]] = []
@@ -85,7 +86,8 @@ class CheckpointIO:
             FileNotFoundError: There is no such checkpoint.
         """
         self._wait()
-        load, name = importlib.import_module("torch").load, _resolve(path)
+        load = importlib.import_module("torch").load
+        name = _resolve(path)
         if not scheme_of(name):
             return load(name, map_location=map_location, weights_only=weights_only)
         with sync.temp_dir() as folder:
@@ -124,7 +126,8 @@ class CheckpointIO:
         self._queued[-1].add_done_callback(_log_failure)
 
     def _wait(self) -> None:
-        errors = [error for each in self._queued if (error := each.exception()) is not None]
+        outcomes = [each.exception() for each in self._queued]
+        errors = [error for error in outcomes if error is not None]
         self._queued.clear()
         if errors:
             raise errors[0]
@@ -183,7 +186,8 @@ def _snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
     pending: list[Any] = [checkpoint]
     seen = set()
     while pending:
-        if id(value := pending.pop()) in seen:
+        value = pending.pop()
+        if id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, dict | list | tuple):
@@ -199,5 +203,6 @@ def _snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _log_failure(work: Future[None]) -> None:
-    if (error := work.exception()) is not None:
+    error = work.exception()
+    if error is not None:
         logger.error("A checkpoint could not be saved or removed: %s", error)

@@ -38,7 +38,8 @@ class _Observer:
 
     def __call__(self, kind: str, details: dict[str, Any]) -> None:
         attributes = {f"cleanstop.{name}": value for name, value in details.items() if value is not None}
-        if (error := attributes.pop("cleanstop.error", None)) is not None:
+        error = attributes.pop("cleanstop.error", None)
+        if error is not None:
             public = next(cls for cls in type(error).__mro__ if not cls.__name__.startswith("_"))
             attributes["error.type"] = public.__name__
         few = {name: value for name, value in attributes.items() if name in _FEW}

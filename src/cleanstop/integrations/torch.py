@@ -52,7 +52,8 @@ class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]
         if thread_count < 1:
             raise ValueError(f"thread_count must be at least 1, not {thread_count!r}")
         super().__init__(_local(path), thread_count=thread_count, overwrite=overwrite, sync_files=False)
-        self._durable, self._min_free = durable, min_free
+        self._durable = durable
+        self._min_free = min_free
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         """Called by torch: save to the folder ``checkpoint_id`` from now on.

@@ -42,7 +42,8 @@ def atomic_write(
         ```
     """
     how = OpenMode(mode, encoding, errors, newline)
-    if url := cloud_url(path):
+    url = cloud_url(path)
+    if url:
         from .._temp.objects import blocking_file
 
         with blocking_file(url, how, overwrite, permissions, max_bytes, store_options) as file:
