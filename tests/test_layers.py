@@ -30,6 +30,8 @@ FLOORS = [
     {"__init__", "__main__"},
 ]
 FLOOR = {name: number for number, names in enumerate(FLOORS) for name in names}
+# Circles that lie wholly in these folders are still to be broken.
+MAY_HAVE_CIRCLES = {"_cache", "_datasets", "_transfer"}
 HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "obstore", "pycurl", "ray", "tqdm"}
 
 
@@ -79,6 +81,81 @@ def test_no_layer_imports_from_above():
 )
 def test_an_import_from_above_is_seen(source):
     assert forbidden_imports(Path("_disk/example.py"), source)
+
+
+def imported_names(path, source):
+    """The dotted names that a file imports anywhere in it, or reaches as `cleanstop.name`, each with its local name."""
+    package = ".".join(["cleanstop", *path.parts[:-1]])
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names=aliases):
+                yield from ((alias.name, alias.asname) for alias in aliases)
+            case ast.ImportFrom(names=aliases):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((f"{module}.{alias.name}", alias.asname or alias.name) for alias in aliases)
+            case ast.Attribute(value=ast.Name(id="cleanstop")):
+                yield ast.unparse(node), None
+
+
+def import_graph(sources):
+    """For each module, those that it imports. A name that a package only exports counts as its home."""
+    imports = {}
+    exported = {}
+    for path, source in sources.items():
+        module = ".".join(["cleanstop", *path.with_suffix("").parts]).removesuffix(".__init__")
+        names = list(imported_names(path, source))
+        imports[module] = [name for name, _ in names]
+        if path.name == "__init__.py":
+            exported |= {f"{module}.{local}": name for name, local in names if name != f"{module}.{local}"}
+            if not any(isinstance(node, ast.ClassDef | ast.FunctionDef) for node in ast.parse(source).body):
+                imports[module] = []
+
+    def home(name):
+        while name in exported:
+            name = exported[name]
+        return name if name in imports else name.rpartition(".")[0]
+
+    return {module: {home(name) for name in names} & imports.keys() for module, names in imports.items()}
+
+
+def find_circle(sources, excused=frozenset()):
+    """Modules that import each other in a circle, at least one of them outside the `excused` folders."""
+    graph = import_graph(sources)
+    for start in graph.keys() - {"cleanstop"}:
+        if start.split(".")[1] in excused:
+            continue
+        trails = [[start]]
+        seen = set()
+        for trail in trails:
+            following = graph[trail[-1]]
+            if start in following:
+                return [*trail, start]
+            trails += [[*trail, module] for module in following - seen]
+            seen |= following
+    return None
+
+
+def test_no_files_import_each_other_in_a_circle():
+    sources = {path.relative_to(PACKAGE): path.read_bytes() for path in PACKAGE.rglob("*.py")}
+    assert find_circle(sources, MAY_HAVE_CIRCLES) is None
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from .a import A",
+        "from . import a",
+        "import cleanstop.a",
+        "def late():\n    from .a import A",
+        "if TYPE_CHECKING:\n    from .a import A",
+        "from cleanstop import A",
+        "import cleanstop\ncleanstop.A()",
+    ],
+)
+def test_each_way_to_close_a_circle_is_seen(source):
+    sources = {Path("__init__.py"): "from .a import A\nfrom .b import B", Path("a.py"): "from .b import B"}
+    assert find_circle(sources | {Path("b.py"): "import cleanstop"}) is None
+    assert set(find_circle(sources | {Path("b.py"): source})) == {"cleanstop.a", "cleanstop.b"}
 
 
 def test_importing_the_package_loads_no_http_cloud_or_cli_library():
