@@ -220,28 +220,23 @@ async def test_an_ending_that_may_hide_a_loss_is_refused(fetch, data, checked):
         await fetch("d.tar", data, checksum=sha256(data) if checked else None)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "members"),
-    [
-        ("cp932", ["売上表.csv", "性能.txt", "一覧表", "ソース/テスト.txt"]),
-        ("cp932", ["data表"]),
-        ("big5", ["功能.csv", "許可/蓋"]),
-        ("gbk", ["猫.jpg", "图片/数据.csv", "图片/1.jpg"]),
-        ("gbk", ["猫", "狗", "乗"]),
-        ("cp949", ["한국어 자료/학습 데이터 목록과 설명.txt"]),
-        ("cp437", ["Müller.txt", "École", "cafés"]),
-        ("cp437", ["Äbte"]),
-        ("utf-8", ["é/猫"]),
-    ],
-)
-async def test_a_zips_names_are_read_in_their_code_page(fetch, encoding, members):
-    files = {name: name.encode() for name in members}
-    data = zip_of_raw_names({name.encode(encoding): content for name, content in files.items()})
-    assert contents((await fetch("d.zip", data)).path) == files
+@pytest.mark.parametrize("system", [0, 3], ids=["windows", "unix"])
+async def test_a_zips_names_are_in_code_page_437_with_one_note_that_names_the_option(fetch, system):
+    files = dict.fromkeys(["Größe.txt", "Übersicht.csv", "café/Maße.csv"], b"x")
+    result = await fetch("d.zip", zip_of_raw_names({name.encode("cp437"): b"x" for name in files}, system))
+    assert contents(result.path) == files
+    assert ["name_encoding" in note for note in result.notes] == [True]
 
 
-async def test_a_backslash_after_an_accented_letter_still_separates_folders(fetch):
-    assert contents((await fetch("d.zip", zip_of_raw_names({b"caf\x82\\a": b"x"}))).path) == {"café/a": b"x"}
+@pytest.mark.parametrize("system", [3, 19], ids=["unix", "macos"])
+async def test_a_zip_from_unix_or_macos_has_names_in_utf8(fetch, system):
+    result = await fetch("d.zip", zip_of_raw_names({"é/猫".encode(): b"x"}, system))
+    assert (contents(result.path), result.notes) == ({"é/猫": b"x"}, ())
+
+
+async def test_a_backslash_that_may_be_half_of_a_character_is_refused(fetch):
+    with pytest.raises(IngestError, match="name_encoding"):
+        await fetch("d.zip", zip_of_raw_names({"売上表.csv".encode("cp932"): b"x"}))
 
 
 @linux_only

@@ -7,6 +7,7 @@ import stat
 import sys
 import tarfile
 import threading
+import tracemalloc
 import zipfile
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ import anyio
 import cramjam
 import pytest
 from support import names_under, on_every_loop, open_files
-from support.archives import WHEN, entry, hardlink, symlink, tar, zipped
+from support.archives import WHEN, entry, hardlink, symlink, tar, zip_of_raw_names, zipped
 from support.ingestion import QUICK, contents, noise
 from support.scenes import leaves_only_whole_files
 
@@ -47,10 +48,10 @@ METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.
 def unpacked(tmp_path_factory):
     root, made = tmp_path_factory.mktemp("u"), []
 
-    def run(data, space=None):
+    def run(data, space=None, **options):
         made.append(folder := root / str(len(made)))
         folder.mkdir()
-        unpack(io.BytesIO(data), str(folder), space or Space(), "the archive")
+        unpack(io.BytesIO(data), str(folder), space or Space(), "the archive", **options)
         return folder
 
     return run
@@ -121,6 +122,63 @@ def test_a_zip_directory_longer_than_one_read_is_whole(unpacked):
     assert contents(unpacked(out.getvalue())) == {str(number): b"x" for number in range(60)}
 
 
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [("cp932", "ソース/売上表.csv"), ("big5", "許可/功能"), ("gbk", "图片/乗"), ("cp437", "café/a"), ("utf-8", "é/猫")],
+)
+def test_names_are_read_in_the_encoding_that_is_given(unpacked, encoding, name):
+    in_zip = zip_of_raw_names({name.replace("/", "\\").encode(encoding): b"x"})
+    in_tar = tar(files={name.encode(encoding).decode(errors="surrogateescape"): b"x"}, format=tarfile.GNU_FORMAT)
+    for data in (in_zip, in_tar):
+        assert contents(unpacked(data, name_encoding=encoding)) == {name: b"x"}
+
+
+def test_a_name_that_is_marked_as_utf8_ignores_the_encoding_that_is_given(unpacked):
+    assert contents(unpacked(zipped({"é": b"x"}, system=0), name_encoding="cp932")) == {"é": b"x"}
+
+
+def test_a_name_that_is_not_in_the_encoding_that_is_given_is_refused(unpacked):
+    with pytest.raises(SourceError, match="not valid utf-8"):
+        unpacked(zip_of_raw_names({b"caf\x82": b"x"}), name_encoding="utf-8")
+
+
+def test_a_tar_with_any_byte_of_a_header_changed_is_right_or_refused(unpacked):
+    data = tar(files=(files := {"a": b"1", "b": b"2"}), format=tarfile.GNU_FORMAT)
+    for at in range(1024, 1536):
+        with suppress(SourceError):
+            assert contents(unpacked(changed(data, at))) == files
+            assert at - 1024 in (154, 155)  # what ends the checksum is not covered by it
+
+
+@pytest.mark.parametrize("name", ["a", "é"])
+def test_a_pax_time_keeps_its_fraction(unpacked, name):
+    folder = unpacked(tar(entry(name, content=b"x", mtime=WHEN + 0.5), entry("next")))
+    assert contents(folder) == {name: b"x", "next": b""}
+    assert [(folder / each).stat().st_mtime for each in (name, "next")] == [WHEN + 0.5, WHEN]
+
+
+def test_a_tars_members_are_not_kept_in_memory(unpacked):
+    data = tar(entry(".", tarfile.DIRTYPE))[:512] * 8000 + bytes(1024)
+    tracemalloc.start()
+    try:
+        unpacked(data)
+        assert tracemalloc.get_traced_memory()[1] < 3 * MIB  # a chunk and the one before it
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("files", [{}, FILES])
+def test_a_global_header_as_git_writes_it_is_no_member(unpacked, files):
+    header = tarfile.TarInfo.create_pax_global_header({"comment": "ab" * 20})
+    assert contents(unpacked(header + tar(files=files))) == files
+
+
+def test_a_zip_entry_whose_comment_swallows_the_next_ones_is_refused(unpacked):
+    data = zipped(FILES)
+    with pytest.raises(SourceError, match="directory is damaged"):
+        unpacked(changed(data, data.index(b"PK\1\2") + 33))
+
+
 def test_a_member_that_is_replaced_fits_in_a_full_quota(unpacked):
     assert contents(unpacked(tar(files={"a": b"old"}) + tar(files={"a": b"new"}), Space(limit=4096))) == {"a": b"new"}
 
@@ -181,6 +239,11 @@ def changed(data, at):
         (lambda: with_method(zipped(FILES), 98), "method, PPMd"),
         (lambda: with_method(zipped(FILES), 77), "method, number 77"),
         (lambda: tar(entry("a", pax_headers={"comment": "x" * MIB})), "limit of 1 MiB"),
+        (lambda: tar(entry("a", pax_headers={"comment": "1" * 500_000})), "header in it is damaged"),
+        (lambda: tar(entry("é")).replace(b"11 path", b"1x path"), "header in it is damaged"),
+        (lambda: tar(entry("a", pax_headers={"size": "many"})), "header in it is damaged"),
+        (lambda: tar(entry("é"))[:1024] * 2000, "header in it is damaged"),
+        (lambda: tar(entry("a", tarfile.GNUTYPE_LONGNAME, bytes(MIB)))[: 512 + MIB] * 9, "limit of 8 MiB"),
         (lambda: tar(entry("a", pax_headers={"GNU.sparse.major": "1"})), "sparse"),
         (lambda: tar(entry("a/" * 3000 + "b")), "longer than 4096"),
         (lambda: tar(entry("a"), entry("a/b")), "to be a folder"),

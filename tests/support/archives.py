@@ -32,20 +32,20 @@ def tar(*entries, files=None, format=tarfile.PAX_FORMAT):
     return out.getvalue()
 
 
-def zipped(files, method=zipfile.ZIP_DEFLATED, mode=0o644):
+def zipped(files, method=zipfile.ZIP_DEFLATED, mode=0o644, system=3):
     with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
         for name, content in files.items():
             info = zipfile.ZipInfo(name, (2020, 9, 13, 12, 26, 40))
-            info.create_system, info.external_attr = 3, mode << 16
+            info.create_system, info.external_attr = system, mode << 16
             archive.writestr(info, content, method)
         archive.comment = b"a comment"
     return out.getvalue()
 
 
-def zip_of_raw_names(files):
-    """Its names are the given bytes, with no mark of their encoding."""
+def zip_of_raw_names(files, system=0):
+    """Its names are the given bytes, with no mark of their encoding. System 0 is DOS or Windows, and 3 Unix."""
     stand_ins = {f"{number}".ljust(len(name), "~"): name for number, name in enumerate(files)}
-    data = zipped({stand_in: files[name] for stand_in, name in stand_ins.items()}, zipfile.ZIP_STORED)
+    data = zipped({stand_in: files[name] for stand_in, name in stand_ins.items()}, zipfile.ZIP_STORED, system=system)
     for stand_in, name in stand_ins.items():
         data = data.replace(stand_in.encode(), name)
     return data

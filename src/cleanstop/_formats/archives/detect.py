@@ -12,8 +12,8 @@ from ..._disk.locks import retry_if_locked
 from ..codecs import DecodeError, Decoder, codec_of
 from ..names import ARCHIVE_SUFFIX, PACKAGE_SUFFIX
 from . import tar
-from .blocks import BLOCK, Input
 from .member import Notes, decoded
+from .tar import BLOCK, TarStream
 
 _ZIP = re.compile(rb"PK(\x03\x04|\x05\x06|\x07\x08|00PK)")
 _UNREADABLE = {
@@ -75,7 +75,7 @@ def is_archive(file: IO[bytes], disposition: str | None, memory: int, notes: Not
         file.seek(0)
         chunks = decoded(iter(partial(file.read, 4096), b""), Decoder(codec, memory, lenient=True))
         try:
-            head = Input(chunks).read_block()
+            head = TarStream(chunks).peek(BLOCK)
         except (DecodeError, ImportError) as error:
             if codec_of(head):  # the mark of .lzma is too short to be sure of
                 notes.add(f"it is not extracted, as it could not be looked into: {error}")

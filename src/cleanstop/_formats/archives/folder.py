@@ -60,13 +60,16 @@ def _set_time(path: str, mtime: float) -> None:
         retry_if_locked(os.utime, path, (time.time(), mtime))
 
 
-class Folder:
+class ExtractionFolder:
     """The folder that an archive is extracted into. Call ``add`` for each member, then ``finish``."""
 
-    def __init__(self, root: str, space: Space, what: str, notes: Notes) -> None:
-        self._root, self._space, self._what, self._notes = root, space, what, notes
+    def __init__(self, root: str, space: Space, display_name: str, notes: Notes) -> None:
+        self._root = root
+        self._space = space
+        self._display_name = display_name
+        self._notes = notes
         self._left_out: set[int] = set()  # the hashes of their paths, which may be long
-        self._entries = 0
+        self._entries = 0  # how many were made, to notice if another process removes some
         self._checked: list[str] = []  # the last path found to be all real folders
         # The folder that is being filled. Its time is put back on leaving it, which spares a list of all folders.
         self._current: str | None = None
@@ -106,8 +109,9 @@ class Folder:
 
     def _enter(self, folder: str) -> None:
         self._leave()
-        path = self._real_folder(folder)
-        self._current, self._current_path, self._current_mtime = folder, path, retry_if_locked(os.stat, path).st_mtime
+        self._current_path = self._real_folder(folder)
+        self._current_mtime = retry_if_locked(os.stat, self._current_path).st_mtime
+        self._current = folder
 
     def _leave(self) -> None:
         if self._current:  # the root is given its time by the commit
@@ -123,9 +127,11 @@ class Folder:
     def _real_folder(self, folder: str, create: bool = True) -> str:
         """The path of ``folder``, after checking that no step of it is a link or a file."""
         parts = folder.split("/") if folder else []
-        path, known = self._root, True
+        path = self._root
+        known = True
         for depth, part in enumerate(parts):
-            parent, path = path, os.path.join(path, part)
+            parent = path
+            path = os.path.join(parent, part)
             known = known and self._checked[depth : depth + 1] == [part]
             if known:
                 continue
@@ -142,8 +148,8 @@ class Folder:
 
     def _create(self, call: Callable[..., None], *args: str) -> None:
         """Make a folder or a link."""
-        self._space.take(ENTRY_SIZE, self._what)
-        self._space.create_entry(self._root, self._what, partial(retry_if_locked, call, *args), ENTRY_SIZE)
+        self._space.take(ENTRY_SIZE, self._display_name)
+        self._space.create_entry(self._root, self._display_name, partial(retry_if_locked, call, *args), ENTRY_SIZE)
         self._entries += 1
 
     def _remove_earlier(self, path: str) -> bool:
@@ -159,7 +165,7 @@ class Folder:
         retry_if_locked(os.unlink, path)
         self._entries -= 1
         if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
-            self._space.take(-max(info.st_size, ENTRY_SIZE), self._what)
+            self._space.take(-max(info.st_size, ENTRY_SIZE), self._display_name)
         return True
 
     def _add_file(self, path: str, member: Member) -> None:
@@ -169,7 +175,7 @@ class Folder:
         try:
             fd, has_room = self._open(path, member)
         except (FileExistsError, SpaceError):  # rare, so looking first would not pay
-            self._space.take(used - self._space.used, self._what)
+            self._space.take(used - self._space.used, self._display_name)
             if not self._remove_earlier(path):
                 raise
             fd, has_room = self._open(path, member)
@@ -198,16 +204,16 @@ class Folder:
 
     def _write(self, fd: int, chunk: bytes) -> None:
         check_cancelled()
-        self._space.reserve(self._root, self._what, size=len(chunk))
-        self._space.above_floor(self._root, self._what, partial(_write_all, fd, chunk), size=len(chunk))
+        self._space.reserve(self._root, self._display_name, size=len(chunk))
+        self._space.above_floor(self._root, self._display_name, partial(_write_all, fd, chunk), size=len(chunk))
 
     def _add_hole(self, fd: int, size: int) -> None:
         """It counts as written, since not every disk has holes."""
         check_cancelled()
-        self._space.reserve(self._root, self._what, size=size)
+        self._space.reserve(self._root, self._display_name, size=size)
         try:
             grow = partial(os.ftruncate, fd, os.lseek(fd, 0, os.SEEK_CUR) + size)
-            self._space.above_floor(self._root, self._what, grow, size=size)
+            self._space.above_floor(self._root, self._display_name, grow, size=size)
         except OSError as error:
             if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.ESPIPE):
                 raise
@@ -218,13 +224,15 @@ class Folder:
 
     def _open(self, path: str, member: Member) -> tuple[int, bool]:
         """Count a file and create it. Returns its descriptor, and whether all of it fits far above the floor."""
-        space, mode, small = self._space, 0o666 | member.mode & 0o111, member.size <= SMALL_MEMBER
+        space = self._space
+        mode = 0o666 | member.mode & 0o111  # of the archive's bits, only the executable ones are trusted
+        small = member.size <= SMALL_MEMBER
         total = space.used + max(member.size, ENTRY_SIZE)
-        if space.reserve(self._root, self._what, total, member.size if small else 0, 1) and small:
+        if space.reserve(self._root, self._display_name, total, member.size if small else 0, 1) and small:
             return retry_if_locked(os.open, path, _CREATE, mode), True
-        space.check_disk(self._root, member.size, self._what)
+        space.check_disk(self._root, member.size, self._display_name)
         create = partial(retry_if_locked, os.open, path, _CREATE, mode)
-        return space.above_floor(self._root, self._what, create, size=ENTRY_SIZE, entries=1), False
+        return space.above_floor(self._root, self._display_name, create, size=ENTRY_SIZE, entries=1), False
 
     def _add_link(self, path: str, member: Member, depth: int) -> None:
         if member.kind == "hardlink" and member.target == member.name and _lstat(path):
@@ -258,7 +266,8 @@ class Folder:
     def finish(self) -> None:
         """Check that every entry is still there, and remove the links that lead outside."""
         self._leave()
-        found, folders = 0, [self._root]
+        found = 0
+        folders = [self._root]
         while folders:
             with suppress(FileNotFoundError), retry_if_locked(os.scandir, folders.pop()) as entries:
                 for entry in entries:
@@ -269,7 +278,7 @@ class Folder:
                     elif entry.is_dir():
                         folders.append(entry.path)
         if found < self._entries or not os.path.isdir(self._root):
-            raise CleanstopError(f"Files of {self._what} vanished while it was extracted. Run it again.")
+            raise CleanstopError(f"Files of {self._display_name} vanished while it was extracted. Run it again.")
 
     def _check_link(self, path: str) -> None:
         """Removing one cannot turn a link that has passed outward: none that leads through it has passed."""
@@ -277,7 +286,8 @@ class Folder:
         try:
             self._follow(name)
         except _LeftOut as why:
-            mtime = retry_if_locked(os.stat, parent := os.path.dirname(path)).st_mtime
+            parent = os.path.dirname(path)
+            mtime = retry_if_locked(os.stat, parent).st_mtime
             retry_if_locked(os.unlink, path)
             _set_time(parent, mtime)
             self._leave_out(path, name, why)
@@ -285,24 +295,30 @@ class Folder:
     def _follow(self, link: str) -> None:
         """Unlike ``realpath``, refuses to leave and come back, which would end elsewhere once the folder is moved."""
         *here, last = link.split(os.sep)
-        ahead, hops = [last], 0
+        ahead = [last]  # the parts still to walk, next one last
+        hops = 0
         while ahead:
             check_cancelled()
-            if (part := ahead.pop()) == "..":
+            part = ahead.pop()
+            if part in ("", "."):
+                continue
+            if part == "..":
                 if not here:
                     raise _LeftOut(_OUTSIDE)
                 here.pop()
-            elif part not in ("", "."):
-                try:
-                    info = _lstat(path := os.path.join(self._root, *here, part))
-                except OSError as error:  # too long for us to look at, yet the system could follow it
-                    raise refusal(link, f"it is a link that cannot be followed ({error.strerror})") from None
-                if info is None or not stat.S_ISLNK(info.st_mode):
-                    here.append(part)
-                elif (hops := hops + 1) > _MAX_HOPS:
-                    raise _LeftOut(f"it is a loop of links, or a chain of more than {_MAX_HOPS}")
-                else:
-                    ahead += reversed(os.readlink(path).split("/"))
+                continue
+            path = os.path.join(self._root, *here, part)
+            try:
+                info = _lstat(path)
+            except OSError as error:  # too long for us to look at, yet the system could follow it
+                raise refusal(link, f"it is a link that cannot be followed ({error.strerror})") from None
+            if info is None or not stat.S_ISLNK(info.st_mode):
+                here.append(part)
+                continue
+            hops += 1
+            if hops > _MAX_HOPS:
+                raise _LeftOut(f"it is a loop of links, or a chain of more than {_MAX_HOPS}")
+            ahead += reversed(os.readlink(path).split("/"))
 
 
 def _write_all(fd: int, data: bytes) -> None:

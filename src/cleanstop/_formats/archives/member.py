@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -15,6 +16,7 @@ SMALL_MEMBER = 64 << 10
 MAX_MEMBERS = 10_000_000
 MAX_NAME = 4096
 MAX_NOTES = 20
+_ENCODING_ADVICE = 'give the encoding of its names, such as name_encoding="cp932"'
 
 Kind: TypeAlias = Literal["file", "folder", "symlink", "hardlink", "special"]
 
@@ -52,6 +54,41 @@ class Notes:
 
     def all(self) -> tuple[str, ...]:
         return (*self._first, f"{self._more:,} more parts of it are left out") if self._more else tuple(self._first)
+
+
+class LegacyNames:
+    """Reads the names of one archive that are not UTF-8. An archive does not say which code page they are in.
+
+    ``encoding`` is the user's ``name_encoding``. Without it they are read in code page 437, as zip's format says.
+    """
+
+    def __init__(self, encoding: str | None, notes: Notes) -> None:
+        self.encoding = encoding
+        self._notes = notes
+        self._noted = False
+
+    def utf8_or_legacy(self, raw: bytes) -> str:
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return self.decode(raw)
+
+    def decode(self, raw: bytes) -> str:
+        name = raw.decode("cp437")
+        if self.encoding:
+            try:
+                return raw.decode(self.encoding)
+            except UnicodeError:
+                raise refusal(name, f"its name is not valid {self.encoding}; give another name_encoding") from None
+        # In Shift-JIS, Big5 and GBK this is one character, and in code page 437 the end of a folder's name.
+        if re.search(rb"[\x80-\xff]\\", raw):
+            raise refusal(name, f"its backslash may be half of a character; {_ENCODING_ADVICE}")
+        if not self._noted:
+            self._noted = True
+            self._notes.add(
+                f"names such as {name[:200]!r} are read in code page 437; if that is wrong, {_ENCODING_ADVICE}"
+            )
+        return name
 
 
 def refusal(name: str, why: object) -> BadArchive:
