@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.ingestion import noise
 
-from cleanstop._formats import codecs_extra
+from cleanstop._formats import codecs as codecs_extra
 from cleanstop._formats.codecs import DecodeError, Decoder, codec_of
 
 MIB = 1 << 20

@@ -9,10 +9,7 @@ from contextlib import contextmanager
 
 import trio
 
-from cleanstop.testing._cancel import each_point
-from cleanstop.testing._cancel_steps import on_asyncio
-from cleanstop.testing._cancel_trial import Trial
-from cleanstop.testing._cancel_ways import available_ways
+from cleanstop.testing._cancel import Trial, available_ways, each_point, on_asyncio
 
 from .loops import run_on
 

@@ -218,14 +218,14 @@ def test_put_stores_unless_refused(server, client):
 
 @pytest.mark.parametrize("rest", [b"Content-Length: 9\r\n\r\nabc", b"Transfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n"])
 def test_a_broken_upload_is_recorded_but_not_stored(rest):
-    with FlakyServer() as server, connect(server, b"PUT /f HTTP/1.1\r\n" + rest) as sock:
+    with FlakyServer() as server, connect(server, b"PUT /f HTTP/1.1\r\nHost: x\r\n" + rest) as sock:
         sock.shutdown(socket.SHUT_WR)
         assert read_all(sock) == b""
     assert server.files == {}
     assert [(request.body, request.complete) for request in server.requests] == [(b"abc", False)]
 
 
-@pytest.mark.parametrize("data", [b"hello\r\n", b"PUT /f HTTP/1.1\r\nContent-Length: -1\r\n\r\n"])
+@pytest.mark.parametrize("data", [b"hello\r\n", b"PUT /f HTTP/1.1\r\nHost: x\r\nContent-Length: -1\r\n\r\n"])
 def test_a_malformed_request_gets_400(data):
     with FlakyServer() as server, connect(server, data) as sock:
         assert read_all(sock).startswith(b"HTTP/1.1 400 ")
@@ -233,7 +233,7 @@ def test_a_malformed_request_gets_400(data):
 
 def test_a_reset_is_quiet(capfd):
     with FlakyServer({"f": bytes(30_000_000)}) as server:
-        with connect(server, b"GET /f HTTP/1.1\r\n\r\n") as sock:
+        with connect(server, b"GET /f HTTP/1.1\r\nHost: x\r\n\r\n") as sock:
             sock.recv(1)
             reset_on_close(sock)
         assert server.idle.wait(PATIENCE)
@@ -244,7 +244,7 @@ def test_a_reset_is_quiet(capfd):
 def test_exit_ends_blocked_stalled_slow_and_idle_connections(fault):
     with FlakyServer({"f": bytes(30_000_000)}) as server:
         server.script("f", fault)
-        sock = connect(server, b"GET /f HTTP/1.1\r\n\r\n")
+        sock = connect(server, b"GET /f HTTP/1.1\r\nHost: x\r\n\r\n")
         sock.recv(1)
     with sock:
         assert (server.connections, server_threads()) == (0, [])
@@ -271,7 +271,7 @@ def test_a_cancelled_async_block_leaves_no_thread(backend, before_entry):
 def test_an_error_in_a_fault_function_is_raised_at_exit():
     with pytest.raises(ZeroDivisionError), FlakyServer() as server:
         server.script("f", lambda request: 1 / 0)
-        with connect(server, b"GET /f HTTP/1.1\r\n\r\n") as sock:
+        with connect(server, b"GET /f HTTP/1.1\r\nHost: x\r\n\r\n") as sock:
             read_all(sock)
 
 

@@ -18,7 +18,7 @@ from cleanstop import ManifestError, Source
 from cleanstop._core.redact import redact
 from cleanstop._formats import checksums
 from cleanstop._formats import names as safe_names
-from cleanstop._formats.manifests import lists, tables
+from cleanstop._formats.manifests import lists
 from cleanstop._retry.backoff import parse_http_date
 from cleanstop._transfer.options import Options
 from cleanstop._transfer.planning import names
@@ -136,7 +136,7 @@ def test_a_manifest_is_read_alike(content, base):
     with (
         mock.patch.object(PlainUrls, "locate", lambda *_: None),
         mock.patch.object(lists, "_ONE_WORD", NEVER),
-        mock.patch.object(tables, "ordinary_row", lambda *_: None),
+        mock.patch.object(lists, "ordinary_row", lambda *_: None),
     ):
         assert outcome(read) == fast
 

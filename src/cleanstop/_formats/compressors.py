@@ -8,8 +8,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 
 from .._core.threads import on_spare_core, run_io
-from .codecs import optional
-from .codecs_extra import SNAPPY_MAGIC
+from .codecs import SNAPPY_MAGIC, optional
 
 BATCH_BYTES = 512 << 10
 """How much is worth a thread call."""
@@ -26,11 +25,13 @@ class Compressor:
     def __init__(self, codec: str) -> None:
         if codec == "snappy":  # framed streams may follow one another, and the magic number alone is an empty one
             snappy = optional("cramjam").snappy
-            self._compress, self._finish = lambda data: bytes(snappy.compress(data)), lambda: SNAPPY_MAGIC
+            self._compress = lambda data: bytes(snappy.compress(data))
+            self._finish = lambda: SNAPPY_MAGIC
             return
         if codec == "brotli":
             inner = optional("brotli").Compressor(quality=5)  # its default makes under 1 MB a second
-            self._compress, self._finish = inner.process, inner.finish
+            self._compress = inner.process
+            self._finish = inner.finish
             return
         if codec == "gzip":
             inner = zlib.compressobj(wbits=31)
@@ -41,7 +42,8 @@ class Compressor:
         else:
             zstd = optional("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
             inner = zstd.ZstdCompressor(options={zstd.CompressionParameter.checksum_flag: 1})
-        self._compress, self._finish = inner.compress, inner.flush
+        self._compress = inner.compress
+        self._finish = inner.flush
 
     def compress(self, data: bytes, *, last: bool) -> bytes:
         """The output that is ready, which may be none; with ``last``, all the rest. Blocks."""
@@ -54,14 +56,16 @@ class Compressor:
 
 def compressing(read: Callable[[], Awaitable[bytes]], codec: str) -> Callable[[], Awaitable[bytes]]:
     """``read`` with ``codec`` applied, in a thread. Both give ``b""`` at the end."""
-    compressor, ended = Compressor(codec), False
+    compressor = Compressor(codec)
+    ended = False
 
     async def read_compressed() -> bytes:
         nonlocal ended
         while not ended:
             batch = bytearray()
             while len(batch) < BATCH_BYTES and not ended:
-                batch += (data := await read())
+                data = await read()
+                batch += data
                 ended = not data
             if out := await run_io(compressor.compress, bytes(batch), last=ended):
                 return out

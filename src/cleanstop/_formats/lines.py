@@ -69,7 +69,8 @@ class _Lines:
             return False
         tail = b"" if found[-1].endswith(b"\n") else found.pop()
         if found and self._unfinished:
-            found[0], self._unfinished = bytes(self._unfinished) + found[0], bytearray()
+            found[0] = bytes(self._unfinished) + found[0]
+            self._unfinished = bytearray()
         self._unfinished += tail
         self._ready = found[::-1]
         return True
@@ -78,7 +79,8 @@ class _Lines:
         """Take the next chunk, or ``b""`` at the end. False if no line is left."""
         self._chunk = io.BytesIO(chunk)
         if not chunk and self._unfinished:
-            self._ready, self._unfinished = [bytes(self._unfinished)], bytearray()
+            self._ready = [bytes(self._unfinished)]
+            self._unfinished = bytearray()
         return bool(chunk or self._ready)
 
     def _too_long(self, number: int) -> ValueError:

@@ -50,7 +50,8 @@ def safe_name(name: str) -> str:
     if ".." in parts:
         raise ValueError("it holds '..'")
     if not WINDOWS and _NOT_DECODED.search(name):  # in Shift-JIS or Big5, a backslash may be half of a character
-        path, parts = name, [part for part in name.split("/") if part not in ("", ".")]
+        path = name
+        parts = [part for part in name.split("/") if part not in ("", ".")]
     if not parts or path.endswith("/"):
         raise ValueError("it names no file")
     if len(parts) > MAX_DEPTH:

@@ -33,7 +33,8 @@ def instant_retries(request: pytest.FixtureRequest) -> Iterator[list[float]]:
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
     """anyio's plugin runs a test in a task that may be older than the fixture, and so not see its context."""
-    test, waits = pyfuncitem.obj, pyfuncitem.stash.get(_WAITS, None)
+    test = pyfuncitem.obj
+    waits = pyfuncitem.stash.get(_WAITS, None)
     if waits is None or not inspect.iscoroutinefunction(test):
         return (yield)
 

@@ -12,12 +12,11 @@ from types import EllipsisType, MappingProxyType
 from typing import Self
 from urllib.parse import quote
 
-from cleanstop._core.threads import run_to_completion
-from cleanstop.testing._faults import Fault, Request, Step
-from cleanstop.testing._server_http import BAD_REQUEST, read_body, read_head, send_reply
-from cleanstop.testing._server_listener import Listener
-from cleanstop.testing._server_replies import File, plan_reply, stores
-from cleanstop.testing._server_socket import Connection, Gone, Malformed
+import h11
+
+from .._core.threads import run_to_completion
+from ._connection import BAD_REQUEST, ClientConnection, Gone, Listener, send_reply
+from ._faults import Fault, Request, ServedFile, Step, plan_reply, stores_file
 
 # Clients trust a Last-Modified only when it is well before the reply's Date.
 _FIRST_MODIFIED = 1_577_836_800  # 2020-01-01
@@ -58,7 +57,7 @@ class FlakyServer:
         self.idle.set()
         self._ssl_context = ssl_context
         self._lock = threading.Lock()
-        self._files: dict[str, File] = {}
+        self._files: dict[str, ServedFile] = {}
         self._versions: dict[tuple[str, str], int] = {}
         self._scripts: dict[str, deque[Step]] = {}
         self._always: dict[str, Step] = {}
@@ -124,7 +123,7 @@ class FlakyServer:
             if modified is ...:
                 version = self._versions.setdefault((name, digest), len(self._versions))
                 modified = formatdate(_FIRST_MODIFIED + version, usegmt=True)
-            self._files[name] = File(bytes(content), etag, modified, ranges, if_range, dict(headers or {}))
+            self._files[name] = ServedFile(bytes(content), etag, modified, ranges, if_range, dict(headers or {}))
 
     def script(self, name: str, *faults: Step) -> None:
         """Set the faults for the next requests for a file, one for each request. This replaces any earlier script.
@@ -162,10 +161,12 @@ class FlakyServer:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        listener, self._listener = self._listener, None
+        listener = self._listener
+        self._listener = None
         if listener is not None:
             listener.close()
-        error, self._error = self._error, None
+        error = self._error
+        self._error = None
         if error is not None:
             raise error
 
@@ -185,13 +186,13 @@ class FlakyServer:
         if self._listener is not None:
             raise RuntimeError("this FlakyServer is already running; make another for a second block")
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: ClientConnection) -> None:
         self._count(+1)
         try:
             connection.start(self._ssl_context)
             while self._exchange(connection):
                 pass
-        except Malformed:
+        except h11.RemoteProtocolError:
             with suppress(Gone):
                 connection.send(BAD_REQUEST)
         except Gone:
@@ -210,13 +211,13 @@ class FlakyServer:
             else:
                 self.idle.set()
 
-    def _exchange(self, connection: Connection) -> bool:
+    def _exchange(self, connection: ClientConnection) -> bool:
         """Answer one request, and return whether the connection stays open."""
-        request = read_head(connection)
+        request = connection.read_head()
         # Taken now, so that a release() made just before the stall begins is not lost.
         released = self._released
         self.requests.append(request)
-        read_body(connection, request)
+        connection.read_body(request)
         fault = self._next_fault(request)
 
         def stall() -> None:
@@ -225,7 +226,7 @@ class FlakyServer:
                     self.stalled.set()
             connection.pause(math.inf, released)
 
-        if stores(request, fault):
+        if stores_file(request, fault):
             self.put(request.name, request.body)
         reply = plan_reply(request, self._files.get(request.name), fault)
         if fault.delay == math.inf:

@@ -68,7 +68,8 @@ def names_a_file(fields: Mapping[str, object]) -> bool:
 
 def from_fields(line: int, fields: Mapping[str, object]) -> Entry:
     """Raises ``ValueError``, which quotes no value that could be a secret."""
-    url, path = _text(fields, "url"), _text(fields, "path")
+    url = _text(fields, "url")
+    path = _text(fields, "path")
     if "url" not in fields:
         path = path or _text(fields, "name")
     if url is None and ("url" in fields or path is None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from . import lists, tables
+from . import lists
 from .entries import Entry
 from .text import Text, is_comment
 
@@ -18,6 +18,7 @@ def is_json(text: Text) -> bool:
 
 def entries(text: Text) -> Iterator[Entry]:
     """A parser may raise ``ValueError`` for the line that it has reached."""
+    # The rarer parsers are imported on demand, to keep the start of a run short.
     if is_json(text):
         from . import documents
 
@@ -26,12 +27,12 @@ def entries(text: Text) -> Iterator[Entry]:
     if re.match(r"(?i)<(?:!doctype\s+html|html)", first):
         raise text.error("it is a web page (HTML), not a list of sources; find the direct link, or send credentials")
     if re.match(r"<(?:[?!]|[\w:.-]+(?:[\s>]|/>|$))", first):
-        from .foreign import markup
+        from . import markup
 
         return markup.entries(text)
-    header = None if first.startswith("%%%% ") else tables.find_header(text)
+    header = None if first.startswith("%%%% ") else lists.find_header(text)
     if header:
-        return tables.entries(text, header)
-    from .foreign import downloaders
+        return lists.table_entries(text, header)
+    from . import downloaders
 
-    return (downloaders.parser_for(text) or lists.entries)(text)
+    return (downloaders.parser_for(text) or lists.list_entries)(text)

@@ -1,13 +1,17 @@
-"""Forms with a file a line and no header: URLs, the output of ``sha256sum`` and its kin, and pooch registries."""
+"""Forms with a file a line: URLs, the output of ``sha256sum`` and its kin, pooch registries, and CSV or TSV tables."""
 
 from __future__ import annotations
 
+import csv
 import re
 from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
 
 from ..._core.urls import scheme_of
+from ..checksums import BY_LENGTH
 from ..names import MAX_LENGTH
-from .entries import Entry, checksum
+from .entries import CHECKSUMS, Entry, checksum, columns, field_of, from_fields, names_a_file
 from .text import WORD, Text, is_comment
 
 _GNU = re.compile(r"(\\?)([0-9a-fA-F]{20,}+)(\s++\*?)(.+)")
@@ -17,22 +21,25 @@ _MORE_COLUMNS = re.compile(
     r"""\t|\s"?[a-z][a-z0-9]+://|[,;]"?https?://|[,;]\s*+"?(?:\w+:)?[0-9a-f]{32,}+"?(?:[,;]|$)"""
 )
 _ONE_WORD = re.compile(WORD)
+_DELIMITERS = "\t,;|"
+_TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _ESCAPES = {"\\": "\\", "n": "\n", "r": "\r"}
 
 
-def is_entry(line: str) -> bool:
+def _is_entry(line: str) -> bool:
     """Whether it is plainly a source, and so no title."""
     return bool(scheme_of(line.lstrip('"\t')) or _with_checksum(line.strip()))
 
 
-def entries(text: Text) -> Iterator[Entry]:
+def list_entries(text: Text) -> Iterator[Entry]:
+    """Of a list that has no columns."""
     # In a list of checksums, a line without one is damaged, and must not pass for a relative URL.
-    summed = any(_with_checksum(line.strip()) for _, line in text.head if not is_comment(line))
+    has_checksums = any(_with_checksum(line.strip()) for _, line in text.head if not is_comment(line))
     armour = ""  # of a PGP clear signature, which is not checked
     for padded in text.lines():
         if "=" in padded and padded.lstrip().startswith(("out=", "dir=", "checksum=")):
             raise ValueError("it is an aria2 option, but the first lines have none; put one under the first URL too")
-        if not (summed or armour) and _ONE_WORD.fullmatch(padded):
+        if not (has_checksums or armour) and _ONE_WORD.fullmatch(padded):
             yield Entry(text.line, padded)
             continue
         line = padded.strip()
@@ -45,20 +52,22 @@ def entries(text: Text) -> Iterator[Entry]:
             name, digest, algorithm, url = parts
             digest = checksum(digest, algorithm)
             yield Entry(text.line, name, None, digest) if scheme_of(name) else Entry(text.line, url, name, digest)
-        elif summed and not (scheme_of(line) and len(line.split()) == 1):
+        elif has_checksums and not (scheme_of(line) and len(line.split()) == 1):
             raise ValueError("expected 'HEX  name', 'ALGO (name) = HEX' or 'name HEX', like the other lines")
         else:
             yield Entry(text.line, _url(line))
 
 
 def _with_checksum(line: str) -> tuple[str, str, str | None, str | None] | None:
-    """The name, digest, algorithm and URL."""
+    """The name, digest, algorithm and URL of a line in BSD's, pooch's or GNU's form."""
     if match := _BSD.fullmatch(line):
         return _unescape(match[3]) if match[1] else match[3], match[4], match[2], None
     gnu = _GNU.fullmatch(line)
     if not (gnu and gnu[3] != " "):  # a name may be hex too; only pooch puts a single space after it
-        rest, url = line, None
-        if len(words := line.rsplit(None, 1)) == 2 and scheme_of(words[1]):
+        rest = line
+        url = None
+        words = line.rsplit(None, 1)
+        if len(words) == 2 and scheme_of(words[1]):
             rest, url = words
             words = rest.rsplit(None, 1)
         if len(words) == 2 and _DIGEST.fullmatch(words[1]) and " #" not in rest:
@@ -91,3 +100,108 @@ def _url(line: str) -> str:
     if _MORE_COLUMNS.search(line.partition("?")[0]) or "\t" in line or line.startswith('"'):
         raise ValueError("it has several columns; give one URL a line, or add a header such as url,path,size,sha256")
     return line
+
+
+class TableHeader(NamedTuple):
+    line: int
+    delimiter: str | None  # None for a single column, whose URLs may hold any of them
+    labels: list[str]
+
+
+def find_header(text: Text) -> TableHeader | None:
+    """The line among the first that names the most columns. What stands above it is a title."""
+    found: list[tuple[int, TableHeader]] = []
+    for number, line in text.head:
+        if not is_comment(line) and _is_entry(line):
+            break
+        for delimiter in _DELIMITERS:
+            labels = line.split(delimiter)
+            fields = {field: None for label in labels if len(label) < 50 and (field := field_of(label))}
+            # A comment may well hold the word "url", so it takes more to make one the header.
+            if names_a_file(fields) and (not is_comment(line) or len(fields) > 1 or labels[0] == "#"):
+                labels = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                rank = len(fields) * 2 + (not is_comment(line)) * 100 + (len(labels) > 1)
+                found.append((rank, TableHeader(number, delimiter if len(labels) > 1 else None, labels)))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def table_entries(text: Text, header: TableHeader) -> Iterator[Entry]:
+    lines = text.lines()
+    while text.line < header.line:
+        next(lines)
+    return list_entries(text) if header.delimiter is None else _Table(text, header.labels, header.delimiter).entries()
+
+
+def ordinary_row(labels: list[str], delimiter: str) -> tuple[re.Pattern[str], list[int], str] | None:
+    """A pattern for the rows that need no cleaning and hold no error.
+
+    With it come the numbers of its groups for the url, path, checksum and size, and the prefix for the checksum.
+    """
+    places = columns(tuple(labels))
+    delimiter = re.escape(delimiter)
+    main = next((field for field in ("url", "path", "name") if field in places), None)
+    sums = [field for field in CHECKSUMS if field in places]
+    if main is None or ("checksum" in sums and len(sums) > 1):  # two checksums may contradict each other
+        return None
+    known = {algorithm: f"[0-9a-f]{{{length}}}" for length, algorithm in BY_LENGTH.items()}
+    algorithm = sums[0] if sums and sums[0] in known else "sha256"
+    if sums:
+        known[sums[0]] = f"(?:{algorithm}:)?(?P<checksum>{known[algorithm]})"
+    known |= {"mirrors": "", "size": "(?P<size>[0-9]{1,20})?", "path": f"(?P<path>{WORD})"}
+    header_or_total = f"(?:{re.escape(labels[places[main]])}|(?i:{_TOTAL.pattern}))(?:{delimiter}|$)"
+    known[main] = f"(?!{header_or_total})(?P<{'url' if main == 'url' else 'path'}>{WORD})"
+    cells = [f'[^"{delimiter}]*+'] * len(labels)
+    for field in places.keys() & known.keys():
+        cells[places[field]] = known[field]
+    pattern = re.compile(rf"(?=\w){delimiter.join(cells)}(?P<absent>\n)?")  # the last group is always None
+    groups = [pattern.groupindex.get(name, pattern.groups) for name in ("url", "path", "checksum", "size")]
+    return pattern, groups, f"{algorithm}:"
+
+
+class _Table:
+    """The rows below a header. One pattern reads the ordinary ones, and ``csv`` the rest."""
+
+    def __init__(self, text: Text, labels: list[str], delimiter: str) -> None:
+        self._text = text
+        self._lines = text.lines()
+        self._labels = [label.strip() for label in labels]
+        self._delimiter = delimiter
+        self._places = columns(tuple(labels))
+        text.warn_of_unused(tuple(labels))
+        self._padding = re.compile(rf'" ++(?={re.escape(delimiter)})')
+
+    def entries(self) -> Iterator[Entry]:
+        text = self._text
+        ordinary = ordinary_row(self._labels, self._delimiter)
+        pattern, groups, prefix = ordinary or (None, (), "")
+        for line in self._lines:
+            if pattern and (match := pattern.fullmatch(line)):
+                url, path, digits, size = match.group(*groups)
+                yield Entry(text.line, url, path, digits and prefix + digits, int(size) if size else None)
+            elif not is_comment(line) and (entry := self._entry(text.line, self._cells(line))):
+                yield entry
+
+    def _cells(self, line: str) -> list[str]:
+        """Of the row that begins with ``line``. A quoted cell may hold line breaks."""
+        start = self._text.line
+        lines = (self._padding.sub('"', each) + "\n" for each in chain([line], self._lines))
+        try:
+            return next(csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True))
+        except csv.Error:
+            raise self._text.error("a quote is not closed where its cell ends", start) from None
+
+    def _entry(self, number: int, row: list[str]) -> Entry | None:
+        text = self._text
+        delimiter = self._delimiter
+        width = len(self._labels)
+        if list(map(str.strip, row)) == self._labels:
+            return None  # files that were joined
+        if any(map(str.strip, row[width:])):
+            advice = f"put quotes around a value that holds {delimiter!r}"
+            raise text.error(f"it has {len(row)} cells and the header {width}; {advice}", number)
+        if len(row) == 1 and any(mark in row[0] for mark in _DELIMITERS.replace(delimiter, "")):
+            raise text.error(f"its cells are not separated by {delimiter!r}, as the header's are", number)
+        entry = from_fields(number, {field: row[at] if at < len(row) else "" for field, at in self._places.items()})
+        if entry.checksum is None and _TOTAL.fullmatch(entry.url or entry.path or ""):
+            raise text.error("it looks like a row of totals; remove it, or write a file of that name as ./name", number)
+        return entry

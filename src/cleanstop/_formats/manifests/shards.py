@@ -32,7 +32,8 @@ def entries(line: int, shard: dict[str, Any]) -> Iterator[Entry]:
     """The files that exist of a shard: the compressed ones if it has those."""
     files = _files(shard)
     for kind in ("data", "meta"):
-        raw, packed = files.get(f"raw_{kind}"), files.get(f"zip_{kind}")
+        raw = files.get(f"raw_{kind}")
+        packed = files.get(f"zip_{kind}")
         if file := packed or raw:
             inside = (_checksum(raw), raw["bytes"]) if packed and raw else None
             yield Entry(line, None, file["basename"], _checksum(file), file["bytes"], shard=True, inside=inside)

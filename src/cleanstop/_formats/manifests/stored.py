@@ -81,6 +81,10 @@ def _entry(line: int, fields: Any) -> Entry:
         line, {key: fields[key] for key in ("url", "path", "size", "sha256", "mirrors") if key in fields}
     )
     became = [(how, safe_name(str(fields[how]))) for how in ("extracted", "decompressed") if how in fields]
-    entry.became, entry.exact, entry.last = became[0] if became else None, True, fields.get("last") is True
-    entry.url, entry.path = fields.get("url"), fields["path"]  # spaces at their ends are part of the name
+    entry.became = became[0] if became else None
+    entry.exact = True
+    entry.last = fields.get("last") is True
+    # As they were written: spaces at their ends are part of the name.
+    entry.url = fields.get("url")
+    entry.path = fields["path"]
     return entry

@@ -2,35 +2,31 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import IO, Any, Protocol
 
 from ..._core.errors import ManifestError
 from ..._core.redact import scrub
 from ..._core.threads import check_cancelled
-from ..codecs import codec_of
-from .compressed import Decompressed
+from ..codecs import DecodeError, Decoder, codec_of
 from .entries import unused_checksum
 
 MAX_LINE = 64 << 10
 HEAD = 30  # the lines that tell the form, not counting blank ones
 WORD = "[a-zA-Z0-9][a-zA-Z0-9_.~%=+:/?&-]*+"  # a value with no remark, quote, space or delimiter in it
 
-_MAGIC = 10  # bytes
+_LONGEST_MAGIC = 10
 _MAX_WARNINGS = 20
 _BLOCK = 16 << 10
 _SURELY_SHORT = MAX_LINE // 4  # characters, of up to 4 bytes each
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ALWAYS_ALLOWED = 16 << 20  # what a compressed manifest may expand to, whatever its own size
+_MAX_RATIO = 500
+_MAX_EXPANDED = 2 << 30
 _NOT_TEXT = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip file; save it as CSV",
     (b"\x1f\x8b", b"\xfd7zX", b"\x28\xb5\x2f\xfd"): "compressed twice; unpack it first",
@@ -55,34 +51,49 @@ class Text:
         self.may_be_empty = False
         self.files_are_beside = False  # its format says that a relative entry starts at the manifest's folder
         self._warned: set[str] = set()
-        start = file.read(_MAGIC)
+        start = file.read(_LONGEST_MAGIC)
         self.codec = codec_of(start)
         if self.codec:
-            file = Decompressed(self.codec, start, file.read, self.error)
-            start = file.read(_MAGIC)
-        for marks, what in _NOT_TEXT.items():
+            file = _Decompressed(self.codec, start, file.read, self.error)
+            start = file.read(_LONGEST_MAGIC)
+        for marks, kind in _NOT_TEXT.items():
             if start.startswith(marks):
-                raise self.error(f"it is {what}", 1)
-        encoding = _encoding(start)
-        errors = "surrogateescape" if encoding == "utf-8" else "replace"  # judged later, so a comment may hold them
-        decoded = io.TextIOWrapper(io.BufferedReader(_Rejoined(start, file)), encoding, errors)
-        pieces = chain.from_iterable(self._blocks(decoded))
-        held: list[tuple[int, str]] = []
-        self.head: list[tuple[int, str]] = []
-        for number, piece in islice(pieces, 100 * HEAD):
+                raise self.error(f"it is {kind}", 1)
+        # This tells UTF-8, UTF-16 and UTF-32 apart for any text that has a BOM or begins in ASCII, not only for JSON.
+        encoding = json.detect_encoding(start)
+        # Bytes that are not UTF-8 are judged later, so that a comment may hold them.
+        decoded = io.TextIOWrapper(io.BufferedReader(_Rejoined(start, file)), encoding, "surrogateescape")
+        self._pieces = chain.from_iterable(self._blocks(decoded))
+        self.head = self._look_ahead()
+
+    def _look_ahead(self) -> list[tuple[int, str]]:
+        """The first lines that are not blank, with their numbers. They are handed out again later."""
+        held = []
+        head = []
+        for number, piece in islice(self._pieces, 100 * HEAD):
             held.append((number, piece))
-            if not is_blank(line := clean(piece)):
-                self.head.append((number, line))
-            if len(piece) > MAX_LINE or sum(not is_comment(line) for _, line in self.head[-HEAD:]) == HEAD:
+            line = clean(piece)
+            if not is_blank(line):
+                head.append((number, line))
+            if len(piece) > MAX_LINE or sum(not is_comment(line) for _, line in head[-HEAD:]) == HEAD:
                 break
-        self._pieces = chain(held, pieces)
+        self._pieces = chain(held, self._pieces)
+        return head
 
     def _blocks(self, file: IO[str]) -> Iterator[Iterator[tuple[int, str]]]:
         """Numbered lines, many at a time."""
         number = 1
-        while block := file.read(_BLOCK):
+        while True:
             check_cancelled()
-            block, nul, _ = (block + file.readline(MAX_LINE + 1)).partition("\0")
+            try:
+                block = file.read(_BLOCK) + file.readline(MAX_LINE + 1)
+            except UnicodeDecodeError as error:
+                raise self.error(
+                    f"from about here it is not valid {error.encoding}; save it as UTF-8", number
+                ) from None
+            if not block:
+                return
+            block, nul, _ = block.partition("\0")
             lines = io.StringIO(block[: block.rfind("\n") + 1] if nul else block).readlines()
             yield enumerate(lines, number)
             number += len(lines) if nul or block.endswith("\n") else len(lines) - 1
@@ -137,14 +148,6 @@ def is_comment(line: str) -> bool:
     return line.lstrip().startswith(("#", '"#', "// ", "```"))
 
 
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    zeros = [byte == 0 for byte in start[:2]]
-    return "utf-16-le" if zeros == [False, True] else "utf-16-be" if zeros == [True, False] else "utf-8"
-
-
 class _Rejoined(io.RawIOBase):
     """A file with its first bytes put back, since a pipe cannot seek. Closing it leaves the file open."""
 
@@ -156,6 +159,48 @@ class _Rejoined(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data, self._start = self._start or self._file.read(len(buffer)), b""
+        data = self._start or self._file.read(len(buffer))
+        self._start = b""
         buffer[: len(data)] = data
         return len(data)
+
+
+class _Decompressed:
+    """A compressed manifest as a plain one. It expands only as it is read, and only so far.
+
+    ``start`` is what has been taken from ``read`` already. ``fail`` makes the error for a cause.
+    """
+
+    def __init__(
+        self, codec: str, start: bytes, read: Callable[[int], bytes], fail: Callable[[str], Exception]
+    ) -> None:
+        self._decoder = Decoder(codec)
+        self._decoder.feed(start)
+        self._read = read
+        self._fail = fail
+        self._ready = memoryview(b"")
+        self._taken = len(start)
+        self._given = 0
+        self._ended = False
+
+    def read(self, size: int, /) -> bytes:
+        self._ready = self._ready or memoryview(self._next())
+        data = self._ready[:size]
+        self._ready = self._ready[size:]
+        return bytes(data)
+
+    def _next(self) -> bytes:
+        try:
+            while not (out := self._decoder.read()) and not self._ended:
+                data = self._read(64 << 10)
+                self._decoder.feed(data)
+                self._taken += len(data)
+                self._ended = not data
+        except (DecodeError, ImportError) as error:
+            raise self._fail(str(error)) from None
+        self._given += len(out)
+        if self._given > min(_MAX_EXPANDED, _ALWAYS_ALLOWED + _MAX_RATIO * self._taken):
+            raise self._fail(
+                f"it expands more than {_MAX_RATIO} times, or past 2 GiB; if you trust it, unpack it first"
+            )
+        return out

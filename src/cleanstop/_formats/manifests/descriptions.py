@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from ...._core.urls import scheme_of
-from ...names import quoted
-from ..entries import checksum, field_of
-from ..text import Text
+from ..._core.urls import scheme_of
+from ..names import quoted
+from .entries import checksum, field_of
+from .text import Text
 
 Fields: TypeAlias = dict[str, object]
 Reader: TypeAlias = Callable[[Text, dict[str, Any]], Iterator[Fields]]
@@ -134,7 +134,8 @@ def _distribution(text: Text, given: dict[str, Any]) -> Iterator[Fields]:
 
 def _resource(text: Text, resource: dict[str, Any]) -> Iterator[Fields]:
     """Frictionless has ``path``, and CKAN ``url``."""
-    path, url = resource.get("path"), resource.get("url")
+    path = resource.get("path")
+    url = resource.get("url")
     if path:
         parts = path if isinstance(path, list) else [path]
         known: Fields = {}
@@ -158,15 +159,8 @@ def _resource(text: Text, resource: dict[str, Any]) -> Iterator[Fields]:
 
 LISTS: dict[str, Reader] = {"resources": _resource, "assets": _asset}
 LISTS |= dict.fromkeys(("distribution", "sc:distribution", "dcat:distribution"), _distribution)
-MARKS = {
-    *_NEVER_IN_A_FILE,
-    *LISTS,
-    "files",
-    "@type",
-    "schema",
-    "$schema",
-    "profile",
-}  # keys that call for a closer look
+# Keys that call for a closer look.
+MARKS = {*_NEVER_IN_A_FILE, *LISTS, "files", "@type", "schema", "$schema", "profile"}
 
 
 def _file_name(label: object, url: object) -> str | None:

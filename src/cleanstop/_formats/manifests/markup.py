@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from xml.parsers import expat
 
-from ...._core.urls import scheme_of
-from ...names import quoted
-from ..entries import CHECKSUMS, Entry, field_of, from_fields, without_own_checksum
-from ..text import MAX_LINE, Text, clean, is_comment
+from ..._core.urls import scheme_of
+from ..names import quoted
+from .entries import CHECKSUMS, Entry, field_of, from_fields, without_own_checksum
+from .text import MAX_LINE, Text, clean, is_comment
 
 _MAX_DEPTH = 32
 _MAX_URLS = 10_000  # of one file
@@ -32,17 +32,20 @@ _KINDS = {
 
 
 def entries(text: Text) -> Iterator[Entry]:
-    document, begun = _Document(text), False
+    document = _Document(text)
+    begun = False
     parser = expat.ParserCreate("utf-8")
     parser.StartDoctypeDeclHandler = _refuse_dtd
-    parser.StartElementHandler, parser.EndElementHandler = document.start, document.end
+    parser.StartElementHandler = document.start
+    parser.EndElementHandler = document.end
     parser.CharacterDataHandler = document.characters
     try:
         for piece in text.pieces():
             if not document.open and (is_comment(clean(piece)) or not clean(piece)):
                 continue
             data = (piece if begun else piece.lstrip(" \t\ufeff")).encode(errors="surrogateescape")
-            begun, document.quiet = True, document.quiet + len(data)
+            begun = True
+            document.quiet += len(data)
             parser.Parse(data, False)
             if document.quiet > 4 * MAX_LINE:  # the parser reads an unfinished tag again with each piece
                 raise ValueError("a tag or comment is longer than 256 KiB")
@@ -79,9 +82,12 @@ class _Document:
         if len(self.open) == _MAX_DEPTH or len(self._names) > _MAX_NAMES:
             raise ValueError("it is nested too deeply, or has too many kinds of element")
         self.open.append((tag, attributes))
-        self._content, self.quiet = "", 0
+        self._content = ""
+        self.quiet = 0
         if tag == "file":
-            self._line, self._fields, self._urls = self._text.line, {"path": attributes.get("name")}, []
+            self._line = self._text.line
+            self._fields = {"path": attributes.get("name")}
+            self._urls = []
 
     def characters(self, data: str) -> None:
         self.quiet = 0
@@ -90,8 +96,10 @@ class _Document:
 
     def end(self, _: str) -> None:
         tag, attributes = self.open.pop()
-        content, too_long = self._content.strip(), len(self._content) > MAX_LINE
-        self._content, self.quiet = "", 0
+        content = self._content.strip()
+        too_long = len(self._content) > MAX_LINE
+        self._content = ""
+        self.quiet = 0
         if tag == "file":
             self.found.append(self._entry())
         elif not self.open or self.open[-1][0] not in ("file", "verification", "resources"):
@@ -107,7 +115,8 @@ class _Document:
             self._fields["unknown hash"] = attributes.get("type", "")
 
     def _entry(self) -> Entry:
-        fields, name = self._fields, str(self._fields.get("path") or "")
+        fields = self._fields
+        name = str(self._fields.get("path") or "")
         if not name:
             raise ValueError("a <file> has no name")
         if self.open[0][0] == "files":

@@ -8,17 +8,19 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise, zip_longest
 from urllib.parse import unquote
 
-from ...._core.urls import scheme_of
-from ..entries import Entry, field_of, from_fields
-from ..text import Text, is_comment
+from ..._core.urls import scheme_of
+from .entries import Entry, field_of, from_fields
+from .text import Text, is_comment
 
 _ARIA2_OPTION = r"\s*([a-z][a-z0-9-]*+)=(.*)"
 _CURL_OPTION = r"""\s*(--?[\w:#.-]++|[a-z][\w.-]*+)(?:\s*+[=:]\s*+|\s++|$)(?:"((?:[^"\\]|\\.)*+)"|(\S*+))\s*+(?:#.*)?"""
 _CURL_URL = r"""\s*(?:--)?url(?:\s*+[=:]\s*+|\s++)"?\w+://"""
 _FETCH = r"(\w+://\S++)\s++([0-9]++|-)\s++(.+)"
 _CURL_ESCAPES = {"t": "\t", "n": "\n", "r": "\r", "v": "\v"}
+# Options with which curl would ask for something other than the file.
 _OTHER_REQUEST = r"data.*|form.*|json|request|upload-file|range|config|url-query|variable|expand-.*|[dFXTrK]"
-_NO_MATTER = (
+# Options that do not change which files are fetched, so that ignoring them needs no warning.
+_HARMLESS = (
     r"split|continue.*|(max|min|retry|connect|parallel|allow|auto|file|check|remote)-.*|retry|parallel|timeout"
     r"|location|fail.*|silent|show-error|create-dirs|compressed|(no-)?progress-.*|[LfsSZC#]+"
 )
@@ -76,13 +78,14 @@ def _lines(text: Text) -> Iterator[str]:
 
 
 def _ignore(text: Text, program: str, option: str) -> None:
-    if not re.fullmatch(_NO_MATTER, option):
+    if not re.fullmatch(_HARMLESS, option):
         text.warn(option, f"the {program} option {option[:40]!r} is ignored")
 
 
 def _aria2(text: Text) -> Iterator[Entry]:
     """A line of mirrors with tabs between them, then a line for each option."""
-    start, urls = 0, list[str]()
+    start = 0
+    urls = list[str]()
     options: dict[str, str] = {}
 
     def entry() -> Entry:
@@ -105,7 +108,9 @@ def _aria2(text: Text) -> Iterator[Entry]:
             continue
         if urls:
             yield entry()
-        start, urls, options = text.line, [url.strip() for url in line.split("\t") if url.strip()], {}
+        start = text.line
+        urls = [url.strip() for url in line.split("\t") if url.strip()]
+        options = {}
         if not (urls and all(map(scheme_of, urls))):
             raise ValueError("expected URLs with tabs between them, or an aria2 option such as out=NAME")
     yield entry()
@@ -115,7 +120,8 @@ def _curl(text: Text) -> Iterator[Entry]:
     """Up to each ``next``, the first output goes with the first URL, and so on, in whatever order they stand."""
     urls: list[tuple[int, str]] = []
     outputs: list[str | None] = []
-    folder, globs = "", True
+    folder = ""
+    globs = True
 
     def group() -> Iterator[Entry]:
         for (line, url), output in zip_longest(urls, outputs[: len(urls)]):
@@ -140,7 +146,10 @@ def _curl(text: Text) -> Iterator[Entry]:
             globs = False
         elif option in (":", "next"):
             yield from group()
-            urls, outputs, folder, globs = [], [], "", True
+            urls = []
+            outputs = []
+            folder = ""
+            globs = True
         elif re.fullmatch(_OTHER_REQUEST, option) and value != "GET":
             raise ValueError(f"the curl option {option[:40]!r} changes what is asked for, and is not supported")
         else:

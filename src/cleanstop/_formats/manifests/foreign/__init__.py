@@ -1,1 +1,0 @@
-"""Lists in the formats of other programs and services."""
