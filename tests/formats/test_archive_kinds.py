@@ -15,7 +15,6 @@ from support.archives import deflate64_zip, entry, gnu_sparse, pax_sparse, tar, 
 from support.ingestion import contents, noise, sha256
 
 from cleanstop import IngestError, Source, SourceError, SpaceError, download, ingest, stream
-from cleanstop._formats import names
 
 MIB = 1 << 20
 FILES = {"a.csv": b"1,2\n", "sub/b": noise(700)}
@@ -249,13 +248,10 @@ async def test_a_tars_names_keep_their_bytes(fetch):
 
 @linux_only
 @pytest.mark.parametrize("name", ["aux/mask.csv", "CON.DE.csv", "Icon\r", "a:b", "NUL"])
-async def test_a_name_is_refused_only_where_it_cannot_be_made(fetch, server, tmp_path, monkeypatch, name):
+async def test_a_name_that_only_windows_forbids_is_made_elsewhere(fetch, server, tmp_path, name):
     assert contents((await fetch("d.tar", tar(files={name: b"x"}))).path) == {name: b"x"}
     await ingest(Source(server.url("d.tar"), name), tmp_path / "plain")
     assert list(contents(tmp_path / "plain")) == [name]
-    monkeypatch.setattr(names, "WINDOWS", True)
-    with pytest.raises(IngestError, match="cannot be saved as"):
-        await ingest(Source(server.url("d.tar"), name), tmp_path / "windows")
 
 
 async def test_access_times_are_now(fetch):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.ingestion import noise
 
-from cleanstop._formats import codecs as codecs_extra
+from cleanstop._formats import codecs
 from cleanstop._formats.codecs import DecodeError, Decoder, codec_of
 
 MIB = 1 << 20
@@ -113,7 +113,7 @@ def test_a_raw_snappy_block_past_the_limit_is_refused_from_its_first_bytes():
 
 
 def test_the_limit_is_not_for_framed_snappy(monkeypatch):
-    monkeypatch.setattr(codecs_extra, "RAW_SNAPPY_LIMIT", 10)
+    monkeypatch.setattr(codecs, "RAW_SNAPPY_LIMIT", 10)
     assert decode("snappy", FORMS["snappy"](TEXT), 1) == TEXT
 
 

@@ -19,7 +19,7 @@ from support.archives import WHEN, entry, hardlink, symlink, tar, zip_of_raw_nam
 from support.ingestion import QUICK, contents, noise
 from support.scenes import leaves_only_whole_files
 
-from cleanstop import IngestError, SourceError, SpaceError, ingest
+from cleanstop import IngestError, Source, SourceError, SpaceError, ingest
 from cleanstop._core.threads import pause
 from cleanstop._disk.quota import Space
 from cleanstop._formats import names
@@ -327,6 +327,16 @@ def test_links_inside_work_and_a_file_replaces_a_link_instead_of_following_it(un
 def test_hard_links_share_their_file(unpacked):
     folder = unpacked(tar(entry("a", content=b"a"), hardlink("a", "a"), hardlink("sub/b", "a")))
     assert (folder / "a").samefile(folder / "sub/b")
+
+
+@pytest.mark.parametrize("name", ["aux/mask.csv", "CON.DE.csv", "Icon\r", "a:b", "NUL"])
+async def test_a_name_that_windows_forbids_is_refused_there(server, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(names, "WINDOWS", True)
+    server.put("d.tar", tar(files={name: b"x"}))
+    with pytest.raises(IngestError, match="is refused"):
+        await ingest(server.url("d.tar"), tmp_path, extract=True)
+    with pytest.raises(IngestError, match="cannot be saved as"):
+        await ingest(Source(server.url("d.tar"), name), tmp_path)
 
 
 def test_symbolic_links_are_refused_on_windows(unpacked, monkeypatch):

@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import random
+import sys
 
 import pytest
 from support.ingestion import contents
@@ -35,6 +36,7 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "cr": lambda text: text.replace("\n", "\r").rstrip().encode(),
     "fenced": lambda text: f"```text\n{text}\n```".encode(),
     "remarks": lambda text: b"# caf\xe9, url\n\n" + text.replace("\n", " \n\n # more\n ").encode(),
@@ -123,6 +125,7 @@ def too_deep_for_json(depth):
         ("url,size\na,1\nTotal,1", 3, "totals"),
         ('{"url": "a",}', 1, "comma"),
         ("url,URL\na,b", 1, "keep one"),
+        ("a\nb".encode("utf-16")[:-1], 1, "not valid utf-16"),
         (b"url,path\na,caf\xe9", 2, "not UTF-8"),
         ('[\n{"url": "a"},\n{"url": 3}]', 3, "must be text"),
         ('{"url": "a"}\n{"url": "b",,}', 2, "not valid JSON"),
@@ -204,6 +207,12 @@ def test_version_1_is_written_byte_for_byte(tmp_path):
     ]
     stored.write(tmp_path / "lock", records)
     assert contents(tmp_path) == {"lock": VERSION_1.encode()}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a name is Unicode")
+def test_a_written_name_that_is_not_utf8_is_read_back(read):
+    line = json.dumps({"url": BASE + "a", "path": "caf\udce9"})
+    assert [one.path for one in read('{"cleanstop_manifest": 1}\n' + line)] == ["caf\udce9"]
 
 
 def test_version_1_is_read_and_keys_of_later_releases_are_ignored(read):

@@ -1,7 +1,6 @@
 import base64
 import bz2
 import gzip
-import io
 import json
 import lzma
 import random
@@ -12,7 +11,6 @@ import pytest
 from support.ingestion import contents
 
 from cleanstop import ManifestError, ingest, read_manifest, run_in_thread
-from cleanstop._transfer.planning.manifest import reader
 
 URL, MIRROR, PAGE = "https://example.com/f/a.csv", "https://example.org/a.csv", "https://example.com/about"
 MD5, OTHER = "ef" * 16, "01" * 16
@@ -78,30 +76,34 @@ SAVED = {
 }
 
 
-def read(content):
-    content = json.dumps(content) if isinstance(content, dict | list) else content
-    file = io.BytesIO(content.encode() if isinstance(content, str) else content)
-    return [source for _, source in reader.read("list", "https://example.com/f/", file)]
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        content = json.dumps(content) if isinstance(content, dict | list) else content
+        (tmp_path / "list").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_manifest(tmp_path / "list", base_url="https://example.com/f/")
+
+    return read
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_format_gives_its_file_and_never_its_page(form):
+def test_each_format_gives_its_file_and_never_its_page(read, form):
     content, expected = FORMS[form]
     for save in SAVED.values():
         assert [(one.url, one.path, one.size, one.checksum, one.mirrors) for one in read(save(content))] == [expected]
 
 
-def test_a_description_may_hold_much_besides_its_files():
+def test_a_description_may_hold_much_besides_its_files(read):
     document = {"url": PAGE, "recordSet": [{"field": ["x" * 100] * 2000}], "distribution": [CROISSANT]}
     assert [one.url for one in read(document)] == [URL]
 
 
-def test_an_object_may_still_list_its_files_as_sources():
+def test_an_object_may_still_list_its_files_as_sources(read):
     names = [f"f{number}" for number in range(2500)]
     assert [one.path for one in read({"sources": names})] == names
 
 
-def test_the_archives_list_is_not_checked_against_its_own_entry():
+def test_the_archives_list_is_not_checked_against_its_own_entry(read):
     xml = f'<files><file name="x_files.xml"><md5>{MD5}</md5></file></files>'
     for content in (xml, {"files": [{"name": "x_files.xml", "source": "original", "md5": MD5}]}):
         assert [(one.path, one.checksum) for one in read(content)] == [("x_files.xml", None)]
@@ -144,7 +146,7 @@ async def test_a_data_package_finds_its_files_beside_it(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
-def test_what_is_not_read_is_refused_by_name(content, cause):
+def test_what_is_not_read_is_refused_by_name(read, content, cause):
     with pytest.raises(ManifestError) as caught:
         read(content)
     assert cause in str(caught.value)
@@ -162,14 +164,14 @@ def test_what_is_not_read_is_refused_by_name(content, cause):
         (f"{URL}\n header=Cookie: hunter2", "'header' is ignored"),
     ],
 )
-def test_what_is_not_used_gives_one_warning(content, said):
+def test_what_is_not_used_gives_one_warning(read, content, said):
     with pytest.warns(UserWarning, match=said) as caught:
         assert [one.url for one in read(content)] == [URL]
     assert len(caught) == 1 and "hunter2" not in str(caught[0].message)
 
 
 @pytest.mark.parametrize("labels", ["hashtags,geohash,shape", "md5,crc32,hash_type"])
-def test_other_columns_give_no_warning(labels):
+def test_other_columns_give_no_warning(read, labels):
     with warnings.catch_warnings(action="error"):
         assert len(read(f"url,{labels}\n{URL},{MD5},1,2")) == 1
 
@@ -188,7 +190,7 @@ BOMBS = {
 
 
 @pytest.mark.parametrize("bomb", BOMBS)
-def test_a_bomb_is_refused_in_little_memory(bomb):
+def test_a_bomb_is_refused_in_little_memory(read, bomb):
     make, cause = BOMBS[bomb]
     content = make()
     tracemalloc.start()
@@ -217,8 +219,8 @@ def damaged_value(rng, value):
     return [damaged_value(rng, inner) for inner in value] if isinstance(value, list) else value
 
 
-@pytest.mark.filterwarnings("ignore:list. :UserWarning")
-def test_damaged_input_gives_sources_or_a_manifest_error(seed=13, rounds=1200):
+@pytest.mark.filterwarnings("ignore:.*list. :UserWarning")
+def test_damaged_input_gives_sources_or_a_manifest_error(read, seed=13, rounds=1200):
     rng, outcomes = random.Random(seed), set()
     documents = [*DOCUMENTS.values(), json.loads(FORMS["frictionless"][0])]
     for _ in range(rounds):
@@ -226,6 +228,6 @@ def test_damaged_input_gives_sources_or_a_manifest_error(seed=13, rounds=1200):
             try:
                 outcomes.add(bool(read(content)))
             except ManifestError as error:
-                assert str(error).startswith("list, line ")
+                assert "list, line " in str(error)
                 outcomes.add("refused")
     assert outcomes == {True, "refused"}

@@ -225,7 +225,7 @@ def test_a_broken_upload_is_recorded_but_not_stored(rest):
     assert [(request.body, request.complete) for request in server.requests] == [(b"abc", False)]
 
 
-@pytest.mark.parametrize("data", [b"hello\r\n", b"PUT /f HTTP/1.1\r\nHost: x\r\nContent-Length: -1\r\n\r\n"])
+@pytest.mark.parametrize("data", [b"hello\r\n\r\n", b"PUT /f HTTP/1.1\r\nHost: x\r\nContent-Length: -1\r\n\r\n"])
 def test_a_malformed_request_gets_400(data):
     with FlakyServer() as server, connect(server, data) as sock:
         assert read_all(sock).startswith(b"HTTP/1.1 400 ")

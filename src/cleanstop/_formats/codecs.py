@@ -240,8 +240,9 @@ class _Zstd(_Decompressor):
         flags, window = self._head[4:6]
         if not flags & 0x20:
             return (8 + (window & 7)) << (7 + (window >> 3))
+        # A frame of one segment has no window of its own: it is as long as the content.
         start = 5 + (0, 1, 2, 4)[flags & 3]
-        length = 1 << (flags >> 6)  # one segment: the window is the content
+        length = 1 << (flags >> 6)
         return int.from_bytes(self._head[start : start + length], "little") + (256 if length == 2 else 0)
 
 

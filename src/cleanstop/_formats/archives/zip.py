@@ -177,7 +177,8 @@ def _content_start(file: IO[bytes], info: ZipInfo, name: str, raw_name: bytes) -
     same_name = local_name == raw_name or local_name.replace(b"\\", b"/") == raw_name.replace(b"\\", b"/")
     if mark != b"PK\3\4" or name_size != len(raw_name) or not same_name or info.file_size >= 1 << 63:
         raise refusal(name, "its header is damaged")
-    return info.header_offset + len(header) + extra_size
+    start: int = info.header_offset + len(header) + extra_size
+    return start
 
 
 def _small_content(file: IO[bytes], info: ZipInfo, start: int) -> tuple[bytes] | None:
