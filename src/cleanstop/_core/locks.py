@@ -20,6 +20,9 @@ import anyio
 
 from .threads import run_io
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL}
 _FIRST_WAIT = 0.002
 _LONGEST_WAIT = 0.1
@@ -118,7 +121,7 @@ class FileLock:
             return
         _held.discard(self)
         try:
-            if remove and sys.platform != "win32":
+            if remove and sys.platform != "win32":  # while we hold it, or we might delete the next holder's
                 with suppress(OSError):
                     os.unlink(self.path)
             with suppress(OSError):
@@ -177,9 +180,6 @@ class ProcessLock:
         return self._by_process.setdefault(os.getpid(), threading.RLock())
 
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _PATIENCE = 1.0
 
 
@@ -213,6 +213,7 @@ class SignalSafeLock:
                 releases = self._releases
                 if lock.acquire(True, _PATIENCE):
                     break
+                # No worker holds it, and none let go while we waited. So the main thread is stuck with it.
                 if lock is self._lock and not workers and releases == self._releases:
                     self._lock = threading.RLock()
             workers.append(None)

@@ -1,7 +1,8 @@
 """Use async functions and context managers from blocking code, also under a running loop.
 
-The block gets a loop in a worker thread. Each call, and each block, is a task there with a cancel scope of its own,
-so Ctrl-C cancels only what the caller was waiting for, and a block that catches it can go on.
+``run_blocking`` makes one call on a loop of its own. ``blocking_block`` keeps a loop in a worker thread for a whole
+block. Each call, and each block, is a task there with a cancel scope of its own, so Ctrl-C cancels only what the
+caller was waiting for, and a block that catches it can go on.
 
 Invariant: no wait here ends while its task still runs, unless the user repeats Ctrl-C.
 """
@@ -44,11 +45,12 @@ class LoopCall(Call[list[T]], Generic[T]):
         self.notes: list[str] = []  # what ``fn`` added to its cancellation, such as which files it kept
 
     async def _main(self, fn: Callable[[], Awaitable[T]]) -> list[T]:
+        """The result in a list, which is empty if ``fn`` was cancelled or never began."""
         current_flag.set(None)  # the loop's tasks hear of a cancellation through the scope
         loop = asyncio.get_running_loop()
         with anyio.CancelScope() as scope:
             self._cancel = lambda: loop.call_soon_threadsafe(scope.cancel)
-            if self._flag.raised_at is None:
+            if self._flag.raised_at is None:  # an earlier request to stop found no scope to cancel
                 try:
                     return [await fn()]
                 except asyncio.CancelledError as cancellation:
@@ -208,7 +210,7 @@ class Portal:
                     if errors:
                         reraise(errors.pop())
             finally:
-                entered.set()
+                entered.set()  # also if entering failed, which leaves `values` empty
 
         task = _Task(hold)
         try:

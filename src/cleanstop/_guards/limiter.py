@@ -17,7 +17,7 @@ from .._core import threads, units
 from .._core.cancel import clock, stop_if_cancelled
 from .._core.threads import run_to_completion
 from .base import NOT_RUN, Guard, Leave, lock
-from .rate_sharing import Claim, SharedBucket
+from .rate_sharing import Claim, SharedLimit
 from .rate_state import Limit, SlidingWindow, TokenBucket
 from .slots import Slots
 
@@ -78,13 +78,13 @@ class RateLimiter(Guard):
         rate = units.positive(units.number(rate, "rate"), "rate")
         per = units.positive(units.seconds(per, "per"), "per")
         each_second = units.positive(rate / per, "rate / per")
-        self._bucket: Limit
+        self._limit: Limit
         if burst is None:
-            self._bucket = SlidingWindow(rate, per)
+            self._limit = SlidingWindow(rate, per)
         else:
             burst = units.positive(units.number(burst, "burst"), "burst")
-            self._bucket = TokenBucket(each_second, burst, tokens=burst)
-        self._shared = None if shared is None else SharedBucket(shared, name, self._bucket)
+            self._limit = TokenBucket(each_second, burst, tokens=burst)
+        self._shared = None if shared is None else SharedLimit(shared, name, self._limit)
         self._acquired = 0.0
         self._turn = Slots(1)
         self._wanted = 0.0  # by the waiter that has the turn
@@ -183,14 +183,14 @@ class RateLimiter(Guard):
         """Return a snapshot. With ``shared``, only this limiter's calls are counted, and the store is not asked."""
         with lock:
             self._turn.forget_closed_loops()
-            available = self._bucket.available(clock()) if self._shared is None else self._shared.available()
+            available = self._limit.available(clock()) if self._shared is None else self._shared.available()
             return RateLimiterStatistics(available, self._turn.taken + self._turn.waiting, self._acquired)
 
     def _adjust(self, refund: float, pause: float) -> None:
         with lock:
             self._acquired = max(0.0, self._acquired - refund)
             if self._shared is None:
-                self._bucket.adjust(refund, pause, clock(), self._wanted if self._turn.taken else 0.0)
+                self._limit.adjust(refund, pause, clock(), self._wanted if self._turn.taken else 0.0)
                 if refund and self._refunded is not None:
                     self._refunded.resize(1)
                 return
@@ -202,7 +202,7 @@ class RateLimiter(Guard):
                 return False
             if self._shared is not None:  # only the store can say
                 return False
-            if self._bucket.take(n, clock()):  # the seconds to wait
+            if self._limit.take(n, clock()):  # the seconds to wait
                 return False
             self._acquired += n
             return True
@@ -214,7 +214,7 @@ class RateLimiter(Guard):
     def _take_in_turn(self, n: float) -> float:
         """Returns 0 if the units were taken, or else the seconds to wait."""
         with lock:
-            wait = self._bucket.take(n, clock(), self._wanted)
+            wait = self._limit.take(n, clock(), self._wanted)
             if wait:
                 self._wanted = n
             else:
@@ -239,7 +239,7 @@ class RateLimiter(Guard):
         finally:
             release(None)
 
-    async def _ask(self, shared: SharedBucket, claim: Claim) -> bool:
+    async def _ask(self, shared: SharedLimit, claim: Claim) -> bool:
         try:
             while (wait := await run_to_completion(shared.take, claim)) and claim.waiter:
                 await anyio.sleep(wait)
@@ -251,7 +251,7 @@ class RateLimiter(Guard):
             raise
         return self._count(claim)
 
-    def _ask_blocking(self, shared: SharedBucket, claim: Claim) -> bool:
+    def _ask_blocking(self, shared: SharedLimit, claim: Claim) -> bool:
         try:
             while (wait := shared.take(claim)) and claim.waiter:
                 threads.pause(wait)
@@ -287,7 +287,7 @@ class RateLimiter(Guard):
             return True
         if self._shared is not None:
             return self._shared.in_use()
-        return self._bucket.available(clock()) < self._bucket.capacity
+        return self._limit.available(clock()) < self._limit.capacity
 
 
 def _amount(n: float) -> float:

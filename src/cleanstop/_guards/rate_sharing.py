@@ -30,7 +30,7 @@ class Claim:
     taken: bool = False
 
 
-class SharedBucket:
+class SharedLimit:
     def __init__(self, where: object, name: str | None, limit: Limit) -> None:
         self._name = name
         self._store = _open_store(where, name)
@@ -63,7 +63,7 @@ class SharedBucket:
     def take(self, claim: Claim) -> float:
         """Blocks for one call to the store. Returns 0 if the units were taken, or else when to ask again."""
         wait = self._apply(LimitRequest(claim.n, claim.waiter))
-        if wait is None:
+        if wait is None:  # the store is away, so draw on our own share
             with lock:
                 wait = self._own.take(claim.n, time.monotonic(), claim.n if claim.queued else 0.0)
                 if not wait:
@@ -152,15 +152,15 @@ class SharedBucket:
             self._census = {os.getpid(): answer.census}
 
 
-_unsent: list[SharedBucket] = []
+_unsent: list[SharedLimit] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unsent.clear)
 
 
 @atexit.register
 def _send_the_rest() -> None:
-    for bucket in list(_unsent):
-        bucket.send()
+    for limit in list(_unsent):
+        limit.send()
 
 
 def _open_store(where: object, name: str | None) -> LimitStore:

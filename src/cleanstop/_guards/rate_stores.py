@@ -98,7 +98,7 @@ class FileStore:
                 file.truncate()
                 return answer
             finally:
-                file.flush()
+                file.flush()  # before the unlock, or the next holder would read the old state
                 unlock(fd)
 
     def _read(self, file: BinaryIO) -> dict[str, Any]:
@@ -123,10 +123,11 @@ class FileStore:
             raise other_rule(f"the rate limit {self._name!r} in {self}" if self._name else self, held["rule"], limit)
         limit = _resume(limit, held)
 
-        set_back = max(0.0, held["at"] - now)  # by how much the clock was
+        set_back = max(0.0, held["at"] - now)  # if the clock was set back, so are the waiters' leases
         queue = {waiter: (n, until - set_back) for waiter, n, until in held["queue"] if until - set_back > now}
         wait = _serve(limit, queue, request, now)
         census = _count_user(held, request, now)
+        census_began, users, users_before = census
         paused_for = max(0.0, limit.paused_until - now)
         record: _Record = {
             "rule": str(limit),
@@ -141,8 +142,9 @@ class FileStore:
             full_in = limit.per
         else:
             full_in = max(0.0, limit.burst - limit.tokens) / limit.each_second
+        # Once the limit is full again, its record says no more than a fresh one.
         record["expires"] = now + max(paused_for, full_in) + CENSUS
-        return record, LimitAnswer(wait, limit.tokens, paused_for, census[0], max(census[1:]))
+        return record, LimitAnswer(wait, limit.tokens, paused_for, census_began, max(users, users_before))
 
 
 def _resume(limit: Limit, held: _Record) -> Limit:
@@ -153,7 +155,8 @@ def _resume(limit: Limit, held: _Record) -> Limit:
 
 def _serve(limit: Limit, queue: dict[str, tuple[float, float]], request: LimitRequest, now: float) -> float:
     """Apply the request to the limit and its queue. Returns the seconds to wait."""
-    wanted = ahead = 0.0
+    wanted = 0.0  # by the whole queue
+    ahead = 0.0  # by those in front of this waiter
     for waiter, (n, _) in queue.items():
         if waiter == request.waiter:
             ahead = wanted

@@ -27,7 +27,7 @@ from .._disk.target import StrPath, absolute, file_target, folder_target
 
 
 def temp_root(dir: StrPath | None) -> str:
-    import tempfile
+    import tempfile  # slow to load, and atomic_write does without it
 
     return absolute(tempfile.gettempdir() if dir is None else dir, "dir")
 
@@ -146,6 +146,7 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
 def atomic_dir(path: StrPath, *, overwrite: bool, durable: bool, permissions: int | None) -> Iterator[Path]:
     check_permissions(permissions)
     target = folder_target(path, overwrite=overwrite)
+    # While it is filled, no more readable than the folder that it will become.
     private = sys.platform != "win32" and (target.old is not None or permissions is not None)
     with StagedFolder() as staged:
         with full_disk_as_space_error(target.path):
