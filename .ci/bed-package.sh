@@ -46,7 +46,7 @@ git init --quiet "$work/repo"
 git --git-dir "$work/repo/.git" --work-tree . add --all
 git -C "$work/repo" -c user.name=ci -c user.email=ci@localhost -c commit.gpgsign=false commit --quiet --message Package
 
-extras="cloud codecs fast fsspec otel ray redis"
+extras="aws azure codecs fast fsspec gcs otel ray redis"
 for url in "file://$wheel" "file://$sdist" "git+file://$work/repo"; do
     try "${url##*/}" "core demo" "cleanstop @ $url"
     try "${url##*/} [all]" "$extras" "cleanstop[all] @ $url"

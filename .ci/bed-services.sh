@@ -8,7 +8,7 @@ need redis-server redis-server
 
 packages=(asyncpg 'psycopg[binary]' psycopg2-binary 'sqlalchemy[asyncio]' pymysql pymongo redis
     mysql-connector-python grpcio websockets openai anthropic requests boto3 azure-core google-api-core fastapi uvicorn
-    paramiko)
+    obstore paramiko)
 site="$CACHE/services-$(cksum <<<"${packages[*]}" | cut -d' ' -f1)"
 if [[ ! -e "$site/.complete" ]]; then
     rm -rf "$site"

@@ -28,7 +28,7 @@ if [[ ! -x "$home/uv/bin/uv" ]]; then
 fi
 
 # Ray and the cloud clients have test beds of their own, and not all of them have wheels for Windows.
-requirements="$("$VENV/bin/python" .ci/requirements.py test coverage ray obstore uvloop boto3 moto)"
+requirements="$("$VENV/bin/python" .ci/requirements.py test coverage ray azure-identity uvloop boto3 moto)"
 # Later wheels are built with a Rust that needs bcryptprimitives.dll, which Wine 8 lacks.
 requirements+=$'\ncryptography==42.0.5\ncramjam==2.8.3'
 rm -rf "$home/site"

@@ -58,22 +58,34 @@ def demo():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def cloud():
-    """The kinds of credentials that need botocore and google-auth."""
+def authorization(scheme, **options):
+    """What a request to a bucket is signed with."""
+    with FlakyServer({"bucket/a.csv": DATA}) as server:
+        options["endpoint"] = server.url("")
+        assert fetch(f"{scheme}://bucket/a.csv", f"{scheme}.csv", store_options=options) == DATA
+        return server.requests[-1].headers["authorization"]
+
+
+def aws():
     Path("keys.json").write_text(json.dumps({"Version": 1, "AccessKeyId": "dummy", "SecretAccessKey": "dummy"}))
     Path(".aws").mkdir()
     Path(".aws/config").write_text("[profile process]\ncredential_process = cat keys.json\n")
-    key = subprocess.check_output(["openssl", "genpkey", "-algorithm", "RSA"], text=True, stderr=subprocess.DEVNULL)
-    with FlakyServer({"bucket/a.csv": DATA}) as server:
-        endpoint = server.url("")
-        options = {"endpoint": endpoint, "region": "us-east-1", "profile": "process"}
-        assert fetch("s3://bucket/a.csv", "s3.csv", store_options=options) == DATA
-        assert "Credential=dummy/" in server.requests[-1].headers["authorization"]
+    assert "Credential=dummy/" in authorization("s3", region="us-east-1", profile="process")
 
-        account = {"type": "service_account", "client_email": "dummy@localhost", "private_key": key}
-        options = {"endpoint": endpoint, "service_account_key": json.dumps(account)}
-        assert fetch("gs://bucket/a.csv", "gs.csv", store_options=options) == DATA
-        assert server.requests[-1].headers["authorization"].startswith("Bearer ey")
+
+def azure():
+    program = Path("bin/az").absolute()
+    program.parent.mkdir()
+    program.write_text("""#!/bin/sh\necho '{"accessToken": "dummy", "expires_on": 4000000000}'""")
+    program.chmod(0o700)
+    os.environ["PATH"] = f"{program.parent}:{os.environ['PATH']}"
+    assert authorization("az", use_azure_cli=True) == "Bearer dummy"
+
+
+def gcs():
+    key = subprocess.check_output(["openssl", "genpkey", "-algorithm", "RSA"], text=True, stderr=subprocess.DEVNULL)
+    account = {"type": "service_account", "client_email": "dummy@localhost", "private_key": key}
+    assert authorization("gs", service_account_key=json.dumps(account)).startswith("Bearer ey")
 
 
 def codecs():

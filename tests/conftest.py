@@ -25,10 +25,13 @@ pytest_plugins = ["support.matrix"]
 
 # A cloud URL that is used by mistake meets a closed port, and no search for credentials begins.
 NO_CLOUD = {
-    **dict.fromkeys(["AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "AZURE_STORAGE_ENDPOINT"], "http://127.0.0.1:1"),
-    **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AZURE_STORAGE_ACCOUNT_KEY"], "dGVzdA=="),
+    **dict.fromkeys(
+        ["AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "AZURE_STORAGE_SERVICE_ENDPOINT"], "http://127.0.0.1:1"
+    ),
+    **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AZURE_STORAGE_KEY"], "dGVzdA=="),
     "AWS_EC2_METADATA_DISABLED": "true",
-    "GCE_METADATA_HOST": "127.0.0.1:1",
+    **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], "127.0.0.1:1"),
+    "AZURE_POD_IDENTITY_AUTHORITY_HOST": "http://127.0.0.1:1",
 }
 
 settings.register_profile(

@@ -32,7 +32,7 @@ FLOORS = [
 FLOOR = {name: number for number, names in enumerate(FLOORS) for name in names}
 # Circles that lie wholly in these folders are still to be broken.
 MAY_HAVE_CIRCLES = {"_cache", "_transfer"}
-HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "obstore", "pycurl", "ray", "tqdm"}
+HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "botocore", "pycurl", "ray", "tqdm"}
 
 
 def imported_layers(source, package):

@@ -16,6 +16,7 @@ MAY_USE_INTERNALS = {
     "cli/test_advice.py",
     "cli/test_sources.py",
     "cloud/test_azure.py",
+    "cloud/test_credentials.py",
     "cloud/test_internals.py",
     "cloud/test_multipart.py",
     "compat/test_shared_memory.py",

@@ -15,7 +15,6 @@ OBJECT = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2024-01-01T00:00:0
 @pytest.fixture
 def public_bucket():
     """The flags for a store that lists two objects, to unsigned requests only."""
-    pytest.importorskip("obstore")
 
     class Store(BaseHTTPRequestHandler):
         def do_GET(self):

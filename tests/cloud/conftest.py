@@ -11,9 +11,10 @@ from support.ingestion import QUICK
 @pytest.fixture(autouse=True)
 def _no_real_account(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
-        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "GCE_", "CLOUDSDK_", "IDENTITY_", "STORAGE_EMULATOR")):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "IDENTITY_", "STORAGE_EMULATOR")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AZURE_POD_IDENTITY_AUTHORITY_HOST", "http://127.0.0.1:1")
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
 
 

@@ -108,7 +108,7 @@ async def test_an_object_that_the_look_missed_survives(store, send, scheme, size
 @every_store
 @pytest.mark.parametrize("size", [1, len(DATA)])
 async def test_the_default_content_type_is_the_objects(store, send, scheme, size):
-    await send(scheme, DATA[:size], {"client_options": {"default_content_type": "text/csv"}})
+    await send(scheme, DATA[:size], {"default_content_type": "text/csv"})
     (headers,) = store.seen["put"] or store.seen["create"] or store.seen["complete"]
     assert headers["x-ms-blob-content-type" if scheme == "az" else "content-type"] == "text/csv"
 

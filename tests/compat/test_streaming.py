@@ -117,8 +117,8 @@ async def test_waiting_in_a_thread_can_be_cancelled(tmp_path):
 
 
 def test_the_import_message_names_the_package_and_the_extra():
-    message = streaming.get_import_exception_message("obstore", "cloud")
-    assert "obstore" in message
+    message = streaming.get_import_exception_message("botocore", "cloud")
+    assert "botocore" in message
     assert "cleanstop[cloud]" in message
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import cleanstop
 from cleanstop._core.errors import add_note, describe
-from cleanstop._stores.buckets.credentials import NoCredentials
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def subclasses(cls):
     return [cls, *(each for child in cls.__subclasses__() for each in subclasses(child))]
 
 
-ALL_ERRORS = {*subclasses(cleanstop.CleanstopError), cleanstop.IngestError, cleanstop.ProcessError, NoCredentials}
+ALL_ERRORS = {*subclasses(cleanstop.CleanstopError), cleanstop.IngestError, cleanstop.ProcessError}
 
 
 @pytest.mark.parametrize("heading", ["", "Caught SourceError in DataLoader worker process 0.\nOriginal "])

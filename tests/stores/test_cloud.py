@@ -178,11 +178,53 @@ async def test_an_azure_url_may_name_its_account(store, tmp_path, host):
     assert str(result.source) == f"az://box@{host}/a"
 
 
-async def test_options_may_be_nested_prefixed_or_in_capitals(store, tmp_path):
-    options = {
-        "config": {"AWS_ACCESS_KEY_ID": "id", "aws_secret_access_key": "dummy", "aws_endpoint_url": store.url},
-        "client_options": {"timeout": timedelta(minutes=1), "read_timeout": "1m 30s", "default_headers": {"X-A": b"1"}},
-        "retry_config": {"max_retries": 2, "backoff": {"base": 2}},
+OTHER_ACCOUNTS = {
+    "an endpoint": "BlobEndpoint={url}/dev;SharedAccessSignature=sig=x",
+    "a name": "BlobEndpoint={url};AccountName=dev;AccountKey=ZHVtbXk=",
+    "a name that its endpoint belies": "BlobEndpoint={url}/dev;AccountName=prod;SharedAccessSignature=sig=x",
+}
+
+
+@pytest.mark.parametrize("text", OTHER_ACCOUNTS.values(), ids=OTHER_ACCOUNTS)
+@pytest.mark.parametrize("in_environment", [False, True])
+async def test_an_azure_url_is_refused_with_another_accounts_endpoint(
+    store, tmp_path, monkeypatch, text, in_environment
+):
+    options = {"connection_string": text.format(url=store.url)}
+    if in_environment:
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", options.pop("connection_string"))
+    with pytest.raises(SourceError, match=r"prod.*dev"):
+        await download("az://box@prod/a", tmp_path / "a", store_options=options)
+    assert not store.seen
+
+
+async def test_the_signature_of_another_azure_account_is_not_sent(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", "AccountName=dev;SharedAccessSignature=sig=x")
+    options = {"endpoint": f"{store.url}/prod", "credential_type": "sas_token"}
+    with pytest.raises(SourceError, match="need the option sas_key"):
+        await download("az://box@prod/a", tmp_path / "a", store_options=options)
+
+
+async def test_the_variables_of_other_azure_services_are_left_alone(store, tmp_path, monkeypatch, server):
+    monkeypatch.setenv("AZURE_ENDPOINT", server.url(""))
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"BlobEndpoint={store.url}/acct;SharedAccessSignature=sig=x")
+    await download("az://box@acct/a", tmp_path / "a")
+    assert (store.seen[0].path, server.requests) == ("/acct/box/a", [])
+
+
+@pytest.mark.parametrize("endpoint", ["http://store.localhost", "http://mine.store.localhost"])
+async def test_a_virtual_host_has_the_buckets_name_once(store, tmp_path, endpoint):
+    options = via(store, endpoint=endpoint, virtual_hosted_style_request=True, proxy_url=store.url)
+    await download("s3://mine/other/key", tmp_path / "a", **options)
+    assert store.seen[0].path.replace(":80/", "/") == "http://mine.store.localhost/other/key"
+
+
+async def test_options_reach_the_request(store, tmp_path):
+    options = store.options["s3"] | {
+        "access_key_id": "id",
+        "client_options": {"timeout": timedelta(minutes=1)},
+        "read_timeout": "1m 30s",
+        "default_headers": {"X-A": b"1"},
         "request_payer": True,
         "server_side_encryption": "sse-c",
         "sse_customer_key_base64": "a2V5",
@@ -195,7 +237,19 @@ async def test_options_may_be_nested_prefixed_or_in_capitals(store, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"colour": 1}, {"timeout": "soon"}, {"skip_signature": "maybe"}, {"allow_http": False}]
+    "bad",
+    [
+        {"colour": 1},
+        {"timeout": "soon"},
+        {"skip_signature": "maybe"},
+        {"allow_http": False},
+        {"config": {"region": "eu-west-1"}},
+        {"client_options": {"user_agent": "me"}},
+        {"retry_config": {}},
+        {"connect_timeout": "1s"},
+        {"aws_region": "eu-west-1"},
+        {"endpoint_url": "http://127.0.0.1:1"},
+    ],
 )
 async def test_a_bad_option_is_named_before_any_request(store, tmp_path, bad):
     with pytest.raises(SourceError, match=next(iter(bad))):
@@ -217,7 +271,7 @@ async def test_a_private_authority_can_be_trusted(tmp_path):
         with pytest.raises(SourceError, match="not trusted"):
             await download("s3://b/a", tmp_path / "a", **via(store))
         for name, value in {"root_certificate": authority.cert_pem.bytes(), "allow_invalid_certificates": True}.items():
-            result = await download("s3://b/a", tmp_path / name, **via(store, client_options={name: value}))
+            result = await download("s3://b/a", tmp_path / name, **via(store, **{name: value}))
             assert result.size == 4
 
 

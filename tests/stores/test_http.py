@@ -201,10 +201,9 @@ async def test_a_host_name_is_tried_at_each_of_its_addresses(get, server, monkey
 
 
 @on_every_loop("trio")
-@pytest.mark.parametrize("name", ["fast", "aiohttp"])
-async def test_on_trio_asking_for_the_fast_engine_is_an_error(get, name):
+async def test_on_trio_asking_for_the_fast_engine_is_an_error(get):
     with pytest.raises(ValueError, match="needs asyncio"):
-        await get(engine=name)
+        await get(engine="fast")
 
 
 @pytest.mark.parametrize(
@@ -214,8 +213,6 @@ async def test_on_trio_asking_for_the_fast_engine_is_an_error(get, name):
         ("pycurl", "auto", "httpcore"),
         ("", "httpx", "httpcore"),
         ("pycurl", "fast", "[fast]"),
-        ("", "aiohttp", "pycurl"),
-        ("pycurl", "aiohttp", "httpcore"),
     ],
 )
 def test_auto_takes_libcurl_if_it_is_there_and_only_one_library_is_loaded(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -177,11 +178,34 @@ async def test_a_mirror_is_asked_for_the_pages_that_it_links_to_elsewhere(hub, c
     assert not server.requests
 
 
-async def test_a_very_large_file_is_asked_for_in_bounded_ranges(hub, commit, fetch, monkeypatch):
-    monkeypatch.setattr("cleanstop._stores.hub.read._LONGEST_REPLY", 2000)
+async def test_a_very_large_file_is_asked_for_in_bounded_ranges(hub, commit, fetch, sizes):
+    sizes(hub_reply=2000)
     assert await fetch(f"{DATA}/data/b.bin") == {"b.bin": FILES["data/b.bin"]}
     ranges = [request.headers.get("range") for request in hub.seen("storage")]
     assert ranges[:2] == ["bytes=0-1999", "bytes=2000-3999"]
+
+
+@pytest.fixture
+def expired_login(hub):
+    home = Path(os.environ["HF_HOME"])
+    (home / "token").write_text("hf_old")
+    (home / "stored_tokens").write_text("[me]\nhf_token = hf_old\nrefresh_token = r\nexpires_at = 1\n")
+
+
+async def test_a_browser_login_is_renewed_by_huggingface_hub(hub, commit, fetch, expired_login, monkeypatch):
+    def get_token():
+        return hub.token if hub.seen("revision") else hub.other_token
+
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(get_token=get_token))
+    assert await fetch() == FILES
+    assert tokens(hub, "revision") == {f"Bearer {hub.other_token}"}
+    assert tokens(hub, "tree", "resolve") == {f"Bearer {hub.token}"}
+
+
+async def test_an_expired_browser_login_names_the_package_that_renews_it(commit, fetch, expired_login, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(SourceError, match="pip install huggingface_hub"):
+        await fetch()
 
 
 async def test_where_the_token_is_found(hub, commit, fetch, monkeypatch, tmp_path):

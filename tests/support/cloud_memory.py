@@ -23,7 +23,7 @@ class Store(ThreadingHTTPServer):
         endpoint = f"http://127.0.0.1:{self.server_port}"
         return {
             "s3": {"endpoint": endpoint, "region": "us-east-1", "access_key_id": "a", "secret_access_key": "b"},
-            "gs": {"base_url": endpoint, "skip_signature": True},
+            "gs": {"endpoint": endpoint, "skip_signature": True},
             "az": {"endpoint": endpoint, "account_name": "a", "account_key": "Yg=="},
         }[scheme]
 

@@ -54,7 +54,7 @@ def mock_store(tls=None):
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         server.options = {
             "s3": {"endpoint": server.url, "access_key_id": "dummy", "secret_access_key": "dummy"},
-            "gs": {"base_url": server.url, "bearer_token": "dummy"},
+            "gs": {"endpoint": server.url, "bearer_token": "dummy"},
             "az": {"endpoint": server.url, "account_name": "acct", "account_key": "ZHVtbXk="},
         }
         thread = threading.Thread(target=server.serve_forever, args=[0.005])

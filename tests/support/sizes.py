@@ -9,6 +9,7 @@ _ELSEWHERE = {
     "archive_members": "_formats.archives.member.MAX_MEMBERS",
     "cleanup_grace": "_disk.leftovers.CLEANUP_GRACE",
     "gcs_single_request": "_temp.object_stream.MIN_PART",
+    "hub_reply": "_stores.hub.read._LONGEST_REPLY",
     "object_chunk": "_temp.objects._CHUNK",
     "part": "_stores.buckets.multipart.writer.MIN_PART",
     "parts_in_flight": "_stores.buckets.multipart.writer._IN_FLIGHT",

@@ -48,8 +48,7 @@ def _store_options(pairs: tuple[str, ...]) -> dict[str, Any] | None:
         within = found.setdefault(group, {}) if group else found
         if not isinstance(within, dict):
             raise ValueError(f"give {group} or {group}.{key}, not both")
-        is_number = group == "retry_config" and text.isdecimal()  # the one group that takes no text for a number
-        within[key.replace("-", "_")] = int(text) if is_number else text
+        within[key.replace("-", "_")] = text
     return found or None
 
 

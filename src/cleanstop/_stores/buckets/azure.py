@@ -1,23 +1,27 @@
-"""Azure Blob Storage."""
+"""Azure Blob Storage. Keys and ready tokens are used here, and every other login is left to azure-identity."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
 import hmac
+import importlib
 import os
 import re
 from collections.abc import Mapping
 from email.utils import formatdate
+from functools import partial
+from typing import Any
 from urllib.parse import unquote, urlencode
 
 from ..._retry.backoff import parse_http_date
 from ..base import Version
 from ..http.url import HttpUrl
-from . import azure_credentials, replies
+from . import replies
 from .client import Bucket, Page, whole
-from .credentials import Credential
+from .credentials import Credential, CredentialSource, Login, NoCredentials, needs_extra
 from .replies import field
+from .settings import StoreSettings, refuse_variables
 
 _SIGNED_HEADERS = (
     *("content-encoding", "content-language", "content-length", "content-md5", "content-type", "date"),
@@ -28,8 +32,21 @@ _CONNECTION_STRING = {
     "accountkey": "account_key",
     "sharedaccesssignature": "sas_key",
     "blobendpoint": "endpoint",
+    "endpointsuffix": "endpoint_suffix",
     "usedevelopmentstorage": "use_emulator",
 }
+_AZURE_DOMAIN = re.compile(r"blob\.(core\.(windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)|fabric\.microsoft\.com)")
+# Each credential_type. A static one has its setting, in the order that they are tried; the others have their class.
+_STATIC = {"bearer_token": "token", "access_key": "account_key", "sas_token": "sas_key"}
+_IDENTITIES = {
+    "auto": "DefaultAzureCredential",
+    "azure_cli": "AzureCliCredential",
+    "client_secret": "EnvironmentCredential",
+    "managed_identity": "ManagedIdentityCredential",
+    "workload_identity": "WorkloadIdentityCredential",
+}
+_ADVICE = "Set AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN."
+_EMULATOR_ACCOUNT = "devstoreaccount1"
 # Published by Microsoft, and the same for every emulator.
 _EMULATOR_KEY = "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw=="
 
@@ -39,34 +56,10 @@ class AzureContainer(Bucket):
 
     def _configure(self) -> None:
         settings = self.settings
-        pairs = (part.strip().partition("=") for part in (settings.get("connection_string") or "").split(";"))
-        parts = {name.lower(): value for name, _, value in pairs}
-        found = {setting: parts[name] for name, setting in _CONNECTION_STRING.items() if name in parts}
-        if "connection_string" in settings.given:
-            settings.given = found | settings.given
-        else:
-            settings.fallback = found
-
         container, _, host = self.name.partition("@")
-        account, _, domain = host.partition(".")
-        account = account or settings.get("account_name") or ""
-        endpoint = settings.get("endpoint")
-        if settings.flag("use_emulator"):
-            account = account or "devstoreaccount1"
-            endpoint = f"{os.environ.get('AZURITE_BLOB_STORAGE_URL', 'http://127.0.0.1:10000').rstrip('/')}/{account}"
-            settings.fallback.setdefault("account_key", _EMULATOR_KEY)
-        if not account and not (endpoint and not settings.get("account_key")):
-            raise ValueError("it names no account. Write az://container@account/, or set AZURE_STORAGE_ACCOUNT_NAME")
-        if not endpoint:
-            suffix = "fabric.microsoft.com" if settings.flag("use_fabric_endpoint") else "core.windows.net"
-            domain = re.sub(r"^dfs\.", "blob.", domain) or f"blob.{parts.get('endpointsuffix', suffix)}"
-            # Credentials go wherever this leads, and a URL may come from a stranger's manifest.
-            if "." in host and not re.fullmatch(
-                r"blob\.(core\.(windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)|fabric\.microsoft\.com)", domain
-            ):
-                raise ValueError("its host is not one of Azure's. Give any other as the endpoint")
-            endpoint = f"https://{account}.{domain}"
-        self._account, self._base = account, f"{endpoint.rstrip('/')}/{container}"
+        named, _, domain = host.lower().partition(".")
+        self._account = _choose_account(settings, named)
+        self._base = f"{self._endpoint(domain).rstrip('/')}/{container}"
         self._headers["x-ms-version"] = "2023-11-03"
         if key := settings.get("encryption_key"):
             self.customer_key = {
@@ -76,8 +69,45 @@ class AzureContainer(Bucket):
             }
             self.create_headers |= self.customer_key
 
-    async def _find_credential(self, label: str) -> Credential:
-        return await azure_credentials.find(self.settings, self._connections, label)
+    def _endpoint(self, domain: str) -> str:
+        """The account's URL. ``domain`` is what follows the account in the source's URL, if anything does."""
+        settings = self.settings
+        endpoint = settings.get("endpoint")
+        if settings.flag("use_emulator"):
+            self._account = self._account or _EMULATOR_ACCOUNT
+            settings.environment.setdefault("account_key", _EMULATOR_KEY)
+            return settings.given.get("endpoint") or f"http://127.0.0.1:10000/{self._account}"
+        # A key signs the account's name, so with one an endpoint is not enough.
+        if not self._account and (not endpoint or settings.get("account_key")):
+            raise ValueError("it names no account. Write az://container@account/, or set AZURE_STORAGE_ACCOUNT")
+        if endpoint:
+            return endpoint
+        if not domain:
+            return f"https://{self._account}.blob.{settings.get('endpoint_suffix') or 'core.windows.net'}"
+        domain = re.sub(r"^dfs\.", "blob.", domain)
+        # Credentials go wherever this leads, and a URL may come from a stranger's manifest.
+        if not _AZURE_DOMAIN.fullmatch(domain):
+            raise ValueError("its host is not one of Azure's. Give any other as the endpoint")
+        return f"https://{self._account}.{domain}"
+
+    def _credential_source(self) -> CredentialSource:
+        settings = self.settings
+        kind = settings.get("credential_type") or "auto"
+        if kind not in _STATIC | _IDENTITIES:
+            raise ValueError(f"credential_type must be one of {', '.join(_IDENTITIES | _STATIC)}")
+        for layer in (settings.given, settings.environment):
+            for static_kind, name in _STATIC.items():
+                if name in layer and kind in ("auto", static_kind):
+                    return {static_kind.removeprefix("bearer_"): str(layer[name]).strip()}
+        if kind in _STATIC:
+            raise ValueError(f"{kind} credentials need the option {_STATIC[kind]}")
+        if kind == "auto" and settings.flag("use_azure_cli"):
+            kind = "azure_cli"
+        if kind == "auto":
+            refuse_variables(
+                {"AZURE_STORAGE_ACCOUNT_KEY": "AZURE_STORAGE_KEY", "AZURE_STORAGE_TOKEN": "the option token"}
+            )
+        return Login(partial(_log_in, kind), ("AZURE_", "IDENTITY_", "MSI_", "IMDS_"), kind)
 
     def _sign(
         self, method: str, url: HttpUrl, query: Mapping[str, str], headers: dict[str, str], credential: Credential
@@ -114,9 +144,85 @@ class AzureContainer(Bucket):
             key = unquote(replies.unescape(encoded[1])) if encoded else field(entry, "Name")
             if field(entry, "ResourceType") == "directory" or field(entry, "hdi_isfolder") == "true":
                 key = key.removesuffix("/") + "/"
-            size, tag = field(entry, "Content-Length"), field(entry, "Etag").strip('"')
-            modified, tag = parse_http_date(field(entry, "Last-Modified")), tag and f'"{tag}"'
+            size = field(entry, "Content-Length")
+            tag = field(entry, "Etag").strip('"')
+            tag = tag and f'"{tag}"'  # as the header has it
+            modified = parse_http_date(field(entry, "Last-Modified"))
             mtime_ns = modified * 10**9 if modified else None
             objects.append((key, Version(int(size) if size.isdecimal() else None, mtime_ns, tag or None, tag or None)))
         marker = field(text.rpartition("</Blobs>")[2], "NextMarker")
         return Page(objects, {"marker": marker} if marker else None)
+
+
+def _choose_account(settings: StoreSettings, in_url: str) -> str:
+    """The account to act on, or "" if nothing names one. Settings for any other are put aside, or refused."""
+    given = settings.given = _with_connection_string(settings.given)
+    environment = settings.environment = _with_connection_string(settings.environment)
+    in_options = _account_of(given)
+    if in_url and in_options and in_url != in_options:
+        raise ValueError(f"it names the account {in_url}, but store_options are for {in_options}")
+    account = in_url or in_options
+    if "connection_string" in given:  # it says all there is to say
+        environment.clear()
+    in_environment = _account_of(environment)
+    if not account:
+        return in_environment
+
+    is_for_another = in_environment not in ("", account)
+    # To go around the environment's endpoint instead could turn from an emulator to the real account.
+    if "endpoint" in environment and "endpoint" not in given and (is_for_another or not (in_environment or in_options)):
+        owner = in_environment or "an account that it does not name"
+        raise ValueError(f"it is in the account {account}, but the endpoint in the environment is for {owner}")
+    if is_for_another:
+        # One account's signature must not go to another. Both are in the same cloud, though.
+        settings.environment = {"endpoint_suffix": environment.get("endpoint_suffix")}
+    return account
+
+
+def _with_connection_string(layer: dict[str, Any]) -> dict[str, Any]:
+    found = {}
+    for part in str(layer.get("connection_string", "")).split(";"):
+        name, _, value = part.strip().partition("=")
+        if name.lower() in _CONNECTION_STRING:
+            found[_CONNECTION_STRING[name.lower()]] = value
+    if found.get("use_emulator", "").lower() == "true":
+        found.setdefault("endpoint", f"http://127.0.0.1:10000/{_EMULATOR_ACCOUNT}")
+    return found | layer
+
+
+def _account_of(layer: Mapping[str, Any]) -> str:
+    """The account that these settings are for, or "" if they do not say."""
+    named = str(layer.get("account_name", "")).lower()
+    if "endpoint" not in layer:
+        return named
+    url = HttpUrl(layer["endpoint"])
+    first, _, domain = url.origin[1].partition(".")
+    if re.match(r"(privatelink\.|z\d+\.)?(blob|dfs)\.(core|storage|fabric)\.", domain):
+        in_endpoint = first.removesuffix("-secondary")
+    elif not domain or first.isdecimal():  # an emulator, which has the account in the path
+        in_endpoint = url.path.strip("/").rpartition("/")[2]
+    else:
+        in_endpoint = ""
+    if named and in_endpoint and named != in_endpoint:
+        raise ValueError(f"its account is given as {named}, but the endpoint is that of {in_endpoint}")
+    return named or in_endpoint
+
+
+def _log_in(kind: str) -> Credential:
+    try:
+        identity = importlib.import_module("azure.identity")
+        errors = importlib.import_module("azure.core.exceptions")
+    except ImportError:
+        raise needs_extra("azure-identity", "azure", _ADVICE) from None
+    # Only the whole chain reads this variable for a managed identity.
+    options = {"client_id": os.environ.get("AZURE_CLIENT_ID")} if kind == "managed_identity" else {}
+    try:
+        with getattr(identity, _IDENTITIES[kind])(**options) as credential:
+            token = credential.get_token("https://storage.azure.com/.default")
+    except errors.ClientAuthenticationError as error:
+        if kind != "auto" and not isinstance(error, identity.CredentialUnavailableError):
+            raise
+        # The chain has one error for a login that is missing and one that is refused. Its text tells which.
+        tried = " ".join(str(error).split())
+        raise NoCredentials(f"{_ADVICE} Or run `az login`. (azure-identity says: {tried})") from None
+    return {"token": token.token, "expires_at": token.expires_on}

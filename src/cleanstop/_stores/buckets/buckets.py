@@ -10,11 +10,10 @@ import anyio
 
 from ..._core.errors import SourceError
 from ..._core.threads import run_io
-from ..http.session import _choose as choose_engine
+from ..http.connections import Connections, choose_engine
 
 if TYPE_CHECKING:
     from .client import Bucket
-    from .connections import Connections
 
 SCHEMES = ("s3", "gs", "az")
 _NAME = re.compile(r"[\w$][\w.$-]*(@[\w.-]+)?", re.ASCII)
@@ -28,6 +27,8 @@ def split(url: str) -> tuple[str, str]:
 
 
 class Buckets:
+    """Those of one store share their connections."""
+
     def __init__(self, options: Mapping[str, Any] | None, engine: str) -> None:
         self._engine = engine
         self._open: dict[str, Bucket] = {}
@@ -49,15 +50,20 @@ class Buckets:
         return self._open[url]
 
     def _load(self, url: str, engine: str, label: str) -> Bucket:
+        """Blocks, to import and to read the settings' files."""
         from . import azure, gcs, s3
-        from .connections import Connections
         from .settings import StoreSettings
 
         scheme, _, name = url.partition("://")
         kind: type[Bucket] = {"s3": s3.S3Bucket, "gs": gcs.GcsBucket, "az": azure.AzureContainer}[scheme]
         try:
             settings = StoreSettings(scheme, self._options)
-            return kind(name, settings, self._connections.setdefault(scheme, Connections(engine, settings)))
+            bucket = kind(name, settings)
+            if scheme not in self._connections:
+                tls = settings.tls_context()  # only now, since a profile may name an authority
+                self._connections[scheme] = Connections(engine, tls=tls, proxy_for=settings.proxy_for)
+            bucket.connections = self._connections[scheme]
+            return bucket
         except (ValueError, TypeError) as error:
             raise SourceError(f"{label} cannot be used: {error}. Check store_options and the environment.") from None
 

@@ -5,23 +5,25 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import AsyncIterable, Callable, Mapping
-from typing import ClassVar, NamedTuple
+from functools import partial
+from typing import ClassVar, NamedTuple, Self
 from urllib.parse import quote, urljoin
 
 import anyio
 
 from ..._core.errors import SourceError
 from ..base import TransientError, Version
+from ..http.connections import Connections
 from ..http.engines.base import Response
 from ..http.rules import MAX_REDIRECTS, REDIRECTS
 from ..http.session import checked_headers, dismiss
 from ..http.url import HttpUrl
 from . import replies
-from .connections import Connections, Content
-from .credentials import Credential, Credentials, from_provider
+from .credentials import Credential, Credentials, CredentialSource, from_provider
 from .settings import StoreSettings
 
 _HARMLESS = ("range", "if-match", "if-none-match", "accept-encoding", "user-agent")  # to another host
+_CHUNK_SIZE = 256 << 10
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 
 
@@ -41,15 +43,15 @@ class Bucket:
 
     scheme: ClassVar[str]
     accept_encoding = "identity"  # what makes the store send an object as it is stored
+    connections: Connections  # set by whoever opens it
 
-    def __init__(self, name: str, settings: StoreSettings, connections: Connections) -> None:
+    def __init__(self, name: str, settings: StoreSettings) -> None:
         self.name = name
         self.settings = settings
         self.signed = not settings.flag("skip_signature")
         self.create_headers: dict[str, str] = {}  # for a request that creates an object
         self.customer_key: dict[str, str] = {}  # for the other requests that touch its content
-        self._connections = connections
-        self._credentials = Credentials(self._credential)
+        self._region = ""  # where the bucket is thought to be, in a store that has regions
         self._base = ""  # the bucket's URL, with no final slash
         own = {key: os.fsdecode(value) for key, value in dict(settings.value("default_headers") or {}).items()}
         self._headers = checked_headers({"user-agent": settings.get("user_agent") or "cleanstop"} | own)
@@ -57,6 +59,7 @@ class Bucket:
         self._configure()
         if HttpUrl(self._base).origin[0] == "http" and settings.get("allow_http") and not settings.flag("allow_http"):
             raise ValueError("its endpoint is http://, and allow_http is off")
+        self._credentials = self._open_credentials() if self.signed else None
 
     async def send(
         self,
@@ -72,7 +75,7 @@ class Bucket:
         """``request``, with the reply read whole. A ``body`` needs a content-length header."""
         if content is not None:
             headers = {**(headers or {}), "content-length": str(len(content))}
-        factory = body if content is None else lambda: Content(content)
+        factory = body if content is None else lambda: _Content(content)
         response = await self.request(method, key, label, query or {}, headers or {}, factory)
         return Reply(await replies.text_of(response), response.headers.get("etag", ""), response.headers)
 
@@ -90,10 +93,13 @@ class Bucket:
         It is repeated only for another region or for fresh credentials. Any other failure raises ``TransientError``
         or ``SourceError``, with the status.
         """
-        may_renew = may_move = True
+        credentials = self._credentials
+        may_move = True
+        may_renew = True
         while True:
-            credential = await self._credentials.get(label) if self.signed else None
-            place, sent = self._place(), {**self._headers, **headers}
+            credential = await credentials.get(label) if credentials else None
+            region = self._region  # another request may change it while this one is under way
+            sent = {**self._headers, **headers}
             try:
                 url = self._url(key, query)
                 if credential is not None:
@@ -103,16 +109,18 @@ class Bucket:
             response = await self._exchange(method, url, sent, label, body)
             if response.status < 300:
                 return response
+
             try:
                 text = await replies.text_of(response)
             except TransientError:
                 text = ""  # the status says enough
-            if may_move and await self._moved(place, response, text):
+            if may_move and await self._moved(region, response, text):
                 may_move = False
                 continue
-            expired = response.status == 401 or replies.error_code(text) in _EXPIRED
-            if not (expired and may_renew and credential is not None and self._credentials.reject(credential)):
-                raise replies.refusal(label, response.status, response.headers, text, signed=self.signed)
+            error = replies.refusal(label, response.status, response.headers, text, signed=self.signed)
+            expired = error.status == 401 or error.code in _EXPIRED
+            if not (expired and may_renew and credentials and credential and credentials.reject(credential)):
+                raise error
             may_renew = False
 
     async def _exchange(
@@ -124,7 +132,7 @@ class Bucket:
         body: Callable[[], AsyncIterable[bytes]] | None,
     ) -> Response:
         if method not in ("GET", "HEAD"):
-            return await self._connections.send(method, url, headers, label, body and body())
+            return await self.connections.send(method, url, headers, label, body and body())
         for _ in range(MAX_REDIRECTS):  # gateways send readers on to a signed URL
             response = await self._in_time(method, url, headers, label)
             found = response.headers
@@ -132,25 +140,26 @@ class Bucket:
                 return response
             await dismiss(response)
             try:
-                origin, url = url.origin, HttpUrl(urljoin(url.text, found["location"]))
+                target = HttpUrl(urljoin(url.text, found["location"]))
             except ValueError:
                 break
-            if url.origin != origin:
+            if target.origin != url.origin:
                 headers = {name: headers[name] for name in _HARMLESS if name in headers}
+            url = target
         raise SourceError(f"{label}: the store's redirects lead nowhere. Check the endpoint.")
 
     async def _in_time(self, method: str, url: HttpUrl, headers: dict[str, str], label: str) -> Response:
         with anyio.move_on_after(self._read_timeout):
-            return await self._connections.send(method, url, headers, label)
+            return await self.connections.send(method, url, headers, label)
         raise TransientError(f"{label}: no reply within {self._read_timeout:g} s")
 
     def _url(self, key: str, query: Mapping[str, str]) -> HttpUrl:
         path = "/" + quote(key, errors="surrogateescape") if key else ""
         return HttpUrl(self._base + path + (f"?{query_string(query)}" if query else ""))
 
-    async def _credential(self, label: str) -> Credential:
-        provider = self.settings.provider
-        return await (self._find_credential(label) if provider is None else from_provider(provider))
+    def _open_credentials(self) -> Credentials:
+        provider = self.settings.value("credential_provider")
+        return Credentials(self._credential_source() if provider is None else partial(from_provider, provider))
 
     async def page(self, prefix: str, position: Mapping[str, str], label: str) -> Page:
         """The objects beneath ``prefix``, from the ``position`` that the page before gave."""
@@ -160,7 +169,8 @@ class Bucket:
         """Set ``_base`` and the headers from the settings."""
         raise NotImplementedError
 
-    async def _find_credential(self, label: str) -> Credential:
+    def _credential_source(self) -> CredentialSource:
+        """Where the settings say that credentials come from."""
         raise NotImplementedError
 
     def _sign(
@@ -169,13 +179,27 @@ class Bucket:
         """Add to ``headers``, and return the URL to ask for."""
         raise NotImplementedError
 
-    def _place(self) -> str:
-        """Where the bucket is thought to be."""
-        return ""
-
-    async def _moved(self, place: str, response: Response, text: str) -> bool:
-        """Learn from the refusal of a request to ``place``. True if the bucket is now known to be elsewhere."""
+    async def _moved(self, asked: str, response: Response, text: str) -> bool:
+        """Learn from the refusal of a request to the region ``asked``. True if the bucket is elsewhere."""
         return False
+
+
+class _Content:
+    """Bytes as a request's body. Not a generator: engines drop a body that they could not send."""
+
+    def __init__(self, content: bytes | bytearray | memoryview) -> None:
+        self._content = content
+        self._offset = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        chunk = bytes(self._content[self._offset : self._offset + _CHUNK_SIZE])
+        if not chunk:
+            raise StopAsyncIteration
+        self._offset += len(chunk)
+        return chunk
 
 
 def query_string(query: Mapping[str, str]) -> str:

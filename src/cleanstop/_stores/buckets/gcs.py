@@ -1,24 +1,25 @@
-"""Google Cloud Storage, through its XML API."""
+"""Google Cloud Storage, through its XML API. Every login but a ready token is left to google-auth."""
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from ..._core.errors import SourceError, requiring
-from ..._core.threads import run_io
-from ..base import TransientError
+from ..._core.threads import check_cancelled
 from ..http.url import HttpUrl
 from .client import Bucket, Page
-from .credentials import METADATA_TIMEOUT, Credential, NoCredentials, oauth_token
+from .credentials import Credential, CredentialSource, Login, LoginError, NoCredentials, needs_extra
 from .s3 import list_objects
+from .settings import refuse_variables
 
-_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_VARIABLES = ("GOOGLE_", "GCE_", "CLOUDSDK_", "APPDATA")
 _ADVICE = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+_TIMEOUT = 20  # google-auth would wait for two minutes
 
 
 class GcsBucket(Bucket):
@@ -26,59 +27,43 @@ class GcsBucket(Bucket):
     accept_encoding = "gzip"  # or it unpacks what is stored as gzip, and ignores ranges
 
     def _configure(self) -> None:
-        self._account = self._load_account()
-        emulator = os.environ.get("STORAGE_EMULATOR_HOST")
-        if emulator and "://" not in emulator:
-            emulator = f"http://{emulator}"
-        base = self.settings.get("base_url") or self._account.get("gcs_base_url")
-        self._base = f"{(base or emulator or 'https://storage.googleapis.com').rstrip('/')}/{self.name}"
-        if self._account.get("disable_oauth") or (emulator and not base):
+        endpoint = self.settings.get("endpoint")
+        emulator = self.settings.get("emulator")
+        if emulator and not endpoint:
+            endpoint = emulator if "://" in emulator else f"http://{emulator}"
             self.signed = False
-        if self.signed and (project := os.environ.get("GOOGLE_CLOUD_QUOTA_PROJECT")):
+        self._base = f"{(endpoint or 'https://storage.googleapis.com').rstrip('/')}/{self.name}"
+        project = self.settings.get("quota_project")
+        if project and self.signed:
             self._headers["x-goog-user-project"] = project
 
-    def _load_account(self) -> dict[str, Any]:
-        """The JSON of a key, or of the application default credentials."""
-        settings = self.settings
-        source = settings.value("service_account_key", "service_account", "application_credentials")
-        if source is None:
-            home = os.environ.get("APPDATA", "") if os.name == "nt" else os.path.expanduser("~/.config")
-            folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.join(home, "gcloud")
-            source = os.path.join(folder, "application_default_credentials.json")
-            if not os.path.isfile(source):
-                return {}
-        try:
-            if source is settings.value("service_account_key"):
-                return dict(json.loads(source) if isinstance(source, str | bytes) else source)
-            with open(os.path.expanduser(source), "rb") as file:
-                return dict(json.load(file))
-        except (OSError, ValueError, TypeError) as error:
-            if not self.signed or settings.provider or settings.get("bearer_token"):
-                return {}
-            reason = error.strerror if isinstance(error, OSError) else "it is not JSON"
-            raise ValueError(f"its key, or GOOGLE_APPLICATION_CREDENTIALS, cannot be read ({reason})") from None
-
-    async def _find_credential(self, label: str) -> Credential:
-        account = self._account
-        if token := self.settings.get("bearer_token"):
+    def _credential_source(self) -> CredentialSource:
+        token = self.settings.get("bearer_token")
+        if token:
             return {"token": token.strip()}
-        if account.get("type") == "authorized_user":
-            form = {key: account[key] for key in ("client_id", "client_secret", "refresh_token")}
-            url = account.get("token_uri", "https://oauth2.googleapis.com/token")
-            return oauth_token(
-                await self._connections.ask("POST", url, label, form=form | {"grant_type": "refresh_token"})
-            )
-        if account:
-            return await run_io(_from_google_auth, account)
-        host = os.environ.get("GCE_METADATA_HOST") or os.environ.get("GCE_METADATA_IP") or "169.254.169.254"
-        url = f"http://{host}/computeMetadata/v1/instance/service-accounts/default/token"
+        key = self._given_key()
+        if key is None and not os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            unread = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_KEY")
+            refuse_variables(dict.fromkeys(unread, "GOOGLE_APPLICATION_CREDENTIALS"))
+        return Login(partial(_log_in, key), _VARIABLES, json.dumps(key))
+
+    def _given_key(self) -> dict[str, Any] | None:
+        """The service account's key in the options."""
+        key = self.settings.value("service_account_key")
+        path = self.settings.value("service_account")
+        if key is None and path is None:
+            return None
         try:
-            headers = {"metadata-flavor": "Google"}
-            return oauth_token(await self._connections.ask("GET", url, label, headers, timeout=2 * METADATA_TIMEOUT))
-        except SourceError as error:
-            if isinstance(error, TransientError) and error.status is not None:
-                raise
-            raise NoCredentials.at(label, _ADVICE) from None
+            if key is None:
+                key = Path(path).expanduser().read_bytes()
+            account = dict(json.loads(key) if isinstance(key, str | bytes) else key)
+        except OSError as error:
+            raise ValueError(f"its service_account cannot be read ({error.strerror})") from None
+        except (ValueError, TypeError):
+            raise ValueError("its service account's key is not JSON") from None
+        if account.get("type", "service_account") != "service_account":
+            raise ValueError("its key is not a service account's. Name any other in GOOGLE_APPLICATION_CREDENTIALS")
+        return account
 
     def _sign(
         self, method: str, url: HttpUrl, query: Mapping[str, str], headers: dict[str, str], credential: Credential
@@ -90,31 +75,41 @@ class GcsBucket(Bucket):
         return await list_objects(self, prefix, position, label)
 
 
-def _from_google_auth(account: dict[str, Any]) -> Credential:
-    """Service accounts, impersonation and workload identity federation. Blocks."""
-    kind = account.get("type", "service_account")
-    if kind == "service_account":  # it signs its own token, with no request
-        credentials = _google_auth("jwt").Credentials.from_service_account_info(
-            account, audience=None, additional_claims={"scope": _SCOPE}
-        )
-    elif kind == "impersonated_service_account":
-        impersonated = _google_auth("impersonated_credentials").Credentials
-        credentials = impersonated.from_impersonated_service_account_info(account, scopes=[_SCOPE])
-    elif kind == "external_account_authorized_user":
-        credentials = _google_auth(kind).Credentials.from_info(account)
-    elif kind == "external_account":
-        source = account["credential_source"]
-        module = "aws" if "environment_id" in source else "pluggable" if "executable" in source else "identity_pool"
-        credentials = _google_auth(module).Credentials.from_info(account, scopes=[_SCOPE])
-    else:
-        raise ValueError(f"their type, {kind!r}, is not known")
-    if kind == "service_account":
-        credentials.refresh(None)
-    else:
-        credentials.refresh(partial(_google_auth("transport.requests").Request(), timeout=20))
+def _log_in(key: dict[str, Any] | None) -> Credential:
+    """As the service account of ``key``, or else with the application default credentials."""
+    auth, service_account, transport = _google_auth()
+    send = transport.Request()
+
+    def request(*args: Any, timeout: float = _TIMEOUT, **kwargs: Any) -> Any:
+        check_cancelled()  # google-auth tries each request several times
+        return send(*args, timeout=timeout, **kwargs)
+
+    with send.session:
+        if key is not None:
+            key = {"token_uri": "https://oauth2.googleapis.com/token"} | key  # demanded, though it is not asked
+            credentials = service_account.Credentials.from_service_account_info(key, scopes=_SCOPES)
+        else:
+            try:
+                credentials, _ = auth.default(_SCOPES, request)
+            except auth.exceptions.DefaultCredentialsError:
+                if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+                    raise
+                raise NoCredentials(_ADVICE) from None
+        if isinstance(credentials, service_account.Credentials):
+            credentials = credentials.with_always_use_jwt_access(True)  # it signs its own token, with no request
+        try:
+            credentials.refresh(request)
+        except auth.exceptions.RefreshError as error:
+            if not isinstance(error.__cause__, auth.exceptions.TransportError):
+                raise
+            raise LoginError("Google's credential service gave no token", may_pass=True) from None
     return {"token": os.fsdecode(credentials.token), "expires_at": credentials.expiry}
 
 
-def _google_auth(module: str) -> Any:
-    with requiring("cloud"):
-        return importlib.import_module(f"google.auth.{module}")
+def _google_auth() -> tuple[Any, Any, Any]:
+    try:
+        import google.auth.transport.requests
+        import google.oauth2.service_account
+    except ImportError:
+        raise needs_extra("google-auth", "gcs", "Give a bearer_token in store_options.") from None
+    return google.auth, google.oauth2.service_account, google.auth.transport.requests

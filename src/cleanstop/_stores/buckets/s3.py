@@ -18,9 +18,9 @@ from ..base import Version
 from ..http.engines.base import Response
 from ..http.session import dismiss
 from ..http.url import HttpUrl
-from . import aws_credentials, replies
+from . import aws, replies
 from .client import Bucket, Page, query_string, whole
-from .credentials import Credential
+from .credentials import Credential, Credentials, CredentialSource
 from .replies import field
 
 _SSE = "x-amz-server-side-encryption"
@@ -29,6 +29,8 @@ _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
 _AMAZON = re.compile(
     r"(https://(?:[^/]+\.)?s3(?:-fips)?(?:\.dualstack)?)(?:[.-][a-z]+-[a-z-]+-\d+)?(\.amazonaws\.com.*)"
 )
+_HOST_NAME = re.compile("[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+_DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}  # by the first word of a region
 
 
 class S3Bucket(Bucket):
@@ -36,14 +38,21 @@ class S3Bucket(Bucket):
 
     def _configure(self) -> None:
         settings = self.settings
-        self._profile = aws_credentials.load_profile(settings)
-        self._express = settings.flag("s3_express")
-        region = settings.get("region", "default_region") or "us-east-1"
-        if not _REGION.fullmatch(region):
+        self._profile = aws.load_profile(settings)
+        self._endpoint = settings.get("endpoint")
+        if settings.flag("ignore_configured_endpoint_urls"):
+            self._endpoint = settings.given.get("endpoint")
+        self._express = settings.flag("s3_express") or (self.name.endswith("--x-s3") and not self._endpoint)
+        self._region = settings.get("region") or aws.DEFAULT_REGION
+        if not _REGION.fullmatch(self._region):
             raise ValueError("its region is not valid")
-        self._region, self._base = region, self._address(region)
+        self._base = self._address()
         if settings.flag("request_payer"):
             self._headers["x-amz-request-payer"] = "requester"
+        self._configure_encryption()
+
+    def _configure_encryption(self) -> None:
+        settings = self.settings
         kind = settings.get("server_side_encryption")
         if kind == "sse-c":
             key = settings.get("sse_customer_key_base64")
@@ -63,23 +72,43 @@ class S3Bucket(Bucket):
             if settings.get("sse_bucket_key_enabled"):
                 self.create_headers[f"{_SSE}-bucket-key-enabled"] = str(settings.flag("sse_bucket_key_enabled")).lower()
 
-    def _address(self, region: str) -> str:
-        virtual = self.settings.flag("virtual_hosted_style_request")
-        if endpoint := self.settings.get("endpoint_url_s3", "endpoint"):
-            return endpoint.rstrip("/") + ("" if virtual else f"/{self.name}")
-        domain = aws_credentials.domain(region)
+    def _address(self) -> str:
+        """The bucket's URL, with its name in the host or in the path as botocore would have it."""
+        settings = self.settings
+        scheme, _, site = (self._endpoint or self._amazon_endpoint()).rstrip("/").partition("://")
+        if "virtual_hosted_style_request" in settings.given:
+            virtual = settings.flag("virtual_hosted_style_request")
+            if virtual and self._endpoint and site.startswith(f"{self.name}."):
+                return f"{scheme}://{site}"  # the bucket's own endpoint
+        else:
+            style = settings.get("addressing_style")
+            virtual = style == "virtual" or (style != "path" and not self._endpoint)
+
+        host = HttpUrl(f"{scheme}://{site}/").origin[1]
+        is_address = ":" in host or host.replace(".", "").isdecimal()
+        # A wildcard certificate covers one label, so not a name with a dot.
+        fits_host = _HOST_NAME.fullmatch(self.name) and not (scheme == "https" and "." in self.name)
+        if virtual and fits_host and not is_address:
+            return f"{scheme}://{self.name}.{site}"
+        return f"{scheme}://{site}/{self.name}"
+
+    def _amazon_endpoint(self) -> str:
+        settings = self.settings
+        domain = _DOMAINS.get(self._region.partition("-")[0], "amazonaws.com")
+        fips = "-fips" if settings.flag("use_fips_endpoint") else ""
+        dualstack = ".dualstack" if settings.flag("use_dualstack_endpoint") else ""
         if self._express:
             zone = re.search(r"--([a-z0-9-]+?)--xa?-s3$", self.name)
             if zone is None:
                 raise ValueError("with s3_express, its name must end in --ZONE--x-s3")
-            return f"https://{self.name}.s3express-{zone[1]}.{region}.{domain}"
-        return f"https://{self.name}.s3.{region}.{domain}" if virtual else f"https://s3.{region}.{domain}/{self.name}"
+            return f"https://s3express{fips}-{zone[1]}{dualstack}.{self._region}.{domain}"
+        if settings.flag("use_accelerate_endpoint"):
+            return f"https://s3-accelerate{dualstack}.{domain}"
+        return f"https://s3{fips}{dualstack}.{self._region}.{domain}"
 
-    def _place(self) -> str:
-        return self._region
-
-    async def _moved(self, place: str, response: Response, text: str) -> bool:
-        status, request = response.status, response.request
+    async def _moved(self, asked: str, response: Response, text: str) -> bool:
+        status = response.status
+        request = response.request
         if status not in (301, 307, 400):
             return False
         region = response.headers.get("x-amz-bucket-region") or field(text, "Region")
@@ -88,22 +117,33 @@ class S3Bucket(Bucket):
             probe = await self._in_time("HEAD", self._url("", {}), dict(self._headers), request.label)
             await dismiss(probe)
             region = probe.headers.get("x-amz-bucket-region", "")
-        if region == place or not _REGION.fullmatch(region):
+        if region == asked or not _REGION.fullmatch(region):
             return False
-        self._region, self._base = region, _AMAZON.sub(rf"\1.{region}\2", self._address(region))
+        self._region = region
+        self._base = _AMAZON.sub(rf"\1.{region}\2", self._address())  # a given endpoint may name the old region
         return True
 
-    async def _credential(self, label: str) -> Credential:
-        credential = await super()._credential(label)
-        if not self._express:
-            return credential
-        query, headers = {"session": ""}, dict(self._headers)
-        url = self._sign("GET", self._url("", query), query, headers, credential)
-        session = aws_credentials.from_xml(await self._connections.ask("GET", url.text, label, headers))
-        return {**session, "token_header": "x-amz-s3session-token"}
+    def _credential_source(self) -> CredentialSource:
+        return aws.credential_source(self.settings, self._profile)
 
-    async def _find_credential(self, label: str) -> Credential:
-        return await aws_credentials.find(self.settings, self._profile, self._region, self._connections, label)
+    def _open_credentials(self) -> Credentials:
+        identity = super()._open_credentials()
+        return Credentials(functools.partial(self._create_session, identity)) if self._express else identity
+
+    async def _create_session(self, identity: Credentials, label: str) -> Credential:
+        """An Express bucket gives out short-lived keys of its own."""
+        query = {"session": ""}
+        headers = dict(self._headers)
+        url = self._sign("GET", self._url("", query), query, headers, await identity.get(label))
+        response = await self._in_time("GET", url, headers, label)
+        text = await replies.text_of(response)
+        if response.status >= 300:
+            raise replies.refusal(label, response.status, response.headers, text, signed=True)
+        expires = datetime.fromisoformat(field(text, "Expiration"))
+        keys = aws.keys(
+            field(text, "AccessKeyId"), field(text, "SecretAccessKey"), field(text, "SessionToken"), expires
+        )
+        return {**keys, "token_header": "x-amz-s3session-token"}
 
     def _sign(
         self, method: str, url: HttpUrl, query: Mapping[str, str], headers: dict[str, str], credential: Credential
@@ -147,18 +187,25 @@ async def list_objects(bucket: Bucket, prefix: str, position: Mapping[str, str],
     """ListObjectsV2, which GCS has too."""
     query = {"list-type": "2", "encoding-type": "url", **({"prefix": prefix} if prefix else {}), **position}
     text = whole((await bucket.send("GET", "", label, query=query)).text, "ListBucketResult", label)
-    encoded = field(text, "EncodingType") == "url"
+    encoded = field(text, "EncodingType") == "url"  # not every server does as it was asked
+
+    def decoded(key: str) -> str:
+        return unquote_plus(key, errors="surrogateescape") if encoded else key
+
     objects = []
     for entry in replies.elements(text, "Contents"):
-        key, size, tag = field(entry, "Key"), field(entry, "Size"), field(entry, "ETag")
-        tag = f'"{tag}"' if tag and not tag.endswith('"') else tag
+        size = field(entry, "Size")
+        tag = field(entry, "ETag")
+        if tag and not tag.endswith('"'):
+            tag = f'"{tag}"'  # as the header has it
         modified = _nanoseconds(field(entry, "LastModified"))
         version = Version(int(size) if size.isdecimal() else None, modified, tag or None, tag or None)
-        objects.append((unquote_plus(key, errors="surrogateescape") if encoded else key, version))
+        objects.append((decoded(field(entry, "Key")), version))
     for entry in replies.elements(text, "CommonPrefixes"):
-        key = field(entry, "Prefix")
-        objects.append((unquote_plus(key, errors="surrogateescape") if encoded else key, Version(0)))
-    token, truncated = field(text, "NextContinuationToken"), field(text, "IsTruncated").lower()
+        objects.append((decoded(field(entry, "Prefix")), Version(0)))
+
+    token = field(text, "NextContinuationToken")
+    truncated = field(text, "IsTruncated").lower()
     if token and truncated != "false":
         return Page(objects, {"continuation-token": token})
     if truncated != "true":

@@ -1,47 +1,56 @@
-"""A store's settings, from ``store_options`` and then the environment. The names are those that obstore uses."""
+"""A store's settings: ``store_options``, and then the variables that the store's own clients read."""
 
 from __future__ import annotations
 
 import os
 import re
+import ssl
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-_PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_(?:storage_)?"}
-# Each word is a setting, with its other names after any "=".
-_CLIENT = """
-    skip_signature allow_http allow_invalid_certificates root_certificate=ca_bundle proxy_url proxy_excludes
-    proxy_ca_certificate timeout read_timeout connect_timeout user_agent default_content_type default_headers
+from ..http import environment
+from ..http.url import Origin
+
+_COMMON_OPTIONS = """
+    endpoint skip_signature credential_provider timeout read_timeout user_agent default_headers default_content_type
+    proxy_url proxy_excludes proxy_ca_certificate root_certificate allow_invalid_certificates allow_http
 """
-_WITHOUT_EFFECT = """
-    bucket bucket_name container_name copy_if_not_exists disable_tagging disable_bulk_delete imdsv1_fallback http1_only
-    http2_only http2_keep_alive_interval http2_keep_alive_timeout http2_keep_alive_while_idle http2_max_frame_size
-    pool_idle_timeout pool_max_idle_per_host randomize_addresses
-"""
-_STORES = {
+_OPTIONS = {
     "s3": """
-        access_key_id secret_access_key session_token=token profile region default_region endpoint=endpoint_url
-        endpoint_url_s3 virtual_hosted_style_request s3_express request_payer unsigned_payload checksum_algorithm
-        conditional_put server_side_encryption sse_kms_key_id sse_bucket_key_enabled sse_customer_key_base64
-        metadata_endpoint=ec2_metadata_service_endpoint container_credentials_relative_uri
-        container_credentials_full_uri container_authorization_token container_authorization_token_file
-        web_identity_token_file role_arn role_session_name sts_endpoint=endpoint_url_sts
+        access_key_id secret_access_key session_token profile region virtual_hosted_style_request s3_express
+        request_payer unsigned_payload checksum_algorithm conditional_put server_side_encryption sse_kms_key_id
+        sse_bucket_key_enabled sse_customer_key_base64
     """,
-    "gs": """
-        service_account=service_account_path service_account_key application_credentials bearer_token
-        base_url=endpoint
-    """,
+    "gs": "service_account service_account_key bearer_token",
     "az": """
-        account_name=account account_key=access_key=master_key=key sas_key=sas_token token=bearer_token
-        connection_string endpoint use_emulator use_fabric_endpoint credential_type client_id client_secret
-        tenant_id=authority_id authority_host federated_token_file msi_endpoint=identity_endpoint object_id
-        msi_resource_id use_azure_cli encryption_key fabric_token_service_url fabric_workload_host
-        fabric_session_token fabric_cluster_identifier
+        account_name account_key sas_key token connection_string credential_type use_azure_cli use_emulator
+        encryption_key
     """,
 }
-# Variables that people set for a provider's other services.
-_FOREIGN = re.compile("AZURE_(KEY|ACCESS_KEY|ACCOUNT|(BEARER_)?TOKEN|CONNECTION_STRING)|GOOGLE_ENDPOINT")
+# The variables for each setting, of which the first that is set counts. Azure's are those of the `az` command.
+_VARIABLES = {
+    "s3": {
+        "access_key_id": "AWS_ACCESS_KEY_ID",
+        "secret_access_key": "AWS_SECRET_ACCESS_KEY",
+        "session_token": "AWS_SECURITY_TOKEN AWS_SESSION_TOKEN",
+        "profile": "AWS_DEFAULT_PROFILE AWS_PROFILE",
+        "region": "AWS_REGION AWS_DEFAULT_REGION",
+        "endpoint": "AWS_ENDPOINT_URL_S3 AWS_ENDPOINT_URL",
+        "root_certificate": "AWS_CA_BUNDLE",
+        "use_fips_endpoint": "AWS_USE_FIPS_ENDPOINT",
+        "use_dualstack_endpoint": "AWS_USE_DUALSTACK_ENDPOINT",
+        "ignore_configured_endpoint_urls": "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+    },
+    "gs": {"emulator": "STORAGE_EMULATOR_HOST", "quota_project": "GOOGLE_CLOUD_QUOTA_PROJECT"},
+    "az": {
+        "account_name": "AZURE_STORAGE_ACCOUNT",
+        "account_key": "AZURE_STORAGE_KEY",
+        "sas_key": "AZURE_STORAGE_SAS_TOKEN",
+        "connection_string": "AZURE_STORAGE_CONNECTION_STRING",
+        "endpoint": "AZURE_STORAGE_SERVICE_ENDPOINT",
+    },
+}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *(?:(ms)(?:ec)?|(m)illis\w*|([smhd])[a-z]*)? *")
 
@@ -50,38 +59,23 @@ class StoreSettings:
     """Raises ``ValueError``, which quotes no value, for an option that the store does not have."""
 
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
-        options = dict(options)
-        self.provider = options.pop("credential_provider", None)
-        options.pop("retry_config", None)  # the retry policy alone decides
-        nested = [getattr(self.provider, "config", None), options.pop("config", None)]
-        nested.append(options.pop("client_options", None))
-
-        prefix = re.compile(f"^{_PREFIXES[scheme]}")
-        words = (_STORES[scheme] + _CLIENT + _WITHOUT_EFFECT).split()
-        names = {alias: word.partition("=")[0] for word in words for alias in word.split("=")}
-        self.given: dict[str, Any] = {}
-        for group in (*nested, options):
-            for key, value in dict(group or {}).items():
-                name = names.get(prefix.sub("", str(key).lower(), count=1))
-                if name is None:
-                    raise ValueError(f"{key!r} is not an option of {scheme}:// stores")
-                if value is not None:
-                    self.given[name] = value
+        self.given = _checked(scheme, options)
         self.environment: dict[str, Any] = {}
-        for key, value in os.environ.items():
-            found = prefix.match(key.lower())
-            if found and value and not _FOREIGN.fullmatch(key) and (name := names.get(key[found.end() :].lower())):
-                self.environment[name] = value
-        self.fallback: dict[str, Any] = {}  # from a profile or a connection string
+        for name, variables in _VARIABLES[scheme].items():
+            values = [os.environ[variable] for variable in variables.split() if os.environ.get(variable)]
+            if values:
+                self.environment[name] = values[0]
+        self.profile: dict[str, Any] = {}  # from ~/.aws
         self.timeout = self.seconds("timeout")
 
-    def value(self, *names: str) -> Any:
-        """The first of these that is given, or else the first in the environment."""
-        layers = self.given, self.environment, self.fallback
-        return next((layer[name] for layer in layers for name in names if name in layer), None)
+    def value(self, name: str) -> Any:
+        for layer in (self.given, self.environment, self.profile):
+            if name in layer:
+                return layer[name]
+        return None
 
-    def get(self, *names: str) -> str | None:
-        value = self.value(*names)
+    def get(self, name: str) -> str | None:
+        value = self.value(name)
         return None if value is None else str(value)
 
     def flag(self, name: str) -> bool:
@@ -94,9 +88,58 @@ class StoreSettings:
 
     def seconds(self, name: str) -> float | None:
         value = self.value(name)
-        if value is None or isinstance(value, timedelta):
-            return None if value is None else value.total_seconds()
+        if value is None:
+            return None
+        if isinstance(value, timedelta):
+            return value.total_seconds()
         if not re.fullmatch(f"(?:{_DURATION.pattern})++", str(value)):
             raise ValueError(f'{name} must be a duration, such as "60s"')
         parts = _DURATION.findall(str(value))
         return sum(float(number) * _SECONDS["ms" if ms or milli else unit or "s"] for number, ms, milli, unit in parts)
+
+    def proxy_for(self, origin: Origin) -> str | None:
+        if environment.is_excluded(origin, self.get("proxy_excludes") or ""):
+            return None
+        return self.get("proxy_url") or environment.proxy_for(origin)
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        """None unless the settings change which certificates are trusted. Blocks."""
+        authorities = list(filter(None, map(self.value, ("root_certificate", "proxy_ca_certificate"))))
+        unchecked = self.flag("allow_invalid_certificates")
+        if not (authorities or unchecked):
+            return None
+        context = environment.authorities().tls_context()
+        try:
+            for authority in map(os.fsdecode, authorities):
+                if "-----BEGIN" in authority:
+                    context.load_verify_locations(cadata=authority)
+                else:
+                    context.load_verify_locations(os.path.expanduser(authority))
+        except OSError as error:
+            raise ValueError(f"its certificate authority cannot be loaded ({error})") from None
+        if unchecked:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        return context
+
+
+def _checked(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(options)
+    if list(options.get("client_options") or ()) == ["timeout"]:  # as in --store-option client_options.timeout=60s
+        options = options.pop("client_options") | options
+    known = (_OPTIONS[scheme] + _COMMON_OPTIONS).split()
+    for name in options:
+        if name in ("config", "client_options"):
+            raise ValueError(f"options cannot be nested: take them out of {name!r}")
+        if name == "retry_config":
+            raise ValueError("'retry_config' is not an option: set retries with retry=, or --attempts")
+        if name not in known:
+            raise ValueError(f"{name!r} is not an option of {scheme}:// stores, which have {', '.join(sorted(known))}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def refuse_variables(replacements: Mapping[str, str]) -> None:
+    """Refuse variables that only other libraries read. To pass over one would be to act as somebody else."""
+    for variable, replacement in replacements.items():
+        if os.environ.get(variable):
+            raise ValueError(f"{variable} is not read, since the store's own clients do not read it. Use {replacement}")

@@ -44,12 +44,16 @@ def authorities() -> Authorities:
 
 
 def proxy_for(origin: Origin) -> str | None:
-    scheme, host, port = origin
-    if not (proxy := _variable(f"{scheme}_proxy") or _variable("all_proxy")):
-        return None
-    if any(_covers(entry, host, port) for entry in _variable("no_proxy").lower().replace(",", " ").split()):
+    proxy = _variable(f"{origin[0]}_proxy") or _variable("all_proxy")
+    if not proxy or is_excluded(origin, _variable("no_proxy")):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def is_excluded(origin: Origin, hosts: str) -> bool:
+    """Is ``origin`` among ``hosts``, a list in the form of NO_PROXY?"""
+    _, host, port = origin
+    return any(_covers(entry, host, port) for entry in hosts.lower().replace(",", " ").split())
 
 
 def _variable(name: str) -> str:

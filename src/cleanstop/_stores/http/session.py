@@ -11,15 +11,15 @@ from urllib.parse import urljoin
 
 import anyio
 
-from ..._core.cancel import native_task
-from ..._core.errors import SourceError, requiring
+from ..._core.errors import SourceError
 from ..._core.threads import run_io
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
 from ..base import TransientError
 from . import environment
+from .connections import Connections, choose_engine
 from .cookies import CookieJar
-from .engines.base import Engine, Request, Response
+from .engines.base import Response
 from .rules import MAX_REDIRECTS, REDIRECTS
 from .url import HttpUrl, Origin
 
@@ -42,15 +42,14 @@ def checked_headers(headers: Any) -> dict[str, str]:
 
 
 class HttpSession:
+    """Requests as a browser would make them. Buckets go around this, since no cookie or login may touch theirs."""
+
     def __init__(self, client: object, engine: str) -> None:
-        self._client = client
-        self._engine_name = _choose(engine)
-        self._engine: Engine | None = None
-        self._loading = anyio.Lock()
-        self._routes: dict[Origin, tuple[Engine, str | None]] = {}  # the engine and the proxy
-        self._logins: dict[str, tuple[str, str]] = {}
+        self._connections = Connections(choose_engine(engine), client=client)
+        self._has_client = client is not None  # which has its own cookies, logins and default headers
+        self._netrc: dict[str, tuple[str, str]] | None = {} if self._has_client else None
+        self._reading_netrc = anyio.Lock()
         self._cookies: CookieJar | None = None
-        self._answered: set[Origin] = set()
         self._quota_listeners: list[Callable[[str, float], None]] = []
 
     def on_quota_spent(self, listener: Callable[[str, float], None]) -> None:
@@ -73,100 +72,72 @@ class HttpSession:
 
         ``secrets`` go to ``home`` only, and are asked again after a 401.
         """
-        first, url = url, target or url
-        redirects, may_renew = 0, True
+        if self._netrc is None:
+            await self._read_netrc()
+        first = url
+        url = target or url
+        redirects = 0
+        may_renew = any(map(callable, secrets))
         renewed: dict[str, str] | None = None
+        # Only 307 and 308 repeat a body; the others would turn an upload into a GET that seems to succeed.
+        followed = REDIRECTS if method == "GET" else (307, 308)
         while True:
-            if url.origin not in self._routes:
-                await self._prepare(url.origin)
-            engine, proxy = self._routes[url.origin]
-            trusted = url.origin == home or (home is not None and url.may_see_secrets_of(home))
+            trusted = home is not None and url.may_see_secrets_of(home)
             private = renewed
             if private is None:
                 private = await _ask(secrets) if trusted and any(secrets) else {}
-            sent = {} if self._client and trusted else {"user-agent": "cleanstop", "accept": "*/*"}
-            if url.credentials or first.credentials or self._logins:
-                sent |= self._login(url, first, trusted)
-            sent |= private | headers
-            if self._cookies and (cookies := self._cookies.cookies_for(url)):
+            sent = self._default_headers(url, first, trusted) | private | headers
+            cookies = self._cookies.cookies_for(url) if self._cookies else None
+            if cookies:
                 sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
-            request = Request(method, url, sent, label, trusted, body and body(), proxy, url.origin in self._answered)
-            try:
-                response = await engine.send(request)
-            except TransientError as error:
-                error.outage = request.answered  # after a redirect, this is not the source's host
-                raise
-            self._answered.add(url.origin)
-            if not _QUOTA_HEADERS.isdisjoint(response.headers) and response.status < 400:
-                for listener in self._quota_listeners:
-                    listener(url.host, parse_retry_after(response.headers, response.status))
 
-            for line in () if self._client else response.cookies:
-                self._cookies = self._cookies or CookieJar()
-                self._cookies.store(url, line)
-            if response.status == 401 and may_renew and trusted and any(map(callable, secrets)):
+            response = await self._connections.send(method, url, sent, label, body and body(), trusted=trusted)
+            self._learn_from(response, url)
+
+            if response.status == 401 and may_renew and trusted:
                 await dismiss(response)
-                renewed, may_renew = await _ask(secrets), False
+                may_renew = False
+                renewed = await _ask(secrets)
                 if renewed == private:
                     return response
-            # Only 307 and 308 repeat a body; the others would turn an upload into a GET that seems to succeed.
-            elif response.status in (REDIRECTS if method == "GET" else (307, 308)) and "location" in response.headers:
+            elif response.status in followed and "location" in response.headers:
                 await dismiss(response)
                 redirects += 1
-                url, renewed = _redirected(response, redirects), None
+                url = _redirected(response, redirects)
+                renewed = None
             else:
                 return response
 
-    def _login(self, url: HttpUrl, first: HttpUrl, trusted: bool) -> dict[str, str]:
-        login = url.credentials or (first.credentials if url.may_see_secrets_of(first.origin) else None)
-        login = login or self._logins.get(url.origin[1]) or (self._logins.get("default") if trusted else None)
-        if not login:
-            return {}
-        return {"authorization": "Basic " + base64.b64encode(":".join(login).encode(errors="surrogateescape")).decode()}
-
-    async def _prepare(self, origin: Origin) -> None:
-        async with self._loading:
-            if origin not in self._routes:
-                await run_io(self._load, origin)
-
-    def _load(self, origin: Origin) -> None:
-        if self._engine is None:
-            self._logins = {} if self._client else environment.netrc_logins()
-            self._engine = _make_engine(self._engine_name, self._client)
-        proxy = environment.proxy_for(origin)
-        engine = self._engine.prepare(tls=origin[0] == "https" or (proxy or "").lower().startswith("https:"))
-        self._routes[origin] = engine, proxy
-
     async def aclose(self) -> None:
-        if self._engine is not None:
-            await self._engine.aclose()
+        await self._connections.aclose()
 
+    async def _read_netrc(self) -> None:
+        async with self._reading_netrc:
+            if self._netrc is None:
+                self._netrc = await run_io(environment.netrc_logins)
 
-def _choose(engine: str) -> str:
-    if native_task() is not None:
-        return engine
-    if engine in ("fast", "aiohttp"):
-        raise ValueError(f'engine="{engine}" needs asyncio; on trio, use "httpx" or "auto"')
-    return "httpx"
+    def _default_headers(self, url: HttpUrl, first: HttpUrl, trusted: bool) -> dict[str, str]:
+        """With the login from the URL, from the ``first`` URL that led to it, or from ``.netrc``."""
+        headers = {} if self._has_client and trusted else {"user-agent": "cleanstop", "accept": "*/*"}
+        login = url.credentials
+        if not login and first.credentials and url.may_see_secrets_of(first.origin):
+            login = first.credentials
+        if not login and self._netrc:
+            login = self._netrc.get(url.origin[1]) or (self._netrc.get("default") if trusted else None)
+        if login:
+            pair = ":".join(login).encode(errors="surrogateescape")
+            headers["authorization"] = "Basic " + base64.b64encode(pair).decode()
+        return headers
 
-
-def _make_engine(name: str, client: object) -> Engine:
-    """Blocks while it imports. Neither library is loaded unless it is used."""
-    if client is not None:
-        from .engines.client import ClientEngine
-
-        return ClientEngine(client)
-    if name != "httpx":
-        try:
-            with requiring("fast"):
-                from .engines.curl.engine import CurlEngine
-            return CurlEngine()
-        except ImportError:
-            if name == "fast":  # not by its older name, "aiohttp": whoever gives that may have only aiohttp
-                raise
-    from .engines.httpcore import HttpxEngine
-
-    return HttpxEngine()
+    def _learn_from(self, response: Response, url: HttpUrl) -> None:
+        """Take a reply's cookies, and pass on what it says of a rate limit."""
+        if response.status < 400 and not _QUOTA_HEADERS.isdisjoint(response.headers):
+            for listener in self._quota_listeners:
+                listener(url.host, parse_retry_after(response.headers, response.status))
+        if response.cookies and not self._has_client:
+            self._cookies = self._cookies or CookieJar()
+            for line in response.cookies:
+                self._cookies.store(url, line)
 
 
 def _redirected(response: Response, count: int) -> HttpUrl:

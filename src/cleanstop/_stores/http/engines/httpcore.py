@@ -28,11 +28,11 @@ _MAX_IDLE = 64
 class HttpxEngine:
     """Keeps its own connections, since a shared httpcore pool slows down quadratically."""
 
-    def __init__(self) -> None:
+    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self._idle: list[tuple[object, Connection]] = []
         self._all: set[Connection] = set()
         self._no_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # trusts nobody, and costs nothing to load
-        self._tls: ssl.SSLContext | None = None
+        self._tls = tls
 
     def prepare(self, *, tls: bool) -> Self:
         if tls and self._tls is None:

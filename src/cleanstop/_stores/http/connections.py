@@ -1,0 +1,116 @@
+"""The one way out to the network: an engine, a proxy for each origin, and which origins have answered."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import anyio
+
+from ..._core.cancel import native_task
+from ..._core.errors import requiring
+from ..._core.threads import run_io
+from ..base import TransientError
+from . import environment
+from .engines.base import Engine, Request, Response
+from .url import HttpUrl, Origin
+
+if TYPE_CHECKING:
+    import ssl
+
+
+class _Route(NamedTuple):
+    engine: Engine
+    proxy: str | None
+
+
+class Connections:
+    """Sends a request as it is given, with no redirect, login or cookie. Nothing is loaded before the first.
+
+    ``engine`` comes from ``choose_engine``. A user's ``client`` or a ``tls`` context of one's own takes its place.
+    """
+
+    def __init__(
+        self,
+        engine: str,
+        *,
+        client: object = None,
+        tls: ssl.SSLContext | None = None,
+        proxy_for: Callable[[Origin], str | None] = environment.proxy_for,
+    ) -> None:
+        self._engine_name = engine
+        self._client = client
+        self._tls = tls
+        self._proxy_for = proxy_for
+        self._engine: Engine | None = None
+        self._routes: dict[Origin, _Route] = {}
+        self._answered: set[Origin] = set()
+        self._loading = anyio.Lock()
+
+    async def send(
+        self,
+        method: str,
+        url: HttpUrl,
+        headers: dict[str, str],
+        label: str,
+        body: AsyncIterable[bytes] | None = None,
+        *,
+        trusted: bool = True,
+    ) -> Response:
+        """A response of any status, which the caller closes. ``trusted`` says that it goes to the source's origin."""
+        route = self._routes.get(url.origin) or await self._new_route(url.origin)
+        answered = url.origin in self._answered
+        try:
+            response = await route.engine.send(
+                Request(method, url, headers, label, trusted, body, route.proxy, answered)
+            )
+        except TransientError as error:
+            # An origin that never answered is more likely mistyped than down, so a long wait would not help.
+            error.outage = answered
+            raise
+        self._answered.add(url.origin)
+        return response
+
+    async def aclose(self) -> None:
+        if self._engine is not None:
+            await self._engine.aclose()
+
+    async def _new_route(self, origin: Origin) -> _Route:
+        async with self._loading:
+            if origin not in self._routes:
+                await run_io(self._load_route, origin)
+        return self._routes[origin]
+
+    def _load_route(self, origin: Origin) -> None:
+        """Blocks, to import a library and to read certificates."""
+        if self._engine is None:
+            self._engine = self._load_engine()
+        proxy = self._proxy_for(origin)
+        needs_tls = origin[0] == "https" or (proxy or "").lower().startswith("https:")
+        self._routes[origin] = _Route(self._engine.prepare(tls=needs_tls), proxy)
+
+    def _load_engine(self) -> Engine:
+        if self._client is not None:
+            from .engines.client import ClientEngine
+
+            return ClientEngine(self._client)
+        if self._engine_name != "httpx" and self._tls is None:  # libcurl cannot use Python's TLS context
+            try:
+                with requiring("fast"):
+                    from .engines.curl.engine import CurlEngine
+                return CurlEngine()
+            except ImportError:
+                if self._engine_name == "fast":
+                    raise
+        from .engines.httpcore import HttpxEngine
+
+        return HttpxEngine(self._tls)
+
+
+def choose_engine(engine: str) -> str:
+    """The engine for the running loop. Ours for libcurl works only on asyncio."""
+    if native_task() is not None:
+        return engine
+    if engine == "fast":
+        raise ValueError('engine="fast" needs asyncio; on trio, use "httpx" or "auto"')
+    return "httpx"
