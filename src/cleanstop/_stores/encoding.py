@@ -52,7 +52,8 @@ class ContentEncoding:
         """Choose the other form from now on. False if there is none."""
         if self._kept is None:
             return False
-        self._kept, self.is_second_choice = not self._kept, True
+        self._kept = not self._kept
+        self.is_second_choice = True
         return True
 
     async def decode(self, body: Body, header: str) -> Body:
@@ -100,7 +101,8 @@ class _Wrapper(Body):
     def __init__(self, body: Body) -> None:
         self._body = body
         vars(self).update((name, value) for name, value in vars(body).items() if not name.startswith("_"))
-        self.divisible, self.content = body.divisible, None
+        self.divisible = body.divisible
+        self.content = None
 
     async def aclose(self) -> None:
         await self._body.aclose()
@@ -118,7 +120,8 @@ class _Peeked(_Wrapper):
         return self._head
 
     async def read(self) -> bytes:
-        head, self._head = self._head, b""
+        head = self._head
+        self._head = b""
         return head or await self._body.read()
 
 
@@ -127,7 +130,9 @@ class _Decoded(_Wrapper):
         super().__init__(body)
         # Offsets count the encoded bytes, which we do not keep.
         self.version = replace(body.version, size=None, proof=None, resumable=False)
-        self.end, self.final, self.divisible = None, True, False
+        self.end = None
+        self.final = True
+        self.divisible = False
         self._label = label
         read = body.read
         for codec in codecs:

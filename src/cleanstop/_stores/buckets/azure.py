@@ -61,7 +61,8 @@ class AzureContainer(Bucket):
         self._account = _choose_account(settings, named)
         self._base = f"{self._endpoint(domain).rstrip('/')}/{container}"
         self._headers["x-ms-version"] = "2023-11-03"
-        if key := settings.get("encryption_key"):
+        key = settings.get("encryption_key")
+        if key:
             self.customer_key = {
                 "x-ms-encryption-algorithm": "AES256",
                 "x-ms-encryption-key": key,
@@ -113,7 +114,8 @@ class AzureContainer(Bucket):
         self, method: str, url: HttpUrl, query: Mapping[str, str], headers: dict[str, str], credential: Credential
     ) -> HttpUrl:
         headers["x-ms-date"] = formatdate(usegmt=True)
-        if sas := credential.get("sas_token"):
+        sas = credential.get("sas_token")
+        if sas:
             if isinstance(sas, str):  # escaped or not; a plus is a plus
                 pairs = (pair.partition("=") for pair in sas.strip().lstrip("?").split("&"))
                 sas = [(name, unquote(value)) for name, _, value in pairs if name]
@@ -121,6 +123,7 @@ class AzureContainer(Bucket):
         if "access_key" not in credential:
             headers["authorization"] = f"Bearer {credential['token']}"
             return url
+        # Shared Key signing, in which a length of 0 is written as nothing.
         values = {**headers, "content-length": headers.get("content-length", "").lstrip("0")}
         lines = [
             method,

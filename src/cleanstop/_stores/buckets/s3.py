@@ -67,7 +67,8 @@ class S3Bucket(Bucket):
             self.create_headers |= self.customer_key
         elif kind:
             self.create_headers[_SSE] = kind
-            if key := settings.get("sse_kms_key_id"):
+            key = settings.get("sse_kms_key_id")
+            if key:
                 self.create_headers[f"{_SSE}-aws-kms-key-id"] = key
             if settings.get("sse_bucket_key_enabled"):
                 self.create_headers[f"{_SSE}-bucket-key-enabled"] = str(settings.flag("sse_bucket_key_enabled")).lower()

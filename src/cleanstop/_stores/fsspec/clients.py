@@ -65,7 +65,8 @@ class Client:
 
     def finish(self) -> None:
         """Close a file that was read to its end."""
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         file.close()
 
     def interrupt(self) -> None:

@@ -1,4 +1,4 @@
-"""A run's connections through fsspec: lent to one task at a time, called in threads, and their errors sorted."""
+"""A run's connections through fsspec: lent to one task at a time, called in threads, and their errors made ours."""
 
 from __future__ import annotations
 
@@ -58,7 +58,8 @@ class Connection:
         """``fn(client, path)`` in a thread. Raises ``TransientError`` or ``SourceError``, with no secret in it."""
         if self._location is None:
             self._location = await run_io(Location, self._url, self._filesystems.options)
-        if self._client is None and (idle := self._filesystems.idle.get(server_of(self._url))):
+        idle = self._filesystems.idle.get(server_of(self._url)) if self._client is None else None
+        if idle:
             self._client = idle.pop()
             try:
                 return await self._call(fn, self._client, self._location)
@@ -76,19 +77,21 @@ class Connection:
             except RestartDownload:
                 raise
             except Exception as error:
-                failure = _sorted(error, redact(self._url), location)
+                failure = _as_ours(error, redact(self._url), location)
             raise failure  # with no link to the client's error, which may hold a password
 
         return await _InterruptibleCall(work, client).result()
 
     def release(self) -> None:
         """Let another file use it."""
-        client, self._client = self._client, None
+        client = self._client
+        self._client = None
         if client is not None:
             self._filesystems.idle.setdefault(server_of(self._url), []).append(client)
 
     async def aclose(self) -> None:
-        client, self._client = self._client, None
+        client = self._client
+        self._client = None
         if client is not None:
             await run_to_completion(client.close)
 
@@ -115,7 +118,7 @@ class _InterruptibleCall(ThreadCall[T]):
             await interrupting.stop()
 
 
-def _sorted(error: Exception, label: str, location: Location) -> Exception:
+def _as_ours(error: Exception, label: str, location: Location) -> Exception:
     said = location.without_secrets(str(error))
     cause = f"{type(error).__name__}: {said}".rstrip(":. ") if said else type(error).__name__
     if isinstance(error, FileNotFoundError) or getattr(error, "winerror", None) == _INVALID_NAME:

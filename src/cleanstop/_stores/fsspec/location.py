@@ -12,8 +12,10 @@ from ..._core.redact import redact
 from ..._core.urls import scheme_of
 
 # fsspec would cut a path at these, or drop them, and so read another file. It is shown private characters instead.
-_SPECIAL, _STAND_INS = "?#\t\r\n", "\U0010fff0\U0010fff1\U0010fff2\U0010fff3\U0010fff4"
-_HIDE, _RESTORE = str.maketrans(_SPECIAL, _STAND_INS), str.maketrans(_STAND_INS, _SPECIAL)
+_SPECIAL = "?#\t\r\n"
+_STAND_INS = "\U0010fff0\U0010fff1\U0010fff2\U0010fff3\U0010fff4"
+_HIDE = str.maketrans(_SPECIAL, _STAND_INS)
+_RESTORE = str.maketrans(_STAND_INS, _SPECIAL)
 _SECRET_NAME = re.compile("pass|secret|token|key|credential", re.IGNORECASE)
 
 

@@ -1,4 +1,8 @@
-"""The cookies of one run, after RFC 6265. A request costs the same however many are held."""
+"""The cookies of one run, after RFC 6265.
+
+A request costs the same however many are held. ``http.cookiejar`` looks at them all for each request, which takes
+milliseconds once a server has set one for every file.
+"""
 
 from __future__ import annotations
 
@@ -37,8 +41,10 @@ class CookieJar:
         pair, *rest = line.split(";")
         name, equals, value = (part.strip() for part in pair.partition("="))
         attributes = {key.strip().lower(): text.strip() for key, _, text in (each.partition("=") for each in rest)}
-        domain, path = url.origin[1], attributes.get("path", "")
-        if (named := attributes.get("domain", "").lstrip(".").lower()) and f".{named}" in _domains(domain):
+        domain = url.origin[1]
+        path = attributes.get("path", "")
+        named = attributes.get("domain", "").lstrip(".").lower()
+        if named and f".{named}" in _domains(domain):
             domain = f".{named}"
         elif named not in ("", domain):
             return
@@ -62,10 +68,13 @@ class CookieJar:
     def cookies_for(self, url: HttpUrl) -> list[str]:
         """Each as ``name=value``, those with longer paths first."""
         scheme, host, _ = url.origin
-        found, now, domains = list[str](), time.time(), _domains(host)
+        found: list[str] = []
+        now = time.time()
+        domains = _domains(host)
         for path in _paths(url.path):
             for domain in domains:
-                if cookies := self._scopes.get((domain, path)):
+                cookies = self._scopes.get((domain, path))
+                if cookies:
                     self._scopes.move_to_end((domain, path))
                     live = (cookie for cookie in cookies.values() if cookie.expires > now)
                     found += [cookie.text for cookie in live if scheme == "https" or not cookie.secure]
@@ -89,7 +98,8 @@ def _paths(path: str) -> list[str]:
 
 
 def _expiry(attributes: dict[str, str]) -> float:
-    if re.fullmatch("-?[0-9]{1,19}", age := attributes.get("max-age", "")):
+    age = attributes.get("max-age", "")
+    if re.fullmatch("-?[0-9]{1,19}", age):
         return time.time() + int(age)
     date = parse_http_date(attributes.get("expires"))
     return math.inf if date is None else date

@@ -35,7 +35,8 @@ class Authorities(NamedTuple):
 
 
 def authorities() -> Authorities:
-    file, folder = os.environ.get("SSL_CERT_FILE", ""), os.environ.get("SSL_CERT_DIR", "")
+    file = os.environ.get("SSL_CERT_FILE", "")
+    folder = os.environ.get("SSL_CERT_DIR", "")
     if not (file or folder):
         import certifi
 

@@ -1,4 +1,4 @@
-"""A file at an HTTP URL."""
+"""A file at an HTTP URL: whole, in ranges, or only if it has changed."""
 
 from __future__ import annotations
 
@@ -33,9 +33,11 @@ class HttpBackend:
     _accept: str = field(default="identity", init=False)
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
-        headers, response = {"accept-encoding": self._accept}, None
+        headers = {"accept-encoding": self._accept}
+        response = None
         if held is not None and held.cached:
-            if (response := await get_if_changed(self._request, headers, held)) is None:
+            response = await get_if_changed(self._request, headers, held)
+            if response is None:
                 return NotModified(held)
             held = None
         elif held is not None:
@@ -94,7 +96,8 @@ class HttpBackend:
 
     async def _ask_target(self, headers: dict[str, str]) -> Response | None:
         """None if there is no target, or it refuses. One that fails in any way is forgotten."""
-        if (target := self._target) is None:
+        target = self._target
+        if target is None:
             return None
         healthy = False
         try:
@@ -119,8 +122,10 @@ class HttpBackend:
 
 def _past_the_end(response: Response, start: int, held: Version) -> Body:
     """A 416 for a file of unknown size. It need name neither the size nor the version (RFC 9110, 15.5.17)."""
-    body, total = Body(), rules.unsatisfied_size(response.headers)
-    body.version, body.final = replace(held, size=total), False
+    body = Body()
+    total = rules.unsatisfied_size(response.headers)
+    body.version = replace(held, size=total)
+    body.final = False
     body.start = body.end = start if total is None else total
     return body
 
@@ -143,7 +148,9 @@ class _HttpBody(Body):
         if self._read is None:
             return
         if response.content is not None:
-            self.content, self._head, self._read = response.content, response.content, None
+            self.content = response.content
+            self._head = response.content
+            self._read = None
             self.may_be_placeholder = len(self._head) < 64 or placeholders.FIRST_BYTE.match(self._head) is not None
 
     async def decode(self, encoding: ContentEncoding) -> None:
@@ -151,11 +158,18 @@ class _HttpBody(Body):
         sent = copy.copy(self)
         file = await encoding.decode(sent, self._response.headers["content-encoding"])
         if file is not sent:
-            self._head, self._read, self.content, self.may_be_placeholder = b"", file.read, None, True
-            self.version, self.end, self.final, self.divisible = file.version, file.end, file.final, file.divisible
+            self._head = b""
+            self._read = file.read
+            self.content = None
+            self.may_be_placeholder = True
+            self.version = file.version
+            self.end = file.end
+            self.final = file.final
+            self.divisible = file.divisible
 
     async def look_ahead(self, name: str) -> None:
-        head, whole = b"", False
+        head = b""
+        whole = False
         while not whole and placeholders.needs_more(head):
             chunk = await self.read()
             if not chunk and self.end is not None:
@@ -167,7 +181,8 @@ class _HttpBody(Body):
 
     async def read(self) -> bytes:
         if self._head or self._read is None:
-            head, self._head = self._head, b""
+            head = self._head
+            self._head = b""
             return head
         return await self._read()
 
@@ -185,7 +200,8 @@ async def get_if_changed(
     request: Callable[..., Awaitable[Response]], headers: dict[str, str], cached: Version
 ) -> Response | None:
     """The reply to a GET, or None if the file is still ``cached``. ``request`` takes a method and headers."""
-    if condition := _condition(cached):
+    condition = _condition(cached)
+    if condition:
         response = await request("GET", headers | condition)
         if response.status != 304 and response.status not in _CONDITION_REFUSED:
             return response

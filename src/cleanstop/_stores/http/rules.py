@@ -71,7 +71,8 @@ def unsatisfied_size(headers: Headers) -> int | None:
 
 
 def version_of(headers: Headers, total: int | None) -> Version:
-    tag, modified = headers.get("etag", "") or None, _parse_date(headers.get("last-modified"))
+    tag = headers.get("etag", "") or None
+    modified = _parse_date(headers.get("last-modified"))
     if tag == '""':
         tag = None  # sent for every version alike
     if modified is not None and not 0 < modified < 1 << 33:

@@ -141,7 +141,8 @@ class HttpSession:
 
 
 def _redirected(response: Response, count: int) -> HttpUrl:
-    label, status = response.request.label, response.status
+    label = response.request.label
+    status = response.status
     if count > MAX_REDIRECTS:
         raise SourceError(f"{label} redirects more than {MAX_REDIRECTS} times. It may need a login.", status)
     try:

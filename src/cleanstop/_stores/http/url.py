@@ -16,7 +16,8 @@ def _site(site: str) -> tuple[Origin, tuple[str, str] | None, str]:
     """The origin and credentials of what comes before a URL's path, and that part as it is sent."""
     try:
         parts = urlsplit(site)
-        host, port = parts.hostname or "", parts.port
+        host = parts.hostname or ""
+        port = parts.port
         host = host if host.isascii() else host.encode("idna").decode()
     except ValueError:
         raise ValueError("its host or port is not valid") from None
@@ -46,7 +47,9 @@ class HttpUrl:
         plain = _PLAIN_URL.fullmatch(url)
         self.is_plain = plain is not None  # it has nothing to quote or to hide
         if plain:
-            site, self.path, query = plain[1], plain[2], ""
+            site = plain[1]
+            self.path = plain[2]
+            query = ""
         else:
             try:
                 parts = urlsplit(url)

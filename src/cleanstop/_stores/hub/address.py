@@ -25,17 +25,21 @@ class HubPath(NamedTuple):
     @classmethod
     def parse(cls, url: str) -> HubPath:
         """Raises ``ValueError``."""
-        rest, repo_type = url.partition("://")[2].strip("/"), "model"
+        rest = url.partition("://")[2].strip("/")
+        repo_type = "model"
         first, _, after = rest.partition("/")
         if first == "buckets":
             raise ValueError("only repositories can be read from the Hub, and not buckets")
         if first in REPO_TYPES:
             raise ValueError(f"write hf://{first}s/, not hf://{first}/")
         if first.removesuffix("s") in REPO_TYPES:
-            rest, repo_type = after, first.removesuffix("s")
-        if (match := _REPO_ID.fullmatch(rest)) is None:
+            rest = after
+            repo_type = first.removesuffix("s")
+        match = _REPO_ID.fullmatch(rest)
+        if match is None:
             raise ValueError(_FORM)
-        revision, path = unquote(match[2] or "main"), match[3] or ""
+        revision = unquote(match[2] or "main")
+        path = match[3] or ""
         if not {"", ".", ".."}.isdisjoint(f"{revision}/{path or 'x'}".split("/")):
             raise ValueError("its revision and path may have no empty part, and none that is '.' or '..'")
         return cls(repo_type, match[1], revision, path)

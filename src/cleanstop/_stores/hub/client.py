@@ -72,7 +72,8 @@ class HubClient:
         """``where`` at the commit that its revision had when this run first asked."""
         if where.is_pinned:
             return where
-        hub, top = self._hub, where._replace(path="")
+        hub = self._hub
+        top = where._replace(path="")
         if top not in hub.commits:
             async with hub.pinning[top]:
                 if top not in hub.commits:
@@ -134,7 +135,9 @@ class HubClient:
         return await self._retry(request.host, where.url, partial(self._get_once, where, request, parse))
 
     async def _get_once(self, where: HubPath, url: HttpUrl, parse: Callable[[Any], T]) -> tuple[T, str | None]:
-        label, endpoint, body = where.url, self.settings.endpoint, bytearray()
+        label = where.url
+        endpoint = self.settings.endpoint
+        body = bytearray()
         response = await self._hub.session.request(
             "GET",
             url,

@@ -42,15 +42,18 @@ def entries_in(document: Any) -> dict[str, HubFile | None]:
         raise TypeError
     entries: dict[str, HubFile | None] = {}
     for entry in document:
-        if not isinstance(path := entry["path"], str):
+        path = entry["path"]
+        if not isinstance(path, str):
             raise TypeError
         entries[path] = _file(entry) if entry["type"] == "file" else None
     return entries
 
 
 def _file(entry: dict[str, Any]) -> HubFile:
-    lfs, xet = entry.get("lfs"), entry.get("xetHash")
-    if type(size := (lfs or entry)["size"]) is not int or size < 0:
+    lfs = entry.get("lfs")
+    xet = entry.get("xetHash")
+    size = (lfs or entry)["size"]
+    if type(size) is not int or size < 0:
         raise ValueError
     # Those who may not read a gated repository are shown asterisks for its hashes, and are refused the files.
     if lfs and set(lfs["oid"]) == {"*"}:
@@ -66,13 +69,19 @@ def _hex(form: re.Pattern[str], text: str) -> str:
 
 
 def next_page(response: Response) -> str | None:
-    return next((link[1] for link in _LINK.finditer(response.headers.get("link", "")) if _NEXT.search(link[2])), None)
+    for target, parameters in _LINK.findall(response.headers.get("link", "")):
+        if _NEXT.search(parameters):
+            return str(target)
+    return None
 
 
 def refusal(where: HubPath, label: str, endpoint: str, response: Response) -> Exception:
     """The error for a reply that is not what we asked for."""
-    status, headers, repo = response.status, response.headers, f"the {where.repo_type} {where.repo_id}"
-    code, message = headers.get("x-error-code"), "".join(filter(str.isprintable, headers.get("x-error-message", "")))
+    status = response.status
+    headers = response.headers
+    repo = f"the {where.repo_type} {where.repo_id}"
+    code = headers.get("x-error-code")
+    message = "".join(filter(str.isprintable, headers.get("x-error-message", "")))
     said = f" The Hub says: {message[:300]}" if message else ""
     has_token = "authorization" in response.request.headers
     general = rules.refusal(label, status, headers)

@@ -45,7 +45,8 @@ class Response:
         self.headers: dict[str, str] = {}  # with lower-case names and stripped values
         headers = self.headers
         for raw_name, raw_value in fields:
-            name, value = raw_name.lower(), raw_value.strip(" \t\r")
+            name = raw_name.lower()
+            value = raw_value.strip(" \t\r")
             if name == "set-cookie":
                 self.cookies.append(value)
             elif name in headers and (name == "content-encoding" or headers[name] != value):
@@ -53,13 +54,16 @@ class Response:
             else:
                 headers[name] = value
         length = "" if "transfer-encoding" in headers else headers.get("content-length", "")
-        if "," in length and len(values := {value.strip() for value in length.split(",")}) == 1:
-            length = values.pop()
+        if "," in length:  # a proxy may repeat it, which is harmless if the values agree
+            values = {value.strip() for value in length.split(",")}
+            if len(values) == 1:
+                length = values.pop()
         self.length = int(length) if length.isascii() and length.isdigit() and len(length) < 20 else None
 
     async def read(self) -> bytes:
         """The next bytes as they were sent, or ``b""`` at the end."""
-        content, self.content = self.content, b""
+        content = self.content
+        self.content = b""
         return content or b""
 
     async def aclose(self) -> None:
@@ -91,7 +95,8 @@ def proxy_of(request: Request) -> Proxy:
     with suppress(ValueError):
         parts = urlsplit(request.proxy or "")
         if parts.scheme in _PROXY_PORTS and parts.hostname and parts.hostname.isascii():
-            user, password = parts.username, parts.password or ""
+            user = parts.username
+            password = parts.password or ""
             login = None if user is None else (unquote_to_bytes(user), unquote_to_bytes(password))
             return Proxy(parts.scheme, parts.hostname, parts.port or _PROXY_PORTS[parts.scheme], login)
     raise unusable_proxy(request)

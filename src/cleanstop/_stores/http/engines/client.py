@@ -30,7 +30,8 @@ class ClientEngine:
             raise SourceError(f"{request.label} is not a valid URL, or redirects to one that is not.") from None
 
     async def _send(self, request: Request) -> Response:
-        client, url = self._client, self._library.URL(request.url.text)
+        client = self._client
+        url = self._library.URL(request.url.text)
         given = {"headers": encoded(request)}
         options: dict[str, Any] = {"stream": True, "follow_redirects": False}
         if request.trusted:
@@ -41,7 +42,8 @@ class ClientEngine:
             timeout = {"timeout": client.timeout.as_dict()}
             message = self._library.Request(request.method, url, cookies=client.cookies, extensions=timeout, **given)
             options["auth"] = None
-        if (body := request.body) is not None:
+        body = request.body
+        if body is not None:
             # As `content` it would be wrapped in a generator that nobody closes when the connection breaks.
             message.stream = type("Body", (self._library.AsyncByteStream,), {"__aiter__": lambda _: aiter(body)})()
             vars(message).pop("_content", None)

@@ -165,7 +165,8 @@ class CoreResponse(Response):
         return b""
 
     async def aclose(self) -> None:
-        release, self._release = self._release, None
+        release = self._release
+        self._release = None
         if release is None:
             return
         with anyio.CancelScope(shield=True):

@@ -27,7 +27,8 @@ class Sockets(httpcore.AsyncNetworkBackend):
     """Has no time-outs of its own: ``min_rate`` watches over it."""
 
     async def connect_tcp(self, host: str, port: int, *unused: Any, **also_unused: Any) -> httpcore.AsyncNetworkStream:
-        stream, sockets = _Stream(), list[socket.socket]()
+        stream = _Stream()
+        sockets: list[socket.socket] = []
         try:
             winner = await _first_to_connect(host, port, sockets)
             await asyncio.get_running_loop().create_connection(lambda: stream, sock=winner)
@@ -48,11 +49,14 @@ class Sockets(httpcore.AsyncNetworkBackend):
 
 async def _first_to_connect(host: str, port: int, sockets: list[socket.socket]) -> socket.socket:
     """Race a host's addresses, adding each socket to ``sockets``. asyncio's own race loses them when cancelled."""
-    loop, connected, errors = asyncio.get_running_loop(), list[socket.socket](), list[OSError]()
+    loop = asyncio.get_running_loop()
+    connected: list[socket.socket] = []
+    errors: list[OSError] = []
 
     async def connect(family: int, address: Any, failed: anyio.Event) -> None:
         try:
-            sockets.append(candidate := socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+            candidate = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            sockets.append(candidate)
             candidate.setblocking(False)
             await loop.sock_connect(candidate, address)
         except OSError as error:
@@ -66,7 +70,8 @@ async def _first_to_connect(host: str, port: int, sockets: list[socket.socket]) 
     found[1:] = sorted(found[1:], key=lambda each: each[0] == found[0][0])  # the other IP version comes second
     async with TaskGroup() as group:
         for family, *_, address in found:
-            group.start_soon(connect, family, address, failed := anyio.Event())
+            failed = anyio.Event()
+            group.start_soon(connect, family, address, failed)
             with anyio.move_on_after(_HEAD_START):
                 await failed.wait()
     await stop_if_cancelled()
@@ -103,7 +108,8 @@ class _Stream(asyncio.Protocol, httpcore.AsyncNetworkStream):
         self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._ended, self._error = True, error
+        self._ended = True
+        self._error = error
         self._wake()
 
     def pause_writing(self) -> None:
@@ -170,7 +176,8 @@ class _Stream(asyncio.Protocol, httpcore.AsyncNetworkStream):
         self._ended = True
         self._chunks.clear()
         while self._transports:
-            if (transport := self._transports.pop(0)) is not None:
+            transport = self._transports.pop(0)
+            if transport is not None:
                 transport.abort()
         self._wake()
 

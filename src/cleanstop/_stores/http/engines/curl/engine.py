@@ -55,7 +55,9 @@ class CurlEngine:
         if not is_plain:  # a GET that is already cancelled ends at its first wait, and has changed nothing
             await stop_if_cancelled()
         transfer = self._idle.pop() if is_plain and self._idle else Transfer()
-        transfer.outcome, transfer.sent, transfer.paused = None, False, False
+        transfer.outcome = None
+        transfer.sent = False
+        transfer.paused = False
         try:
             if transfer.route is not route:
                 set_route(transfer.easy, route)
@@ -80,7 +82,8 @@ class CurlEngine:
                     transfer.waiter = multi.loop.create_future()
                     await transfer.waiter
             transfer.lines.clear()
-            status, fields = int(head[1]), _FIELD.findall(head[2].decode(errors="surrogateescape"))
+            status = int(head[1])
+            fields = _FIELD.findall(head[2].decode(errors="surrogateescape"))
             if not is_plain or transfer.outcome != DONE:
                 return _StreamedResponse(request, status, fields, multi, transfer, self._idle)
             response = Response(request, status, fields, b"".join(transfer.chunks))
@@ -92,11 +95,10 @@ class CurlEngine:
         return response
 
     def _no_reply(self, request: Request, transfer: Transfer, code: int, message: str) -> Exception:
-        if (
-            not (transfer.sent or transfer.easy.closed)
-            and (status := transfer.easy.getinfo(pycurl.HTTP_CONNECTCODE)) >= 400
-        ):
-            return refusal(f"{request.label}, at the proxy", status, {})
+        if not (transfer.sent or transfer.easy.closed):
+            status = transfer.easy.getinfo(pycurl.HTTP_CONNECTCODE)
+            if status >= 400:
+                return refusal(f"{request.label}, at the proxy", status, {})
         if code == pycurl.E_PEER_FAILED_VERIFICATION:
             return untrusted(request, message)
         if code == pycurl.E_SSL_CACERT_BADFILE:
@@ -115,7 +117,8 @@ class CurlEngine:
     async def aclose(self) -> None:
         while self._idle:
             self._idle.pop().easy.close()
-        multi, self._multi = self._multi, None
+        multi = self._multi
+        self._multi = None
         if multi is not None:
             await multi.aclose()
         if self._for_tls is not None:
@@ -144,7 +147,8 @@ class _Upload:
 
     def _take(self, size: int) -> Any:
         if self._left or self._ended:
-            taken, self._left = self._left[:size], self._left[size:]
+            taken = self._left[:size]
+            self._left = self._left[size:]
             return bytes(taken)
         self.hungry = True
         if self._transfer.waiter is not None and not self._transfer.waiter.done():
@@ -153,7 +157,8 @@ class _Upload:
 
     async def refill(self, multi: Multi) -> None:
         self._left = memoryview(await anext(self._chunks, b""))
-        self.hungry, self._ended = False, not self._left
+        self.hungry = False
+        self._ended = not self._left
         if self._transfer.outcome is None:
             multi.run(self._transfer)
 
@@ -192,7 +197,8 @@ class _StreamedResponse(Response):
         return b""
 
     async def aclose(self) -> None:
-        transfer, self._transfer = self._transfer, None
+        transfer = self._transfer
+        self._transfer = None
         if transfer is None:
             return
         if self.request.method == "GET" and transfer.outcome == DONE:

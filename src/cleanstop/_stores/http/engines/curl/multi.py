@@ -7,15 +7,21 @@ all of libcurl's sockets, and each of its turns serves those that are ready, in 
 from __future__ import annotations
 
 import asyncio
+import contextvars
+import select
 import selectors
+import socket
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import anyio
 import pycurl
 
-from .watcher import ThreadWatcher
+from ....._core.threads import run_to_completion
 
 DONE = (pycurl.E_OK, "")
 
@@ -51,7 +57,8 @@ class Transfer:
     def _before_request(self, *addresses: object) -> Any:
         self.lines.clear()  # a proxy's answer to CONNECT
         # When a reused connection closes with no reply, libcurl would repeat the request behind the policy's back.
-        repeated, self.sent = self.sent, True
+        repeated = self.sent
+        self.sent = True
         return pycurl.PREREQFUNC_ABORT if repeated else pycurl.PREREQFUNC_OK
 
 
@@ -118,13 +125,16 @@ class Multi:
             self._thread.refresh()
 
     def _drive(self) -> None:
-        multi, running = self._multi, self._running
+        multi = self._multi
+        running = self._running
         if self._soon is not None:
             self._soon.cancel()
             self._soon = None
-        ready, end = self._ready, time.perf_counter() + _TURN_SECONDS
+        ready = self._ready
+        end = time.perf_counter() + _TURN_SECONDS
         for _ in range(_ROUNDS):
-            if is_due := multi.timeout() == 0:
+            is_due = multi.timeout() == 0
+            if is_due:
                 multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
             try:
                 if self._watched and not ready:
@@ -145,7 +155,13 @@ class Multi:
                     self._pause(transfer)
             if time.perf_counter() > end:
                 break
+        self._wake_waiters()
+        self._set_timer()
 
+    def _wake_waiters(self) -> None:
+        """Those of the transfers that have ended, or have headers or bytes to read."""
+        multi = self._multi
+        running = self._running
         _, succeeded, failed = multi.info_read(len(running) + 1)
         for easy in succeeded:
             running[easy].outcome = DONE
@@ -160,12 +176,15 @@ class Multi:
             if transfer.waiter is not None and not transfer.waiter.done():
                 transfer.waiter.set_result(None)
 
-        if (milliseconds := multi.timeout()) >= 0:
+    def _set_timer(self) -> None:
+        milliseconds = self._multi.timeout()  # negative if libcurl waits only for sockets
+        if milliseconds >= 0:
             due = self.loop.time() + milliseconds / 1000
             if self._timer is None or due < self._due:
                 if self._timer is not None:
                     self._timer.cancel()
-                self._timer, self._due = self.loop.call_at(due, self._on_timer), due
+                self._timer = self.loop.call_at(due, self._on_timer)
+                self._due = due
 
     def _fail_all(self, reason: str) -> None:
         for transfer in list(self._running.values()):
@@ -196,3 +215,57 @@ class Multi:
             self._selector.close()
             if self._thread is not None:
                 await self._thread.aclose()
+
+
+_LONGEST_WAIT = 0.5  # so that a loop which cancels all its tasks can end
+
+
+class ThreadWatcher:
+    """Calls ``on_ready``, on the loop, whenever a socket in ``selector`` may be ready. The thread only waits.
+
+    It is for loops that cannot watch sockets: Windows' Proactor has no ``add_reader``.
+    """
+
+    def __init__(self, selector: selectors.BaseSelector, on_ready: Callable[[], None]) -> None:
+        self._selector = selector
+        self._on_ready = on_ready
+        self._waiting = self._closed = False
+        self._bell = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)  # it talks to itself; a socketpair would block
+        self._bell.setblocking(False)
+        self._bell.bind(("127.0.0.1", 0))
+        self._bell.connect(self._bell.getsockname())
+        self._task = asyncio.get_running_loop().create_task(self._run(), context=contextvars.Context())
+
+    def refresh(self) -> None:
+        """End the current wait, since the selector has changed."""
+        if self._waiting:
+            self._waiting = False
+            with suppress(OSError):  # then the wait runs out
+                self._bell.send(b"\0")
+
+    async def _run(self) -> None:
+        while not self._closed:
+            keys = self._selector.get_map().values()
+            readers = [key.fd for key in keys if key.events & selectors.EVENT_READ]
+            writers = [key.fd for key in keys if key.events & selectors.EVENT_WRITE]
+            self._waiting = True
+            await run_to_completion(self._wait, readers, writers)
+            self._waiting = False
+            asyncio.get_running_loop().call_soon(self._report)  # where the loop sees its errors
+            await asyncio.sleep(0)
+
+    def _report(self) -> None:
+        if not self._closed:
+            self._on_ready()
+
+    def _wait(self, readers: list[int], writers: list[int]) -> None:
+        with suppress(OSError):  # libcurl has closed one of them meanwhile, or the bell has not rung
+            # Windows reports a failure to connect in the third list.
+            select.select([self._bell.fileno(), *readers], writers, writers, _LONGEST_WAIT)
+            self._bell.recv(64)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self.refresh()
+        with self._bell, anyio.CancelScope(shield=True):
+            await asyncio.wait([self._task])
