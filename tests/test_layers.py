@@ -31,7 +31,7 @@ FLOORS = [
 ]
 FLOOR = {name: number for number, names in enumerate(FLOORS) for name in names}
 # Circles that lie wholly in these folders are still to be broken.
-MAY_HAVE_CIRCLES = {"_cache", "_transfer"}
+MAY_HAVE_CIRCLES = set()
 HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "botocore", "pycurl", "ray", "tqdm"}
 
 
@@ -54,8 +54,6 @@ def forbidden_imports(path, source):
     own = path.parts[0].removesuffix(".py")
     assert own in FLOOR, f"{own} has no floor: add it to FLOORS"
     allowed = {own} | {name for name in FLOOR if FLOOR[name] < FLOOR[own]}
-    if own == "_transfer":
-        allowed |= {"_cache", "_datasets"}  # until the features have left it
     if FLOOR[own] > FLOOR["_transfer"]:
         allowed.add("__init__")  # the upper floors may use the public names, as a user would
     return set(imported_layers(source, ".".join(["cleanstop", *path.parts[:-1]]))) - allowed

@@ -86,6 +86,7 @@ if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pa
     from ._retry.settings import StopEvent as StopEvent
     from ._retry.wrappers import Factory as Factory
     from ._stores.http.session import UserHeaders as UserHeaders
+    from ._stores.registry import EngineName as EngineName
     from ._temp.api import atomic_dir as atomic_dir
     from ._temp.api import atomic_path as atomic_path
     from ._temp.api import atomic_write as atomic_write
@@ -95,23 +96,22 @@ if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pa
     from ._temp.files import AsyncBinaryFile as AsyncBinaryFile
     from ._temp.files import AsyncTextFile as AsyncTextFile
     from ._temp.manager import TempManager as TempManager
-    from ._transfer.monitoring.tracking import Progress as Progress
-    from ._transfer.options import Codec as Codec
-    from ._transfer.options import EngineName as EngineName
-    from ._transfer.options import Errors as Errors
-    from ._transfer.options import IfExists as IfExists
-    from ._transfer.options import OnEvent as OnEvent
-    from ._transfer.options import Segments as Segments
-    from ._transfer.options import Transform as Transform
     from ._transfer.planning.items import SourceLike as SourceLike
     from ._transfer.planning.items import Sources as Sources
     from ._transfer.planning.manifest.reader import read_manifest as read_manifest
+    from ._transfer.progress import Progress as Progress
     from ._transfer.report import Event as Event
     from ._transfer.report import IngestError as IngestError
     from ._transfer.report import Report as Report
     from ._transfer.report import Result as Result
-    from ._transfer.run import Run as Run
+    from ._transfer.settings import Codec as Codec
+    from ._transfer.settings import Errors as Errors
+    from ._transfer.settings import IfExists as IfExists
+    from ._transfer.settings import OnEvent as OnEvent
+    from ._transfer.settings import Segments as Segments
+    from ._transfer.settings import Transform as Transform
     from ._transfer.source import Source as Source
+    from ._transfer.transfers import Run as Run
 
 __version__ = "0.2.0"
 

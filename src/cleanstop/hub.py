@@ -6,6 +6,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from ._core.errors import CleanstopError
 from ._core.tasks import reraise
 from ._core.threads import run_io
 from ._core.units import Size
-from ._datasets.api import finish
 from ._datasets.snapshot.cache import CachedRepo
 from ._datasets.snapshot.layout import Layout, LocalFolder, why_unsafe
 from ._datasets.snapshot.work import Snapshot
@@ -26,8 +26,10 @@ from ._retry.policy import RetryPolicy
 from ._stores.http.session import UserHeaders
 from ._stores.hub.address import REPO_TYPES, HubPath
 from ._stores.hub.settings import HubSettings, is_set
-from ._transfer.options import EngineName, OnEvent, Options, Segments
+from ._stores.registry import EngineName
 from ._transfer.report import IngestError
+from ._transfer.settings import OnEvent, Placement, Segments, SessionSettings
+from ._transfer.transfers import Run, finish, transferring
 
 __all__ = ["snapshot_download"]
 
@@ -115,8 +117,9 @@ async def snapshot_download(
         ```
     """
     concurrency = concurrency if max_workers is None else units.count(max_workers, "max_workers")
-    fixed = {"if_exists": "overwrite" if force_download else "update", "allow_placeholders": True}
-    options = Options.from_kwargs(locals() | fixed)
+    keywords = dict(locals())
+    session = SessionSettings.pick(keywords, allow_placeholders=True)
+    placement = Placement.pick(keywords, if_exists="overwrite" if force_download else "update")
     where = _address(repo_id, "model" if repo_type is None else repo_type, "main" if revision is None else revision)
     wanted = NameFilter(allow_patterns, ignore_patterns, ("allow_patterns", "ignore_patterns"))
     if not isinstance(token, str | bool | None):
@@ -126,20 +129,20 @@ async def snapshot_download(
         settings = replace(settings, offline=True)
     if settings.offline and force_download:
         raise ValueError("force_download needs the Hub, but local_files_only or HF_HUB_OFFLINE is set")
-    layout = await run_io(_layout, where, settings.cache if cache_dir is None else cache_dir, local_dir, options)
+    layout = await run_io(_layout, where, settings.cache if cache_dir is None else cache_dir, local_dir, placement)
 
     for _ in range(_TRIES):
-        snapshot = Snapshot(where, wanted, layout, settings, options)
-        await _fetch(snapshot, options)
+        snapshot = Snapshot(where, wanted, layout, settings, placement)
+        await _fetch(transferring(snapshot.fetch, session, "raise", placement))
         if (folder := await run_io(snapshot.commit)) is not None:
             return Path(folder)
     raise CleanstopError(f"Files of {where.url} keep vanishing from {layout.dest}. Stop what removes them, and retry.")
 
 
-async def _fetch(snapshot: Snapshot, options: Options) -> None:
+async def _fetch(block: AbstractAsyncContextManager[Run]) -> None:
     """A file's error is raised as itself, since the caller has no use for a report."""
     try:
-        await finish(snapshot, options)
+        await finish(block)
     except IngestError as failure:
         if not failure.report.failed or (error := failure.report.failed[0].error) is None:
             raise
@@ -160,12 +163,12 @@ def _address(repo_id: str, repo_type: str, revision: str) -> HubPath:
     return HubPath(repo_type, repo_id, revision)
 
 
-def _layout(where: HubPath, cache_dir: StrPath, local_dir: StrPath | None, options: Options) -> Layout:
+def _layout(where: HubPath, cache_dir: StrPath, local_dir: StrPath | None, placement: Placement) -> Layout:
     repo = "--".join([f"{where.repo_type}s", *where.repo_id.split("/")])
     if local_dir is not None:
-        return LocalFolder(_folder(local_dir, "local_dir"), repo, durable=options.durable)
-    symlinks, floor = not is_set("HF_HUB_DISABLE_SYMLINKS"), options.space().floor_only()
-    return CachedRepo(_folder(cache_dir, "cache_dir"), repo, floor, symlinks=symlinks, durable=options.durable)
+        return LocalFolder(_folder(local_dir, "local_dir"), repo, durable=placement.durable)
+    symlinks, floor = not is_set("HF_HUB_DISABLE_SYMLINKS"), placement.space().floor_only()
+    return CachedRepo(_folder(cache_dir, "cache_dir"), repo, floor, symlinks=symlinks, durable=placement.durable)
 
 
 def _folder(path: StrPath, argument: str) -> str:

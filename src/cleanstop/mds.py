@@ -6,18 +6,19 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, overload
 from urllib.parse import unquote
 
 import anyio
 
-from . import Source, upload
+from . import Source
 from ._core import units
 from ._core.errors import ManifestError, SourceError
 from ._core.redact import redact
-from ._core.tasks import TaskGroup, reraise
+from ._core.run import one_batch, run
+from ._core.tasks import reraise
 from ._core.threads import check_cancelled, run_io
 from ._core.urls import is_local, local_path, scheme_of
 from ._disk import target as _target
@@ -27,13 +28,13 @@ from ._formats.manifests.shards import INDEX
 from ._retry.policy import RetryPolicy
 from ._stores.buckets import buckets as cloud
 from ._stores.http.session import UserHeaders
-from ._stores.local import list_folder
-from ._temp.api import temp_dir
-from ._transfer.context import Context
-from ._transfer.options import Options
+from ._stores.local import LocalStore, list_folder
+from ._transfer.marker import Marker
 from ._transfer.planning import names
 from ._transfer.planning.items import SourceExpander
 from ._transfer.planning.manifest import remote
+from ._transfer.session import Session, with_session
+from ._transfer.settings import Choice, SessionSettings
 from .fs import sync as fs
 
 __all__ = ["Location", "merge_index"]
@@ -124,23 +125,23 @@ async def _merge(
     headers: UserHeaders | None = None,
     store_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    options = Options.from_kwargs(locals())
+    settings = SessionSettings.pick(locals())
     if download_timeout is not None:
         units.positive(download_timeout, "download_timeout")
     if isinstance(index_file_urls, str | os.PathLike):
         raise TypeError("index_file_urls must be a list of locations; to search a folder, give only out")
     root = await run_io(_place, out, "out")
     if index_file_urls is None:
-        partitions = await _search(root, options)
+        partitions = await _search(root, settings)
     else:
         partitions = await run_io(_given, index_file_urls, root)
-    contents = await _read_all(partitions, options, download_timeout)
+    contents = await _read_all(partitions, settings, download_timeout)
     merged = await run_io(_joined, partitions, contents)
     data = await run_io(lambda: json.dumps(merged, sort_keys=True).encode())
     if root.remote is not None:  # first, since it is the likelier to fail
-        await _send(data, root.remote, options)
+        await _send(data, root.remote, settings)
     if root.local is not None and keep_local:
-        await _send(data, root.local, options)
+        await _send(data, root.local, settings)
     elif root.local is not None and root.local != root.remote:
         await run_io(fs.remove, os.path.join(root.local, INDEX), missing_ok=True)
     return merged
@@ -172,13 +173,13 @@ def _below(folder: str, name: str) -> str:
     return names.resolve(Source(names.url_for(folder, name)), folder).url
 
 
-async def _search(root: _Place, options: Options) -> list[_Partition]:
+async def _search(root: _Place, settings: SessionSettings) -> list[_Partition]:
     """The remote side comes first: each machine's local folder may hold only the partitions that it wrote."""
     places = [place for place in (root.remote, root.local) if place and scheme_of(place) in ("", *cloud.SCHEMES)]
     if not places:
         raise ValueError(f"{redact(root.remote or '')} cannot be searched; name its indexes with index_file_urls")
     for place in places:
-        found = await (_in_cloud(place, options) if scheme_of(place) else run_io(_on_disk, place))
+        found = await (_in_cloud(place, settings) if scheme_of(place) else run_io(_on_disk, place))
         if found:
             return sorted(found, key=_natural)
     shown = " or ".join(map(redact, places))
@@ -190,13 +191,9 @@ def _on_disk(root: str) -> list[_Partition]:
     return [_Partition(name.removesuffix(INDEX), file) for file, name, _ in files if name.endswith(f"/{INDEX}")]
 
 
-async def _in_cloud(root: str, options: Options) -> list[_Partition]:
-    prefix, context = Source(root.removesuffix("/") + "/"), Context(options, reraise)
-    try:
-        items = await SourceExpander(options, lambda: "").listed(prefix, context)
-    finally:
-        with anyio.CancelScope(shield=True):
-            await context.backends.aclose()
+async def _in_cloud(root: str, settings: SessionSettings) -> list[_Partition]:
+    prefix = Source(root.removesuffix("/") + "/")
+    items = await with_session(settings, partial(SourceExpander(Choice()).listed, prefix))
     found = []
     for source, name, error, *_ in items:
         empty = isinstance(error, SourceError) and error.status == 404
@@ -243,25 +240,21 @@ def _parts(location: str) -> list[str]:
     return [host, *(map(unquote, parts) if host.startswith("http") else parts)]
 
 
-async def _read_all(partitions: list[_Partition], options: Options, seconds: float | None) -> list[bytes]:
-    contents: dict[int, bytes] = {}
-    waiting = enumerate(partitions)
+async def _read_all(partitions: list[_Partition], settings: SessionSettings, seconds: float | None) -> list[bytes]:
+    contents: dict[str, bytes] = {}
 
-    async def work() -> None:
-        for at, partition in waiting:
-            with anyio.move_on_after(seconds) as limit:
-                contents[at] = await remote.content(partition.location, options)
-            if limit.cancelled_caught:
-                label = redact(partition.location)
-                raise TimeoutError(f"{label} was not read in {seconds:g} s; give a longer download_timeout")
+    async def read(session: Session, location: str) -> None:
+        with anyio.move_on_after(seconds) as limit:
+            contents[location] = await remote.content(location, session)
+        if limit.cancelled_caught:
+            raise TimeoutError(f"{redact(location)} was not read in {seconds:g} s; give a longer download_timeout")
 
-    async with TaskGroup() as group:
-        for _ in range(min(options.concurrency, len(partitions))):
-            group.start_soon(work)
-    await anyio.lowlevel.checkpoint()
-    if len(contents) != len(partitions):
-        raise SourceError(f"only {len(contents):,} of {len(partitions):,} indexes were read, so none was written.")
-    return [contents[at] for at in range(len(partitions))]
+    async def read_all(session: Session) -> None:
+        await run(one_batch(locations), partial(read, session), concurrency=session.concurrency)
+
+    locations = [partition.location for partition in partitions]
+    await with_session(settings, read_all)
+    return [contents[location] for location in locations]
 
 
 def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, Any]:
@@ -280,11 +273,8 @@ def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, An
     return {"version": shards.VERSION, "shards": merged}
 
 
-async def _send(data: bytes, root: str, options: Options) -> None:
-    url = _below(root, INDEX) if scheme_of(root) else os.path.join(root, "")  # as a folder, whose links are replaced
-    async with temp_dir() as folder:
-        await run_io((path := Path(folder, INDEX)).write_bytes, data)
-        given: dict[str, Any] = {name: getattr(options, name) for name in ("retry", "headers", "store_options")}
-        report = await upload(path, url, if_exists="overwrite", errors="continue", **given)
-    if report.failed and (error := report.failed[0].error) is not None:
-        reraise(error)
+async def _send(data: bytes, root: str, settings: SessionSettings) -> None:
+    """An index vouches for its shards, as a marker does."""
+    url = _below(root, INDEX) if scheme_of(root) else os.path.join(root, INDEX)
+    store = None if scheme_of(root) else LocalStore(follows_links=False)
+    await with_session(settings, lambda session: Marker(session, url, store=store).write(data))

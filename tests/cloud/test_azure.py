@@ -54,11 +54,11 @@ async def test_a_wrong_key_is_not_retried(place, big):
 @pytest.mark.parametrize("in_parts", [False, True])
 async def test_the_put_itself_does_not_overwrite(place, tmp_path, monkeypatch, in_parts):
     async def blind(*_):
-        return False, None
+        return None
 
     url, options = place
     await upload(folder_of(tmp_path / "first", {"a": b"precious"}), url, if_exists="error", **options)
-    monkeypatch.setattr("cleanstop._stores.buckets.write.CloudUploadBackend.look", blind)
+    monkeypatch.setattr("cleanstop._stores.buckets.store.BucketStore.find", blind)
     folder = folder_of(tmp_path / "second", {"a": large() if in_parts else b"new"})
     assert (await upload(folder, url, if_exists="skip", **options)).skipped
     await ingest(url, tmp_path / "down", **options)

@@ -3,7 +3,7 @@
 import pytest
 from support.cloud import MIB
 
-from cleanstop._stores.buckets.multipart.writer import part_size
+from cleanstop._stores.buckets.sink import part_size
 
 
 @pytest.mark.parametrize("size", [0, 80_000 * MIB, 80_000 * MIB + 1, 10**12, 5 << 40])

@@ -4,15 +4,13 @@ import os
 import subprocess
 import sys
 
-import anyio
 import pytest
 from support.cloud_memory import HANG, LOSE, memory_store
 from support.ingestion import noise
 from support.loops import on_every_loop
 
 from cleanstop import retrying, upload
-from cleanstop._stores.base import Body
-from cleanstop._stores.buckets.multipart import writer
+from cleanstop._stores.buckets import sink
 from cleanstop.testing import instant_retries
 
 PART = 1000
@@ -22,9 +20,8 @@ every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(writer, "part_size", lambda size, number=1: PART)
-    monkeypatch.setattr("cleanstop._stores.buckets.write.part_size", writer.part_size)
-    monkeypatch.setattr(writer, "_IN_FLIGHT", 3 * PART)
+    monkeypatch.setattr(sink, "part_size", lambda size: PART)
+    monkeypatch.setattr(sink, "_IN_FLIGHT", 3 * PART)
     with memory_store() as store:
         yield store
 
@@ -146,35 +143,3 @@ else:
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], cwd=tmp_path, check=True, timeout=60)
     assert [content for content, _ in store.objects.values()] == [DATA] * 6
-
-
-async def test_a_stream_of_unknown_length_is_read_no_faster_than_it_is_sent(store):
-    class Stream(Body):
-        given = most_held = 0
-
-        async def read(self):
-            chunk = DATA[self.given : self.given + 70]
-            self.given += len(chunk)
-            self.most_held = max(self.most_held, self.given - sum(map(len, parts.values())))
-            return chunk
-
-    class Upload:
-        async def send_part(self, number, part, watch):
-            for _ in range(20 - number):
-                await anyio.lowlevel.checkpoint()
-            parts[number] = b"".join(part)
-
-        async def begin(self, *args):
-            pass
-
-        complete = clean_up = begin
-
-    parts, stream = {}, Stream()
-    await writer.ObjectWriter(Upload(), lambda request, **_: request(None)).write(stream, None)
-    assert b"".join(part for _, part in sorted(parts.items())) == DATA
-    assert 2 * PART < stream.most_held <= 3 * PART + 70
-
-
-def test_parts_of_a_stream_reach_the_largest_object():
-    sizes = [writer.part_size(None, number) for number in range(1, 10_001)]
-    assert sum(sizes) > 5 << 40 and 5 << 20 <= min(sizes) <= max(sizes) <= 4000 << 20

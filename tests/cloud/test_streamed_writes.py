@@ -18,7 +18,7 @@ every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 
 @pytest.fixture
 def store(sizes):
-    sizes(part=PART, parts_in_flight=3 * PART, gcs_single_request=PART, object_chunk=CHUNK)
+    sizes(part=PART // 2, parts_in_flight=3 * PART, object_chunk=CHUNK)
     with memory_store() as store:
         yield store
 
@@ -128,3 +128,31 @@ def test_the_blocking_file_is_never_far_ahead_of_the_store(store):
             f.write(DATA[:CHUNK])
     assert len(ahead) == 20
     assert max(ahead) <= 3 * PART + 4 * CHUNK
+
+
+async def test_a_stream_is_taken_no_faster_than_it_is_sent(store):
+    store.faults["part"] += [HANG] * 3
+    taken = 0
+    with anyio.CancelScope() as scope:
+        async with anyio.create_task_group() as group:
+
+            async def stop_once_all_parts_hang():
+                while len(store.seen["part"]) < 3:
+                    await anyio.sleep(0.001)
+                await anyio.wait_all_tasks_blocked()
+                scope.cancel()
+
+            group.start_soon(stop_once_all_parts_hang)
+            async with atomic_write("s3://box/a", store_options=store.options("s3")) as f:
+                while True:
+                    taken += await f.write(bytes(CHUNK))
+    assert 3 * PART <= taken <= 3 * PART + 5 * CHUNK
+    assert store.begun == {}
+
+
+async def test_a_stream_beyond_the_largest_is_refused_and_aborted(store, sizes):
+    sizes(most_parts=6)
+    await write(store, "s3", DATA[: 6 * PART])
+    with pytest.raises(SourceError, match=r"ends at 5\.9 KiB.*max_bytes"):
+        await write(store, "s3", DATA)
+    assert (store.objects["a"][0], store.begun) == (DATA[: 6 * PART], {})

@@ -25,9 +25,9 @@ from support import on_every_loop, open_sockets
 from support.ingestion import QUICK, noise
 
 from cleanstop import SourceError, download, upload
-from cleanstop._stores.base import TransientError
+from cleanstop._stores.base import TransientError, Wanted
 from cleanstop._stores.http.engines.curl.multi import Multi
-from cleanstop._stores.registry import BackendRegistry
+from cleanstop._stores.registry import Access, Stores
 from cleanstop.testing import Fault
 
 DATA = noise(3 << 20)
@@ -37,9 +37,9 @@ ONCE = QUICK.replace(attempts=1)
 @asynccontextmanager
 async def opener(engine):
     """`await open(url)` gives a body. All share one engine."""
-    registry = BackendRegistry(None, engine, None)
+    registry = Stores(Access(engine=engine))
     try:
-        yield lambda url: registry.store(url, "f", url, []).open(0, None, None)
+        yield lambda url: registry.at(url).reader(url, Wanted("f")).open(0, None, None)
     finally:
         await registry.aclose()
 

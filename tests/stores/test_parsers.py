@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from cleanstop import SourceError
 from cleanstop._core import units
 from cleanstop._core.redact import redact, scrub
-from cleanstop._stores.base import RestartDownload, TransientError
+from cleanstop._stores.base import RestartDownload, TransientError, Wanted
 from cleanstop._stores.encoding import codings
 from cleanstop._stores.http import rules
 from cleanstop._stores.http.engines.base import Response
 from cleanstop._stores.http.url import HttpUrl
-from cleanstop._stores.registry import BackendRegistry
+from cleanstop._stores.registry import Access, Stores
 
 many = settings(max_examples=300)
 
@@ -48,7 +48,7 @@ def test_any_location(scheme, rest):
     assert "hunter2" not in redact(f"http://me:hunter2@host/?sig=hunter2&{rest}")
     assert isinstance(scrub(scheme + rest), str)
     with suppress(SourceError):
-        if BackendRegistry(None, "httpx", None).store(scheme + rest, "f", scheme + rest, []).host:
+        if Stores(Access()).at(scheme + rest).reader(scheme + rest, Wanted("f")).host:
             url = HttpUrl(scheme + rest)
             assert url.text.isascii() and HttpUrl(url.text).origin == url.origin
 

@@ -9,7 +9,6 @@ import anyio
 import pytest
 
 from cleanstop import CleanstopError, Source, ingest
-from cleanstop._transfer.monitoring import progress
 
 
 async def some_bytes(offset):
@@ -38,7 +37,7 @@ def test_a_log_gets_whole_lines(tmp_path, monkeypatch):
         yield b"abc"
 
     with log.open("w") as stream, monkeypatch.context() as patch:
-        patch.setattr(progress, "_FIRST_LINE", 0.01)
+        patch.setattr("cleanstop._transfer.bar._FIRST_LINE", 0.01)
         patch.setattr(sys, "stderr", stream)
         asyncio.run(ingest([Source.from_stream(until_logged, "a")], tmp_path / "out", progress=True))
     text = log.read_bytes().decode().replace("\r\n", "\n")

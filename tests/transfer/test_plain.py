@@ -7,7 +7,6 @@ import io
 import pickle
 import re
 from datetime import UTC, datetime
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,11 +19,11 @@ from cleanstop._formats import checksums
 from cleanstop._formats import names as safe_names
 from cleanstop._formats.manifests import lists
 from cleanstop._retry.backoff import parse_http_date
-from cleanstop._transfer.options import Options
 from cleanstop._transfer.planning import names
 from cleanstop._transfer.planning.items import SourceExpander
 from cleanstop._transfer.planning.manifest import reader
 from cleanstop._transfer.planning.plain import PlainUrls
+from cleanstop._transfer.settings import Choice, Steps
 
 NEVER = re.compile("(?!)")
 thorough = settings(max_examples=300, deadline=None, derandomize=True, database=None)
@@ -78,7 +77,7 @@ def outcome(function, *arguments):
 
 
 def planned(sources, **options):
-    items, later = SourceExpander(Options(**options), lambda: "").up_front(sources)
+    items, later = SourceExpander(Choice.pick(options), Steps.pick(options)).up_front(sources)
     return [(*item._replace(error=str(item.error)), str(item.source)) for item in items], later
 
 
@@ -142,14 +141,9 @@ def test_a_manifest_is_read_alike(content, base):
 
 
 def test_a_source_from_the_fast_path_is_a_frozen_dataclass_that_pickles():
-    source = SourceExpander(Options(), lambda: "").plain_item("http://h/a").source
+    source = SourceExpander(Choice()).plain_item("http://h/a").source
     assert type(source) is Source
     assert pickle.dumps(source) == pickle.dumps(Source(source.url))
     assert source == copy.copy(source) == pickle.loads(pickle.dumps(source)) == Source("http://h/a")
     with pytest.raises(dataclasses.FrozenInstanceError):
         source.url = "other"
-
-
-def test_a_source_pickled_with_each_private_field_apart_still_loads():
-    old = b"ccleanstop._transfer.source\nSource\n)\x81](Va\nVb\nNK\x03)N\x88\x89N\x89Neb."
-    assert pickle.loads(old) == Source(Path("a"), "b", size=3) != Source("a", "b", size=3)

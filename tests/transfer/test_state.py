@@ -1,22 +1,44 @@
-"""The download's state machine against seeded sequences of replies and failures, with no I/O."""
+"""The real copy loop against a scripted store, which gives seeded sequences of replies and failures."""
 
 import hashlib
+import logging
 import random
 
+import anyio
 import pytest
+from support import on_virtual_clock
 
-from cleanstop import Source, SourceError
+from cleanstop import CleanstopError, Source, SourceError, retrying
 from cleanstop._formats.checksums import Digest
-from cleanstop._stores.base import Body, RestartDownload, TransientError, Version
+from cleanstop._stores.base import Body, RestartDownload, Sink, TransientError, Version
+from cleanstop._transfer.copy.job import copy
 from cleanstop._transfer.copy.ramp import Ramp
 from cleanstop._transfer.copy.spans import OPEN_END
-from cleanstop._transfer.copy.state import DownloadState, Step
+from cleanstop._transfer.session import Session
+from cleanstop._transfer.settings import SessionSettings
 
 ATTEMPTS = 4
 
 
+class ScriptedBody(Body):
+    divisible = True
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    async def read(self):
+        if self.rng.random() < 0.3:  # so that the connections take turns
+            await anyio.lowlevel.checkpoint()
+        chunk = self.chunks.pop(0) if self.chunks else b""
+        if isinstance(chunk, Exception):
+            raise chunk
+        return chunk
+
+
 class Server:
     """Misbehaves for ever, at a rate of its own. Its validators are honest, where it has any."""
+
+    label = host = "f"
 
     def __init__(self, rng):
         self.rng, size = rng, rng.choice([0, 1, 40])
@@ -29,10 +51,10 @@ class Server:
     def happens(self):
         return self.rng.random() < self.trouble
 
-    def open(self, start, end, held):
-        """A body, and its chunks, which may end in an error."""
-        rng, body = self.rng, Body()
+    async def open(self, start, end, held):
+        rng, body = self.rng, ScriptedBody(self.rng)
         self.requests += 1
+        assert self.requests < 5000, "it does not end"
         if self.happens():
             self.current = rng.randrange(3) if self.happens() else self.current
         if self.happens():
@@ -52,115 +74,61 @@ class Server:
         cut = rng.randint(0, len(sent)) if self.happens() else None
         sent, step = sent[:cut], rng.randint(1, 20)
         chunks = [sent[at : at + step] for at in range(0, len(sent), step)]
-        return body, chunks + [TransientError("cut")] * (cut is not None)
+        body.chunks = chunks + [TransientError("cut")] * (cut is not None)
+        return body
 
 
-class Download:
-    """Carries the steps out as the job does, with the connections taking turns at random."""
+class Bytes(Sink):
+    """Takes each byte once, in any order."""
 
-    def __init__(self, rng, server, source):
-        self.rng, self.server, self.state = rng, server, DownloadState(source)
-        self.sink, self.spent = {}, 0
+    content = None
 
-    def run(self):
-        state, step = self.state, Step.REQUEST
-        for _ in range(5000):
-            if step is Step.FAIL:
-                return None
-            try:
-                if step is Step.VERIFY:
-                    content = bytes(self.sink[at] for at in range(len(self.sink)))
-                    digest = Digest(None)
-                    digest.update(content)
-                    state.verify(digest)
-                    return content
-                step = self.fetch() if step is Step.REQUEST else self.next_attempt(step)
-            except AssertionError:
-                raise
-            except Exception as error:
-                assert not isinstance(error, LookupError | TypeError | ValueError | AttributeError)
-                step = state.on_failure(step, error)
-        raise AssertionError("it does not end")
+    async def open(self, arrival):
+        self.arrival = arrival
 
-    def next_attempt(self, step):
-        if step is Step.START_AFRESH or self.state.got_further(by=1):
-            self.spent = 0
-        if step is Step.RETRY:
-            self.spent += 1
-            if self.spent == ATTEMPTS or not isinstance(self.state.error, TransientError | RestartDownload):
-                raise SourceError("gave up")
-        return Step.REQUEST
+    async def restart(self, version):
+        self.held = {}
 
-    def fetch(self):
-        state = self.state
-        span, start, end = state.next_request("f", True)
-        connections = {span: None}
-        try:
-            body, _ = connections[span] = self.server.open(start, end, state.version)
-            if state.on_reply(span, body) is Step.RESTART:
-                self.sink.clear()
-            version = state.version
-            divisible = version.size and (version.proof or state.source.checksum)
-            while connections:
-                if divisible and state.server.may_split and self.rng.random() < 0.3 and (more := state.spans.split(2)):
-                    connections[more] = None
-                self.check_spans()
-                self.take_turn(self.rng.choice(list(connections)), connections)
-        finally:
-            for each in connections:
-                state.spans.release(each)
-        return Step.REQUEST if state.spans.gaps else Step.VERIFY
+    def write(self, offset, data):
+        for at, byte in enumerate(data, offset):
+            assert at not in self.held
+            self.held[at] = byte
+        assert self.arrival.received == len(self.held)
+        return False
 
-    def take_turn(self, span, connections):
-        state = self.state
-        if connections[span] is None:
-            try:
-                if span.start < span.end:
-                    reply = self.server.open(span.start, None, state.version)
-                    state.on_segment_reply(span, reply[0])
-                    connections[span] = reply
-                    return
-            except (TransientError, SourceError, RestartDownload) as error:
-                state.server.may_split = False
-                if getattr(error, "changed", False):
-                    raise
-        elif chunks := connections[span][1]:
-            if isinstance(chunk := chunks.pop(0), Exception):
-                raise chunk
-            new = state.on_chunk(span, body := connections[span][0], chunk)
-            for at, byte in enumerate(new, span.start - len(new)):
-                assert at not in self.sink
-                self.sink[at] = byte
-            if not span.start == span.end != body.end:
-                return
-        else:
-            state.on_end(span, connections[span][0])
-        state.spans.release(span)
-        del connections[span]
+    async def takes_segments(self):
+        return True
 
-    def check_spans(self):
-        state = self.state
-        assert state.received == len(self.sink)
-        if state.version.size is not None:
-            missing = [at for span in (*state.spans.gaps, *state.spans.claimed) for at in range(span.start, span.end)]
-            assert sorted([*missing, *self.sink]) == list(range(state.version.size))
+    async def commit(self):
+        content, digest = bytes(self.held[at] for at in range(len(self.held))), Digest(None)
+        digest.update(content)
+        self.arrival.verify(digest)
+        self.content, self.delivery.status = content, "done"
 
 
-def test_no_sequence_joins_two_versions_and_every_one_ends():
+@on_virtual_clock("asyncio")
+async def test_no_sequence_joins_two_versions_and_every_one_ends(sizes, caplog):
+    sizes(least_segment=2)
+    caplog.set_level(logging.ERROR, "cleanstop")
+    policy = retrying(attempts=ATTEMPTS, wait=0)
     done = resumed = 0
-    for seed in range(6000):
+    for seed in range(3000):
         rng = random.Random(seed)
-        server = Server(rng)
+        server, sink = Server(rng), Bytes()
         wanted = rng.choice(server.versions) if rng.random() < 0.3 else None
         checksum = None if wanted is None else hashlib.sha256(wanted).hexdigest()
         source = Source("http://a/f", checksum=checksum, mirrors=["http://b/f"] * rng.randrange(2))
-        content = Download(rng, server, source).run()
-        assert content is None or content in (server.versions if wanted is None else [wanted]), f"seed {seed}"
-        assert content is not None or server.trouble or wanted not in (None, server.versions[0]), f"seed {seed}"
-        done += content is not None
-        resumed += content is not None and server.requests > 2
-    assert done > 3000
-    assert resumed > 500
+        session = Session(SessionSettings(retry=policy, segments=rng.choice([1, 4]), allow_placeholders=True))
+        session.reader = lambda *_, server=server: server
+        result = await copy(session, source, sink)
+        assert isinstance(result.error, CleanstopError | None), f"seed {seed}: {result.error!r}"
+        assert (result.error is None) == (sink.content is not None), f"seed {seed}"
+        assert sink.content in (None, *(server.versions if wanted is None else [wanted])), f"seed {seed}"
+        assert not result.error or server.trouble or wanted not in (None, server.versions[0]), f"seed {seed}"
+        done += not result.error
+        resumed += not result.error and server.requests > 2
+    assert done > 1500
+    assert resumed > 250
 
 
 def connections_reached(throughput, busy=0.0):

@@ -1,7 +1,6 @@
 """``concurrently``: one function over many items, a few at a time.
 
-One child task reads the items and starts a task for each. An item takes room from when it is read until its outcome
-is taken, which bounds the memory.
+An item takes room from when it is read until its outcome is taken, which bounds the memory.
 """
 
 from __future__ import annotations
@@ -10,13 +9,12 @@ import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from .._core import units
-from .._core.cancel import stop_if_cancelled
 from .._core.contexts import asynccontextmanager
-from .._core.tasks import Changes, Child, TaskGroup, raise_from_iterator, reraise
+from .._core.run import Batches, Results, run
+from .._core.tasks import reraise
 from .._core.threads import run_in_thread
 from .._core.user_code import IteratorScope
 
@@ -99,7 +97,7 @@ def concurrently(
     if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
         raise TypeError(f"items must be an iterable or an async iterable, not {type(items).__name__}")
     units.choice(errors, "errors", "raise", "continue")
-    return _running(_Outcomes(_as_async(fn), items, units.count(limit, "limit"), ordered, errors))
+    return _running(_as_async(fn), items, units.count(limit, "limit"), ordered, errors)
 
 
 def _as_async(fn: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
@@ -120,107 +118,54 @@ def _as_async(fn: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
 
 
 @asynccontextmanager
-async def _running(outcomes: _Outcomes) -> AsyncIterator[_Outcomes]:
-    async with outcomes._group:
-        outcomes._start(outcomes._read_items, outcomes._reading_ended)
+async def _running(
+    fn: Callable[[Any], Awaitable[Any]], items: Any, limit: int, ordered: bool, errors: Errors
+) -> AsyncIterator[_Outcomes]:
+    results = Results[Outcome[Any, Any]](limit * _AHEAD if ordered else limit, ordered=ordered)
+    reading_errors: list[Exception] = []
+
+    async def call(item: Any) -> Outcome[Any, Any]:
+        return Outcome(item, await fn(item))
+
+    async def work() -> None:
+        on_error = (lambda item, error: Outcome(item, None, error)) if errors == "continue" else None
+        batches = _one_at_a_time(items, reading_errors)
+        await run(batches, call, concurrency=limit, results=results, users_code=True, on_error=on_error)
+        if reading_errors:
+            reraise(reading_errors.pop())
+
+    outcomes = _Outcomes(results)
+    async with results.produced_by(work):
         try:
             yield outcomes
         finally:
-            outcomes._close()
-    if outcomes._errors:
-        reraise(outcomes._errors.pop())
+            outcomes.closed = True
+    if reading_errors:
+        reraise(reading_errors.pop())
+
+
+async def _one_at_a_time(items: Any, errors: list[Exception]) -> Batches[Any]:
+    """An error goes into ``errors`` and ends the items, so that the calls for those before it go on."""
+    iterator: Any = None
+    closing = IteratorScope()
+    try:
+        try:
+            is_async = isinstance(items, AsyncIterable)
+            iterator = aiter(items) if is_async else iter(items)
+            while (item := await anext(iterator, _END) if is_async else next(iterator, _END)) is not _END:
+                yield [item]
+        finally:  # a file or a channel stays open: it is the caller's
+            await closing.close(iterator if inspect.isgenerator(iterator) or inspect.isasyncgen(iterator) else None)
+    except Exception as error:
+        errors.append(error)
 
 
 class _Outcomes(AsyncIterator[Outcome[Any, Any]]):
-    def __init__(
-        self, fn: Callable[[Any], Awaitable[Any]], items: Any, limit: int, ordered: bool, errors: Errors
-    ) -> None:
-        self._fn = fn
-        self._items = items
-        self._limit = limit
-        self._ordered = ordered
-        self._go_on = errors == "continue"
-        self._room = limit * _AHEAD if ordered else limit
-        self._started = self._finished = self._taken = 0
-        self._tasks = 0
-        self._ready: dict[int, Outcome[Any, Any]] = {}  # by their turn to be taken
-        self._errors: list[BaseException] = []  # at most one
-        self._group = TaskGroup(interrupts_body=False)
-        self._for_reader = Changes()
-        self._for_consumer = Changes()
-        self._closed = False
+    def __init__(self, results: Results[Outcome[Any, Any]]) -> None:
+        self.closed = False
+        self._results = results
 
     async def __anext__(self) -> Outcome[Any, Any]:
-        await stop_if_cancelled()
-        while self._taken not in self._ready and self._tasks and not self._closed:
-            await self._for_consumer.wait()
-        if self._closed:
+        if self.closed:
             raise RuntimeError("the block of concurrently has ended: take the outcomes inside it")
-        if self._taken in self._ready:
-            self._taken += 1
-            self._for_reader.notify()
-            return self._ready.pop(self._taken - 1)
-        await stop_if_cancelled()
-        if self._errors:
-            raise_from_iterator(self._errors.pop())
-        raise StopAsyncIteration
-
-    def _close(self) -> None:
-        self._closed = True
-        self._group.cancel()
-
-    def _start(self, work: Callable[[], Awaitable[Any]], then: Callable[[Child[Any]], None]) -> None:
-        def ended(child: Child[Any]) -> None:
-            self._tasks -= 1
-            then(child)
-            self._for_consumer.notify()
-
-        self._tasks += 1
-        self._group.start_soon(work, users_code=True, on_end=ended)
-
-    async def _read_items(self) -> None:
-        iterator: Any = None
-        closing = IteratorScope()
-        try:
-            is_async = isinstance(self._items, AsyncIterable)
-            iterator = aiter(self._items) if is_async else iter(self._items)
-            while await self._wait_for_room():
-                item = await anext(iterator, _END) if is_async else next(iterator, _END)
-                if item is _END:
-                    break
-                self._start(partial(self._call, item), partial(self._call_ended, self._started, item))
-                self._started += 1
-        finally:  # a file or a channel stays open: it is the caller's
-            await closing.close(iterator if inspect.isgenerator(iterator) or inspect.isasyncgen(iterator) else None)
-
-    def _reading_ended(self, reader: Child[None]) -> None:
-        """The calls for the items before an error go on."""
-        error = reader.take_error()
-        if error is not None and not self._errors:
-            self._errors.append(error)
-
-    async def _wait_for_room(self) -> bool:
-        while self._started - self._finished >= self._limit or self._started - self._taken >= self._room:
-            await self._for_reader.wait()
-        await stop_if_cancelled()
-        return not self._group.cancelled
-
-    async def _call(self, item: Any) -> Any:
-        return None if self._group.cancelled else await self._fn(item)
-
-    def _call_ended(self, number: int, item: Any, call: Child[Any]) -> None:
-        error = call.take_error()
-        if error is not None and not isinstance(error, Exception):  # Ctrl-C, or an exit
-            return self._fail(error)
-        if call.cancelled:  # it may have turned its cancellation into this error
-            return self._group.cancel()
-        if error is not None and not self._go_on:
-            return self._fail(error)
-        value = None if error is not None else call.value
-        self._ready[number if self._ordered else self._finished] = Outcome(item, value, error)
-        self._finished += 1
-        self._for_reader.notify()
-
-    def _fail(self, error: BaseException) -> None:
-        self._errors[:] = [error]
-        self._group.cancel()
+        return await self._results.take_in_iterator()

@@ -7,29 +7,33 @@ import os
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._core import units
-from .._core.tasks import reraise
+from .._core.run import one_batch
 from .._core.threads import run_io, run_to_completion
 from .._core.units import Duration, Size
 from .._disk.floor import MinFree
 from .._disk.target import StrPath, local_path
 from .._retry.policy import RetryPolicy
 from .._stores.http.session import UserHeaders
-from .._transfer.options import EngineName, OnEvent, Options, Segments
+from .._stores.registry import EngineName
 from .._transfer.planning import names
-from .._transfer.planning.items import SourceLike, as_source
-from .._transfer.run import running
+from .._transfer.planning.items import Item, SourceLike, as_source
+from .._transfer.report import Result
+from .._transfer.session import Session
+from .._transfer.settings import Choice, OnEvent, Placement, Segments, SessionSettings
+from .._transfer.source import Source
+from .._transfer.transfers import Transfers, finish, only_result, transferring
 
 if TYPE_CHECKING:
     from .eviction import SizeLimit, Stored
-    from .fetch import CacheSession
-    from .store import Store
-    from .work import Opening
+    from .fetch import CachedSource, OpenCache
+    from .store import CacheFolder
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,8 +148,9 @@ class Cache:
                 vocabulary = json.loads(path.read_bytes())
             ```
         """
-        options = Options.from_kwargs(locals() | {"errors": "continue"})
-        return CachedFile(self, source, options)
+        keywords = dict(locals())
+        resolved = names.resolve(as_source(source), Choice.pick(keywords).base_url)
+        return CachedFile(self, resolved, SessionSettings.pick(keywords), Placement.pick(keywords))
 
     async def entries(self) -> list[CacheEntry]:
         """The files that it holds, least recently used first."""
@@ -182,10 +187,10 @@ class Cache:
         return await run_io(prune)
 
     @cached_property
-    def _store(self) -> Store:
-        from .store import Store
+    def _store(self) -> CacheFolder:
+        from .store import CacheFolder
 
-        return Store(str(self._dir))
+        return CacheFolder(str(self._dir))
 
     @cached_property
     def _limit(self) -> SizeLimit:
@@ -193,19 +198,22 @@ class Cache:
 
         return SizeLimit(self._store, self._max_size)
 
-    def _session(self, options: Options) -> CacheSession:
-        from .fetch import CacheSession
+    def _opened(self, session: Session, placement: Placement) -> AbstractAsyncContextManager[OpenCache]:
+        from .fetch import OpenCache
 
-        return CacheSession(self._store, self._limit, options)
+        return OpenCache(session, self._store, self._limit, placement).opened()
 
 
 class CachedFile:
     """What ``Cache.open`` returns: a context manager, async or not, that gives the path of a cached file."""
 
-    def __init__(self, cache: Cache, source: SourceLike, options: Options) -> None:
-        self._cache, self._options = cache, options
-        self._source = names.resolve(as_source(source), options.base_url)
-        self._work: Opening | None = None
+    def __init__(self, cache: Cache, source: Source, settings: SessionSettings, placement: Placement) -> None:
+        self._cache = cache
+        self._source = source
+        self._settings = settings
+        self._placement = placement
+        self._is_open = False
+        self._held: CachedSource | None = None
 
     async def __aenter__(self) -> Path:
         self._begin()
@@ -232,26 +240,42 @@ class CachedFile:
         self._release()
 
     def _begin(self) -> None:
-        from .work import Opening
-
-        if self._work is not None:
+        if self._is_open:
             raise RuntimeError("this block is already open: call cache.open() again for another")
-        self._work = Opening(self._cache._session(self._options), self._source)
+        self._is_open = True
 
     async def _fetch(self) -> Path:
-        assert self._work is not None
-        async with running(self._work, self._options, paced=False) as run:
-            report = await run.wait()
-        (result,) = report.done + report.failed
-        if result.error is not None:
-            reraise(result.error)
-        assert result.path is not None
-        return result.path
+        path = only_result(await finish(transferring(self._work, self._settings, "continue", self._placement))).path
+        assert path is not None
+        return path
+
+    async def _work(self, transfers: Transfers) -> None:
+        from .._transfer.planning.hub import one_file
+
+        transfers.session.tally.expect(1)
+        async with self._cache._opened(transfers.session, self._placement) as cache:
+            source = await one_file(self._source, transfers.session)
+            await transfers.run(one_batch([Item(source, None)]), partial(self._hold, cache))
+
+    async def _hold(self, cache: OpenCache, item: Item) -> Result:
+        from .fetch import CachedSource
+
+        self._held = held = CachedSource(cache, item.source, names.own_name(item.source))
+        try:
+            await run_io(held.find)
+            await held.run()
+        except Exception as error:
+            return Result(item.source, None, "failed", attempts=held.attempts, error=error)
+        file = held.entry
+        return Result(
+            item.source, Path(file.path), "done", file.info.st_size, file.checksum, held.attempts, None, held.notes
+        )
 
     def _release(self) -> None:
-        work, self._work = self._work, None
-        if work is not None and work.fetch is not None:
-            work.fetch.release()
+        held, self._held = self._held, None
+        self._is_open = False
+        if held is not None:
+            held.release()
 
 
 def _describe(file: Stored) -> CacheEntry:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from .._core.threads import check_cancelled
 from .._transfer.destination.subfolders import remove_leftovers
-from .store import FILE_NAME, SOURCE_NAME, Store, read_record, remove
+from .store import FILE_NAME, SOURCE_NAME, CacheFolder, read_record, remove
 
 _FEW = 100  # files; so few are counted afresh each time
 _LOW_WATER = 0.9  # a cache of more is trimmed to this share of its limit, so that the next files need no listing
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
     path: str
 
 
-def scan(store: Store, *, tidy: bool = False) -> list[Stored]:
+def scan(store: CacheFolder, *, tidy: bool = False) -> list[Stored]:
     """The files, least recently used first. With ``tidy``, remove records whose file is gone."""
     found, names = [], _names(store.files)
     for key in {match["key"] for match in map(FILE_NAME.fullmatch, names) if match}:
@@ -47,7 +47,7 @@ def scan(store: Store, *, tidy: bool = False) -> list[Stored]:
 
 
 def evict(
-    store: Store, files: list[Stored], max_size: float, *, before_ns: float = -math.inf, dry_run: bool = False
+    store: CacheFolder, files: list[Stored], max_size: float, *, before_ns: float = -math.inf, dry_run: bool = False
 ) -> list[Stored]:
     """Remove ``files`` in turn until the rest fit, and all last used ``before_ns``. Returns those that went."""
     # One that can never fit must not push the others out.
@@ -64,7 +64,7 @@ def evict(
     return removed
 
 
-def remove_debris(store: Store, before_ns: float) -> None:
+def remove_debris(store: CacheFolder, before_ns: float) -> None:
     """Remove dead processes' temp files, the records of sources whose content is gone, and old listings."""
     for folder in (store.files, store.sources, store.listings):
         remove_leftovers(folder)
@@ -87,7 +87,7 @@ def remove_debris(store: Store, before_ns: float) -> None:
 class SizeLimit:
     """Keeps a store within ``max_size``, without listing a large one for each file."""
 
-    def __init__(self, store: Store, max_size: int | None) -> None:
+    def __init__(self, store: CacheFolder, max_size: int | None) -> None:
         self._store, self._max_size = store, max_size
         self._allowance = 0.0  # what may be added before the next listing
         self._valid_until = 0.0

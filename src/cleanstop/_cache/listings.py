@@ -12,7 +12,7 @@ from .._core.threads import run_io
 from .._stores.http.session import HttpSession, UserHeaders
 from .._stores.hub.address import HubPath
 from .._stores.hub.client import Hub, HubClient, Retry
-from .store import Store
+from .store import CacheFolder
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 class CachedHub(Hub):
     unreachable = False  # found out once for the whole run
 
-    def __init__(self, session: HttpSession, store: Store) -> None:
+    def __init__(self, session: HttpSession, store: CacheFolder) -> None:
         super().__init__(session)
         self.store = store
 

@@ -37,7 +37,7 @@ _SOURCE_FIELDS = {"checksum": str, "size": int, "mtime_ns": int | None, "tag": s
 _SOURCE_TYPES: dict[str, Any] = _SOURCE_FIELDS | {"location": str, "fetched_ns": int}
 
 
-class Store:
+class CacheFolder:
     def __init__(self, folder: str) -> None:
         self.root = os.path.join(folder, f"cleanstop-cache-{FORMAT}")
         self.files = os.path.join(self.root, "files")
@@ -72,13 +72,13 @@ class Store:
         write_record(os.path.join(self.listings, fingerprint(url) + ".json"), {"reply": reply, "next": following})
 
 
-class Entry:
+class HeldFile:
     """One user's hold on one file of the cache. It exists before its lock does, so ``release`` is always safe."""
 
     path = checksum = ""
     info: os.stat_result
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: CacheFolder) -> None:
         self._store = store
         self._lock: FileLock | None = None
         self._record: dict[str, Any] = {}
@@ -181,7 +181,7 @@ class Entry:
         write_record(self.path + ".json", self._record | status | {"checksum": self.checksum, "links": info.st_nlink})
 
 
-def remove(store: Store, path: str, *, dry_run: bool = False, only_if_missing: bool = False) -> bool:
+def remove(store: CacheFolder, path: str, *, dry_run: bool = False, only_if_missing: bool = False) -> bool:
     """Remove a file with its records, unless it is in use. True if it is gone."""
     lock = FileLock(path + ".lock")
     gone = False

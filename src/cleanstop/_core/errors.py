@@ -58,6 +58,15 @@ class SourceError(CleanstopError):
         super().__init__(message)
         self.status = status
 
+    _problem = _advice = ""  # the two parts of the message, for a caller that has other advice
+
+    @classmethod
+    def _advising(cls, problem: str, advice: str) -> SourceError:
+        error = cls(f"{problem} {advice}")
+        error._problem = scrub(problem)
+        error._advice = advice
+        return error
+
 
 class SourceChanged(CleanstopError):
     """The source changed while it was read, or cannot be shown to be the same."""

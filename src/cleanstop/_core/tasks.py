@@ -100,7 +100,7 @@ class Child(Generic[T]):
     Args:
         fn: The work.
         users_code: ``fn`` is the user's, and cleans up as code in a plain task does.
-        on_end: Called with the child once it has ended.
+        on_end: Called with the child, as the last thing that its task does.
         parent: Whose cancel scopes it is in. By default, the current task's.
     """
 
@@ -126,10 +126,10 @@ class Child(Generic[T]):
         self._loop = asyncio._get_running_loop()
         if self._loop is None:
             spawn = sys.modules["trio"].lowlevel.spawn_system_task
-            self._task = spawn(self._run_on_trio, fn, context=contextvars.copy_context())
+            self._task = spawn(self._run, fn, context=contextvars.copy_context())
         else:
             self._task = self._loop.create_task(self._run(fn))
-            self._task.add_done_callback(self._end)
+            self._task.add_done_callback(self._end_if_never_begun)
         _running[self._task] = self
         _started_by.setdefault(self._parent.task, set()).add(self)
         task_state.parents[self._task] = self._parent
@@ -178,9 +178,9 @@ class Child(Generic[T]):
         return self._values.pop()
 
     @property
-    def value(self) -> T:
-        """What ``fn`` has returned."""
-        return self._values[0]
+    def returned(self) -> bool:
+        """Has ``fn`` come to its end, with no error or cancellation?"""
+        return bool(self._values)
 
     def take_error(self) -> BaseException | None:
         """What ``fn`` has raised, which is then the taker's to handle."""
@@ -204,8 +204,11 @@ class Child(Generic[T]):
             else:
                 with self._scope:
                     self._values.append(await fn())
+        except GeneratorExit:  # its loop has gone
+            raise
         except BaseException as error:
             self._record(error)
+        self._end()
 
     async def _run_users_code(self, fn: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop) -> None:
         # It is stopped as by a time-out, which picks a moment that is safe for httpx too.
@@ -221,19 +224,18 @@ class Child(Generic[T]):
         else:
             limit.close(None)
 
-    async def _run_on_trio(self, fn: Callable[[], Awaitable[T]]) -> None:
-        await self._run(fn)
-        self._end(None)
-
     def _record(self, error: BaseException) -> None:
         if not isinstance(error, asyncio.CancelledError):
             self.error = error
         elif not self.cancelled:
             self.error = StrayCancellation.from_error(error)
 
-    def _end(self, task: asyncio.Task[None] | None) -> None:
-        if task is not None and task.cancelled() and not self._values and self.error is None:
-            self._record(asyncio.CancelledError())  # before its first step, by a loop that is shutting down
+    def _end_if_never_begun(self, task: asyncio.Task[None]) -> None:
+        if not self.done:  # a loop that is shutting down has cancelled it before its first step
+            self._record(asyncio.CancelledError())
+            self._end()
+
+    def _end(self) -> None:
         del _running[self._task], task_state.parents[self._task]
         siblings = _started_by[self._parent.task]
         siblings.remove(self)
@@ -377,11 +379,28 @@ def _precedence(error: BaseException) -> int:
 
 
 @asynccontextmanager
-async def in_background(fn: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    """Run ``fn()`` in a child task. Leaving the block cleanly waits for it, so the body must tell it to end."""
-    async with TaskGroup(interrupts_body=False) as group:
-        group.start_soon(fn)
-        yield
+async def in_background(
+    fn: Callable[[], Awaitable[None]], on_end: Callable[[], object] = lambda: None
+) -> AsyncIterator[Child[None]]:
+    """Run ``fn()`` in a child task until the block ends. Its error is then raised, unless the body has one."""
+    child = Child(fn, on_end=lambda _: on_end())
+    try:
+        yield child
+    except BaseException:
+        child.cancel()
+        await child.wait_out()
+        if isinstance(child.error, Exception):
+            child.take_error()
+        child.raise_error()
+        raise
+    child.cancel()
+    await child.wait_out()
+    child.raise_error()
+
+
+async def in_child(fn: Callable[[], Awaitable[T]]) -> T:
+    """Await our own ``fn()`` where ``task.cancel()`` cannot cut its clean-up short."""
+    return await (fn() if in_our_child() else Child(fn).result())
 
 
 async def despite_cancellation(fn: Callable[[], Awaitable[object]], grace: float) -> None:

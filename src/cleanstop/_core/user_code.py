@@ -39,8 +39,8 @@ async def awaited(awaitable: Awaitable[T]) -> T:
 class UserIterator(Generic[T]):
     """Reads a user's async iterable in one child task, since a generator may hold scopes across its yields.
 
-    Its owner must await ``aclose``. An item is asked for only when ``take`` wants it, or while the items that are
-    held weigh less than ``ahead``. ``convert`` gets each before the next is made.
+    Its owner must await ``aclose``. An item is asked for only when ``take`` wants it, or, after that, while the items
+    that are held weigh less than ``ahead``. ``convert`` gets each before the next is made.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class UserIterator(Generic[T]):
         self._weigh = weigh
         self._ready: deque[T] = deque()
         self._weight = 0
+        self._has_been_asked = False
         self._wanted = False
         self._closing = False
         self._in_users_code = False
@@ -65,6 +66,7 @@ class UserIterator(Generic[T]):
 
     async def take(self) -> list[T]:
         """The items that are ready, at least one. At the end, none; or the iterator's error is raised."""
+        self._has_been_asked = True
         self._wanted = not self._ready
         self._changes.notify()
         while not self._ready and not self._child.done:
@@ -117,7 +119,7 @@ class UserIterator(Generic[T]):
     async def _next_step(self) -> Awaitable[Any] | None:
         """Wait until an item is needed. None if no more are."""
         try:
-            while not (self._wanted or self._closing or self._weight < self._ahead):
+            while not (self._wanted or self._closing or (self._has_been_asked and self._weight < self._ahead)):
                 await self._changes.wait()
         except anyio.get_cancelled_exc_class() as cancellation:
             if self._child.cancelled or not inspect.isasyncgen(self._iterator):

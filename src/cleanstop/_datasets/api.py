@@ -7,18 +7,18 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from .._cache.api import Cache
-from .._core.tasks import reraise
 from .._core.units import Size
 from .._disk.floor import MinFree
 from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
 from .._stores.http.session import UserHeaders
-from .._transfer.download.work import Ingestion, is_bucket, single_file
-from .._transfer.options import Codec, EngineName, Errors, IfExists, OnEvent, Options, Segments, Transform
+from .._stores.registry import EngineName
 from .._transfer.planning import names
 from .._transfer.planning.items import SourceLike, Sources, as_source
 from .._transfer.report import Report, Result
-from .._transfer.run import Run, Work, running
+from .._transfer.settings import Choice, Codec, Errors, IfExists, OnEvent, Segments, SessionSettings, Steps, Transform
+from .._transfer.transfers import Run, finish, only_result
+from .ingestion import ingestion, single_file
 
 
 async def ingest(
@@ -44,6 +44,7 @@ async def ingest(
     decompress: bool = False,
     decoder_memory: Size = "256MiB",
     extract: bool = False,
+    name_encoding: str | None = None,
     transform: Transform | None = None,
     compress: Codec | None = None,
     cache: Cache | None = None,
@@ -84,7 +85,7 @@ async def ingest(
         headers: Request headers, or a function, sync or async, that returns them for each request. They are sent only
             to each source's own origin, never to a redirect or mirror elsewhere.
         engine: The HTTP library, if there is no ``client``. ``"fast"`` is libcurl, which needs the ``fast`` extra and
-            asyncio. ``"auto"`` uses it if it can, and else ``"httpx"``. ``"aiohttp"`` is an older name for ``"fast"``.
+            asyncio. ``"auto"`` uses it if it can, and else ``"httpx"``.
         if_exists: What to do with a file that is already in ``dest``. ``"update"`` fetches it unless it is up to date,
             ``"skip"`` keeps it unchecked, ``"overwrite"`` always fetches it, and ``"error"`` fails it.
         errors: What to do when a file fails. ``"raise"`` stops the others and raises ``IngestError``. ``"continue"``
@@ -98,6 +99,7 @@ async def ingest(
             that suffix. Other files are saved as they are.
         decoder_memory: The most memory that decompressing one file may use.
         extract: Unpack each zip or tar archive into a folder, which appears complete or not at all.
+        name_encoding: The encoding of the names in a zip that does not say, such as ``"cp932"``. By default cp437.
         transform: A function that takes a file's chunks as an async iterator of bytes, and yields the bytes to save. It
             runs on the event loop, after ``decompress``.
         compress: Compress each file with this codec, and add its suffix. It cannot be combined with ``extract``.
@@ -129,8 +131,7 @@ async def ingest(
         print(len(report.done), "fetched,", len(report.skipped), "up to date")
         ```
     """
-    options = Options.from_kwargs(locals())
-    return await finish(_ingestion(sources, dest, marker, options, keeps_all=True), options)
+    return await finish(ingestion(sources, dest, marker, locals(), keeps_all=True))
 
 
 def ingesting(
@@ -156,6 +157,7 @@ def ingesting(
     decompress: bool = False,
     decoder_memory: Size = "256MiB",
     extract: bool = False,
+    name_encoding: str | None = None,
     transform: Transform | None = None,
     compress: Codec | None = None,
     cache: Cache | None = None,
@@ -198,6 +200,7 @@ def ingesting(
         decompress: As for ``ingest``.
         decoder_memory: As for ``ingest``.
         extract: As for ``ingest``.
+        name_encoding: As for ``ingest``.
         transform: As for ``ingest``.
         compress: As for ``ingest``.
         cache: As for ``ingest``.
@@ -224,20 +227,7 @@ def ingesting(
                 print(result.path, run.progress.files_done)
         ```
     """
-    options = Options.from_kwargs(locals())
-    return running(_ingestion(sources, dest, marker, options, keeps_all=False), options, paced=True)
-
-
-def _ingestion(sources: Sources, dest: StrPath, marker: str | None, options: Options, *, keeps_all: bool) -> Work:
-    if is_bucket(dest):
-        from .._transfer.download.to_bucket import BucketIngestion
-
-        return BucketIngestion(sources, dest, marker, options)
-    if marker is None:
-        return Ingestion(sources, dest, options, keeps_all=keeps_all)
-    from .._transfer.download.marked import MarkedIngestion
-
-    return MarkedIngestion(sources, dest, marker, options, keeps_all=keeps_all)
+    return ingestion(sources, dest, marker, locals(), keeps_all=False)
 
 
 async def download(
@@ -256,6 +246,7 @@ async def download(
     decompress: bool = False,
     decoder_memory: Size = "256MiB",
     extract: bool = False,
+    name_encoding: str | None = None,
     transform: Transform | None = None,
     compress: Codec | None = None,
     cache: Cache | None = None,
@@ -277,6 +268,7 @@ async def download(
         source: A URL, a local file or a ``Source``. Use a ``Source`` to give a checksum or mirrors.
         path: The file to write, or a cloud object's URL. With ``extract``, the folder to unpack into.
         extract: Unpack the source into the folder ``path``. A source that is not an archive is an error.
+        name_encoding: As for ``ingest``.
         compress: Compress the file with this codec. No suffix is added to ``path``.
         base_url: As for ``ingest``.
         segments: As for ``ingest``.
@@ -316,12 +308,7 @@ async def download(
         print(result.size, result.checksum)
         ```
     """
-    options = Options.from_kwargs(locals() | {"errors": "continue"})
-    report = await finish(single_file(source, path, options), options)
-    (result,) = report.done + report.skipped + report.failed
-    if result.error is not None:
-        reraise(result.error)
-    return result
+    return only_result(await finish(single_file(source, path, locals() | {"errors": "continue"})))
 
 
 def stream(
@@ -379,10 +366,11 @@ def stream(
                 print(line)
         ```
     """
-    options = Options.from_kwargs(locals())
-    from .._transfer.download.streaming import streaming
+    keywords = dict(locals())
+    from .streaming import streaming
 
-    return streaming(names.resolve(as_source(source), options.base_url), options)
+    resolved = names.resolve(as_source(source), Choice.pick(keywords).base_url)
+    return streaming(resolved, Steps.pick(keywords), SessionSettings.pick(keywords))
 
 
 async def upload(
@@ -455,18 +443,8 @@ async def upload(
         await upload("checkpoint", "s3://bucket/run/step-100/", marker="DONE")
         ```
     """
-    options = Options.from_kwargs(locals() | {"allow_placeholders": True})  # the files are the user's own
-    from .upload.work import Upload
+    keywords = dict(locals())
+    from .upload import Upload
 
-    work = Upload(path, url, marker, options, delete=delete)
-    if dry_run:
-        return await work.preview()
-    async with running(work, options, paced=False) as run:
-        if delete:
-            run.report.deleted = work.deleted
-        return await run.wait()
-
-
-async def finish(work: Work, options: Options) -> Report:
-    async with running(work, options, paced=False) as run:
-        return await run.wait()
+    work = Upload(path, url, marker, keywords, delete=delete)
+    return await (work.preview() if dry_run else finish(work.sending()))

@@ -11,28 +11,29 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import anyio
 
-from .. import fs
 from .._core.cancel import may_be_cancelled, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
 from .._core.signals import logger
-from .._core.tasks import in_background, reraise
+from .._core.tasks import Changes, Child, in_background, reraise
 from .._core.threads import run_io
 from .._core.units import Size
 from .._disk.floor import MinFree
 from .._disk.quota import Space
 from .._disk.target import StrPath
 from .._formats.compressors import Compressor
-from .._formats.manifests import stored
-from .._temp.api import atomic_write
-from .._temp.files import AsyncBinaryFile
+from .._stores.base import Sink, Store, writing
+from .._stores.local import LocalStore
+from .._transfer.marker import Marker
+from .._transfer.session import Session
+from .._transfer.settings import SessionSettings
 from .shard_batches import Batch, Batcher, ShardNames
 
 
@@ -70,24 +71,27 @@ def shard_writer(
         >>> async with shard_writer("out/part-{:05}.jsonl.gz", max_bytes="256MB", marker="DONE") as out:
         ...     await out.write('{"text": "hello"}\\n')
     """
-    names, batcher = ShardNames(pattern, marker), Batcher(max_bytes, max_records)
+    names = ShardNames(pattern, marker)
+    batcher = Batcher(max_bytes, max_records)
     Space(min_free=min_free)
-    return _writing(names, batcher, durable, min_free, store_options)
+    local = None if names.in_cloud else LocalStore(durable=durable, min_free=min_free)
+    return _writing(names, batcher, local, SessionSettings(store_options=store_options, min_rate=1))
 
 
 @asynccontextmanager
 async def _writing(
-    names: ShardNames, batcher: Batcher, durable: bool, min_free: MinFree, store_options: Mapping[str, Any] | None
+    names: ShardNames, batcher: Batcher, local: LocalStore | None, settings: SessionSettings
 ) -> AsyncIterator[ShardWriter]:
     if names.codec is not None:
         await run_io(Compressor, names.codec)  # a missing library should not wait for the first batch
-    writer = ShardWriter(names, batcher, durable, min_free, store_options)
-    async with in_background(writer._run):
+    session = Session(settings)
+    writer = ShardWriter(names, batcher, session, local or session.stores.bucket_store)
+    async with in_background(writer._run, writer._ended) as writer._child:
         try:
             yield writer
             await writer._finish()
         finally:
-            writer._stop()
+            writer._closed = True
 
 
 class ShardWriter:
@@ -98,26 +102,19 @@ class ShardWriter:
             It is still right after a cancellation.
     """
 
-    def __init__(
-        self,
-        names: ShardNames,
-        batcher: Batcher,
-        durable: bool,
-        min_free: MinFree,
-        store_options: Mapping[str, Any] | None,
-    ) -> None:
+    _child: Child[None]
+
+    def __init__(self, names: ShardNames, batcher: Batcher, session: Session, store: Store) -> None:
         self.paths: list[Any] = []
         self._names = names
         self._batcher = batcher
-        self._durable = durable
-        self._min_free = min_free
-        self._store_options = store_options
-        self._listed: list[stored.Record] = []
+        self._session = session
+        self._store = store
+        self._marker = None if names.marker is None else Marker(session, self._url_of(names.marker), store=store)
         self._loop = asyncio._get_running_loop()
-        self._scope = anyio.CancelScope()
-        self._changed = anyio.Event()
+        self._changes = Changes()
         self._closed = False
-        self._error: Exception | None = None
+        self._finishing = False
 
     async def write(self, record: bytes | bytearray | memoryview | str) -> None:
         """Add a record, which is never split between shards. If the call is cancelled, it is added whole or not at all.
@@ -144,92 +141,92 @@ class ShardWriter:
 
     async def _hand_over(self) -> None:
         """Wait until the shards that are full have their names, and at most one batch is still to be written."""
-        batcher, shards = self._batcher, self._batcher.shards_ended
-        self._wake()
+        batcher = self._batcher
+        shards = batcher.shards_ended
+        await self._until(lambda: len(batcher.ready) <= 1 and len(self.paths) >= shards)
+
+    async def _finish(self) -> None:
+        self._closed = self._finishing = True
+        self._batcher.end_shard()
+        await self._until(lambda: False)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Wake the child, and wait for ``condition`` or its end."""
+        self._changes.notify()
         await anyio.lowlevel.checkpoint()
-        while self._error is None and (len(batcher.ready) > 1 or len(self.paths) < shards):
-            await self._changed.wait()
+        await self._changes.until(lambda: self._child.done or condition())
         await stop_if_cancelled()  # the child may have heard of it first
         self._raise_error()
 
-    async def _finish(self) -> None:
+    def _ended(self) -> None:
         self._closed = True
-        self._batcher.end_shard()
-        await self._hand_over()
-        names = self._names
-        with suppress(OSError, SourceError):
-            following = names.shard(len(self.paths))
-            await fs.stat(os.path.join(names.folder, following), store_options=self._store_options)
-            logger.warning(
-                "%s was there before, and is not one of the %d shards that were just written. Delete it and those "
-                "after it, or read only what a marker lists.",
-                names.shown + following,
-                len(self.paths),
-            )
-        if names.marker is not None:
-            async with await self._open(names.marker) as file:
-                await file.writelines(stored.encode(self._listed))
-
-    def _stop(self) -> None:
-        self._closed = True
-        self._scope.cancel()
+        self._changes.notify()
 
     def _raise_error(self) -> None:
-        if self._error is not None:
-            reraise(self._error)
+        """It stays the child's, so that the block's end raises it too."""
+        if self._child.error is not None:
+            reraise(self._child.error)
+        if self._child.done and not self._child.returned:
+            raise RuntimeError("the shard writer is closed: write inside its block")
 
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = anyio.Event()
+    def _url_of(self, name: str) -> str:
+        return self._names.folder + name if self._names.in_cloud else os.path.join(self._names.folder, name)
+
+    # The rest runs in the child.
 
     async def _run(self) -> None:
-        try:
-            with self._scope:
-                while True:
-                    await self._write_shard()
-                    self._wake()
-        except Exception as error:
-            self._error = error
-        finally:
-            self._error = self._error or RuntimeError("the shard writer is closed: write inside its block")
-            self._closed = True
-            self._wake()
+        async with self._session:
+            while await self._has_batch():
+                await self._write_shard()
+                self._changes.notify()
+            await self._warn_of_leftovers()
+            if self._marker is not None:
+                await self._marker.write()
 
-    async def _next_batch(self) -> Batch:
-        """It stays in the queue until it is written."""
-        while not self._batcher.ready:
-            await self._changed.wait()
-        return self._batcher.ready[0]
-
-    async def _open(self, name: str) -> AbstractAsyncContextManager[AsyncBinaryFile]:
-        path = os.path.join(self._names.folder, name)
-        if not self._names.in_cloud:
-            await fs.makedirs(os.path.dirname(path), exist_ok=True)
-        return atomic_write(path, durable=self._durable, min_free=self._min_free, store_options=self._store_options)
+    async def _has_batch(self) -> bool:
+        """Wait for one. It stays in the queue until it is written."""
+        await self._changes.until(lambda: self._batcher.ready or self._finishing)
+        return bool(self._batcher.ready)
 
     async def _write_shard(self) -> None:
-        batch, names, file = await self._next_batch(), self._names, None
-        name, content = names.shard(len(self.paths)), _Content(names)
+        names = self._names
+        name = names.shard(len(self.paths))
+        content = _Content(names)
+        sink = self._store.create(self._url_of(name))
         try:
-            async with await self._open(name) as file:
-                while True:
-                    await file.write(await run_io(content.encode, batch))
-                    self._batcher.ready.popleft()
-                    if batch.ends_shard:
-                        break
-                    self._wake()
-                    batch = await self._next_batch()
-                if names.marker is not None and not self.paths:
-                    await fs.remove(
-                        os.path.join(names.folder, names.marker), missing_ok=True, store_options=self._store_options
-                    )
-        except Exception:
-            file = None  # it may have its name, but nobody may take that for success
-            raise
-        finally:
-            if file is not None and file.committed:  # also when the cancellation came just after the commit
-                self.paths.append(names.shown + name if names.in_cloud else Path(names.shown, name))
-                self._listed.append(stored.Record(None, name, content.size, content.sha256.hexdigest()))
+            async with writing(sink):
+                await self._fill(sink, content)
+                if self._marker is not None:
+                    await self._marker.remove()
+        except anyio.get_cancelled_exc_class():
+            if sink.delivery.status is None:  # else it came just after the commit, and the next wait raises it
+                raise
+        self.paths.append(names.shown + name if names.in_cloud else Path(names.shown, name))
+        if self._marker is not None:
+            self._marker.add(name, content.size, content.sha256.hexdigest())
+
+    async def _fill(self, sink: Sink, content: _Content) -> None:
+        while await self._has_batch():
+            batch = self._batcher.ready[0]
+            offset = content.size
+            data = await run_io(content.encode, batch)
+            if data and sink.write(offset, data):
+                await sink.drain()
+            self._batcher.ready.popleft()
+            if batch.ends_shard:
+                return
+            self._changes.notify()
+
+    async def _warn_of_leftovers(self) -> None:
+        following = self._names.shard(len(self.paths))
+        with suppress(OSError, SourceError):
+            if await self._store.find(self._url_of(following)) is not None:
+                logger.warning(
+                    "%s was there before, and is not one of the %d shards that were just written. Delete it and those "
+                    "after it, or read only what a marker lists.",
+                    self._names.shown + following,
+                    len(self.paths),
+                )
 
 
 class _Content:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .._core.sizes import DECODER_MEMORY
 from .._disk.leftovers import PREFIX
@@ -100,6 +101,13 @@ class Shape(NamedTuple):
     sniff: bool = False  # it is extracted if it turns out to be an archive
     memory: int = DECODER_MEMORY  # the most that its decoder may use
     compress: str | None = None  # the codec that is applied last
+    transform: Callable[[Any], object] | None = None  # the user's, after decoding
+    name_encoding: str | None = None  # of an archive's members
+
+    @property
+    def changes_bytes(self) -> bool:
+        """Do the bytes pass through a stage on their way, before any extraction?"""
+        return not (self.codec is None and self.compress is None and self.transform is None)
 
     def compressed(self, codec: str | None) -> Shape:
         """With ``codec`` applied last, and its suffix on the name."""

@@ -1,14 +1,17 @@
-"""What every store offers, and the rule for when two replies are of one version."""
+"""What every store offers: readers, sinks, and the rule for when two replies are of one version."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import anyio
+
+from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
-
-T = TypeVar("T")
+from .._core.redact import redact
+from .._formats.checksums import Digest
 
 
 class TransientError(SourceError, ConnectionError):
@@ -87,8 +90,8 @@ class NotModified(Body):
         self.version = version
 
 
-class Backend(Protocol):
-    """One file in one place."""
+class Reader(Protocol):
+    """One file in one place. It remembers what its requests have shown, such as where a redirect leads."""
 
     label: str  # safe to show
     host: str | None  # for those on the network, which may stall
@@ -105,35 +108,165 @@ class AlreadyExists(Exception):
     """The store refused a put that was not to overwrite, since something has that name."""
 
 
-Watch = Callable[[int], None]
-"""Told of bytes as they move, so that a stall can be noticed."""
+class CannotRestart(Exception):
+    """The source must start again, but the sink has handed its bytes on."""
 
 
-class Retry(Protocol):
-    def __call__(self, request: Callable[[Watch], Awaitable[T]], *, watched: bool = True) -> Awaitable[T]:
-        """Retry one request, within its host's limit. If ``watched``, it fails when too few bytes move."""
+class Arrival(Protocol):
+    """What a copy knows of the bytes that it gives a sink."""
+
+    location: str
+    version: Version | None
+    received: int
+    checksum: str | None  # once they are verified
+
+    def verify(self, digest: Digest) -> None:
+        """Raise ``ChecksumError`` unless these are the source's bytes."""
 
 
-class Payload(Protocol):
-    size: int
-    checksum: str
-    retry: Retry
+class Listener(Protocol):
+    """Told of the requests that a sink makes by itself."""
 
-    async def open(self) -> Body:
-        """Its bytes from the start. Reading raises before the last of them if they are not what was hashed."""
+    async def sent(self, size: int, done: int, pause: Callable[[Awaitable[object]], Awaitable[None]]) -> None: ...
+
+    async def retrying(self) -> None: ...
 
 
-class UploadBackend(Protocol):
-    label: str
-    host: str
-    stored: bool  # set as soon as the store has accepted it, since a cancellation may follow
-    retries_requests: bool  # `put` sends each through the payload's `retry`; if not, `put` is itself one request
+@dataclass(slots=True)
+class Delivery:
+    """How a sink's work has ended. Whoever commits sets it at once, since a cancellation may follow."""
 
-    async def look(self, size: int, watch: Watch) -> tuple[bool, str | None]:
-        """Whether something is there, and its SHA-256 if that can be known and it has this ``size``."""
+    status: Literal["done", "skipped"] | None = None
+    notes: tuple[str, ...] = ()
+    repeats: int = 0  # of the sink's own requests
+    listener: Listener | None = None
 
-    async def put(self, payload: Payload, *, overwrite: bool) -> None:
-        """Unless ``overwrite``, the request itself has the condition, and ``AlreadyExists`` says that it failed."""
 
-    async def remove(self) -> None:
-        """What is not there counts as removed."""
+class Sink:
+    """Where bytes go: a file, an object, or a stream's consumer. Nothing can be seen there before ``commit``.
+
+    Its user calls ``restart``, then ``write`` and ``drain``, then ``commit``, and in any case ``abort``.
+    """
+
+    can_restart = True  # False if bytes that it has taken cannot be taken back
+    busy_seconds = 0.0  # spent writing and hashing so far
+    may_end_early = False
+    ended_early = False  # it has failed, or needs no more bytes; `commit` tells which
+    _feeding: anyio.CancelScope | None = None
+
+    def __init__(self, delivery: Delivery | None = None) -> None:
+        self.delivery = delivery or Delivery()
+
+    async def open(self, arrival: Arrival) -> tuple[Version, list[tuple[int, int]]] | None:
+        """Called by a copy before its first request. Returns any ranges that an earlier run has kept."""
+        return None
+
+    async def restart(self, version: Version) -> None:
+        """Drop all that was written; ``version`` follows."""
+
+    def write(self, offset: int, data: bytes) -> bool:
+        """Take a chunk. True asks for ``drain`` before the next."""
+        raise NotImplementedError
+
+    async def drain(self) -> None:
+        """Wait until there is room for more."""
+
+    async def takes_segments(self) -> bool:
+        """May chunks come out of order?"""
+        return False
+
+    async def commit(self) -> None:
+        """All bytes were written: verify them, and give them their name."""
+        raise NotImplementedError
+
+    async def abort(self, after: BaseException | None) -> None:
+        """Remove what was not committed, even when cancelled. ``after`` is the error, if one is the cause."""
+
+    def feeding(self) -> anyio.CancelScope:
+        """A scope for the wait for bytes, which is cut short if the sink ends early."""
+        self._feeding = anyio.CancelScope()
+        if self.ended_early:
+            self._feeding.cancel()
+        return self._feeding
+
+    def _end_early(self) -> None:
+        self.ended_early = True
+        if self._feeding is not None:
+            self._feeding.cancel()
+
+
+@asynccontextmanager
+async def writing(sink: Sink) -> AsyncIterator[Sink]:
+    """For bytes that come from no source: commit ``sink`` if the block ends cleanly."""
+    try:
+        await sink.restart(Version())
+        yield sink
+        await sink.commit()
+    except BaseException as error:
+        await sink.abort(error)
+        raise
+    await sink.abort(None)
+
+
+Metadata: TypeAlias = Callable[[Version], Mapping[str, str]]
+"""What to store with an object, which may depend on the version of its source."""
+
+
+class Wanted(NamedTuple):
+    """What is known of the file that a reader is for."""
+
+    name: str = ""  # what it is saved as
+    home: str = ""  # the source's own URL, if the reader's is a mirror of it
+    headers: Sequence[Any] = ()  # the user's, for the origin of `home` only
+    size: int | None = None
+
+
+class Listed(NamedTuple):
+    url: str
+    name: str  # relative to what was listed
+    version: Version
+
+
+class Found(NamedTuple):
+    """What is in the way of a write."""
+
+    checksum: str | None = None  # its SHA-256, if that can be known and its size is the one that was asked about
+    metadata: Mapping[str, str] = {}
+
+
+class Store:
+    """One kind of place, such as HTTP or buckets. A reader makes one attempt; all else is retried here.
+
+    Its methods raise ``SourceError``. Those that a kind does not override say what it cannot do.
+    """
+
+    def reader(self, url: str, wanted: Wanted) -> Reader:
+        raise NotImplementedError
+
+    async def list(self, url: str, enters: Callable[[str], bool] = lambda name: True) -> Sequence[Listed]:
+        """The files beneath a prefix. ``enters`` spares the listing of subfolders, where there are real ones."""
+        raise SourceError(f"{redact(url)} cannot be listed.")
+
+    def check_writable(self, url: str) -> None:
+        """Raise now, with no request, if nothing can be written at ``url``."""
+        raise self._read_only(url)
+
+    def create(
+        self, url: str, *, overwrite: bool = True, metadata: Metadata | None = None, content: Reader | None = None
+    ) -> Sink:
+        """A sink that becomes ``url``. Unless ``overwrite``, its commit may raise ``AlreadyExists``.
+
+        ``content`` reads the same bytes again, for a store that must get them in one request.
+        """
+        raise self._read_only(url)
+
+    async def find(self, url: str, size: int | None = None) -> Found | None:
+        """What has this name. None also if the store will not say: credentials may allow writing only."""
+        raise self._read_only(url)
+
+    async def delete(self, url: str) -> None:
+        """What is not there counts as deleted."""
+        raise self._read_only(url)
+
+    def _read_only(self, url: str) -> SourceError:
+        return SourceError(f"{redact(url)} cannot be written: the schemes are http, https, file, s3, gs and az.")

@@ -1,4 +1,4 @@
-"""Local files and folders as sources."""
+"""Local files and folders."""
 
 from __future__ import annotations
 
@@ -6,13 +6,20 @@ import io
 import os
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from .._core.errors import SourceError
 from .._core.redact import redact
 from .._core.threads import check_cancelled, run_io, run_to_completion
+from .._core.urls import local_path
+from .._disk.floor import MinFree
 from .._disk.leftovers import PREFIX
 from .._disk.locks import retry_if_locked
-from .base import Body, RestartDownload, Version
+from .._disk.quota import Space
+from .._disk.staging import StagedFile
+from .._disk.target import Target, absolute, file_target
+from .._formats import checksums
+from .base import AlreadyExists, Body, Found, Metadata, Reader, RestartDownload, Sink, Store, Version, Wanted
 
 _READ = 1 << 20
 
@@ -22,7 +29,7 @@ def version_of(info: os.stat_result) -> Version:
     return Version(info.st_size, info.st_mtime_ns, tag, proof=tag)
 
 
-class LocalBackend:
+class LocalReader:
     host: str | None = None
 
     def __init__(self, path: str) -> None:
@@ -84,6 +91,92 @@ class _LocalBody(Body):
     async def aclose(self) -> None:
         if self._file is not None and not self._file.closed:
             await run_to_completion(self._file.close)
+
+
+class LocalStore(Store):
+    """It raises ``OSError`` for what it cannot write. Without ``follows_links``, a write replaces a link."""
+
+    def __init__(self, *, durable: bool = True, min_free: MinFree = "auto", follows_links: bool = True) -> None:
+        self._durable = durable
+        self._min_free = min_free
+        self._follows_links = follows_links
+
+    def reader(self, url: str, wanted: Wanted) -> Reader:
+        return LocalReader(local_path(url))
+
+    def check_writable(self, url: str) -> None:
+        pass
+
+    def create(
+        self, url: str, *, overwrite: bool = True, metadata: Metadata | None = None, content: Reader | None = None
+    ) -> Sink:
+        file = StagedFile(Space(min_free=self._min_free), url, durable=self._durable)
+        return _LocalSink(file, local_path(url), overwrite=overwrite, follows_links=self._follows_links)
+
+    async def find(self, url: str, size: int | None = None) -> Found | None:
+        def look(path: str) -> Found | None:
+            if not os.path.lexists(path):
+                return None
+            is_candidate = os.path.isfile(path) and os.path.getsize(path) == size
+            return Found(checksums.of_file(path).checksum if is_candidate else None)
+
+        return await run_io(look, local_path(url))
+
+    async def delete(self, url: str) -> None:
+        with suppress(FileNotFoundError):
+            await run_io(retry_if_locked, os.remove, local_path(url))
+
+
+class _LocalSink(Sink):
+    """A plain file, in a folder that is made if need be."""
+
+    def __init__(self, file: StagedFile, path: str, *, overwrite: bool, follows_links: bool) -> None:
+        super().__init__()
+        self._file = file
+        self._target = Target(path, None)
+        self._overwrite = overwrite
+        self._follows_links = follows_links
+        self._chunks: list[tuple[int, bytes]] = []
+
+    async def restart(self, version: Version) -> None:
+        self._chunks.clear()
+        await run_io(self._create)
+
+    def _create(self) -> None:
+        self._file.discard()
+        path = absolute(self._target.path)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        is_replaced = not self._follows_links and os.path.islink(path)
+        self._target = Target(path, None) if is_replaced else file_target(path)
+        self._file.create_for(self._target)
+
+    def write(self, offset: int, data: bytes) -> bool:
+        self._chunks.append((offset, data))
+        return True
+
+    async def drain(self) -> None:
+        await run_io(self._write)
+
+    def _write(self) -> None:
+        while self._chunks:
+            self._file.write_at(*self._chunks[0])
+            del self._chunks[0]
+
+    async def commit(self) -> None:
+        await run_io(self._commit)
+
+    def _commit(self) -> None:
+        self._write()
+        try:
+            self._file.commit(self._target, overwrite=self._overwrite)
+        except FileExistsError:
+            raise AlreadyExists from None
+        finally:
+            if self._file.committed:
+                self.delivery.status = "done"
+
+    async def abort(self, after: BaseException | None) -> None:
+        await run_to_completion(self._file.discard, after)
 
 
 def list_folder(

@@ -1,99 +1,130 @@
-"""Pick the store for a location, and hold what a run's stores share."""
+"""The stores of one session, and the settings by which they are reached."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
-from .._core.errors import SourceError
-from .._core.redact import redact
-from .._core.urls import local_path, scheme_of
-from .._guards.slots import Slots
-from .base import Backend
-from .buckets import buckets as cloud
-from .http.read import HttpBackend
-from .http.session import HttpSession, UserHeaders
-from .http.url import HttpUrl, Origin
-from .local import LocalBackend
+import anyio
 
-if TYPE_CHECKING:
-    from .base import UploadBackend
-    from .fsspec.connections import Filesystems
-    from .hub.client import Hub
+from .._core import units
+from .._core.keywords import Keywords
+from .._core.tasks import in_child
+from .._core.urls import scheme_of
+from .._retry.block import inherit
+from .._retry.policy import DEFAULT_POLICY, RetryPolicy
+from .._retry.settings import Settings
+from .base import Store
+from .buckets.buckets import SCHEMES, Buckets
+from .http.session import HttpSession, UserHeaders, checked_headers
+from .http.store import HttpStore
+from .local import LocalStore
+from .retries import Retrier
+
+if TYPE_CHECKING:  # each is loaded when its first URL comes
+    from .buckets.store import BucketStore
+    from .fsspec.store import FsspecStore
+    from .hub.store import HubStore
+
+T = TypeVar("T")
+
+EngineName: TypeAlias = Literal["auto", "fast", "httpx"]
 
 
-class BackendRegistry:
-    def __init__(self, client: object, engine: str, store_options: Mapping[str, Any] | None) -> None:
-        self.http = HttpSession(client, engine)
-        self.buckets = cloud.Buckets(store_options, engine)
-        self._store_options = store_options
-        self._large_uploads: Slots | None = None
+@dataclass(slots=True)
+class Access(Keywords):
+    """How stores are reached."""
+
+    retry: RetryPolicy | None = None
+    client: Any = None
+    headers: UserHeaders | None = None
+    engine: EngineName = "auto"
+    store_options: Mapping[str, Any] | None = None
+    min_rate: units.Size | None = "1KiB"
+
+    def __post_init__(self) -> None:
+        units.choice(self.engine, "engine", "auto", "fast", "httpx")
+        self.min_rate = units.size(self.min_rate or 0, "min_rate")
+        if not isinstance(self.store_options, Mapping | None):
+            raise TypeError(f"store_options must be a mapping, not {type(self.store_options).__name__}")
+        if not isinstance(self.retry, RetryPolicy | None):
+            raise TypeError(f"retry must be a policy, such as retrying(attempts=3), not {self.retry!r}")
+        if self.headers is not None and not callable(self.headers):
+            self.headers = checked_headers(self.headers)
+        if self.client is not None:
+            from .http.engines.client import ClientEngine
+
+            ClientEngine(self.client)
+
+    def retry_settings(self) -> Settings:
+        """The caller's policy, else what the enclosing block lends."""
+        return inherit(DEFAULT_POLICY._settings) if self.retry is None else replace(self.retry._settings, until=None)
+
+
+class Stores:
+    """Connections, credentials and host limits. Make it in the caller's task, whose retry policy it may inherit."""
+
+    def __init__(self, access: Access, settings: Settings | None = None) -> None:
+        self.retrier = Retrier(settings or access.retry_settings(), int(access.min_rate or 0))
+        self.headers = [access.headers] if access.headers else []
+        self.local = LocalStore()
+        self.http = HttpSession(access.client, access.engine)
+        self.http.on_quota_spent(self._hold_off)
+        self._http_store = HttpStore(self.http, self.retrier, self.headers)
+        self._buckets = Buckets(access.store_options, access.engine)
+        self._store_options = access.store_options
+
+    def at(self, url: str) -> Store:
+        scheme = "http" if url.startswith(("https://", "http://")) else scheme_of(url)
+        if scheme in ("http", "https"):
+            return self._http_store
+        if scheme in ("", "file"):
+            return self.local
+        if scheme in SCHEMES:
+            return self.bucket_store
+        return self.hub_store if scheme == "hf" else self._fsspec_store
 
     @cached_property
-    def hub(self) -> Hub:
+    def bucket_store(self) -> BucketStore:
+        from .buckets.store import BucketStore
+
+        return BucketStore(self._buckets, self.retrier)
+
+    @cached_property
+    def hub_store(self) -> HubStore:
         from .hub.client import Hub
+        from .hub.store import HubStore
 
-        return Hub(self.http)
+        return HubStore(Hub(self.http))
 
     @cached_property
-    def filesystems(self) -> Filesystems:
-        from .fsspec.connections import Filesystems
+    def _fsspec_store(self) -> FsspecStore:
+        from .fsspec.store import FsspecStore
 
-        return Filesystems(self._store_options)
+        return FsspecStore(self._store_options, self.retrier)
 
-    def store(
-        self, location: str, name: str, home: str, secrets: Sequence[UserHeaders], size: int | None = None
-    ) -> Backend:
-        """The store at ``location``, which is the source ``home`` or a mirror of it, and is listed with ``size``."""
-        scheme = "http" if location.startswith(("https://", "http://")) else scheme_of(location)
-        try:
-            if scheme in ("", "file"):
-                return LocalBackend(local_path(location))
-            if scheme in cloud.SCHEMES:
-                from .buckets.read import CloudBackend
-
-                return CloudBackend(self.buckets, location, name)
-            if scheme in ("http", "https"):
-                url = HttpUrl(location)
-                origin = url.origin if location == home else _origin_of(home)
-                label = location if url.is_plain else redact(location)
-                return HttpBackend(self.http, url, label, url.host, name, origin, secrets)
-            if scheme == "hf":
-                from .hub.read import HubBackend
-
-                return HubBackend(self.hub, location, name, secrets if scheme_of(home) == "hf" else (), size)
-        except ValueError as error:
-            raise SourceError(f"{redact(location)} cannot be used: {error}.") from None
-        from .fsspec.read import FilesystemBackend
-
-        return FilesystemBackend(self.filesystems, location)
-
-    def outlet(self, url: str, secrets: Sequence[UserHeaders]) -> UploadBackend:
-        from .buckets.write import LARGE_AT_ONCE, CloudUploadBackend
-        from .http.write import HttpUploadBackend
-
-        if scheme_of(url) in cloud.SCHEMES:
-            self._large_uploads = self._large_uploads or Slots(LARGE_AT_ONCE)
-            return CloudUploadBackend(self.buckets, url, self._large_uploads)
-        if scheme_of(url) == "hf":
-            raise SourceError(f"{redact(url)} cannot be written: the Hub is only read. Upload to it with `hf upload`.")
-        if scheme_of(url) not in ("http", "https"):
-            raise SourceError(f"{redact(url)} cannot be written: the schemes are http, https, file, s3, gs and az.")
-        try:
-            return HttpUploadBackend(self.http, HttpUrl(url), redact(url), secrets)
-        except ValueError as error:
-            raise SourceError(f"{redact(url)} cannot be used: {error}.") from None
+    def _hold_off(self, host: str, seconds: float) -> None:
+        self.retrier.host(host).hold_off(seconds)
+        self.retrier.host(host, writing=True).hold_off(seconds)
 
     async def aclose(self) -> None:
-        await self.buckets.aclose()
-        await self.http.aclose()
-        if "filesystems" in vars(self):
-            await self.filesystems.aclose()
+        """In a child task, where the shield holds."""
+        with anyio.CancelScope(shield=True):
+            await self._buckets.aclose()
+            await self.http.aclose()
+            if "_fsspec_store" in vars(self):
+                await self._fsspec_store.filesystems.aclose()
 
 
-def _origin_of(location: str) -> Origin | None:
-    try:
-        return HttpUrl(location).origin
-    except ValueError:
-        return None
+async def with_stores(access: Access, work: Callable[[Stores], Awaitable[T]]) -> T:
+    """Await ``work`` in a child task, with stores that are closed afterwards."""
+    stores = Stores(access)
+
+    async def main() -> T:
+        async with aclosing(stores):
+            return await work(stores)
+
+    return await in_child(main)

@@ -1,4 +1,4 @@
-"""One file's retries: the user's policy, told about progress, about its host and about the errors of transfers."""
+"""The user's retry policy, told about hosts and the errors of transfers; and the one retry of a request."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from .._retry.schedule import Schedule
 from .._retry.settings import Settings
 from .base import AlreadyExists, RestartDownload, TransientError
 from .hosts import Host
+from .stall import StallTimer
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class TransferSchedule(Schedule):
 
     timeout_error = _TimedOut
     host: Host | None = None  # of the current attempt; without one, `attempts` is all there is
-    in_a_hurry = False  # there is a mirror to try before waiting out an outage
+    has_mirror = False  # there is a mirror to try before waiting out an outage
     cut_short = False  # it gave up only because of that
     _outage: tuple[float, int] = (0.0, 0)  # at the first of the failures in `spent`: `_clock`, and the host's `served`
     _queued = 0.0  # seconds spent waiting for the host's slots
@@ -72,8 +73,8 @@ class TransferSchedule(Schedule):
         if self._clock() - began >= PATIENCE:
             host.down = host.down or host.served == served  # or each of a million files would wait as long
             return False
-        self.cut_short = self.in_a_hurry
-        return not (self.in_a_hurry or host.down)
+        self.cut_short = self.has_mirror
+        return not (self.has_mirror or host.down)
 
     def backoff(self, error: Exception) -> float:
         wait = super().backoff(error)
@@ -135,9 +136,9 @@ class TransferSchedule(Schedule):
             await (wait() if self.deadline == math.inf else loop.within(self.deadline, wait, self._call_timed_out))
         except (TransientError, RestartDownload):
             await loop.report_give_up(self)
-            raise self._final(sys.exception()) from sys.exception()
+            raise self.final_error(sys.exception()) from sys.exception()
 
-    def _final(self, error: BaseException | None) -> Exception:
+    def final_error(self, error: BaseException | None) -> Exception:
         assert error is not None
         error.__traceback__ = None  # reports keep errors, and these frames hold buffers
         why = self._why or "the retry policy does not retry this error"
@@ -153,30 +154,62 @@ def _is_outage(error: Exception, host: Host) -> bool:
     return (error.status is not None or host.answered) if error.outage is None else error.outage
 
 
-def begin(settings: Settings, label: str, host: Host | None = None) -> TransferSchedule:
-    schedule = loop.begin(settings, label, TransferSchedule)
-    schedule.host = host
-    return schedule
+class Retrier:
+    """What a session knows of its hosts, and the retry of any request that is not a copy's."""
 
+    def __init__(self, settings: Settings, min_rate: int) -> None:
+        self.settings = settings
+        self.min_rate = min_rate
+        self._hosts: dict[tuple[str | None, bool], Host] = {}
 
-async def retried(schedule: TransferSchedule, attempt: Callable[[], Awaitable[T]]) -> T:
-    """Retry work that starts from the beginning each time."""
-    try:
-        return await loop.run(schedule, attempt)  # type: ignore[no-any-return]
-    except (TransientError, RestartDownload) as error:
-        raise schedule._final(error) from error
+    def host(self, name: str | None, *, writing: bool = False) -> Host:
+        """Sources that are not on the network share one host, with no name.
 
+        Writes have slots of their own: a source in the same bucket holds one of the others until we have written.
+        """
+        host = self._hosts.get((name, writing))
+        if host is None:
+            host = self._hosts[name, writing] = Host(name or "", self.settings.max_retry_after)
+        return host
 
-async def retried_request(schedule: TransferSchedule, send: Callable[[], Awaitable[T]]) -> T:
-    """Retry one request to a store. ``AlreadyExists`` and ``RestartDownload`` are final, whatever the policy."""
+    async def request(
+        self,
+        host: Host,
+        label: str,
+        send: Callable[[StallTimer], Awaitable[T]],
+        *,
+        min_rate: int = 1,
+        before_retry: Callable[[], Awaitable[None]] | None = None,
+    ) -> T:
+        """Retry ``send``, within the host's limit and the waits that it announces. Raises ``SourceError`` at the end.
 
-    async def attempt() -> T | AlreadyExists | RestartDownload:
+        ``send`` tells the timer of the bytes that it moves; one that tells of none must end within the timer's window,
+        unless ``min_rate`` is 0. It must not call this, since it holds one of the host's slots.
+        """
+        schedule = loop.begin(self.settings, label, TransferSchedule)
+        schedule.host = host
+
+        async def timed() -> T:
+            with StallTimer(label, min_rate) as timer:
+                return await send(timer)
+
+        async def attempt() -> T | AlreadyExists | RestartDownload:
+            if schedule.attempt > 1 and before_retry is not None:
+                await before_retry()
+            try:
+                return await host.call(timed)
+            except (AlreadyExists, RestartDownload) as answer:  # no policy may repeat these
+                return answer
+
         try:
-            return await send()
-        except (AlreadyExists, RestartDownload) as answer:
-            return answer
+            outcome = await loop.run(schedule, attempt)
+        except TransientError as error:
+            raise schedule.final_error(error) from error
+        if isinstance(outcome, AlreadyExists | RestartDownload):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
 
-    outcome = await retried(schedule, attempt)
-    if isinstance(outcome, AlreadyExists | RestartDownload):
-        raise outcome
-    return outcome
+
+def gave_up(error: BaseException) -> bool:
+    """Is this the end of the retries, rather than a refusal?"""
+    return isinstance(error.__cause__, TransientError)

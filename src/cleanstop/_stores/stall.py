@@ -6,15 +6,13 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Self
 
 from .._core import sizes
 from .._core.cancel import now
 from .._core.time_limit import TimeLimit
 from .._core.units import format_size
-from .base import TransientError, Watch
-
-T = TypeVar("T")
+from .base import TransientError
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -65,10 +63,8 @@ class StallTimer:
             if self._limit is not None and self._limit.deadline < moment + sizes.STALL_WINDOW * 0.98:
                 self._limit.move(moment + sizes.STALL_WINDOW)
 
-    async def watch(self, request: Callable[[Watch], Awaitable[T]]) -> T:
-        """Await a request that reports its bytes as they move."""
-        with self:
-            return await request(lambda size: self.count(size, self._now()))
+    def moved(self, size: int) -> None:
+        self.count(size, self._now())
 
     async def paused(self, wait: Awaitable[object]) -> None:
         """Await something of our own making, off the clock."""

@@ -14,7 +14,7 @@ from .._formats.chunks import checked_chunk, checked_chunks
 from .base import Body, Version
 
 
-class StreamBackend:
+class StreamReader:
     host: str | None = None
 
     def __init__(self, label: str, factory: Callable[[int], Any], *, resumable: bool) -> None:

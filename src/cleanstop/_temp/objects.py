@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -14,12 +16,18 @@ import anyio
 from .._core import units
 from .._core.cancel import stop_if_cancelled
 from .._core.contexts import asynccontextmanager, contextmanager
-from .._core.errors import SpaceError
+from .._core.errors import SourceError, SpaceError
 from .._core.portal import Portal, blocking_block
-from .._core.tasks import reraise
+from .._core.redact import redact
+from .._core.tasks import Changes, Child, in_background, reraise
 from .._core.threads import check_cancelled
 from .._disk.handles import OpenMode
-from .object_stream import ObjectStream, object_stream
+from .._disk.target import exists_error
+from .._stores.base import AlreadyExists, RestartDownload, writing
+from .._stores.buckets.buckets import split
+from .._stores.buckets.sink import ObjectSink
+from .._stores.buckets.store import problem_with
+from .._stores.registry import Access, Stores
 
 _CHUNK = 1 << 20
 _WRITES_IN_A_ROW = 2048  # so that a loop of tiny writes lets other tasks run
@@ -44,7 +52,7 @@ def blocking_file(
     store_options: Mapping[str, Any] | None,
 ) -> Iterator[Any]:
     limit = _limit(how, permissions, max_bytes)
-    manager = object_stream(url, store_options, overwrite=overwrite)
+    manager = object_stream(url, store_options, overwrite=overwrite, most_bytes=limit)
     with (
         blocking_block(manager, lambda portal, stream: _File(stream, limit, portal)) as binary,
         binary.block(how) as file,
@@ -63,7 +71,7 @@ async def async_file(
     store_options: Mapping[str, Any] | None,
 ) -> AsyncIterator[Any]:
     limit = _limit(how, permissions, max_bytes)
-    async with object_stream(url, store_options, overwrite=overwrite) as stream:
+    async with object_stream(url, store_options, overwrite=overwrite, most_bytes=limit) as stream:
         binary = _File(stream, limit, None)
         with binary.block(how) as file:
             yield (wrapper := _AsyncFile(file, binary))
@@ -253,3 +261,93 @@ class _AsyncFile:
 
     async def close(self) -> None:
         self._binary.close()
+
+
+_QUEUED = 2  # chunks
+
+
+@asynccontextmanager
+async def object_stream(
+    url: str, store_options: Mapping[str, Any] | None, *, overwrite: bool, most_bytes: float
+) -> AsyncIterator[ObjectStream]:
+    """What is sent becomes the object ``url`` if the block ends cleanly. Anything else leaves the old one."""
+    key = split(url)[1]
+    if not key or key.endswith("/"):
+        raise IsADirectoryError(errno.EISDIR, "This is a bucket or a folder; add the object's name", redact(url))
+    if problem := problem_with(url):
+        raise ValueError(f"{redact(url)!r} cannot be an object's name: {problem}")
+    stores = Stores(Access(store_options=store_options, min_rate=1))
+    sink = stores.bucket_store.create(url, overwrite=overwrite)
+    sink.most_bytes = None if most_bytes == math.inf else int(most_bytes)
+    stream = ObjectStream(sink)
+
+    async def write() -> None:
+        async with aclosing(stores):
+            try:
+                if not overwrite and await stores.bucket_store.find(url) is not None:
+                    raise AlreadyExists
+                await stream.write_all()
+            except AlreadyExists:
+                raise exists_error(stream.label) from None
+            except RestartDownload as error:  # the bytes of the earlier parts are gone
+                raise SourceError(f"{error}. Write it again.") from None
+
+    async with in_background(write, stream.changes.notify) as stream.writer:
+        await stream.until(lambda: stream.began)
+        yield stream
+        stream.end()
+        await stream.until(lambda: False)
+
+
+class ObjectStream:
+    """The block's end of an upload. A child task does the sending, so a cancellation cannot cut its abort short."""
+
+    writer: Child[None]
+
+    def __init__(self, sink: ObjectSink) -> None:
+        self.label = sink.label
+        self.began = False
+        self.changes = Changes()
+        self._sink = sink
+        self._chunks: deque[bytes] = deque()  # an empty one is the end
+
+    @property
+    def committed(self) -> bool:
+        return self._sink.delivery.status == "done"
+
+    async def send(self, chunk: bytes) -> None:
+        """Add ``chunk``, which is kept until its part is stored. Waits while the store is behind."""
+        await self.until(lambda: len(self._chunks) < _QUEUED)
+        if self.writer.done:
+            raise ValueError(f"{self.label} is closed: write inside its block")
+        if chunk:
+            self._chunks.append(chunk)
+            self.changes.notify()
+
+    def end(self) -> None:
+        self._chunks.append(b"")
+        self.changes.notify()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Wait for ``condition``, or the writer's end. Its error is raised each time, so it cannot be swallowed."""
+        await anyio.lowlevel.checkpoint()
+        await self.changes.until(lambda: self.writer.done or condition())
+        await stop_if_cancelled()  # the writer may have heard of it first
+        if self.writer.error is not None:
+            reraise(self.writer.error)
+        if self.writer.done and not self.committed:
+            raise ValueError(f"{self.label} is closed, and was not written: its block was stopped")
+
+    async def write_all(self) -> None:
+        async with writing(self._sink) as sink:
+            self.began = True
+            self.changes.notify()
+            with sink.feeding():  # if a part fails, the commit says so
+                while chunk := await self._next_chunk():
+                    if sink.write(0, chunk):
+                        await sink.drain()
+
+    async def _next_chunk(self) -> bytes:
+        await self.changes.until(lambda: self._chunks)
+        self.changes.notify()
+        return self._chunks.popleft()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,15 +56,6 @@ class Result:
             "error": None if self.error is None else explain(self.error),
             **({"notes": [scrub(note) for note in self.notes]} if self.notes else {}),
         }
-
-
-def _restore_result(self: Result, state: list[Any]) -> None:
-    """A pickle holds the fields in order, and an older one has fewer. The rest get their defaults."""
-    for index, each in enumerate(fields(self)):
-        object.__setattr__(self, each.name, state[index] if index < len(state) else each.default)
-
-
-Result.__setstate__ = _restore_result  # type: ignore[attr-defined]  # early Python 3.11 replaces one in the class body
 
 
 @dataclass(frozen=True, slots=True)

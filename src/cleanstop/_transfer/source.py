@@ -137,15 +137,6 @@ class Source(_Checked):
             elif value != getattr(self, name):
                 object.__setattr__(self, "_traits", self._traits._replace(**{name.removeprefix("_"): value}))
 
-    def __getstate__(self) -> list[Any]:
-        return [
-            *(getattr(self, name) for name in Source.__slots__[:6]),
-            *self._traits,
-        ]  # flat, to name no private class
-
-    def __setstate__(self, state: list[Any]) -> None:
-        self._set(**dict(zip(Source.__slots__, (*state[:6], _Traits(*state[6:])), strict=True)))
-
     def _replace(self, **changes: object) -> Source:
         other = object.__new__(type(self))  # copy.copy takes several times as long, for each line of a manifest
         for name in Source.__slots__:

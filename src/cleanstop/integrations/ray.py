@@ -21,7 +21,7 @@ from .. import (
     Transform,
     UserHeaders,
 )
-from .._transfer.options import Options
+from .._transfer.transfers import finish
 from ._ray.work import spreading
 
 __all__ = ["ingest"]
@@ -47,6 +47,7 @@ async def ingest(
     decompress: bool = False,
     decoder_memory: Size = "256MiB",
     extract: bool = False,
+    name_encoding: str | None = None,
     transform: Transform | None = None,
     compress: Codec | None = None,
     quota: Size | None = None,
@@ -92,6 +93,7 @@ async def ingest(
         decompress: As for ``cleanstop.ingest``.
         decoder_memory: As for ``cleanstop.ingest``.
         extract: As for ``cleanstop.ingest``.
+        name_encoding: As for ``cleanstop.ingest``.
         transform: As for ``cleanstop.ingest``.
         compress: As for ``cleanstop.ingest``.
         min_free: As for ``cleanstop.ingest``.
@@ -112,6 +114,4 @@ async def ingest(
         report = await ingest("s3://bucket/dataset/", "/mnt/shared/data", workers=8)
         ```
     """
-    options = Options.from_kwargs(locals())
-    async with spreading(sources, dest, options, address, workers, paced=False) as run:
-        return await run.wait()
+    return await finish(spreading(sources, dest, dict(locals()), address, workers))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,6 +71,9 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     help="Compress each file with gzip, zstd, xz, bz2, brotli or snappy, and add the suffix.",
 )
 @click.option("--extract", is_flag=True, help="Unpack each tar and zip into a folder named after it.")
+@click.option(
+    "--name-encoding", metavar="NAME", help="The encoding of the names in a zip that does not say.  [default: cp437]"
+)
 @click.option(
     "--allow-placeholders", is_flag=True, help="Accept a web page or Git LFS pointer sent instead of the file."
 )
@@ -146,9 +148,9 @@ def fetch(
       cleanstop fetch https://example.com/train.csv -o data
       cleanstop fetch -i SHA256SUMS --base-url https://example.com/v2/ -o data
     """
-    from ..._transfer.download.work import is_bucket, single_file
-    from ..._transfer.options import Options
-    from ..._transfer.run import Run, running
+    from ..._datasets.ingestion import Marked, ingestion, is_bucket, single_file
+    from ..._transfer.session import with_session
+    from ..parsing.parts import Parts
 
     flags.set_verbosity(quiet, verbose)
     keywords["cache"] = _cache(keywords["cache"], keywords.pop("cache_max_size"))
@@ -161,19 +163,15 @@ def fetch(
 
         recording.check_target(write_manifest, dest)
     with options.usage_errors():
-        settings = Options(**keywords)
+        settings = Parts(keywords)
         sources, marks = gather(arguments, manifest, checksum, settings)
         if is_bucket(dest):
-            from ..._transfer.download.to_bucket import BucketIngestion
-
-            BucketIngestion((), dest, None, settings)  # it refuses the options that need a disk
+            ingestion((), dest, None, keywords, keeps_all=False)  # it refuses the options that need a disk
         if marker is not None:
-            from ..._transfer.download.marked import Marked
-
             if manifest or name or checksum or ray:
                 raise click.UsageError("--marker takes one SOURCE, and none of -i, -O, --checksum and --ray")
-            marked = Marked(list(arguments), marker, settings)
-            sources = run(marked.sources) if dry_run else [marked.prefix]
+            marked = Marked(list(arguments), marker, settings.choice, settings.placement)
+            sources = run(partial(with_session, settings.session, marked.sources)) if dry_run else [marked.prefix]
     for mark, flag in (("decompressed", "decompress"), ("extracted", "extract")):
         if mark in marks and not (keywords[flag] or quiet):
             output.say(f"note: when the manifest was written, files were {mark}; give --{flag} to do that again.")
@@ -188,21 +186,21 @@ def fetch(
         from ..work.piping import pipe
 
         return pipe(sources, path, keywords, quiet=quiet)
-    results = Results(settings, as_json=as_json, verbose=verbose)
-    settings = replace(settings, progress=not quiet)
+    results = Results(settings.placement, settings.steps, as_json=as_json, verbose=verbose)
+    shown = keywords | {"progress": not quiet}
     # These are loaded before the loop starts, while a signal can still end things at once.
-    start: Callable[[], AbstractAsyncContextManager[Run]]
+    start: Callable[[], AbstractAsyncContextManager[cleanstop.Run]]
     if path is not None:
         dest = os.path.dirname(path) or "."
-        start = partial(running, single_file(first_file(sources), path, settings), settings, paced=True)
+        start = partial(single_file, first_file(sources), path, shown)
     elif ray is None:
-        start = partial(cleanstop.ingesting, sources, dest, marker=marker, progress=not quiet, **keywords)
+        start = partial(ingestion, sources, dest, marker, shown, keeps_all=False)
     else:
         # Ray would answer SIGTERM with a stack trace.
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
         from ...integrations._ray.work import spreading
 
-        start = partial(spreading, sources, dest, settings, ray, None, paced=True)
+        start = partial(spreading, sources, dest, shown, ray, None)
 
     async def record() -> None:
         assert write_manifest is not None and results.report is not None
@@ -219,7 +217,7 @@ def fetch(
         results.explain_stop(error, dest, several=count_files(sources) != 1, quiet=quiet, more=unwritten)
         return 1
     except OSError as error:
-        if isinstance(error, FileExistsError) and settings.all_or_nothing:
+        if isinstance(error, FileExistsError) and settings.placement.all_or_nothing:
             output.say(f"error: {dest} is not empty. Choose another with -o, or replace it with --if-exists overwrite.")
             return 1
         if not (error.filename and Path(os.path.abspath(dest)).is_relative_to(os.path.abspath(error.filename))):

@@ -54,16 +54,13 @@ def upload(
     """
     from ..._core.redact import printable, redact
     from ..._core.units import plural
-    from ..._datasets.upload.work import Upload
-    from ..._transfer.options import Options
-    from ..._transfer.run import running
+    from ..._datasets.upload import Upload
 
     flags.set_verbosity(quiet, verbose)
     if not (path and url):
         raise click.UsageError("PATH and URL cannot be empty")
     with options.usage_errors():
-        settings = Options(**flags.keywords(given), progress=not quiet, allow_placeholders=True)
-        work = Upload(path, url, marker, settings, delete=delete)
+        work = Upload(path, url, marker, flags.keywords(given) | {"progress": not quiet}, delete=delete)
         if delete and not dry_run:
             work.check_delete()
         if dry_run:
@@ -73,9 +70,9 @@ def upload(
             for extra in run(work.would_delete) if delete and not status else ():
                 click.echo(json.dumps({"delete": extra}) if as_json else f"delete {printable(extra)}")
             return status
-    results, shown = Results(settings, as_json=as_json, verbose=verbose, verb="Sent"), redact(url)
+    results, shown = Results(work.placement, None, as_json=as_json, verbose=verbose, verb="Sent"), redact(url)
     try:
-        ok = run(lambda: results.follow(lambda: running(work, settings, paced=True)))
+        ok = run(lambda: results.follow(work.sending))
     except Stopped as stop:
         output.say(f"{stop}. {results.kept(shown)}")
         return stop.status

@@ -34,21 +34,20 @@ def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any)
     Prints each file that is wrong, is missing or cannot be checked. The connection options are for a manifest
     that is a URL.
     """
-    from ..._transfer.options import Options
-    from ..._transfer.planning import names
     from ..._transfer.planning.items import SourceExpander
+    from ..parsing.parts import Parts
 
     if not os.path.isdir(folder):
         raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")
     with options.usage_errors():
-        settings = Options(**flags.keywords(given))
-    expander = SourceExpander(settings, lambda: "")
+        settings = Parts(flags.keywords(given))
+    expander = SourceExpander(settings.choice, settings.steps)
     counts: Counter[str] = Counter()
     for entry, source in list(listed(manifest, settings)):  # whole, so that a bad line comes before any hashing
         for item in expander.items(source):
             name, status, detail = item.name, "failed", item.error and output.explained(item.error)
             if name is not None:
-                shape, how = names.shape(name, settings), None
+                shape, how = settings.steps.shape(name), None
                 if shape.sniff and os.path.isdir(os.path.join(folder, shape.name)):
                     shape = shape._replace(archive="any")
                 if entry.became or shape.archive or shape.codec:

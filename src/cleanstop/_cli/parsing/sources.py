@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -20,28 +19,21 @@ if TYPE_CHECKING:
     from cleanstop import Source
 
     from ..._formats.manifests.entries import Entry
-    from ..._transfer.options import Options
+    from ..parsing.parts import Parts
 
 
-def listed(manifest: str, options: Options) -> Iterator[tuple[Entry, Source]]:
+def listed(manifest: str, parts: Parts) -> Iterator[tuple[Entry, Source]]:
     from ..._transfer.planning.manifest.reader import read
 
     if manifest == "-" and sys.stdin is None:
         raise ManifestError("cannot read stdin: it is closed")
     if manifest == "-":
-        return read("stdin", options.base_url, sys.stdin.buffer, options=options)
-    return read(manifest, options.base_url, options=_for_reading(options))
-
-
-def _for_reading(options: Options) -> Options:
-    """A manifest's URL is reached as any other is, but what is to be done to the files is not done to it."""
-    return replace(
-        options, decompress=False, extract=False, compress=None, keep_partial=False, max_rate=None, progress=False
-    )
+        return read("stdin", parts.choice.base_url, sys.stdin.buffer, choice=parts.choice)
+    return read(manifest, parts.choice.base_url, choice=parts.choice, access=parts.session)
 
 
 def gather(
-    arguments: Sequence[str], manifest: str | None, checksum: str | None, options: Options
+    arguments: Sequence[str], manifest: str | None, checksum: str | None, parts: Parts
 ) -> tuple[list[Source], set[str]]:
     """The sources, and which of "decompressed" and "extracted" the manifest says of any."""
     from ..._formats import checksums
@@ -52,7 +44,7 @@ def gather(
     count_files(sources)  # refuses a bad range
     gc.disable()  # all that is made here lives to the end
     try:
-        for entry, source in listed(manifest, options) if manifest is not None else ():
+        for entry, source in listed(manifest, parts) if manifest is not None else ():
             if not hasattr(source, "_plain_name") and _is_nowhere(source):
                 raise ManifestError(
                     f"{'stdin' if manifest == '-' else manifest}, line {entry.line}: {str(source)[:200]!r} is neither "

@@ -15,17 +15,20 @@ from .advice import with_flags
 if TYPE_CHECKING:
     from cleanstop import Report, Result
 
-    from ..._transfer.options import Options
-    from ..._transfer.run import Run
+    from ..._transfer.settings import Placement, Steps
+    from ..._transfer.transfers import Run
 
 
 class Results:
     """Prints each result once: failures always, the rest as the flags ask."""
 
-    def __init__(self, options: Options, *, as_json: bool, verbose: bool, verb: str = "Fetched") -> None:
+    def __init__(
+        self, placement: Placement, steps: Steps | None, *, as_json: bool, verbose: bool, verb: str = "Fetched"
+    ) -> None:
         self.report: Report | None = None
         self._verb = verb
-        self._options = options
+        self._placement = placement
+        self._steps = steps
         self._as_json = as_json
         self._verbose = verbose
         self._shown: set[int] = set()
@@ -76,7 +79,7 @@ class Results:
         """The line that closes a run which reached its end."""
         assert self.report is not None
         report, elapsed = self.report, time.monotonic() - self._started
-        if self._options.all_or_nothing and not report.ok:
+        if self._placement.all_or_nothing and not report.ok:
             return f"{plural(len(report.failed), 'file')} failed. {self.kept(dest)}"
         parts = [f"{self._verb} {plural(len(report.done), 'file')} ({format_size(report.bytes)}) into {dest}"]
         parts[0] += f" in {elapsed:.1f} s"
@@ -90,9 +93,9 @@ class Results:
 
     def kept(self, dest: str) -> str:
         """What a run that was cut short leaves behind."""
-        from ..._transfer.interruption import what_was_kept
+        from ..._transfer.transfers import what_was_kept
 
-        return what_was_kept(self.report, self._options, dest)
+        return what_was_kept(self.report, self._placement, self._steps, dest)
 
     def _all(self) -> list[Result]:
         return [] if self.report is None else [*self.report.done, *self.report.skipped, *self.report.failed]

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import os
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..._core.errors import SourceError, missing_extra
+from ..._core.errors import SourceError
+from ..._core.portal import run_blocking
 from ..._core.units import format_size, plural
-from ..._core.urls import is_local, local_path, scheme_of
-from ..._stores.buckets.buckets import SCHEMES
+from ..._core.urls import is_local, local_path
+from ..._stores.base import Wanted
 from ..._stores.fsspec import needs_fsspec
 from ..._stores.fsspec.location import filesystem_class
-from ..._stores.registry import BackendRegistry
-from ..._transfer.options import Options
+from ..._stores.registry import Stores
 from ..._transfer.planning import braces, names
 from ..._transfer.planning.items import Item, SourceExpander, needs_listing
 from ..._transfer.planning.plan import Share
+from ..._transfer.session import with_session
 from ..._transfer.source import Source
+from ..parsing.parts import Parts
 from ..printing import output
-from . import listing
 
 if TYPE_CHECKING:
-    from ..._datasets.upload.work import Upload
+    from ..._datasets.upload import Upload
 
 _BATCH = 1000  # lines in one write
 
@@ -71,24 +71,25 @@ class _Plan:
 
 
 def preview(
-    sources: list[Source], dest: str, path: str | None, options: Options, *, distinct: bool, as_json: bool, quiet: bool
+    sources: list[Source], dest: str, path: str | None, parts: Parts, *, distinct: bool, as_json: bool, quiet: bool
 ) -> int:
     """``path`` is from ``-O``. ``distinct`` says that one manifest has all the sources, and compared their names."""
-    plan, backends = _Plan(as_json=as_json), BackendRegistry(None, options.engine, options.store_options)
+    plan = _Plan(as_json=as_json)
+    stores = Stores(parts.session)
     folder = dest.removesuffix("/") + "/" if "://" in dest else str(Path(dest, "x")).removesuffix("x")
-    renames = options.renames
-    items: Iterable[tuple[Source, str | None, Exception | None, int | None, bool]]
+    renames = parts.steps.renames
+    items: Iterable[tuple[Source, str | None, Exception | None, int | None]]
     if path is not None:
-        items = [Item(names.resolve(source, options.base_url), None, None, source.size) for source in sources]
-    elif distinct and _names_are_final(options) and all(map(_is_remote_file, sources)):
-        items = _named(sources, options)
+        items = [Item(names.resolve(source, parts.choice.base_url), None, None, source.size) for source in sources]
+    elif distinct and _names_are_final(parts) and all(map(_is_remote_file, sources)):
+        items = _named(sources, parts)
     else:
-        items = _planned(sources, dest, options)
-    for source, name, error, size, _ in items:
+        items = _planned(sources, dest, parts)
+    for source, name, error, size in items:
         if error is None and not hasattr(source, "_plain_name"):
-            error = _obstacle(source, backends)
+            error = _obstacle(source, stores)
         if name and renames:
-            name = names.shape(name, options).name
+            name = parts.steps.shape(name).name
         plan.add(source, path or (name and folder + name.replace("/", os.sep)), size, error)
     return plan.finish(path or dest, "Nothing was fetched or written.", quiet=quiet)
 
@@ -100,11 +101,11 @@ def preview_upload(upload: Upload, dest: str, *, as_json: bool, quiet: bool) -> 
     return plan.finish(dest, "Nothing was sent.", quiet=quiet)
 
 
-def _names_are_final(options: Options) -> bool:
+def _names_are_final(parts: Parts) -> bool:
     """Does a manifest's reader give each file the name that the run would, and refuse a clash?"""
-    renames = options.renames or options.keep_paths
-    selects = options.include is not None or options.exclude is not None
-    return not (renames or selects) and options.world_size == 1 and options.errors == "raise"
+    renames = parts.steps.renames or parts.choice.keep_paths
+    selects = parts.choice.include is not None or parts.choice.exclude is not None
+    return not (renames or selects) and parts.choice.world_size == 1 and parts.choice.errors == "raise"
 
 
 def _is_remote_file(source: Source) -> bool:
@@ -113,49 +114,47 @@ def _is_remote_file(source: Source) -> bool:
     )
 
 
-def _named(sources: list[Source], options: Options) -> Iterator[tuple[Source, str, None, int | None, bool]]:
+def _named(sources: list[Source], parts: Parts) -> Iterator[tuple[Source, str, None, int | None]]:
     """The fields of each ``Item``, for files whose names are known not to clash."""
     for source in sources:
-        name = getattr(source, "_plain_name", None) or names.name_of(source, options.base_url)
-        yield source, name, None, source.size, True
+        name = getattr(source, "_plain_name", None) or names.name_of(source, parts.choice.base_url)
+        yield source, name, None, source.size
 
 
-def _planned(sources: Iterable[Source], dest: str, options: Options) -> Iterator[Item]:
+def _planned(sources: Iterable[Source], dest: str, parts: Parts) -> Iterator[Item]:
     """This rank's files."""
-    expander, share = SourceExpander(options, lambda: dest), Share(options)
+    expander, share = SourceExpander(parts.choice, parts.steps, lambda: dest), Share(parts.choice)
     items, later = expander.up_front(sources)
     yield from share.of(items)
     for source in later:
         if needs_listing(source):
-            yield from share.of(listing.beneath(source, expander, options))
+            yield from share.of(beneath(source, expander, parts))
         else:
             yield from filter(share.takes, expander.items(source))
     yield from expander.unmatched()
 
 
-def _obstacle(source: Source, backends: BackendRegistry) -> Exception | None:
+def _obstacle(source: Source, stores: Stores) -> Exception | None:
     """Why neither the source nor a mirror of it could be read, as far as that is known without a request."""
     if source._stream is not None:
         return None
-    errors = [_obstacle_at(location, backends) for location in (source.url, *source.mirrors)]
+    errors = [_obstacle_at(location, stores) for location in (source.url, *source.mirrors)]
     return errors[0] if all(errors) else None
 
 
-def _obstacle_at(location: str, backends: BackendRegistry) -> Exception | None:
+def _obstacle_at(location: str, stores: Stores) -> Exception | None:
     try:
-        backends.store(location, "", location, [])
+        stores.at(location).reader(location, Wanted())
         if needs_fsspec(location):
             filesystem_class(location)
     except SourceError as error:
         return error
-    if scheme_of(location) in SCHEMES and not _has_obstore():
-        return SourceError(missing_extra("obstore", "cloud"))
     return absence(Source(location))
 
 
-@cache
-def _has_obstore() -> bool:
-    return importlib.util.find_spec("obstore") is not None
+def beneath(prefix: Source, expander: SourceExpander, parts: Parts) -> list[Item]:
+    """The files beneath a prefix, or one item with the error. Blocks, and a signal cancels it."""
+    return run_blocking(partial(with_session, parts.session, partial(expander.listed, prefix)))
 
 
 def absence(source: Source) -> SourceError | None:

@@ -6,21 +6,20 @@ import os
 from pathlib import Path
 from typing import Any
 
-import anyio
 import click
 
 import cleanstop
 
 from ..._core.errors import CleanstopError
 from ..._core.redact import redact
-from ..._core.tasks import TaskGroup
+from ..._core.run import one_batch, run
 from ..._core.units import plural
 from ..._core.urls import scheme_of
 from ..._formats import checksums
 from ..._formats.manifests import stored
-from ..._transfer.options import Options
 from ..._transfer.planning import names
 from ..._transfer.report import Report, Result
+from ..parsing.parts import Parts
 from ..printing import output
 
 _STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate", "store_options", "allow_placeholders")
@@ -36,32 +35,27 @@ def check_target(path: str, dest: str) -> None:
 
 
 async def record(path: str, report: Report, keywords: dict[str, Any], *, quiet: bool) -> None:
-    options, results = Options(**keywords), [*report.done, *report.skipped]
+    parts, results = Parts(keywords), [*report.done, *report.skipped]
     if os.path.abspath(path) in {os.path.abspath(result.path or "") for result in results}:
         raise CleanstopError(f"{path} is one of the fetched files; give --write-manifest another name")
-    known = await cleanstop.run_in_thread(lambda: [_known(result, options) for result in results])
+    known = await cleanstop.run_in_thread(lambda: [_known(result, parts) for result in results])
     unknown = [index for index, found in enumerate(known) if found is None]
     if unknown and not quiet:
         output.say(f"Reading {plural(len(unknown), 'source')} to hash: the files on disk may not have the same bytes.")
 
-    async def hash_sources() -> None:
-        while unknown:
-            index, digest = unknown.pop(), checksums.Digest(None)
-            given = {name: keywords[name] for name in _STREAM_KEYWORDS if name in keywords}
-            async with cleanstop.stream(results[index].source, **given) as chunks:
-                async for chunk in chunks:
-                    await cleanstop.run_in_thread(digest.update, chunk)
-            known[index] = digest.size, digest.checksum
+    async def hash_source(index: int) -> None:
+        digest = checksums.Digest(None)
+        given = {name: keywords[name] for name in _STREAM_KEYWORDS if name in keywords}
+        async with cleanstop.stream(results[index].source, **given) as chunks:
+            async for chunk in chunks:
+                await cleanstop.run_in_thread(digest.update, chunk)
+        known[index] = digest.size, digest.checksum
 
-    async with TaskGroup() as group:
-        for _ in range(1 if options.max_rate else min(options.concurrency, len(unknown))):  # each has its own limit
-            group.start_soon(hash_sources)
-    await anyio.lowlevel.checkpoint()
+    concurrency = 1 if parts.session.max_rate else parts.session.concurrency  # each stream has its own limit
+    await run(one_batch(unknown), hash_source, concurrency=concurrency)
     records = await cleanstop.run_in_thread(
-        lambda: [_record(result, options, *found) for result, found in zip(results, known, strict=True) if found]
+        lambda: [_record(result, parts, *found) for result, found in zip(results, known, strict=True) if found]
     )
-    if len(records) != len(results):
-        raise CleanstopError(f"only {len(records):,} of the {len(results):,} sources were hashed; run it again")
     if gone := await cleanstop.run_in_thread(_first_missing, results):
         raise CleanstopError(f"{gone} vanished during the run; run it again")
     await cleanstop.run_in_thread(stored.write, path, records)
@@ -73,27 +67,27 @@ def _first_missing(results: list[Result]) -> Path | None:
     return next((each.path for each in results if each.path and not os.path.lexists(each.path)), None)
 
 
-def _known(result: Result, options: Options) -> tuple[int, str] | None:
+def _known(result: Result, parts: Parts) -> tuple[int, str] | None:
     """The source's size and SHA-256, if they can be had without reading it. Blocks."""
     source = result.source
-    shape = names.shape(names.name_of(source, options.base_url, options.keep_paths), options)
+    shape = parts.steps.shape(names.name_of(source, parts.choice.base_url, parts.choice.keep_paths))
     size, checksum = (result.size, result.checksum) if result.checksum else (source.size, source.checksum)
     if size is not None and checksum and checksum.startswith("sha256:"):
         return size, checksum
     if shape.codec or shape.archive or result.path is None or (shape.sniff and result.path.is_dir()):
         return None
-    unchecked = result.status == "skipped" and options.if_exists == "skip"
+    unchecked = result.status == "skipped" and parts.placement.if_exists == "skip"
     if unchecked and not (source.checksum and checksums.of_file(result.path, source.checksum).checksum == checksum):
         return None
     digest = checksums.of_file(result.path)
     return digest.size, digest.checksum
 
 
-def _record(result: Result, options: Options, size: int, checksum: str) -> stored.Record:
+def _record(result: Result, parts: Parts, size: int, checksum: str) -> stored.Record:
     source = result.source
-    name = names.name_of(source, options.base_url, options.keep_paths)
+    name = names.name_of(source, parts.choice.base_url, parts.choice.keep_paths)
     url, *mirrors = (place if scheme_of(place) else os.path.abspath(place) for place in (source.url, *source.mirrors))
-    digits, shape = checksum.removeprefix("sha256:"), names.shape(name, options)
+    digits, shape = checksum.removeprefix("sha256:"), parts.steps.shape(name)
     if shape.sniff and result.path is not None and result.path.is_dir():
         shape = shape._replace(archive="any")
     # An index that came from stdin has no URL.

@@ -8,17 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core import units
+from ..._core.run import Batches
 from ..._core.units import Size
 from ..._disk.floor import MinFree
 from ..._disk.target import StrPath
 from ..._retry.policy import RetryPolicy
 from ..._stores.http.session import UserHeaders
-from ..._transfer.context import Context
+from ..._stores.registry import EngineName
 from ..._transfer.destination.folder import Destination
-from ..._transfer.options import EngineName, Errors, OnEvent, Options, Segments, Transform
-from ..._transfer.planning.items import Sources
+from ..._transfer.planning.items import Item, Sources
 from ..._transfer.planning.plan import Plan
 from ..._transfer.report import Result
+from ..._transfer.session import Session
+from ..._transfer.settings import Choice, Errors, OnEvent, Placement, Segments, SessionSettings, Steps, Transform
 from . import order
 from .budget import Budget
 from .run import prefetch
@@ -47,6 +49,7 @@ def prefetching(
     decompress: bool = False,
     decoder_memory: Size = "256MiB",
     extract: bool = False,
+    name_encoding: str | None = None,
     transform: Transform | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -89,6 +92,7 @@ def prefetching(
         decompress: Decompress by suffix. The decompressed size is what counts.
         decoder_memory: The most memory that one decoder may use.
         extract: Unpack archives, so that ``path`` is a folder. The archive counts too until it is unpacked.
+        name_encoding: As for ``ingest``.
         transform: A function from an async iterator of bytes to another, applied to each file.
         min_free: A write that would leave less free on the disk fails its file.
         max_rate: The most bytes a second, for all downloads together.
@@ -103,15 +107,20 @@ def prefetching(
         TypeError: An argument has the wrong type.
         ValueError: An argument has a wrong value.
     """
-    options = Options.from_kwargs(locals() | {"durable": False})
+    keywords = dict(locals())
+    choice = Choice.pick(keywords)
+    steps = Steps.pick(keywords)
+    placement = Placement.pick(keywords, durable=False)
+    settings = SessionSettings.pick(keywords)
     room = Budget(budget, concurrency)
     seed = None if shuffle is None else units.count(shuffle, "shuffle (a seed)", -(1 << 63))
     first = rank + units.count(start, "start", 0) * world_size
     ordered = order.in_given_order(sources)
 
-    def listing(context: Context, destination: Destination) -> order.Batches:
-        plan = Plan(ordered, replace(options, rank=0, world_size=1, errors="continue"), destination, unique_names=False)
-        batches = order.checked(plan.batches(context), strict=errors == "raise")
+    def listing(session: Session, destination: Destination) -> Batches[Item]:
+        everything = replace(choice, rank=0, world_size=1, errors="continue")
+        plan = Plan(ordered, everything, steps, destination, unique_names=False)
+        batches = order.checked(plan.batches(session), strict=errors == "raise")
         return order.share(batches if seed is None else order.shuffled(batches, seed), first, world_size)
 
-    return prefetch(listing, room, dir, options)
+    return prefetch(listing, room, dir, settings, steps, placement, choice.errors)

@@ -14,13 +14,13 @@ from ..._core.signals import notify, observers
 from ..._core.threads import run_io
 from ..._core.units import format_excess
 from ..._disk.tree import remove_any
-from ..._transfer.context import Context
+from ..._formats.names import Shape
 from ..._transfer.destination.folder import Destination
-from ..._transfer.download.file import FileDownload
-from ..._transfer.options import Options
-from ..._transfer.planning import names
+from ..._transfer.fetch import fetch_file
 from ..._transfer.planning.items import Item
-from ..._transfer.report import Event, Result
+from ..._transfer.progress import FileProgress
+from ..._transfer.report import Result
+from ..._transfer.session import Session
 from .budget import Budget, Reservation
 
 
@@ -29,11 +29,11 @@ class PrefetchedFile:
 
     def __init__(
         self,
+        session: Session,
         item: Item,
+        shape: Shape,
         position: int,
-        root: str,
-        options: Options,
-        context: Context,
+        new_destination: Callable[[], Destination],
         budget: Budget,
         changed: Callable[[], None],
     ) -> None:
@@ -41,13 +41,13 @@ class PrefetchedFile:
         self.used = anyio.Event()  # set by the consumer
         self.gone = False  # its path no longer exists
         self._item = item
-        self._folder = os.path.join(root, str(position))
-        self._options = options
-        self._context = context
+        self._new_destination = new_destination
+        self._folder = str(new_destination().shown)
+        self._session = session
         self._budget = budget
         self._changed = changed
-        self._shape = shape = names.shape(item.name or "", options)
-        self._verbatim = not (shape.codec or shape.archive or shape.sniff or options.transform)
+        self._shape = shape
+        self._verbatim = not (shape.codec or shape.archive or shape.sniff or shape.transform)
         self._started = anyio.Event()
         self._scope = anyio.CancelScope()
         self._refused = 0  # the size that it last could not grow to
@@ -59,11 +59,13 @@ class PrefetchedFile:
         if item.error is not None or (room.need or 0) > self._budget.limit:
             self.result = Result(item.source, None, "failed", error=item.error or self._too_large(room.need or 0))
             return
-        if item.source._stream is not None and self._context.settings.attempts == 1:
+        if item.source._stream is not None and self._session.retrier.settings.attempts == 1:
             room.need = self._budget.limit  # it cannot be read twice, so it must never be evicted
         self._budget.request(room)
 
     async def run(self) -> None:
+        self._session.tally.plan([self._item.size])
+        self._progress: FileProgress | None = self._session.tally.begin(self._item.size)
         if self.result is not None:
             await self._report(self.result)
         while self.result is None:
@@ -101,7 +103,7 @@ class PrefetchedFile:
         """None if it ran out of room, and must try again with more."""
         item, room, budget = self._item, self._room, self._budget
         assert item.name is not None
-        destination = Destination(self._folder, self._options)
+        destination = self._new_destination()
         space, self._refused = destination.space, 0
 
         def grow(size: int) -> None:  # in the thread that writes
@@ -113,14 +115,11 @@ class PrefetchedFile:
             room.need = min(budget.limit, size if announced else 2 * size)
 
         space.limit, space.on_full = 0, grow
-        download = FileDownload(self._context, destination, item.source, item.name, self._shape)
         try:
             await run_io(destination.open)
-            await download.run()
+            result = await fetch_file(self._session, destination, item.source, self._shape, name=item.name)
         finally:
             destination.locks.close()
-        result = download.result
-        assert result is not None
         if result.error is None:
             budget.finish(room, space.used, peak=space.limit)
             return result
@@ -133,8 +132,10 @@ class PrefetchedFile:
             add_way_out(result.error)
         if observers:
             notify("file", name=str(result.source), status=result.status, size=result.size)
-        if self._context.listening:
-            await self._context.emit(Event(result.status, result.source, result.size or 0, result.size, result))
+        progress, self._progress = self._progress, None
+        if progress is not None:  # a file that was evicted counts once
+            self._session.tally.end(progress, result)
+        await self._session.emit_result(result)
 
     async def _move_aside(self) -> None:
         """Deleting a large file takes a while, which the consumer need not wait for."""

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
+from ..._core.run import Batches
 from ..._core.tasks import reraise
 from ..._core.threads import check_cancelled, run_io
 from ..._transfer.planning.items import Item, Sources, as_source, needs_listing
-
-Batches = AsyncGenerator[list[Item]]
 
 
 def in_given_order(sources: Sources) -> Any:
@@ -25,7 +24,7 @@ def in_given_order(sources: Sources) -> Any:
     return iter(sources if many else [as_source(sources)])  # type: ignore[arg-type]
 
 
-async def checked(batches: Batches, *, strict: bool) -> Batches:
+async def checked(batches: Batches[Item], *, strict: bool) -> Batches[Item]:
     """Raise the error of a listing, without which the ranks would disagree. If ``strict``, that of any source."""
     async with aclosing(batches):
         async for batch in batches:
@@ -36,7 +35,7 @@ async def checked(batches: Batches, *, strict: bool) -> Batches:
             yield batch
 
 
-async def shuffled(batches: Batches, seed: int) -> Batches:
+async def shuffled(batches: Batches[Item], seed: int) -> Batches[Item]:
     async with aclosing(batches):
         items: list[Item] = []
         async for batch in batches:
@@ -59,7 +58,7 @@ def _shuffle(items: list[Item], seed: int) -> None:
     items.sort(key=key)
 
 
-async def share(batches: Batches, first: int, step: int) -> Batches:
+async def share(batches: Batches[Item], first: int, step: int) -> Batches[Item]:
     """``files[first::step]``."""
     async with aclosing(batches):
         async for batch in batches:

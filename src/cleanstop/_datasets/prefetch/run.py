@@ -6,43 +6,51 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from functools import partial
+from itertools import count
 
 import anyio
 
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, add_way_out
-from ..._core.tasks import TaskGroup, in_background, raise_from_iterator, reraise
+from ..._core.run import Batches, run
+from ..._core.tasks import Changes, Child, in_background, raise_from_iterator, reraise
 from ..._core.threads import entered_in_thread, run_io
 from ..._disk.target import StrPath
 from ..._temp.blocking import temp_dir, temp_root
-from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
 from ..._transfer.destination.subfolders import remove_leftovers
-from ..._transfer.options import Options
 from ..._transfer.planning.items import Item
 from ..._transfer.report import Result
+from ..._transfer.session import Session
+from ..._transfer.settings import Errors, Placement, SessionSettings, Steps
 from .budget import Budget
 from .file import PrefetchedFile
-from .order import Batches
 
 _MOST_AHEAD = 256  # files, however small, so that memory does not depend on the budget
 
-Listing = Callable[[Context, Destination], Batches]
+Listing = Callable[[Session, Destination], Batches[Item]]
 
 
 @asynccontextmanager
 async def prefetch(
-    listing: Listing, budget: Budget, dir: StrPath | None, options: Options
+    listing: Listing,
+    budget: Budget,
+    dir: StrPath | None,
+    settings: SessionSettings,
+    steps: Steps,
+    placement: Placement,
+    errors: Errors,
 ) -> AsyncIterator[AsyncIterator[Result]]:
     parent = await run_io(_prepare, dir)
     async with entered_in_thread(temp_dir(parent)) as root:
-        files = _Prefetcher(listing, budget, str(root), options)
-        async with in_background(files.drive):
+        files = _Prefetcher(budget, str(root), settings, steps, placement, errors)
+        async with in_background(partial(files.fetch_all, listing), files.changes.notify) as files.fetcher:
             try:
                 yield files
             finally:
-                files.close()
-        files.raise_if_aborted()
+                files.closed = True
+        files.raise_error()
 
 
 def _prepare(dir: StrPath | None) -> str:
@@ -52,30 +60,36 @@ def _prepare(dir: StrPath | None) -> str:
 
 
 class _Prefetcher(AsyncIterator[Result]):
-    def __init__(self, listing: Listing, budget: Budget, root: str, options: Options) -> None:
-        self._listing = listing
+    fetcher: Child[None]
+
+    def __init__(
+        self, budget: Budget, root: str, settings: SessionSettings, steps: Steps, placement: Placement, errors: Errors
+    ) -> None:
+        self.changes = Changes()
+        self.closed = False
         self._budget = budget
         self._root = root
-        self._options = options
-        self._context = Context(options, self._abort)
-        self._scope = anyio.CancelScope()
+        self._steps = steps
+        self._placement = placement
+        self._errors = errors
+        self._session = Session(settings, self._stop)
         self._ahead: deque[PrefetchedFile] = deque()
         self._current: PrefetchedFile | None = None  # the consumer's
-        self._news: anyio.Event | None = None
-        self._ended = self._complete = self._closed = False
-        self._errors: list[Exception] = []  # raised at once
+        self._failure: list[Exception] = []  # raised at once
         self._listing_errors: list[Exception] = []  # raised after the files that came before
 
     async def __anext__(self) -> Result:
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._current is not None:
             self._current.used.set()
-        await self._until(self._can_answer)
-        if self._closed:
+        await self.changes.until(self._can_answer)
+        if self.closed:
             raise RuntimeError("the block of prefetching has ended, and its files are deleted: iterate inside it")
-        if self._errors:
-            raise_from_iterator(self._errors.pop())
-        if self._ended and not self._complete:
+        try:
+            self.raise_error()
+        except StopAsyncIteration as error:
+            raise_from_iterator(error)
+        if self.fetcher.done and not self.fetcher.returned:
             await anyio.lowlevel.checkpoint()  # a real cancellation is no failure
             raise CleanstopError("prefetching was stopped before its last file. Open it again, with start= to resume.")
         if not self._ahead:
@@ -83,80 +97,53 @@ class _Prefetcher(AsyncIterator[Result]):
                 raise_from_iterator(self._listing_errors.pop())
             raise StopAsyncIteration
         self._current = self._ahead.popleft()
-        self._changed()
+        self.changes.notify()
         result = self._current.result
         assert result is not None
-        if result.error is not None and self._options.errors == "raise":
+        if result.error is not None and self._errors == "raise":
             raise_from_iterator(result.error)
         return result
 
     def _can_answer(self) -> bool:
-        if self._ended or self._closed:
+        if self.fetcher.done or self.closed:
             return True
-        if self._scope.cancel_called or (self._current is not None and not self._current.gone):
+        if self.fetcher.cancelled or (self._current is not None and not self._current.gone):
             return False
         return bool(self._ahead) and self._ahead[0].result is not None
 
-    def close(self) -> None:
-        self._closed = True
-        self._scope.cancel()
+    def raise_error(self) -> None:
+        self.fetcher.raise_error()
+        if self._failure:
+            reraise(self._failure.pop())
 
-    def raise_if_aborted(self) -> None:
-        if self._errors:
-            reraise(self._errors.pop())
+    def _stop(self, error: Exception) -> None:
+        if not self.fetcher.cancelled:
+            self._failure.append(error)
+            self.fetcher.cancel()
 
-    def _abort(self, error: Exception) -> None:
-        if not self._scope.cancel_called:
-            self._errors.append(error)
-            self._scope.cancel()
+    async def fetch_all(self, listing: Listing) -> None:
+        most = max(_MOST_AHEAD, self._session.concurrency)
+        async with self._session:
+            # A file has a task until it is deleted. The budget decides how many of them download.
+            await run(self._files(listing, most), PrefetchedFile.run, concurrency=2 * most)
 
-    def _changed(self) -> None:
-        if self._news is not None:
-            self._news.set()
-            self._news = None
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._news = self._news or anyio.Event()
-            await self._news.wait()
-
-    async def drive(self) -> None:
+    async def _files(self, listing: Listing, most: int) -> Batches[PrefetchedFile]:
+        positions = count()
         try:
-            with self._scope:
-                async with TaskGroup() as group:
-                    try:
-                        await self._feed(lambda file: group.start_soon(self._run, file))
-                    except Exception as error:
-                        add_way_out(error)
-                        self._listing_errors.append(error)
-                await anyio.lowlevel.checkpoint_if_cancelled()
-                self._complete = True
-        finally:
-            try:
-                with anyio.CancelScope(shield=True):
-                    await self._context.backends.aclose()
-            finally:
-                self._ended = True
-                self._changed()
-
-    async def _feed(self, start: Callable[[PrefetchedFile], object]) -> None:
-        budget, position, most = self._budget, 0, max(_MOST_AHEAD, self._options.concurrency)
-        async with aclosing(self._listing(self._context, Destination(self._root, self._options))) as batches:
-            async for batch in batches:
-                await anyio.lowlevel.checkpoint()
-                for item in batch:
-                    start(self._add(item, position))
-                    position += 1
-                    await self._until(lambda: not budget.waiting and len(self._ahead) < most)
+            async with aclosing(listing(self._session, Destination(self._root, self._placement))) as batches:
+                async for batch in batches:
+                    await anyio.lowlevel.checkpoint()
+                    for item in batch:
+                        yield [self._add(item, next(positions))]
+                        await self.changes.until(lambda: not self._budget.waiting and len(self._ahead) < most)
+        except Exception as error:
+            add_way_out(error)
+            self._listing_errors.append(error)
 
     def _add(self, item: Item, position: int) -> PrefetchedFile:
-        file = PrefetchedFile(item, position, self._root, self._options, self._context, self._budget, self._changed)
+        destination = partial(Destination, os.path.join(self._root, str(position)), self._placement)
+        shape = self._steps.shape(item.name or "")
+        file = PrefetchedFile(self._session, item, shape, position, destination, self._budget, self.changes.notify)
         self._ahead.append(file)
         file.request()
         return file
-
-    async def _run(self, file: PrefetchedFile) -> None:
-        try:
-            await file.run()
-        except Exception as error:
-            self._abort(error)

@@ -1,63 +1,73 @@
-"""A snapshot as the work of a run. In order: the listing, the files, the snapshot's folder, and last the ref."""
+"""Fetch a snapshot. In order: the listing, the files, the snapshot's folder, and last the ref."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
+from typing import Literal, TypeAlias
 
 from ..._core.errors import SourceError, add_note
 from ..._core.locks import FileLock
+from ..._core.run import one_batch
 from ..._core.signals import logger
-from ..._core.threads import ThreadCall, run_io, run_to_completion
+from ..._core.threads import run_io
 from ..._formats.names import Shape, quoted
 from ..._formats.patterns import NameFilter
 from ..._stores.hub.address import HubPath
 from ..._stores.hub.replies import HubFile
 from ..._stores.hub.settings import HubSettings
-from ..._transfer.context import Context
-from ..._transfer.copy.state import DownloadState
 from ..._transfer.destination.folder import Destination
-from ..._transfer.download.file import FileDownload
-from ..._transfer.download.locking import LockedDownload
-from ..._transfer.options import Options
+from ..._transfer.fetch import fetch_file
 from ..._transfer.planning.hub import connect, source_of
 from ..._transfer.planning.items import Item
 from ..._transfer.report import Result
-from ..._transfer.run import Task
+from ..._transfer.session import Session
+from ..._transfer.settings import Placement
+from ..._transfer.single_flight import Flights
 from ..._transfer.source import Source
+from ..._transfer.transfers import Transfers
 from .layout import Layout, why_unsafe
 
 _SMALL = 64 << 10  # keeping a part of such a file costs more than fetching it again
 _LOCK_MODE = 0o664
-_HUNG_AFTER = 30.0  # seconds in which the holder of a lock has written nothing
+
+
+_Whereabouts: TypeAlias = Literal["blob", "snapshot", "nowhere"]
 
 
 class Snapshot:
-    """Its run fetches what is missing. ``commit`` then makes the snapshot visible."""
-
-    was_removed = published = False
+    """``fetch`` gets what is missing. ``commit`` then makes the snapshot visible."""
 
     def __init__(
-        self, where: HubPath, wanted: NameFilter, layout: Layout, settings: HubSettings, options: Options
+        self, where: HubPath, wanted: NameFilter, layout: Layout, settings: HubSettings, placement: Placement
     ) -> None:
         self._where = self._pinned = where
         self._wanted = wanted
         self._layout = layout
         self._settings = settings
-        self._forced = options.if_exists == "overwrite"
-        self._destination = _SharedFolder(layout.dest, options)
+        self._forced = placement.if_exists == "overwrite"
+        self._destination = Destination(layout.dest, placement)
         self._files: list[HubFile] = []
         self._missing: list[HubFile] = []
         self._by_name: dict[str, HubFile] = {}
 
-    async def begin(self, context: Context) -> None:
-        self._context = context
+    async def fetch(self, transfers: Transfers) -> None:
+        session = transfers.session
+        await self._list(session)
+        session.tally.expect(len(self._by_name))
+        if not self._missing:
+            return
+        items = [Item(self._source(file), name, None, file.size) for name, file in self._by_name.items()]
+        async with self._destination.opened(), Flights(session, self._destination).beating() as flights:
+            await transfers.run(one_batch(items), partial(self._fetch_file, session, flights))
+
+    async def _list(self, session: Session) -> None:
         if self._settings.offline:
             return await run_io(self._use_cache, "local_files_only or HF_HUB_OFFLINE is set")
-        context.backends.hub.settings = self._settings
-        client = await connect(context)
+        session.stores.hub_store.hub.settings = self._settings
+        client = await connect(session)
         try:
             self._pinned = await client.pin(self._where)
             tree = await run_io(self._layout.read_tree, self._pinned.revision)
@@ -102,7 +112,6 @@ class Snapshot:
         self._by_name = {layout.name(file): file for file in sorted(self._missing, key=lambda file: -file.size)}
         if self._missing:
             layout.prepare()
-            self._destination.open()
 
     def _selected(self, tree: list[HubFile]) -> list[HubFile]:
         files = [file for file in tree if self._wanted.matches(file.path)]
@@ -116,10 +125,6 @@ class Snapshot:
                 )
         return files
 
-    async def batches(self) -> AsyncGenerator[list[Item]]:
-        self._context.expect(len(self._by_name))
-        yield [Item(self._source(file), name, None, file.size) for name, file in self._by_name.items()]
-
     def _source(self, file: HubFile) -> Source:
         if "/" in self._where.repo_id:
             return source_of(self._pinned, file)
@@ -127,28 +132,36 @@ class Snapshot:
         url = self._settings.endpoint + self._pinned._replace(path=file.path).content
         return Source(url, checksum=file.checksum, size=file.size, headers=self._settings.headers)
 
-    def task(self, context: Context, item: Item) -> Task:
-        assert item.name is not None
-        file = self._by_name[item.name]
-        shape = Shape(item.name)
-        download = FileDownload(context, self._destination, item.source, file.path, shape)
-        download.may_keep_partial = file.size > _SMALL
-        if (path := self._layout.lock_path(file)) is None:
-            return download if self._forced else LockedDownload(context, self._destination, download, shape)
-        commit = None if self._forced else self._pinned.revision
-        return _Locked(
-            context, download, FileLock(path, mode=_LOCK_MODE), self._destination, self._layout, commit, file
+    async def _fetch_file(self, session: Session, flights: Flights, item: Item) -> Result:
+        source, name = item.source, item.name
+        assert name is not None
+        file = self._by_name[name]
+        resumable = file.size > _SMALL
+        fetch = partial(
+            fetch_file, session, self._destination, source, Shape(name), name=file.path, resumable=resumable
         )
+        lock_path = self._layout.lock_path(file)
+        if lock_path is None:
+            if self._forced:
+                return await fetch()
+            return await flights.fetch_file(source, Shape(name), name=file.path, resumable=resumable)
 
-    async def check_present(self, results: Sequence[Result]) -> None:
-        """``commit`` does that."""
+        lock = _HubLock(lock_path, partial(self._layout.activity, file), partial(self._look, file))
 
-    async def publish(self) -> None:
-        """Only ``all_or_nothing`` calls this."""
+        async def fetch_if_needed() -> Result:
+            found = lock.found or await run_io(self._look, file)
+            if found == "snapshot":
+                return Result(source, None, "skipped", source.size, source.checksum)
+            return await fetch(looks=found == "blob")
 
-    async def end(self, *, complete: bool) -> None:
-        if self._destination.root:
-            await run_to_completion(self._destination.close, complete=True)
+        return await flights.single_flight(name, source, fetch_if_needed, lock=lock)
+
+    def _look(self, file: HubFile) -> _Whereabouts:
+        """Where another process may have put the file since the plan. Blocks."""
+        if os.path.lexists(self._destination.path(self._layout.name(file))):
+            return "blob"  # the download checks it, and is skipped if it is right
+        # Where there are no symlinks, a blob is moved into the snapshot.
+        return "snapshot" if not self._forced and self._layout.holds(self._pinned.revision, file) else "nowhere"
 
     def commit(self) -> str | None:
         """The snapshot's folder, or None if another program has removed a file since it was fetched. Blocks."""
@@ -162,78 +175,31 @@ class Snapshot:
         return layout.folder(commit)
 
 
-class _SharedFolder(Destination):
-    """A destination that other processes fill too, so what it held at the start may be out of date."""
+class _HubLock:
+    """huggingface_hub's lock on a blob. Its holder gives no heartbeat, so what it writes stands for one."""
 
-    def __init__(self, path: str, options: Options) -> None:
-        super().__init__(path, options)
-        self.appeared: set[str] = set()
+    patience = 3  # times ours
+    found: _Whereabouts | None = None  # looked up along with the lock, which spares a trip to a thread
 
-    def may_hold(self, path: str) -> bool:
-        return path in self.appeared or super().may_hold(path)
+    def __init__(self, path: str, activity: Callable[[], object], look: Callable[[], _Whereabouts]) -> None:
+        self._lock = FileLock(path, mode=_LOCK_MODE)
+        self._activity = activity
+        self._look = look
 
-    def forget_partials(self) -> None:
-        self._partials = {}
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class _Locked:
-    """A download under huggingface_hub's lock. That only saves traffic, since each writer has its own temp file."""
-
-    _context: Context
-    _download: FileDownload
-    _lock: FileLock
-    _destination: _SharedFolder
-    _layout: Layout
-    _commit: str | None  # of the snapshot that may hold the file by now
-    _file: HubFile
-    result: Result | None = None
-
-    @property
-    def state(self) -> DownloadState | None:
-        return self._download.state
-
-    @property
-    def resumed(self) -> int:
-        return self._download.resumed
-
-    async def run(self) -> None:
-        source = self._download.source
-        try:
-            needed = await ThreadCall(self._try_lock, workers=self._context.disk_workers).result()
-            if needed is None:
-                await self._wait_for_lock()
-                needed = await run_io(self._is_needed)
-            if needed:
-                await self._download.run()
-            else:
-                self.result = Result(source, None, "skipped", source.size, source.checksum)
-        except Exception as error:
-            self.result = Result(source, None, "failed", error=error)
-        finally:
-            self._lock.release()
-            self.result = self.result or self._download.result
-
-    def _try_lock(self) -> bool | None:
-        """Whether the file is needed, or None if the lock is taken."""
-        if not self._lock.try_acquire():
-            return None
+    def try_acquire(self) -> bool:
+        if not (self._lock.held or self._lock.try_acquire()):
+            return False
         if os.chmod in os.supports_fd:
             with suppress(OSError):  # whatever the umask: their client, run by another user, opens it for writing
                 os.chmod(self._lock.fd, _LOCK_MODE)
-        return self._is_needed()
+        self.found = self._look()
+        return True
 
-    async def _wait_for_lock(self) -> None:
-        before, now = None, await run_io(self._layout.activity, self._file)
-        while now != before and not await self._lock.acquire(_HUNG_AFTER):
-            before, now = now, await run_io(self._layout.activity, self._file)
-        if not self._lock.held:
-            logger.warning("going on without %s, whose holder has written nothing for a while", self._lock.path)
-        self._destination.forget_partials()  # the holder may have left one
+    def last_beat(self) -> object:
+        return None if self._lock.try_acquire() else self._activity()
 
-    def _is_needed(self) -> bool:
-        if os.path.lexists(path := self._destination.path(self._layout.name(self._file))):
-            self._destination.appeared.add(path)  # the download checks it, and is skipped if it is right
-            return True
-        # Where there are no symlinks, a blob is moved into the snapshot.
-        return self._commit is None or not self._layout.holds(self._commit, self._file)
+    def beat(self) -> None:
+        pass
+
+    def release(self) -> None:
+        self._lock.release()

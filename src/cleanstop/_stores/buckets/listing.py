@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.errors import SourceError
 from ..._core.redact import redact
-from ..base import Version
+from ..base import Listed, Version
 from .buckets import Buckets, split
 
 
@@ -37,14 +37,14 @@ class Listing:
         """The relative name of each so far. That of a folder ends in a slash, or is empty for the prefix itself."""
         return [key[len(self._prefix) :] for key in self._objects]
 
-    def files(self) -> list[tuple[str, str, Version]]:
+    def files(self) -> list[Listed]:
         """The URL, relative name and version of each, but for the empty objects that mark folders."""
         folders: set[str] = set()
         for key in self._objects:
             while (key := key.rpartition("/")[0]) and key not in folders:
                 folders.add(key)
         return [
-            (f"{self.host}/{key}", key[len(self._prefix) :], version)
+            Listed(f"{self.host}/{key}", key[len(self._prefix) :], version)
             for key, version in sorted(self._objects.items())
             if version.size or not (key.endswith("/") or key in folders)
         ]

@@ -12,7 +12,7 @@ from ..http.session import dismiss
 from .buckets import Buckets, split
 
 
-class CloudBackend:
+class ObjectReader:
     def __init__(self, buckets: Buckets, url: str, name: str) -> None:
         self.label = redact(url)
         self._bucket, self._key = split(url)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._core.redact import redact
 from ..._core.threads import check_cancelled
-from ..base import Version
+from ..base import Listed, Version
 from .clients import Client
 from .connections import Connection, Filesystems
 from .location import server_of
@@ -39,9 +39,9 @@ class FolderListing:
             await connection.aclose()
         return bool(self._pending)
 
-    def files(self) -> list[tuple[str, str, Version]]:
+    def files(self) -> list[Listed]:
         """The URL, relative name and version of each."""
-        return [(self._url + name, name, Version(size)) for name, size in sorted(self._sizes.items())]
+        return [Listed(self._url + name, name, Version(size)) for name, size in sorted(self._sizes.items())]
 
     def _read_folder(self, client: Client, path: str) -> None:
         prefix, own, above = self._pending[-1]

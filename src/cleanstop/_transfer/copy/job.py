@@ -1,143 +1,236 @@
-"""Download one file into a sink, resuming with Range requests. The state decides each step; this carries it out."""
+"""Copy one source into one sink, resuming with Range requests. The state decides each step; this carries it out."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 
 import anyio
 
 from ..._core import sizes
 from ..._core.cancel import stop_if_cancelled
+from ..._core.signals import logger
 from ..._core.tasks import reraise
 from ..._retry import loop
-from ..._stores.base import Backend, Body
+from ..._stores.base import Body, Reader, Sink
 from ..._stores.hosts import Host
 from ..._stores.retries import TransferSchedule
 from ..._stores.stall import StallTimer
-from ..context import Context
-from ..monitoring.meter import Meter
-from ..report import Event
-from ..sinks.base import Sink
-from .segments import Segments
+from ..progress import FileProgress, Reported, current_file
+from ..report import PROGRESS_EVERY, Event, Result
+from ..session import Session
+from ..source import Source
+from .segments import Segmenter
 from .spans import Span
-from .state import DownloadState, Step
+from .state import CopyState, Held, Step
 
-_YIELD_EVERY = 0.002  # a source whose bytes are always ready would hold the loop
+_YIELD_EVERY = 0.002  # seconds; a source whose bytes are always ready would hold the loop
 
 
-class Job:
-    """``name`` is what the source calls itself, for the sake of its suffix. ``cached`` is read in its place."""
+async def copy(
+    session: Session,
+    source: Source,
+    sink: Sink,
+    *,
+    path: Path | None = None,
+    name: str = "",
+    held: Held | None = None,
+    reader: Reader | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Copy ``source`` into ``sink``, which is committed or aborted. A failure is returned, not raised.
 
-    _backend: Backend | None = None  # at the state's location
+    So is the result of a commit that a cancellation follows at once. The task's next ``await`` raises that.
+
+    Args:
+        session: Its stores, limits and listeners.
+        source: What to read, and what is known of it.
+        sink: Where the bytes go.
+        path: For the result.
+        name: What the source calls itself, for the sake of its suffix.
+        held: What the destination has already. If the source shows it to be current, nothing is copied.
+        reader: Read in place of the source's locations.
+        quiet: The bytes are no news to the user: send no events, count no progress, and keep to no rate.
+    """
+    # Wrong bytes get a second try, if both ends can start again.
+    is_repeatable = reader is None and not (source._stream is not None and session.retrier.settings.attempts == 1)
+    state = CopyState(source, held, refetch=is_repeatable and sink.can_restart)
+    job = _Job(session, state, sink, name, reader, quiet)
+    try:
+        try:
+            await job.run()
+        except BaseException as error:
+            await sink.abort(error)
+            raise
+        await sink.abort(None)
+    except Exception as error:
+        return Result(source, path, "failed", attempts=job.attempts, error=error)
+    except anyio.get_cancelled_exc_class():
+        if sink.delivery.status is None:
+            raise
+    if held is not None and state.skipped:
+        return held.result(source, path, state.size)
+    if sink.delivery.status == "skipped":
+        return Result(source, path, "skipped")
+    for note in sink.delivery.notes:
+        logger.warning("%s: %s", path, note)
+    size = state.received if state.checksum else state.size
+    return Result(source, path, "done", size, state.checksum, job.attempts, notes=sink.delivery.notes)
+
+
+class _Job:
+    _reader: Reader | None = None  # at the state's location
     _timer: StallTimer
     _host: Host
     _switched_at: str | None = None  # the last location that was asked for its other Content-Encoding
+    _reported_at = -math.inf
 
-    def __init__(self, context: Context, state: DownloadState, name: str, cached: Backend | None = None) -> None:
-        self.schedule = loop.begin(context.settings, state.source, TransferSchedule)
-        self._context = context
+    def __init__(
+        self, session: Session, state: CopyState, sink: Sink, name: str, reader: Reader | None, quiet: bool
+    ) -> None:
+        self._schedule = loop.begin(session.retrier.settings, state.source, TransferSchedule)
+        self._session = session
         self._state = state
+        self._sink = sink
         self._name = name
-        self._cached = cached
-        state.allow_placeholders = context.allow_placeholders
-        metered = (context.listening or context.limiter) and cached is None
-        self._meter = Meter(context, state.source) if metered else None
+        self._given_reader = reader
+        self._progress = FileProgress() if quiet else current_file()
+        self._listening = session.listening and not quiet
+        self._limiter = None if quiet else session.limiter
+        self._metered = self._listening or self._limiter is not None
+        state.allow_placeholders = session.allow_placeholders or reader is not None  # local bytes are the user's own
 
-    async def run(self, sink: Sink) -> None:
-        """Return once ``sink`` has finished, or the state has found the file not to be needed."""
-        state, step = self._state, Step.REQUEST
+    @property
+    def attempts(self) -> int:
+        return self._schedule.attempt + self._sink.delivery.repeats
+
+    async def run(self) -> None:
+        """Return once the sink has committed, or the state has found the file not to be needed."""
+        state = self._state
+        sink = self._sink
+        self._progress.counts = state
+        if self._listening:
+            await self._session.emit(Event("started", state.source, 0, state.source.size))
+        if sink.may_end_early:
+            sink.delivery.listener = self
+        if kept := await sink.open(state):
+            state.adopt(*kept)
+            self._progress.resumed = state.received
+        step = Step.REQUEST
         while step is not Step.SKIP:
             if step is Step.FAIL:
                 assert state.error is not None
                 reraise(state.error)
             try:
-                if step is Step.REQUEST:
-                    step = await self._request(sink)
-                elif step is Step.VERIFY:
-                    return await sink.finish()
-                else:
-                    await self._prepare_next_attempt(step)
-                    step = Step.REQUEST
+                if step is Step.VERIFY:
+                    return await sink.commit()
+                step = await (self._unless_sink_ends(step) if sink.may_end_early else self._take(step))
             except Exception as error:
                 step = self._after_failure(step, error)
                 if step is Step.REQUEST:  # with no wait, in which a cancellation would be noticed
                     await stop_if_cancelled()
 
+    def _take(self, step: Step) -> Awaitable[Step]:
+        return self._request() if step is Step.REQUEST else self._prepare_next_attempt(step)
+
+    async def _unless_sink_ends(self, step: Step) -> Step:
+        """A sink that has failed, or needs no more, is no reason to retry the source. Its commit tells which."""
+        try:
+            with self._sink.feeding():
+                step = await self._take(step)
+        except Exception:
+            if not self._sink.ended_early:
+                raise
+        return Step.VERIFY if self._sink.ended_early else step
+
     def _after_failure(self, step: Step, error: Exception) -> Step:
         state = self._state
-        if step is Step.RETRY and self.schedule.cut_short:
+        if step is Step.RETRY and self._schedule.cut_short:
             state.postpone()
         # A published checksum or size may be that of the compressed form, or of the other, whatever the name says.
-        encoding = getattr(self._backend, "encoding", None)
+        encoding = getattr(self._reader, "encoding", None)
         if encoding and self._switched_at != state.location and state.is_mismatch(step, error) and encoding.switch():
             self._switched_at = state.location
             return state.start_over()
         return state.on_failure(step, error)
 
-    async def _prepare_next_attempt(self, step: Step) -> None:
-        state, schedule = self._state, self.schedule
+    async def _prepare_next_attempt(self, step: Step) -> Step:
+        state = self._state
+        schedule = self._schedule
         if step is Step.START_AFRESH:
-            self._backend = None
+            self._reader = None
             schedule.start_afresh()
             await stop_if_cancelled()
         else:
             assert state.error is not None
-            dripping = self._backend is not None and self._timer.dripping
+            dripping = self._reader is not None and self._timer.dripping
             if state.got_further(by=self._timer.min_rate * sizes.STALL_WINDOW if dripping else 1):
                 schedule.spent = 0
-            schedule.in_a_hurry = state.has_untried_mirror
+            schedule.has_mirror = state.has_untried_mirror
             await schedule.wait_to_retry(state.error)
-        await self._context.emit(Event("retry", state.source, state.received, state.size))
+        await self.retrying()
+        return Step.REQUEST
 
-    async def _request(self, sink: Sink) -> Step:
-        context, state, settings = self._context, self._state, self.schedule.settings
-        if (backend := self._backend) is None:
-            self._backend = backend = self._cached or context.backend(state.source, state.location, self._name)
-            self._timer = StallTimer(backend.label, context.min_rate if backend.host else 0, context.now)
-            self._host = self.schedule.host = context.host(backend.host)
+    async def _request(self) -> Step:
+        """One attempt, in a slot of its host and within the policy's time-outs."""
+        session = self._session
+        settings = self._schedule.settings
+        reader = self._reader or self._connect()
         host = self._host
         if host.restricted:
-            await self.schedule.wait_for_slot(host)
+            await self._schedule.wait_for_slot(host)
         else:
             host.start()
-        context.spare_connections -= 1
+        session.spare_connections -= 1
         try:
             if settings.timeout == settings.attempt_timeout == math.inf:
-                step = await self._fetch(backend, sink)
+                step = await self._fetch(reader)
             else:
-                step = await self.schedule.in_time(partial(self._fetch, backend, sink))
+                step = await self._schedule.in_time(partial(self._fetch, reader))
         except BaseException as error:
-            host.release(error if backend.host else None)
+            host.release(error if reader.host else None)
             raise
         finally:
-            context.spare_connections += 1
+            session.spare_connections += 1
         host.release(None)
         return step
 
-    async def _fetch(self, backend: Backend, sink: Sink) -> Step:
+    def _connect(self) -> Reader:
+        session = self._session
+        state = self._state
+        self._reader = reader = self._given_reader or session.reader(state.source, state.location, self._name)
+        self._timer = StallTimer(reader.label, session.retrier.min_rate if reader.host else 0, session.now)
+        self._host = self._schedule.host = session.retrier.host(reader.host)
+        return reader
+
+    async def _fetch(self, reader: Reader) -> Step:
         """One request and its reply; for a large file, with the segments that join it."""
-        state, timer, body = self._state, self._timer, None
-        span, start, end = state.next_request(backend.label, backend.host is not None)
+        state = self._state
+        timer = self._timer
+        body = None
+        span, start, end = state.next_request(reader.label, reader.host is not None)
         try:
             with timer:
-                body = await backend.open(start, end, state.held)
+                body = await reader.open(start, end, state.held)
             self._host.record_reply()
             step = state.on_reply(span, body)
             if step is Step.SKIP:
                 await body.dismiss()
                 return step
             if step is Step.RESTART:
-                await sink.restart(body.version)
-                if body.content and len(body.content) == body.version.size and self._meter is None:
-                    sink.add(0, state.on_chunk(span, body, body.content))
+                await self._sink.restart(body.version)
+                if self._sink.ended_early:
+                    return Step.VERIFY
+                if body.content and len(body.content) == body.version.size and not self._metered:
+                    self._sink.write(0, state.on_chunk(span, body, body.content))
                     body = None  # it holds no connection
                     return Step.VERIFY
             if (body.version.size or 0) < 2 * sizes.LEAST_SEGMENT:
-                await self._receive(sink, span, body, timer)
+                await self._receive(span, body, timer)
             else:
-                segments = Segments(self._context, state, backend, sink, partial(self._receive, sink))
-                await segments.run(span, body, timer)
+                await Segmenter(self._session, state, reader, self._sink, self._receive).run(span, body, timer)
         finally:
             state.spans.release(span)
             if body is not None:
@@ -146,22 +239,44 @@ class Job:
             raise timer.error()
         return Step.REQUEST if state.spans.gaps else Step.VERIFY
 
-    async def _receive(self, sink: Sink, span: Span, body: Body, timer: StallTimer) -> None:
+    async def _receive(self, span: Span, body: Body, timer: StallTimer) -> None:
         """Read a reply into the sink, until it ends or reaches the bytes of another."""
-        state, now = self._state, self._context.now
-        yielded = now()
+        state = self._state
+        sink = self._sink
+        now = self._session.now
+        yielded_at = now()
         with timer:
             while chunk := await body.read():
                 moment = now()
                 timer.count(len(chunk), moment)
                 new = state.on_chunk(span, body, chunk)
-                if new and sink.add(span.start - len(new), new):
-                    await timer.paused(sink.make_room())
-                if self._meter is not None:
-                    await self._meter.moved(len(new), state.received, state.size, timer)
+                if new and sink.write(span.start - len(new), new):
+                    await timer.paused(sink.drain())
+                if self._metered:
+                    await self._meter(len(new), state.received, timer.paused)
                 if span.start == span.end != body.end:
                     return
-                if moment - yielded > _YIELD_EVERY:
+                if moment - yielded_at > _YIELD_EVERY:
                     await anyio.lowlevel.checkpoint()
-                    yielded = now()
+                    yielded_at = now()
         state.on_end(span, body)
+
+    async def _meter(self, size: int, done: int, pause: Callable[[Awaitable[object]], Awaitable[None]]) -> None:
+        """Report progress, and keep to ``max_rate``. Neither wait may count against ``min_rate``."""
+        session = self._session
+        if self._listening and session.now() - self._reported_at >= PROGRESS_EVERY:
+            self._reported_at = session.now()
+            await pause(session.emit(Event("progress", self._state.source, done, self._state.size)))
+        if self._limiter is not None:
+            await pause(self._limiter.acquire(size))
+
+    # As the sink's listener.
+
+    async def sent(self, size: int, done: int, pause: Callable[[Awaitable[object]], Awaitable[None]]) -> None:
+        self._progress.counts = Reported(done, self._state.size)
+        await self._meter(size, done, pause)
+
+    async def retrying(self) -> None:
+        self._session.tally.retries += 1
+        if self._listening:
+            await self._session.emit(Event("retry", self._state.source, self._state.received, self._state.size))

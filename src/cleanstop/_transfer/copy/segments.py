@@ -15,14 +15,13 @@ import anyio
 from ..._core import sizes
 from ..._core.errors import SourceError
 from ..._core.tasks import TaskGroup, reraise
-from ..._stores.base import Backend, Body, RestartDownload, TransientError
+from ..._stores.base import Body, Reader, RestartDownload, Sink, TransientError
 from ..._stores.stall import StallTimer
-from ..context import Context
-from ..sinks.base import Sink
+from ..session import Session
 from .ramp import Ramp
 from .range_checks import can_prove
 from .spans import Span
-from .state import DownloadState
+from .state import CopyState
 
 Receive: TypeAlias = Callable[[Span, Body, StallTimer], Awaitable[None]]
 
@@ -31,16 +30,16 @@ _LAST_WAIT = 0.5
 _AUTO_FROM = 16  # times the least segment
 
 
-class Segments:
-    def __init__(self, context: Context, state: DownloadState, backend: Backend, sink: Sink, receive: Receive) -> None:
-        self._context = context
+class Segmenter:
+    def __init__(self, session: Session, state: CopyState, reader: Reader, sink: Sink, receive: Receive) -> None:
+        self._session = session
         self._state = state
-        self._backend = backend
-        self._host = context.host(backend.host)
+        self._reader = reader
+        self._host = session.retrier.host(reader.host)
         self._sink = sink
         self._receive = receive
-        self._auto = context.segments == "auto"
-        most = _AUTO_CONNECTIONS if context.segments == "auto" else context.segments
+        self._auto = session.segments == "auto"
+        most = _AUTO_CONNECTIONS if session.segments == "auto" else session.segments
         self._ramp = Ramp(most, start=1 if self._auto else most)
         self._timers: dict[Span, StallTimer] = {}  # one for each connection
         self._opening: dict[Span, anyio.CancelScope] = {}
@@ -67,7 +66,7 @@ class Segments:
         return enough and self._ramp.most > 1 and body.divisible and state.server.may_split
 
     async def _supervise(self, group: TaskGroup) -> None:
-        now = self._context.now
+        now = self._session.now
         self._ramp.measure_from(now(), self._state.received, self._busy_seconds())
         while self._timers:
             with anyio.move_on_after(self._ramp.interval):
@@ -88,18 +87,18 @@ class Segments:
         return time.thread_time() + self._sink.busy_seconds + paused
 
     async def _add_connections(self, group: TaskGroup) -> None:
-        context, state = self._context, self._state
+        session, state = self._session, self._state
         if len(self._timers) >= self._ramp.connections or not state.server.may_split:
             return
         state.server.may_split = await self._sink.takes_segments() and state.server.may_split
         while 0 < len(self._timers) < self._ramp.connections and state.server.may_split:
-            if (self._auto and context.spare_connections < 1) or not self._host.has_room:
+            if (self._auto and session.spare_connections < 1) or not self._host.has_room:
                 return
             if (span := state.spans.split(max(sizes.LEAST_SEGMENT, self._ramp.worth_a_request))) is None:
                 return
-            self._timers[span] = StallTimer(self._backend.label, context.min_rate if self._backend.host else 0)
+            self._timers[span] = StallTimer(self._reader.label, session.retrier.min_rate if self._reader.host else 0)
             self._opening[span] = anyio.CancelScope()
-            context.spare_connections -= 1
+            session.spare_connections -= 1
             group.start_soon(self._extra_connection, span)
 
     async def _extra_connection(self, span: Span) -> None:
@@ -107,19 +106,19 @@ class Segments:
             if (body := await self._open(span)) is not None:
                 await self._read(span, body)
         finally:
-            self._context.spare_connections += 1
+            self._session.spare_connections += 1
             self._ended(span)
 
     async def _open(self, span: Span) -> Body | None:
         """None if the server refuses: many allow one connection, and those behind one name may each have own tags."""
-        context, state, body = self._context, self._state, None
+        session, state, body = self._session, self._state, None
         try:
             with self._opening[span]:
                 await self._host.wait()
-                began = context.now()
+                began = session.now()
                 with self._timers[span]:
-                    body = await self._backend.open(span.start, None, state.version)
-                self._ramp.saw_latency(context.now() - began)
+                    body = await self._reader.open(span.start, None, state.version)
+                self._ramp.saw_latency(session.now() - began)
             if body is not None:
                 state.on_segment_reply(span, body)
             if span.start < span.end:

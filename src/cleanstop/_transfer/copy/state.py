@@ -11,12 +11,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
 
 from ..._core.errors import ChecksumError, SourceChanged, SourceError, add_note
 from ..._formats.checksums import Digest
 from ..._formats.placeholders import pointer
-from ..._stores.base import Body, NotModified, RestartDownload, TransientError, Version
-from ..destination.existing import Existing
+from ..._stores.base import Body, CannotRestart, NotModified, RestartDownload, TransientError, Version
+from ..report import Result
 from ..source import Source
 from .range_checks import (
     ServerCapabilities,
@@ -41,11 +43,23 @@ class Step(Enum):
     FAIL = auto()  # with `error`
 
 
-class CannotRestart(Exception):
-    """The source must start again, but the sink has handed its bytes on."""
+class Held(Protocol):
+    """What the destination has already, and may be current. Only the source can tell."""
+
+    def cached(self, location: str) -> Version | None:
+        """The version to make a request to ``location`` conditional on."""
+
+    def is_current(self, location: str, version: Version) -> bool:
+        """Is it ``version`` of what is at ``location``? With no evidence, it is not."""
+
+    def check_replaceable(self, version: Version) -> None:
+        """Raise if ``version`` may not take its place."""
+
+    def result(self, source: Source, path: Path | None, size: int | None) -> Result:
+        """For a copy that was skipped."""
 
 
-class DownloadState:
+class CopyState:
     """``existing`` is what the destination has already. With ``refetch``, wrong bytes get a second try."""
 
     version: Version | None = None  # of the bytes that the sink holds
@@ -65,7 +79,7 @@ class DownloadState:
     _placeholder: str | None = None
     _at_edge = False  # the last reply stopped where our bytes do, and named no size
 
-    def __init__(self, source: Source, existing: Existing | None = None, refetch: bool = True) -> None:
+    def __init__(self, source: Source, existing: Held | None = None, refetch: bool = True) -> None:
         self.source = source
         self.location = source.url
         self.server = ServerCapabilities()
@@ -80,7 +94,7 @@ class DownloadState:
 
     @property
     def held(self) -> Version | None:
-        """What to tell the backend that we have."""
+        """What to tell the reader that we have."""
         if self.version is None and self._existing is not None:
             return self._existing.cached(self.location)
         return self.version
@@ -222,7 +236,7 @@ class DownloadState:
     def on_failure(self, step: Step, error: Exception) -> Step:
         """What follows an ``error`` in ``step``. One in RETRY means that the policy has given up."""
         self.error, self._at_edge = error, False
-        if step is Step.VERIFY:
+        if step is Step.VERIFY and not isinstance(error, RestartDownload):  # which is a store that lost our parts
             return self._after_mismatch(error) if error is self._mismatch and self._refetch else Step.FAIL
         if step is Step.RETRY:
             if self._refetched and self.source._stream is not None:  # it may be one that can be read only once

@@ -76,11 +76,11 @@ class Existing:
             archive.write_on_folder(self.path, record.local_size)
         return True
 
-    def result(self, source: Source, shown: Path, size: int | None) -> Result:
+    def result(self, source: Source, path: Path | None, size: int | None) -> Result:
         if self.record is None:
-            return Result(source, shown, "skipped", size)
+            return Result(source, path, "skipped", size)
         checksum = self.record.checksum
-        return Result(source, shown, "skipped", self.record.size, checksum if _comparable(checksum, source) else None)
+        return Result(source, path, "skipped", self.record.size, checksum if _comparable(checksum, source) else None)
 
 
 class Finding(NamedTuple):
@@ -89,32 +89,32 @@ class Finding(NamedTuple):
     skipped: Result | None = None
 
 
-def steps_of(shape: Shape, transformed: bool, extracted: bool) -> str:
+def steps_of(shape: Shape, *, extracted: bool) -> str:
     """What is done to a source's bytes, as a record names it."""
-    if not (shape.codec or shape.compress or transformed or extracted):
+    if not (shape.changes_bytes or extracted):
         return ""
     last = "extract" if extracted else shape.compress and f"compress-{shape.compress}"
-    steps = [None if extracted else shape.codec, "transform" if transformed else None, last]
+    steps = [None if extracted else shape.codec, "transform" if shape.transform else None, last]
     return "+".join(filter(None, steps))
 
 
-def look(destination: Destination, source: Source, shape: Shape, transformed: bool, shown: Path) -> Finding:
+def look(destination: Destination, source: Source, shape: Shape, shown: Path) -> Finding:
     """Apply ``if_exists``, as far as that needs no request. Blocks."""
     check_cancelled()
-    how = destination.if_exists
+    if_exists = destination.if_exists
     found, target = _find(destination, shape, shown)
     old = found.old
-    if old is None or how == "overwrite":
+    if old is None or if_exists == "overwrite":
         return Finding(target)
     is_folder = stat.S_ISDIR(old.st_mode)
     entries = len(retry_if_locked(os.listdir, found.path)) if is_folder else 0
     record = provenance.read(found.path)
     if is_folder and not entries and (record is None or record.local_size):
         return Finding(target)
-    if how == "error":
+    if if_exists == "error":
         raise in_the_way(str(shown))
-    steps = steps_of(shape, transformed, is_folder)
-    if how == "skip":
+    steps = steps_of(shape, extracted=is_folder)
+    if if_exists == "skip":
         return Finding(target, skipped=Result(source, shown, "skipped", source.size if steps else old.st_size))
 
     if shape.sniff and not is_folder:
@@ -122,7 +122,7 @@ def look(destination: Destination, source: Source, shape: Shape, transformed: bo
 
         if holds_archive(found.path, shape.memory):
             return Finding(target)
-    outdated = transformed  # nothing shows that a function is the one of the last run
+    outdated = shape.transform is not None  # nothing shows that a function is the one of the last run
     if not steps and source.checksum:
         if source.size in (None, old.st_size) and has_checksum(found, source.checksum, record, target.old is not None):
             return Finding(target, skipped=Result(source, shown, "skipped", old.st_size, source.checksum))
@@ -156,7 +156,7 @@ def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, 
     except OSError:
         pass  # any cause but its absence comes up again below
     # A source whose name does not say so may have turned out to be an archive.
-    is_folder = bool(shape.archive) or (destination.extracts and os.path.isdir(path))
+    is_folder = bool(shape.archive) or (shape.sniff and os.path.isdir(path))
     if destination.replaces_link(path):
         old = links.content_behind(path, folder=is_folder)
         if old is None and destination.if_exists in ("skip", "error"):  # nothing there is worth skipping for

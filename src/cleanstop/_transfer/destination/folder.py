@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
+import anyio
+
+from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError
-from ..._core.threads import check_cancelled
+from ..._core.threads import check_cancelled, run_io, run_to_completion
 from ..._disk.floor import full_disk_as_space_error
 from ..._disk.leftovers import PARTIAL_NAME
 from ..._disk.locks import retry_if_locked
@@ -21,8 +24,8 @@ from ..._disk.quota import space_at
 from ..._disk.staging import Staged, StagedFile, StagedFolder
 from ..._disk.target import StrPath, Target, absolute, folder_target, local_path
 from ..._disk.tree import tree_size
-from ..options import Options
-from ..report import Result
+from ..report import Report, Result
+from ..settings import Placement
 from . import links
 from .provenance import Provenance
 from .subfolders import Subfolders, remove_leftovers
@@ -40,18 +43,25 @@ class Destination:
     """With ``follows_links``, for a path that the caller named, also links that lead out of it are followed."""
 
     def __init__(
-        self, path: StrPath, options: Options, *, follows_links: bool = False, around_commit: CommitHook | None = None
+        self,
+        path: StrPath,
+        placement: Placement,
+        *,
+        follows_links: bool = False,
+        around_commit: CommitHook | None = None,
     ) -> None:
         self.shown = Path(local_path(path, "dest"))
         self.label = os.path.join(self.shown, "").removeprefix("." + os.sep)  # before a name in messages
         self.root = ""
         self.writers = 0  # at work now
-        self.space = options.space()
-        self.if_exists, self.durable = options.if_exists, options.durable
-        self.extracts = options.extract
+        self.space = placement.space()
+        self.if_exists = placement.if_exists
+        self.overwrites = placement.overwrites
+        self.durable = placement.durable
+        self.keep_partial = placement.keep_partial
+        self.all_or_nothing = placement.all_or_nothing
         self.folders = Subfolders(self.space, self._check_folder)
         self.locks = NameLocks()
-        self._all_or_nothing = options.all_or_nothing
         self._follows_links = follows_links
         self._around_commit = around_commit
         self._staged = StagedFolder()  # for all_or_nothing
@@ -65,7 +75,7 @@ class Destination:
         self.space.join(space_at(self.root))
         if os.path.lexists(self.root) and not os.path.isdir(self.root):
             raise NotADirectoryError(errno.ENOTDIR, "The destination must be a folder, but is a file", str(self.shown))
-        if self._all_or_nothing:
+        if self.all_or_nothing:
             remove_leftovers(os.path.dirname(os.path.realpath(self.root)))  # one may hold the old folder
             self._final = _replaceable_folder(self.root, self.if_exists)
             self.root = self.stage(self._staged, self._final)
@@ -144,12 +154,16 @@ class Destination:
         with full_disk_as_space_error(target.path):
             return self.in_folder(target.folder, partial(staged.create, target.folder))
 
-    def commit_file(self, file: StagedFile, target: Target, mtime_ns: int | None, record: Provenance) -> None:
+    def commit_file(self, file: StagedFile, target: Target, record: Provenance) -> None:
         # The run syncs each folder once, unless a link led out of it.
         elsewhere = target.old is not None and not target.path.startswith(self.root + os.sep)
-        overwrite = self.if_exists in ("update", "overwrite")
         commit = partial(
-            file.commit, target, overwrite=overwrite, mtime_ns=mtime_ns, sync_folder=elsewhere, annotate=record.write
+            file.commit,
+            target,
+            overwrite=self.overwrites,
+            mtime_ns=record.mtime_ns,
+            sync_folder=elsewhere,
+            annotate=record.write,
         )
         if self._around_commit is None:
             return self.in_folder(file.folder, commit)
@@ -187,6 +201,22 @@ class Destination:
                     found.setdefault(match["key"], []).append(match[0])
             self._partials[folder] = found
         return self._partials[folder]
+
+    def forget_partials(self) -> None:
+        """Another run may have left one since we looked. Does not block."""
+        self._partials = {}
+
+    @asynccontextmanager
+    async def opened(self, report: Report | None = None) -> AsyncIterator[None]:
+        """In a child task. A folder that this made and left empty stays only if ``report`` shows a whole run."""
+        complete = False
+        try:
+            await run_io(self.open)
+            yield
+            complete = report is None or not report.failed
+        finally:
+            with anyio.CancelScope(shield=True):
+                await run_to_completion(self.close, complete=complete)
 
     def close(self, *, complete: bool) -> None:
         self.locks.close()

@@ -10,8 +10,7 @@ from ..._core.threads import check_cancelled, run_io
 from ..._stores.hub.address import HubPath
 from ..._stores.hub.client import HubClient
 from ..._stores.hub.replies import HubFile
-from ..._stores.stall import StallTimer
-from ..context import Context
+from ..session import Session
 from ..source import Source, is_unchecked_on_hub
 from .globs import Glob
 
@@ -20,19 +19,14 @@ T = TypeVar("T")
 _FEW_FOLDERS = 4  # up to so many are listed one by one
 
 
-async def connect(context: Context, source: Source | None = None) -> HubClient:
+async def connect(session: Session, source: Source | None = None) -> HubClient:
     """A client with the run's connections, retry policy and headers, and those of ``source``."""
 
-    async def retry(host: str, label: str, send: Callable[[], Awaitable[T]]) -> T:
-        async def watched() -> T:
-            with StallTimer(label, 1):  # a page in each window
-                return await send()
+    def retry(host: str, label: str, send: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        return session.retrier.request(session.retrier.host(host), label, lambda _: send())
 
-        return await context.request(host, label, watched)
-
-    return await context.backends.hub.client(
-        list(filter(None, (context._headers, source.headers if source else None))), retry
-    )
+    own = [source.headers] if source and source.headers else []
+    return await session.stores.hub_store.hub.client([*session.stores.headers, *own], retry)
 
 
 def source_of(pinned: HubPath, file: HubFile) -> Source:
@@ -40,20 +34,20 @@ def source_of(pinned: HubPath, file: HubFile) -> Source:
     return Source(pinned._replace(path=file.path).url, checksum=file.checksum, size=file.size)
 
 
-async def one_file(source: Source, context: Context) -> Source:
+async def one_file(source: Source, session: Session) -> Source:
     """``source`` at its commit, with its checksum and size. Raises ``SourceError`` if it is not a file."""
     if not is_unchecked_on_hub(source):
         return source
-    if (file := await as_file(source, context)) is None:
+    if (file := await as_file(source, session)) is None:
         raise SourceError(f"{source} is a folder; to fetch one, use ingest.")
     return file
 
 
-async def as_file(source: Source, context: Context) -> Source | None:
+async def as_file(source: Source, session: Session) -> Source | None:
     """As ``one_file``, but None for a folder."""
     where = parsed(source)
     try:
-        client = await connect(context, source)
+        client = await connect(session, source)
         file = await client.find(where := await client.pin(where))
     except SourceError:
         if source.mirrors:  # they may have it, and the download tries each in turn
@@ -65,9 +59,9 @@ async def as_file(source: Source, context: Context) -> Source | None:
     return source._replace(url=where.url, checksum=source.checksum or file.checksum, size=size)
 
 
-async def files_beneath(source: Source, glob: Glob | None, context: Context) -> list[Source]:
+async def files_beneath(source: Source, glob: Glob | None, session: Session) -> list[Source]:
     """The files of a folder, or those that match ``glob``. The ``path`` of each is its relative name."""
-    client = await connect(context, source)
+    client = await connect(session, source)
     top = await client.pin(parsed(source if glob is None else Source(glob.folder)))
     prefix = f"{top.path}/" if top.path else ""
 

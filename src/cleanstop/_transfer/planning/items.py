@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,11 +13,12 @@ from ..._core.errors import SourceError
 from ..._core.threads import check_cancelled, run_io
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._disk.target import StrPath
+from ..._stores.base import Listed
 from ..._stores.buckets import buckets as cloud
 from ..._stores.fsspec import needs_fsspec
 from ..._stores.local import list_folder
-from ..context import Context
-from ..options import Options
+from ..session import Session
+from ..settings import Choice, Steps
 from ..source import Source, is_unchecked_on_hub, plain_source, set_listed
 from . import braces, globs, names
 from .plain import PlainUrls
@@ -36,7 +37,6 @@ class Item(NamedTuple):
     name: str | None
     error: Exception | None = None
     size: int | None = None  # if known up front
-    reported: bool = True  # a marker is no file of the user's, so the report has it only if it fails
 
 
 def as_source(given: Any) -> Source:
@@ -52,23 +52,25 @@ class SourceExpander:
 
     def __init__(
         self,
-        options: Options,
-        dest: Callable[[], str],
+        choice: Choice,
+        steps: Steps | None = None,
+        dest: Callable[[], str] = str,
         selection: Selection | None = None,
         *,
         unique_names: bool = True,
     ) -> None:
-        self.selection = selection or Selection(options)
-        self._options = options
+        self.selection = selection or Selection(choice)
+        self._choice = choice
+        self._steps = steps = steps or Steps()
         self._dest = dest
         self._claim = names.Names().claim if unique_names else lambda name, source: True
-        self._plain = PlainUrls(options.base_url)
-        self._renames = options.renames
+        self._plain = PlainUrls(choice.base_url)
+        self._renames = steps.renames
 
     def plain_item(self, given: Any) -> Item | None:
         """The file of an ordinary HTTP source. None for any other, or if it is not simply taken: use ``items`` then."""
         source, name = given, getattr(given, "_plain_name", None)
-        if self._options.keep_paths:
+        if self._choice.keep_paths:
             return None
         if type(given) is str:
             if not (found := self._plain.locate(given, None)):
@@ -77,7 +79,7 @@ class SourceExpander:
             source = plain_source(url, name, None, None, None)
         elif type(given) is not Source:
             return None
-        elif name is None or (source.path is None and (self._options.base_url is not None or "/" in name)):
+        elif name is None or (source.path is None and (self._choice.base_url is not None or "/" in name)):
             # Without a path, a name that was found before holds only if neither run has a base URL.
             special = source.mirrors or any(source._traits)
             if special or not (found := self._plain.locate(source.url, source.path)):
@@ -87,13 +89,13 @@ class SourceExpander:
         if self.selection.active and not self.selection.takes(name, source):
             return None
         try:
-            is_new = self._claim(names.shape(name, self._options).name if self._renames else name, source)
+            is_new = self._claim(self._steps.shape(name).name if self._renames else name, source)
         except SourceError:
             return None
-        return tuple.__new__(Item, (source, name, None, source.size, True)) if is_new else None
+        return tuple.__new__(Item, (source, name, None, source.size)) if is_new else None
 
     def resolve(self, given: Any) -> Source:
-        source, base_url = as_source(given), self._options.base_url
+        source, base_url = as_source(given), self._choice.base_url
         if source._literal and base_url is not None:
             source = source._replace(url=names.url_for(base_url, source.url), _literal=False)
         return names.resolve(source, base_url)
@@ -111,7 +113,7 @@ class SourceExpander:
                 items += self.items(source)
             if item is None or number % NAMED_AT_ONCE == 0:
                 check_cancelled()
-        if self._options.world_size > 1:
+        if self._choice.world_size > 1:
             later.sort(key=lambda source: (needs_listing(source), source.url, source.path or ""))
         return items, later
 
@@ -134,11 +136,11 @@ class SourceExpander:
         failure = self.selection.failure()
         return [] if failure is None else [Item(failure[0], None, failure[1])]
 
-    async def listed(self, source: Source, context: Context) -> list[Item]:
+    async def listed(self, source: Source, session: Session) -> list[Item]:
         """The files of a source that ``needs_listing``."""
         from . import remote
 
-        def name_all(files: list[remote.Listed], folder: str) -> list[Item]:
+        def name_all(files: Sequence[Listed], folder: str) -> list[Item]:
             items: list[Item] = []
             for url, name, version in files:
                 file = _saved_as(url, folder + name)
@@ -157,19 +159,19 @@ class SourceExpander:
         left_out: list[str] = []
         try:
             if is_unchecked_on_hub(source):
-                return await self._listed_on_hub(source, context)
+                return await self._listed_on_hub(source, session)
             if glob is not None and braces.is_range(source):
-                return [item for one in braces.expand(source) for item in await self.listed(one, context)]
+                return [item for one in braces.expand(source) for item in await self.listed(one, session)]
             if is_prefix(source):
                 folder = self._folder_for(source)
-                files = await remote.files_beneath(source.url, context, enters, may_be_absent=bool(glob))
+                files = await remote.files_beneath(source.url, session, enters, may_be_absent=bool(glob))
                 if files or left_out:
                     return await run_io(name_all, files, folder)
-            elif glob is None or await remote.may_exist(source, context):
+            elif glob is None or await remote.may_exist(source, session):
                 return list(self._named(source))
             if glob is None:
                 raise SourceError(f"{source} holds no objects. Check the prefix.", 404)
-            if not (files := await remote.files_matching(glob, context)):
+            if not (files := await remote.files_matching(glob, session)):
                 raise globs.no_match(source)
             return await run_io(name_all, files, self._folder_for(source, glob))
         except (SourceError, ImportError) as error:
@@ -177,26 +179,26 @@ class SourceExpander:
         except ValueError as error:
             return [self._failed(source, SourceError(f"{source} cannot be expanded: {error}"))]
 
-    async def _listed_on_hub(self, source: Source, context: Context) -> list[Item]:
+    async def _listed_on_hub(self, source: Source, session: Session) -> list[Item]:
         from . import hub
 
         items: list[Item] = []
         if braces.is_range(source):
             for one in braces.expand(source):
                 await anyio.lowlevel.checkpoint()  # most are found without a request
-                items += await self.listed(one, context)
-                if items and items[-1].error and self._options.errors == "raise":
+                items += await self.listed(one, session)
+                if items and items[-1].error and self._choice.errors == "raise":
                     break
             return items
         glob = globs.remote_glob(source)
         try:
-            if file := await hub.as_file(source, context):
+            if file := await hub.as_file(source, session):
                 return list(self._named(file))
             glob = None  # a folder has this very name
         except SourceError as error:
             if glob is None or error.status not in (400, 404):
                 raise
-        if not (files := await hub.files_beneath(source, glob, context)):
+        if not (files := await hub.files_beneath(source, glob, session)):
             raise globs.no_match(source) if glob else SourceError(f"{source} holds no files. Check the revision.", 404)
         folder = self._folder_for(source._replace(url=source.url.rstrip("/") + "/"), glob)
 
@@ -207,12 +209,12 @@ class SourceExpander:
 
     def _folder_for(self, source: Source, glob: globs.Glob | None = None) -> str:
         """What goes before the relative name of each of its files."""
-        options = self._options
+        choice = self._choice
         if glob is not None:  # as if each had been given
-            return names.name_of(source._replace(url=glob.folder + "x"), options.base_url, options.keep_paths)[:-1]
+            return names.name_of(source._replace(url=glob.folder + "x"), choice.base_url, choice.keep_paths)[:-1]
         if source.path:
             return f"{source.path}/"
-        return names.split(source.url)[1].removeprefix("/") if options.keep_paths and not is_local(source.url) else ""
+        return names.split(source.url)[1].removeprefix("/") if choice.keep_paths and not is_local(source.url) else ""
 
     def _files(self, source: Source) -> Iterator[Item]:
         try:
@@ -247,7 +249,7 @@ class SourceExpander:
         """Every file passes here or through ``plain_item``, so these two apply ``include`` and ``exclude``."""
         selection = self.selection
         try:
-            name = names.name_of(source, self._options.base_url, self._options.keep_paths)
+            name = names.name_of(source, self._choice.base_url, self._choice.keep_paths)
         except SourceError as error:
             if not selection.active or selection.takes(names.own_name(source), source):
                 yield Item(source, None, error)
@@ -255,7 +257,7 @@ class SourceExpander:
         if selection.active and not selection.takes(name, source):
             return
         try:
-            if self._claim(names.shape(name, self._options).name, source):
+            if self._claim(self._steps.shape(name).name, source):
                 yield Item(source, name, None, size if source.size is None else source.size)
         except SourceError as error:
             yield Item(source, None, error)

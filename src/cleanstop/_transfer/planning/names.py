@@ -11,21 +11,16 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from ..._core.errors import SourceError
 from ..._core.urls import local_path, scheme_of
 from ..._formats.names import (
-    ARCHIVE_SUFFIX,
-    CODEC_OF_SUFFIX,
     FOLDS_CASE,
-    PACKAGE_SUFFIX,
     PLAIN_NAME,
     WINDOWS,
-    Shape,
     quoted,
     safe_name,
 )
-from ..options import Options
 from ..source import Source
 
-# What is left must be a name of its own: "...zip" would leave "..".
-_CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(CODEC_OF_SUFFIX)})$", re.IGNORECASE)
+RENAME_ADVICE = "Give it a name with Source(url, path)."
+CLASH_ADVICE = "Give one another with Source(url, path), or keep their folders with keep_paths=True or base_url."
 
 
 def resolve(source: Source, base_url: str | None) -> Source:
@@ -79,7 +74,7 @@ def name_of(source: Source, base_url: str | None, keep_paths: bool = False) -> s
         return safe_name(name)
     except ValueError as error:
         problem = f"cannot be saved as {quoted(name)}: {error}" if name is not None else "is not a valid URL"
-        raise SourceError(f"{source} {problem}. Give it a name with Source(url, path).") from None
+        raise SourceError._advising(f"{source} {problem}.", RENAME_ADVICE) from None
 
 
 def own_name(source: Source) -> str:
@@ -107,21 +102,6 @@ def split(location: str) -> tuple[str, str]:
             return HubPath(where.repo_type, where.repo_id).url, path
     bucket, slash, key = location.partition(":")[2].removeprefix("//").partition("/")
     return f"{scheme}://{bucket}", slash + key
-
-
-def shape(name: str, options: Options) -> Shape:
-    if not options.renames:
-        return Shape(name)
-    codec = _CODEC.search(name) if options.decompress else None
-    archive = ARCHIVE_SUFFIX.search(name) if options.extract else None
-    if archive and options.transform is None:
-        codec = None  # unpacking undoes it
-    final = name[: archive.start()] if archive else name
-    if codec and not archive:
-        final = name[: codec.start()] + (".tar" if codec[1].lower() == "tgz" else "")
-    sniff = options.extract and not archive and not PACKAGE_SUFFIX.search(final)
-    undone = codec and CODEC_OF_SUFFIX[codec[1].lower()]
-    return Shape(final, undone, archive and archive[0], sniff, int(options.decoder_memory)).compressed(options.compress)
 
 
 def _folded(name: str) -> str:
@@ -168,7 +148,9 @@ class Names:
             if known is None and self._merge:
                 first._set(**{field: given})
             elif given not in (None, known):
-                raise SourceError(f"{second} is listed twice, and not with the same {field}. Give it once.")
+                raise SourceError._advising(
+                    f"{second} is listed twice, and not with the same {field}.", "Give it once."
+                )
 
 
 def _is_repeat(first: Source, second: Source) -> bool:
@@ -183,7 +165,4 @@ def _is_repeat(first: Source, second: Source) -> bool:
 
 
 def _clash(first: Source, second: Source, name: str) -> SourceError:
-    return SourceError(
-        f"{first} and {second} both need the name {name!r}. Give one another with Source(url, path), "
-        "or keep their folders with keep_paths=True or base_url."
-    )
+    return SourceError._advising(f"{first} and {second} both need the name {name!r}.", CLASH_ADVICE)

@@ -11,11 +11,11 @@ from typing import Any
 from ..._core.errors import SpaceError
 from ..._core.threads import run_io
 from ..._core.user_code import one_by_one
-from ..context import Context
 from ..destination.folder import Destination
-from ..options import Options
+from ..session import Session
+from ..settings import Choice, Steps
 from ..source import Source
-from . import braces, names
+from . import braces
 from .items import NAMED_AT_ONCE, Item, SourceExpander, Sources, as_source, is_local_source, needs_listing
 
 
@@ -25,7 +25,8 @@ class Plan:
     def __init__(
         self,
         sources: Sources,
-        options: Options,
+        choice: Choice,
+        steps: Steps,
         destination: Destination | None,
         *,
         unique_names: bool = True,
@@ -35,19 +36,23 @@ class Plan:
             raise TypeError("sources cannot be a mapping; give a list of Source(url, path)")
         many = isinstance(sources, Iterable | AsyncIterable) and not isinstance(sources, str | bytes)
         self._sources: Any = sources if many else [as_source(sources)]
-        self._options = options
+        self._choice = choice
+        self._steps = steps
         self._destination = destination
         self._expander = SourceExpander(
-            options, lambda: "" if destination is None else os.fspath(destination.shown), unique_names=unique_names
+            choice,
+            steps,
+            lambda: "" if destination is None else os.fspath(destination.shown),
+            unique_names=unique_names,
         )
         self._keeps_all = keeps_all
-        self._share = Share(options)
+        self._share = Share(choice)
 
-    async def batches(self, context: Context) -> AsyncGenerator[list[Item]]:
+    async def batches(self, session: Session) -> AsyncGenerator[list[Item]]:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
         sources, resolved = self._sources, isinstance(self._sources, Collection)
         if resolved:
-            first, sources = await run_io(self._whole, context)
+            first, sources = await run_io(self._whole, session)
             yield first
         async with aclosing(_one_by_one(sources)) as remaining:
             async for given in remaining:
@@ -56,33 +61,35 @@ class Plan:
                     continue
                 source = given if resolved else self._expander.resolve(given)
                 if needs_listing(source):
-                    yield await run_io(self._checked, context, await self._expander.listed(source, context))
+                    yield await run_io(self._checked, session, await self._expander.listed(source, session))
                     continue
                 items = filter(self._share.takes, self._expander.items(source))
                 if is_local_source(source) or braces.is_range(source):
                     while batch := await run_io(list, islice(items, NAMED_AT_ONCE)):
                         if resolved and self._expander.selection.active:
-                            context.expect(len(batch))
+                            session.tally.expect(len(batch))
                         yield batch
                 else:
                     yield list(items)
         if unmatched := self._expander.unmatched():
             yield unmatched
 
-    def _whole(self, context: Context) -> tuple[list[Item], list[Source]]:
+    def _whole(self, session: Session) -> tuple[list[Item], list[Source]]:
         items, later = self._expander.up_front(self._sources)
-        ours = self._checked(context, items)
+        ours = self._checked(session, items)
         if not self._expander.selection.active:
-            context.expect(self._share.among_next(sum(braces.count(each) for each in later if not needs_listing(each))))
+            session.tally.expect(
+                self._share.among_next(sum(braces.count(each) for each in later if not needs_listing(each)))
+            )
         return ours, later
 
-    def _checked(self, context: Context, items: list[Item]) -> list[Item]:
+    def _checked(self, session: Session, items: list[Item]) -> list[Item]:
         """This rank's share; or, if the run is bound to stop, only the item that will stop it."""
-        stops = self._options.errors == "raise"
+        stops = self._choice.errors == "raise"
         if stops and (doomed := next((item for item in items if item.error), None)):
             return [doomed]
         items = self._share.of(items)
-        context.expect(len(items))
+        session.tally.expect(len(items))
         return [doomed] if stops and (doomed := self._too_big(items)) else items
 
     def _too_big(self, items: list[Item]) -> Item | None:
@@ -93,9 +100,7 @@ class Plan:
         def exists(name: str) -> bool:
             return destination.may_hold(path := destination.path(name)) and os.path.lexists(path)
 
-        new = [
-            item for item in items if item.size and item.name and not exists(names.shape(item.name, self._options).name)
-        ]
+        new = [item for item in items if item.size and item.name and not exists(self._steps.shape(item.name).name)]
         if new and not self._keeps_all:
             new = [max(new, key=lambda item: item.size or 0)]
         if total := sum(item.size or 0 for item in new):
@@ -113,8 +118,8 @@ class Plan:
 class Share:
     """Deals files out to the ranks in turn."""
 
-    def __init__(self, options: Options) -> None:
-        self._rank, self._ranks = options.rank, options.world_size
+    def __init__(self, choice: Choice) -> None:
+        self._rank, self._ranks = choice.rank, choice.world_size
         self._dealt = 0
 
     def takes(self, item: Item) -> bool:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from ..._core.errors import SourceError
 from ..._formats.patterns import NameFilter
-from ..options import Options
+from ..settings import Choice
 from ..source import Source
 
 
 class Selection:
     """Says which names are wanted, and remembers whether any was."""
 
-    def __init__(self, options: Options) -> None:
-        self.filter = NameFilter(options.include, options.exclude)
+    def __init__(self, choice: Choice) -> None:
+        self.filter = NameFilter(choice.include, choice.exclude)
         self.active = bool(self.filter)
         self.source: Source | None = None  # one that was looked at, for the failure to be reported under
         self.found = False  # a wanted file, or a failure that may hide one

@@ -5,85 +5,117 @@ from __future__ import annotations
 import errno
 import io
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import IO, Literal
+from typing import IO
 
 from ..._disk.quota import Space
 from ..._disk.staging import StagedFile, StagedFolder
 from ..._disk.target import Target, folder_target
 from ..._disk.tree import same_content
 from ..._formats.names import Shape
-from ..._stores.base import Version
+from ..._stores.base import Arrival, Delivery, Version
 from ..destination import existing
+from ..destination.existing import Existing
 from ..destination.folder import Destination
-from ..destination.provenance import Provenance
+from ..destination.provenance import Provenance, fingerprint
 from ..source import Source
 
 
-@dataclass(slots=True)
 class Commit:
-    destination: Destination
-    target: Target
-    what: str  # the final name, as the user would write it
-    shape: Shape
-    source: Source
-    describe: Callable[[bool], Provenance]  # given whether the source is extracted
-    old: existing.Existing | None
-    status: Literal["done", "skipped"] | None = None  # set in the thread, since a cancellation may follow at once
-    notes: tuple[str, ...] = ()
+    """Gives one verified file its place in ``destination``, with a record of where it came from."""
 
-    def __call__(self, file: StagedFile, version: Version) -> None:
-        mtime_ns = version.mtime_ns
+    def __init__(
+        self, destination: Destination, target: Target, source: Source, shape: Shape, held: Existing | None = None
+    ) -> None:
+        self.destination = destination
+        self.target = target
+        self.source = source
+        self.shape = shape
+        self.display_name = destination.label + shape.name  # as the user would write it
+        self.delivery = Delivery()
+        self._held = held
+
+    def __call__(self, file: StagedFile, arrival: Arrival) -> None:
+        version = arrival.version or Version()
         try:
-            if self.shape.archive or (self.shape.sniff and self._sniff(file, version)):
-                self._extract(file, mtime_ns)
+            if self.shape.archive or (self.shape.sniff and self._is_archive(file, version)):
+                self._extract(file, self._record(arrival, version, extracted=True))
             else:
-                self.destination.commit_file(file, self.target, mtime_ns, self.describe(False))
+                self.publish(file, self._record(arrival, version, extracted=False))
         except FileExistsError:
             if self.destination.if_exists != "skip":
                 raise
-            self.status = "skipped"  # another process was quicker
+            self.delivery.status = "skipped"  # another process was quicker
         finally:
-            if file.committed:
-                self.status = "done"
+            if file.committed:  # set here, in the thread, since a cancellation may follow at once
+                self.delivery.status = "done"
 
-    def _sniff(self, file: StagedFile, version: Version) -> bool:
+    def publish(self, file: StagedFile, record: Provenance) -> None:
+        self.destination.commit_file(file, self.target, record)
+
+    def _record(self, arrival: Arrival, version: Version, *, extracted: bool) -> Provenance:
+        return Provenance(
+            source=fingerprint(arrival.location),
+            steps=existing.steps_of(self.shape, extracted=extracted),
+            checksum=arrival.checksum,
+            size=arrival.received,
+            mtime_ns=version.mtime_ns,
+            tag=version.tag,
+            proof=version.proof,
+        )
+
+    def _is_archive(self, file: StagedFile, version: Version) -> bool:
         from ..._formats.archives.detect import is_archive
         from ..._formats.archives.member import Notes
 
+        notes = Notes()
         with _reader(file) as content:
-            found = is_archive(content, version.disposition, self.shape.memory, notes := Notes())
-        self.notes = notes.all()
+            found = is_archive(content, version.disposition, self.shape.memory, notes)
+        self.delivery.notes = notes.all()
         if found and self.target.old is not None and not os.path.isdir(self.target.path):
-            raise NotADirectoryError(errno.ENOTDIR, "A file is where this archive's folder goes (move it)", self.what)
+            problem = "A file is where this archive's folder goes (move it)"
+            raise NotADirectoryError(errno.ENOTDIR, problem, self.display_name)
         return found
 
-    def _extract(self, file: StagedFile, mtime_ns: int | None) -> None:
-        from ..._formats.archives.extract import unpack
-
-        record = self.describe(True)
-        if self.old is not None and self.old.came_from(record):
-            self.status = "skipped"
+    def _extract(self, file: StagedFile, record: Provenance) -> None:
+        if self._held is not None and self._held.came_from(record):
+            self.delivery.status = "skipped"
             return
-        destination, staged, space = self.destination, StagedFolder(), Space(self.destination.space)
+        destination = self.destination
         target = self.target if destination.replaces_link(self.target.path) else folder_target(self.target.path)
+        staged = StagedFolder()
+        space = Space(destination.space)
         try:
-            with staged, _reader(file) as archive:
-                unpacked = destination.stage(staged, target)
-                what, verified = str(self.source), self.source.checksum is not None and "transform" not in record.steps
-                self.notes = unpack(archive, unpacked, space, what, memory=self.shape.memory, verified=verified)
-                record.write_on_folder(unpacked, len(os.listdir(unpacked)))
-                try:
-                    destination.commit_folder(staged, target, mtime_ns)
-                except FileExistsError:
-                    if destination.if_exists == "error" or not same_content(unpacked, target.path):
-                        raise existing.in_the_way(self.what) from None
-                    self.status = "skipped"  # another run has extracted it meanwhile
+            with staged:
+                folder = destination.stage(staged, target)
+                self._unpack(file, folder, space)
+                record.write_on_folder(folder, len(os.listdir(folder)))
+                self._publish_folder(staged, folder, target, record.mtime_ns)
         finally:
             space.settle(destination.space if staged.committed else None, path=target.path)
             if staged.committed:
-                self.status = "done"
+                self.delivery.status = "done"
+
+    def _unpack(self, file: StagedFile, folder: str, space: Space) -> None:
+        from ..._formats.archives.extract import unpack
+
+        with _reader(file) as archive:
+            self.delivery.notes = unpack(
+                archive,
+                folder,
+                space,
+                str(self.source),
+                memory=self.shape.memory,
+                verified=self.source.checksum is not None and self.shape.transform is None,
+                name_encoding=self.shape.name_encoding,
+            )
+
+    def _publish_folder(self, staged: StagedFolder, folder: str, target: Target, mtime_ns: int | None) -> None:
+        try:
+            self.destination.commit_folder(staged, target, mtime_ns)
+        except FileExistsError:
+            if self.destination.if_exists == "error" or not same_content(folder, target.path):
+                raise existing.in_the_way(self.display_name) from None
+            self.delivery.status = "skipped"  # another run has extracted it meanwhile
 
 
 def _reader(file: StagedFile) -> IO[bytes]:

@@ -19,60 +19,70 @@ from ..._disk.quota import Space
 from ..._disk.staging import StagedFile
 from ..._disk.workers import DiskWorkers
 from ..._formats.checksums import Digest
-from ..._stores.base import Version
-from .base import Sink, Verify
+from ..._stores.base import Arrival, Sink, Version
 from .commit import Commit
 
 _SMALL = 256 << 10  # beyond this, hashing is worth a thread of its own
 
 
 class FileSink(Sink):
-    """With ``verify``, it hashes the file in order, whatever order the chunks come in."""
+    """A file in a destination. It is hashed in order, whatever order the chunks come in.
+
+    Args:
+        commit: Gives it its name.
+        workers: For a small file's one thread call.
+        verifies: False behind a pipeline, which has the source's own bytes and verifies those.
+    """
 
     version = Version()
+    _arrival: Arrival
     _file: StagedFile | None = None
     _digest: Digest | None = None
     _call: ThreadCall[None] | None = None
     _turn: anyio.Lock | None = None
     _gathered_size = 0
+    _is_open = False
     _keeps_partial = False  # then closing has work to do even with no open file
 
-    def __init__(
-        self, commit: Commit, verify: Verify | None, *, commits: bool = True, workers: DiskWorkers | None = None
-    ) -> None:
+    def __init__(self, commit: Commit, workers: DiskWorkers | None = None, *, verifies: bool = True) -> None:
+        super().__init__(commit.delivery)
         self._commit = commit
         self._destination = commit.destination
-        self._verify = verify
-        self._commits = commits
+        self._verifies = verifies
         self._workers = workers
         self._gathered: dict[int, tuple[int, list[bytes]]] = {}  # runs of adjacent chunks, by where they end
         self._full: list[tuple[int, list[bytes]]] = []
         self._queue: deque[tuple[int, list[bytes]]] = deque()
         self._unhashed: dict[int, int] = {}  # written ahead of the hash: start -> end
+
+    async def open(self, arrival: Arrival) -> tuple[Version, list[tuple[int, int]]] | None:
+        self._arrival = arrival
+        self._is_open = True
         self._destination.writers += 1
+        return None
 
     async def restart(self, version: Version) -> None:
         if self._file is not None or self._call is not None or self._gathered_size or self._queue:
             await self._drop(None)
         self.version = version
-        size = version.size if version.size is not None or self._verify is None else self._commit.source.size
+        size = version.size if version.size is not None or not self._verifies else self._commit.source.size
         # A small file is checked as it is written, in one go.
         most_unchecked = sizes.BATCH if size == version.size else min(sizes.BATCH, self._destination.space.headroom)
         if size is not None and size > most_unchecked:
             await run_io(self._check_room, size)
 
-    def add(self, offset: int, chunk: bytes) -> bool:
+    def write(self, offset: int, data: bytes) -> bool:
         run = self._gathered.pop(offset, None) or (offset, [])
-        run[1].append(chunk)
-        if offset + len(chunk) - run[0] < sizes.BATCH:
-            self._gathered[offset + len(chunk)] = run
+        run[1].append(data)
+        if offset + len(data) - run[0] < sizes.BATCH:
+            self._gathered[offset + len(data)] = run
         else:
             self._full.append(run)  # joined, written and hashed while it is in the processor's cache
-        self._gathered_size += max(len(chunk), 256)  # tiny chunks cost memory and time too
+        self._gathered_size += max(len(data), 256)  # tiny chunks cost memory and time too
         # Each hand-over stalls both threads for a moment. With few files nothing fills that gap, and memory is spare.
         return self._gathered_size >= sizes.BATCH * (4 if self._destination.writers <= 2 else 1)
 
-    async def make_room(self) -> None:
+    async def drain(self) -> None:
         self._turn = self._turn or anyio.Lock(fast_acquire=True)
         async with self._turn:
             if self._gathered_size:  # or another connection has just made room
@@ -83,7 +93,7 @@ class FileSink(Sink):
     async def takes_segments(self) -> bool:
         return await run_io(self._destination.writes_at_offsets, self._commit.target.folder)
 
-    async def finish(self) -> None:
+    async def commit(self) -> None:
         small = self._call is None and self._file is None and self._gathered_size <= _SMALL
         if self._call is not None:
             await self._wait_for_thread()
@@ -93,19 +103,9 @@ class FileSink(Sink):
         else:
             await run_io(self._finish)
 
-    async def copy_to(self, other: Sink) -> None:
-        """Feed the finished file to another sink."""
-        assert self._file is not None
-        await other.restart(self.version)
-        offset = 0
-        while chunk := await run_io(self._file.read_at, offset, sizes.BATCH):
-            if other.add(offset, chunk):
-                await other.make_room()
-            offset += len(chunk)
-        await other.finish()
-
-    async def aclose(self, after: BaseException | None) -> None:
-        self._destination.writers -= 1
+    async def abort(self, after: BaseException | None) -> None:
+        self._destination.writers -= self._is_open
+        self._is_open = False
         if self._file is None or self._file.fd >= 0 or not self._file.committed or self._keeps_partial:
             await self._drop(after)
 
@@ -117,7 +117,9 @@ class FileSink(Sink):
     def _enqueue(self) -> None:
         self._full += self._gathered.values()
         self._queue += sorted(self._full)
-        self._gathered, self._full, self._gathered_size = {}, [], 0
+        self._gathered = {}
+        self._full = []
+        self._gathered_size = 0
 
     async def _drop(self, after: BaseException | None) -> None:
         call, self._call = self._call, None
@@ -131,7 +133,8 @@ class FileSink(Sink):
             finally:
                 self._enqueue()
                 self._queue.clear()
-                self._file, self._digest, self._unhashed = None, None, {}
+                self._file = self._digest = None
+                self._unhashed = {}
 
     # The rest runs in the thread.
 
@@ -140,18 +143,21 @@ class FileSink(Sink):
             self._file.discard(after)
 
     def _check_room(self, size: int) -> None:
-        space, folder = self._destination.space, self._commit.target.folder
+        space = self._destination.space
+        folder = self._commit.target.folder
         self._destination.make(folder)
-        space.check_quota(size, self._commit.what)
-        space.check_disk(folder, size, self._commit.what)
+        space.check_quota(size, self._commit.display_name)
+        space.check_disk(folder, size, self._commit.display_name)
 
     def _new_file(self) -> StagedFile:
-        space, durable = self._destination.space, self._destination.durable and not self._commit.shape.archive
-        self._file = StagedFile(Space(space), self._commit.what, durable=durable, keeper=space)
+        space = self._destination.space
+        durable = self._destination.durable and not self._commit.shape.archive  # only its members need a sync
+        self._file = StagedFile(Space(space), self._commit.display_name, durable=durable, keeper=space)
         return self._file
 
     def _create(self) -> StagedFile:
-        file, target = self._new_file(), self._commit.target
+        file = self._new_file()
+        target = self._commit.target
         self._destination.in_folder(target.folder, partial(file.create_for, target))
         return file
 
@@ -166,7 +172,7 @@ class FileSink(Sink):
     def _write_queue(self, catch_up: float) -> StagedFile:
         """``catch_up`` is the most that is read back for the hash."""
         file = self._file if self._file is not None and self._file.fd >= 0 else self._create()
-        if self._verify is not None and self._digest is None:
+        if self._verifies and self._digest is None:
             self._digest = Digest(self._commit.source.checksum, self._commit.source.size)
         digest = self._digest
         while self._queue:
@@ -181,7 +187,7 @@ class FileSink(Sink):
         while digest is not None and catch_up > 0 and (start := digest.size) in self._unhashed:
             data = file.read_at(start, min(self._unhashed[start] - start, sizes.BATCH))
             if not data:
-                raise OSError(f"the temp file of {self._commit.what} was cut short by another program")
+                raise OSError(f"the temp file of {self._commit.display_name} was cut short by another program")
             if (end := self._unhashed.pop(start)) > start + len(data):
                 self._unhashed[start + len(data)] = end
             digest.update(data)
@@ -191,11 +197,13 @@ class FileSink(Sink):
     def _finish(self) -> None:
         check_cancelled()
         file = self._write_queue(catch_up=math.inf)
-        if self._verify is not None and self._digest is not None:
+        if self._digest is not None:
             try:
-                self._verify(self._digest)
+                self._arrival.verify(self._digest)
             except ChecksumError as error:
                 self._close(error)
                 raise
-        if self._commits:
-            self._commit(file, self.version)
+        self._publish(file)
+
+    def _publish(self, file: StagedFile) -> None:
+        self._commit(file, self._arrival)

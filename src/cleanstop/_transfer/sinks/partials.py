@@ -23,8 +23,11 @@ from ..._disk.floor import full_disk_as_space_error
 from ..._disk.leftovers import PARTIAL_NAME, PARTIAL_PREFIX, partial_key
 from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ..._disk.staging import StagedFile
+from ..._disk.workers import DiskWorkers
 from ..._formats.names import ARCHIVE_SUFFIX
+from ..._stores.base import Arrival, Sink, Version, writing
 from . import record
+from .commit import Commit
 from .file import FileSink
 
 _ABANDONED_AFTER = 60  # on another host, a live owner writes or gives up within this
@@ -35,20 +38,44 @@ class PartialSink(FileSink):
     _base: str | None = None  # the partial's path when nobody holds it
     _record: BinaryIO | None = None
 
-    async def adopt(self) -> list[tuple[int, int]]:
-        """Take over what an earlier run kept, if it is of this source. Returns the ranges that it holds."""
-        return await run_io(self._adopt)
+    def __init__(self, commit: Commit, workers: DiskWorkers | None, then: Sink | None = None) -> None:
+        """Only the source's own bytes can be resumed, so any stages come in ``then``, once those are all in."""
+        super().__init__(commit, workers)
+        self._then = then
 
-    def add(self, offset: int, chunk: bytes) -> bool:
+    async def open(self, arrival: Arrival) -> tuple[Version, list[tuple[int, int]]] | None:
+        """Take over what an earlier run kept, if it is of this source."""
+        await super().open(arrival)
+        held = await run_io(self._adopt)
+        return (self.version, held) if held else None
+
+    async def commit(self) -> None:
+        await super().commit()
+        if self._then is None:
+            return
+        assert self._file is not None
+        await self._then.open(self._arrival)
+        async with writing(self._then) as then:
+            offset = 0
+            while not then.ended_early and (chunk := await run_io(self._file.read_at, offset, sizes.BATCH)):
+                if then.write(offset, chunk):
+                    await then.drain()
+                offset += len(chunk)
+
+    def write(self, offset: int, data: bytes) -> bool:
         # Write early on a slow connection, so that a crash loses little.
         idle = self._call is None or self._call.done
-        return super().add(offset, chunk) or (idle and offset + len(chunk) != self.version.size)
+        return super().write(offset, data) or (idle and offset + len(data) != self.version.size)
 
     def _worth_keeping(self) -> bool:
         proved = self._commit.source.checksum or (self.version.proof and self._commit.source._stream is None)
         return self.version.resumable and bool(proved)
 
     # The rest runs in the thread.
+
+    def _publish(self, file: StagedFile) -> None:
+        if self._then is None:
+            super()._publish(file)
 
     def _key(self, path: str | None = None) -> str:
         return partial_key(path or self._commit.target.path)
@@ -68,7 +95,9 @@ class PartialSink(FileSink):
     def _create(self) -> StagedFile:
         if not self._worth_keeping():
             return super()._create()
-        file, folder, what = self._new_file(), self._commit.target.folder, self._commit.what
+        file = self._new_file()
+        folder = self._commit.target.folder
+        what = self._commit.display_name
         self._base = _path(folder, f"{PARTIAL_PREFIX}{self._key()}-{os.urandom(6).hex()}")
         with full_disk_as_space_error(what):
             hold = partial(self._hold, file, os.O_CREAT | os.O_EXCL)
@@ -84,7 +113,7 @@ class PartialSink(FileSink):
 
     def _note(self, line: bytes) -> None:
         if self._record is not None:
-            with full_disk_as_space_error(self._commit.what):
+            with full_disk_as_space_error(self._commit.display_name):
                 self._record.write(line)
 
     def _write(self, file: StagedFile, offset: int, data: bytes) -> None:
@@ -142,7 +171,8 @@ class PartialSink(FileSink):
                 if keep and not (self._file and self._file.committed) and (self._gathered_size or self._queue):
                     with suppress(OSError):
                         self._enqueue()
-                        self._verify = self._digest = None
+                        self._verifies = False
+                        self._digest = None
                         self._write_queue(catch_up=0)
             finally:
                 super()._close(after)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -13,13 +14,13 @@ import anyio
 from ray import cloudpickle
 
 from ..._core.errors import CleanstopError, describe
+from ..._core.tasks import Child
 from ..._core.threads import run_io, run_to_completion
 from ..._temp.api import sweep
-from ..._transfer.context import Context
 from ..._transfer.destination.folder import Destination
-from ..._transfer.download.file import FileDownload
-from ..._transfer.planning import names
+from ..._transfer.fetch import fetch_file
 from ..._transfer.report import Event, Result
+from ..._transfer.session import Session
 from ..._transfer.source import Source
 from .quota import booking
 
@@ -36,23 +37,24 @@ class Update(NamedTuple):
 
 
 class _Job:
-    def __init__(self, transfer: FileDownload) -> None:
-        self.transfer = transfer
-        self.events: list[tuple[Any, int, int | None]] = []
-        self.scope = anyio.CancelScope()
-        self.task = asyncio.create_task(self._run())
+    """One file's download. Its task outlives the call that starts it, until ``halt``."""
 
-    async def _run(self) -> None:
+    def __init__(self, source: Source, download: Callable[[], Awaitable[Result]]) -> None:
+        self.events: list[tuple[Any, int, int | None]] = []
+        self.result: Result | None = None
+        self.ended = anyio.Event()
+        self._source = source
+        self.child = Child(partial(self._run, download), on_end=self._end)
+
+    async def _run(self, download: Callable[[], Awaitable[Result]]) -> None:
         _job.set(self)
-        transfer = self.transfer
-        try:
-            with self.scope:
-                await transfer.run()
-        except GeneratorExit:
-            raise
-        except BaseException as error:  # only a result reaches the driver
-            failure = error if isinstance(error, Exception) else CleanstopError(f"{transfer.source}: {describe(error)}")
-            transfer.result = transfer.result or Result(transfer.source, None, "failed", error=failure)
+        self.result = await download()
+
+    def _end(self, child: Child[None]) -> None:
+        if (error := child.take_error()) is not None:  # only a result reaches the driver
+            failure = error if isinstance(error, Exception) else CleanstopError(f"{self._source}: {describe(error)}")
+            self.result = Result(self._source, None, "failed", error=failure)
+        self.ended.set()
 
 
 _job: ContextVar[_Job] = ContextVar("job")
@@ -78,45 +80,48 @@ class Actor:
             await anyio.sleep(_NEWS)
         else:
             return False
-        options, settings = cloudpickle.loads(packed)
-        self._context = Context(replace(options, on_event=_note if listening else None), lambda error: None, settings)
-        self._options, hook = options, None if ledger is None else partial(booking, ledger)
-        self._folder = Destination(os.path.dirname(probe), options, around_commit=hook)
+        settings, retry, self._steps, placement = cloudpickle.loads(packed)
+        self._session = Session(replace(settings, on_event=_note if listening else None), retry=retry)
+        hook = None if ledger is None else partial(booking, ledger)
+        self._folder = Destination(os.path.dirname(probe), placement, around_commit=hook)
         await run_io(self._folder.open)
         return True
 
     async def start(self, ticket: int, source: Source, name: str) -> Update:
         if self._halted:  # calls may overtake each other
             return Update([], True)
-        shape = names.shape(name, self._options)
-        self._jobs[ticket] = _Job(FileDownload(self._context, self._folder, source, name, shape))
+        download = partial(fetch_file, self._session, self._folder, source, self._steps.shape(name), name=name)
+        self._jobs[ticket] = _Job(source, download)
         return await self.follow(ticket)
 
     async def follow(self, ticket: int) -> Update:
         """Wait until the file has ended or there are events to tell."""
         job = self._jobs[ticket]
-        while not (await asyncio.wait([job.task], timeout=_NEWS))[0] and not job.events:
-            pass
+        while True:
+            with anyio.move_on_after(_NEWS):
+                await job.ended.wait()
+            if job.child.done or job.events:
+                break
         events, job.events = job.events, []
-        if not job.task.done():
+        if not job.child.done:
             return Update(events, False)
         del self._jobs[ticket]
-        job.task.result()
-        return Update(events, True, None if (result := job.transfer.result) is None else _portable(result))
+        return Update(events, True, None if job.result is None else _portable(job.result))
 
     async def halt(self) -> None:
         """Stop every file, and wait until each has cleaned up."""
         self._halted = True
-        for job in self._jobs.values():
-            job.scope.cancel()
-        if self._jobs:
-            await asyncio.wait([job.task for job in self._jobs.values()])
+        children = [job.child for job in self._jobs.values()]
+        for child in children:
+            child.cancel()
+        for child in children:
+            await child.wait_out()
 
     async def close(self) -> set[str]:
         """Returns the folders made here, of which other workers' folders may have kept some from being removed."""
         await self.halt()
         try:
-            await self._context.backends.aclose()
+            await self._session.stores.aclose()
         finally:
             await run_to_completion(self._folder.close, complete=True)
         return self._folder.folders.made

@@ -17,9 +17,8 @@ from ..._core.errors import CleanstopError
 from ..._core.signals import logger
 from ..._core.tasks import REMOTE_GRACE, TaskGroup
 from ..._core.threads import entered_in_thread, run_io, run_to_completion
-from ..._core.units import size
+from ..._core.units import Size, size
 from ..._temp import blocking
-from ..._transfer.options import Options
 from .actor import Actor, sweep_here
 from .cluster import place
 from .quota import Ledger
@@ -35,11 +34,12 @@ class Worker:
 
 
 class WorkerPool:
-    """A worker on each of ``nodes``, which may repeat. ``options`` are those of one worker."""
+    """A worker on each of ``nodes``, which may repeat. ``concurrency`` is that of one worker."""
 
-    def __init__(self, nodes: list[str], options: Options) -> None:
+    def __init__(self, nodes: list[str], concurrency: int, quota: Size | None) -> None:
         self._nodes = nodes
-        self._options = options
+        self._concurrency = concurrency
+        self._quota = quota
         self._workers: list[Worker] = []
         self._ledger: Any = None
         self._free = anyio.Condition()
@@ -64,9 +64,9 @@ class WorkerPool:
                 group.start_soon(one, worker, os.fspath(probe))
 
     def _hire(self) -> None:
-        if self._options.quota is not None:
-            self._ledger = place(Ledger, None).remote(size(self._options.quota, "quota"))
-        calls = 2 * self._options.concurrency + 1  # for each file a wait and a halt
+        if self._quota is not None:
+            self._ledger = place(Ledger, None).remote(size(self._quota, "quota"))
+        calls = 2 * self._concurrency + 1  # for each file a wait and a halt
         for node in self._nodes:
             self._workers.append(Worker(place(Actor, node, max_concurrency=calls).remote(), node))
 
@@ -74,7 +74,7 @@ class WorkerPool:
     async def free_worker(self) -> AsyncIterator[Worker | None]:
         """A slot on the least busy worker, or None if all are lost. The block ends quietly if that one is lost."""
         async with self._free:
-            while (worker := self._least_busy()) and worker.files >= self._options.concurrency:
+            while (worker := self._least_busy()) and worker.files >= self._concurrency:
                 await self._free.wait()
             if worker is not None:
                 worker.files += 1

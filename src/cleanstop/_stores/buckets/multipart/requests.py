@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import anyio
 
-from ...base import TransientError, Watch
+from ...base import TransientError
+from ...stall import StallTimer
 from ..client import Bucket, Reply
 
 Part: TypeAlias = Sequence[memoryview]  # in the chunks that were read, since joining them would copy
@@ -21,7 +22,7 @@ def size_of(part: Part) -> int:
     return sum(map(len, part))
 
 
-class Requests:
+class ObjectRequests:
     """Each is tried once, within the store's time-out."""
 
     def __init__(self, bucket: Bucket, key: str, label: str) -> None:
@@ -42,27 +43,42 @@ class Requests:
         raise TransientError(f"{self.label}: a request took longer than {timeout:g} s")
 
     async def send_bytes(
-        self, method: str, query: Mapping[str, str], headers: Mapping[str, str], part: Part, watch: Watch
+        self, method: str, query: Mapping[str, str], headers: Mapping[str, str], part: Part, timer: StallTimer
     ) -> Reply:
         headers = {**headers, "content-length": str(size_of(part))}
-        return await self.send(method, query, headers, partial(_Pieces, part, watch))
+        return await self.send(method, query, headers, partial(_Pieces, part, timer))
 
-    def says(self, error: Exception, *codes: str) -> bool:
-        """Whether the store's error code is one of these. A key may hold any word, so the label does not count."""
-        text = str(error).removeprefix(self.label)
-        return any(code in text for code in codes)
+
+class Upload(Protocol):
+    """One store's requests for one object. Any may be repeated after a failure.
+
+    They raise ``AlreadyExists`` if the object was not to be replaced, and ``RestartDownload`` if the parts are gone.
+    """
+
+    async def put(self, whole: Part, timer: StallTimer) -> None:
+        """Store an object of a single part. No other method is called then."""
+
+    async def begin(self, timer: StallTimer) -> None: ...
+
+    async def send_part(self, number: int, part: Part, timer: StallTimer) -> None:
+        """Parts count from 1, and may arrive in any order."""
+
+    async def complete(self, timer: StallTimer) -> None: ...
+
+    async def clean_up(self, completed: bool, seconds: float) -> None:
+        """Remove what ``begin`` and the parts have left, or warn. Raises nothing."""
 
 
 class _Pieces:
     """A request's body. Not a generator: engines drop a body that they could not send.
 
-    Large pieces are cheaper, but on a slow link only small ones let ``watch`` see that it moves.
+    Large pieces are cheaper, but on a slow link only small ones let the timer see that it moves.
     """
 
-    def __init__(self, part: Part, watch: Watch) -> None:
+    def __init__(self, part: Part, timer: StallTimer) -> None:
         self._chunks = iter(part)
         self._left = memoryview(b"")
-        self._watch = watch
+        self._timer = timer
         self._sent = 0
         self._started = anyio.current_time()
 
@@ -76,5 +92,5 @@ class _Pieces:
         most = max(_LEAST_PIECE, int(self._sent / (anyio.current_time() - self._started + 2)))
         piece, self._left = self._left[:most], self._left[most:]
         self._sent += len(piece)
-        self._watch(len(piece))
+        self._timer.moved(len(piece))
         return bytes(piece)

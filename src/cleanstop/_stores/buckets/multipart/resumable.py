@@ -20,9 +20,10 @@ from ...._core.signals import logger
 from ...._core.tasks import REMOTE_GRACE
 from ...._core.threads import run_io, run_to_completion
 from ...._disk.staging import write_file
-from ...base import AlreadyExists, RestartDownload, TransientError, Watch
+from ...base import AlreadyExists, RestartDownload, TransientError
+from ...stall import StallTimer
 from ..replies import elements, field
-from .requests import Part, Requests
+from .requests import ObjectRequests, Part
 from .s3 import MultipartUpload
 
 _MARK, _VERSION = "cleanstop_upload", 1
@@ -31,7 +32,7 @@ _MARK, _VERSION = "cleanstop_upload", 1
 class ResumableUpload(MultipartUpload):
     """Of the local file ``path``. Its id is recorded as soon as it is known, so it also survives a kill."""
 
-    def __init__(self, requests: Requests, metadata: Mapping[str, str], path: str, *, overwrite: bool) -> None:
+    def __init__(self, requests: ObjectRequests, metadata: Mapping[str, str], path: str, *, overwrite: bool) -> None:
         super().__init__(requests, metadata, overwrite=overwrite)
         self._name = _hashed([path, requests.label])
         self._made_with = _hashed(sorted(self.headers.items()))  # they hold the file's checksum
@@ -43,14 +44,14 @@ class ResumableUpload(MultipartUpload):
         home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
         return Path(home, "cleanstop", f"uploads-{_VERSION}", f"{self._name}.json")
 
-    async def begin(self, watch: Watch) -> None:
+    async def begin(self, timer: StallTimer) -> None:
         if earlier := await run_io(self._read):
             upload_id, made_with = earlier
             if made_with == self._made_with and await self._list_parts(upload_id):
                 self.id, self._kept = upload_id, True
                 return
             await self._abort(upload_id, anyio.current_time() + REMOTE_GRACE)
-        await super().begin(watch)
+        await super().begin(timer)
         await run_to_completion(self._write)
 
     async def _list_parts(self, upload_id: str) -> bool:
@@ -69,12 +70,12 @@ class ResumableUpload(MultipartUpload):
                 self._etags = etags
                 return True
 
-    async def send_part(self, number: int, part: Part, watch: Watch) -> None:
+    async def send_part(self, number: int, part: Part, timer: StallTimer) -> None:
         etag = self._etags.pop(number, None)
         if etag and etag.strip('"') == await run_io(_md5, part):
             self._note_part(number, etag, await self._digests(part))
         else:
-            await super().send_part(number, part, watch)
+            await super().send_part(number, part, timer)
 
     def _upload_error(self, error: SourceError) -> Exception:
         meaning = super()._upload_error(error)

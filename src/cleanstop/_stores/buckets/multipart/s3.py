@@ -23,10 +23,12 @@ from ...._retry import loop
 from ...._retry.backoff import Backoff
 from ...._retry.classify import transient
 from ...._retry.settings import Settings
-from ...base import AlreadyExists, RestartDownload, TransientError, Watch
+from ...base import AlreadyExists, RestartDownload, TransientError
+from ...stall import StallTimer
+from ...writing import NewBody
 from ..client import Reply
 from ..replies import TRANSIENT_CODES, elements, error_code, field
-from .requests import Part, Requests, size_of
+from .requests import ObjectRequests, Part, size_of
 
 _INSIST = Settings(transient, math.inf, Backoff(0.05, cap=0.5), name="aborting a multipart upload")
 _HASHED_IN_PLACE = 64 << 10  # quicker than a trip to a thread
@@ -37,7 +39,7 @@ _STATUS_OF = {"PreconditionFailed": 412, "NoSuchUpload": 404, "ConditionalReques
 class MultipartUpload:
     """On GCS, only ``put`` can refuse to overwrite."""
 
-    def __init__(self, requests: Requests, metadata: Mapping[str, str], *, overwrite: bool) -> None:
+    def __init__(self, requests: ObjectRequests, metadata: Mapping[str, str], *, overwrite: bool) -> None:
         bucket = requests.bucket
         is_s3 = bucket.scheme == "s3"
         prefix = "x-amz-meta-" if is_s3 else "x-goog-meta-"
@@ -54,25 +56,34 @@ class MultipartUpload:
         self._parts: dict[int, str] = {}  # each as the request to complete must describe it
         self._unanswered = 0  # requests to begin that may have had their effect
 
-    async def put(self, whole: Part, watch: Watch) -> None:
+    async def put(self, whole: Part, timer: StallTimer) -> None:
         headers = self.headers | self.condition | await self._digests(whole)
         try:
-            await self._requests.send_bytes("PUT", {}, headers, whole, watch)
+            await self._requests.send_bytes("PUT", {}, headers, whole, timer)
+        except SourceError as error:
+            raise self.put_error(error) from None
+
+    async def put_streamed(self, size: int | None, body: NewBody) -> None:
+        """``put`` for an object of any size, whose bytes are read as they go out."""
+        requests = self._requests
+        headers = self.headers | self.condition | {"content-length": str(size)}
+        try:
+            await requests.bucket.send("PUT", requests.key, requests.label, headers=headers, body=body)
         except SourceError as error:
             raise self.put_error(error) from None
 
     def put_error(self, error: SourceError) -> Exception:
         if error.status == 412 and self.condition:
             return AlreadyExists()
-        if self._requests.says(error, "ConditionalRequestConflict", "OperationAborted"):  # the other may yet fail
+        if error.code in ("ConditionalRequestConflict", "OperationAborted"):  # the other may yet fail
             return TransientError(f"{self._requests.label}: another request to this name was under way", 409)
         return error
 
-    async def begin(self, watch: Watch) -> None:
+    async def begin(self, timer: StallTimer) -> None:
         headers = self.headers | ({"x-amz-checksum-algorithm": "SHA256"} if self._keeps_checksums else {})
         self._unanswered += 1
         try:
-            reply = await self._requests.send_bytes("POST", {"uploads": ""}, headers, [], watch)
+            reply = await self._requests.send_bytes("POST", {"uploads": ""}, headers, [], timer)
         except SourceError as error:
             if error.status not in (None, 500, 502, 504):  # a refusal, and not a server's or a gateway's own failure
                 self._unanswered -= 1
@@ -82,9 +93,9 @@ class MultipartUpload:
             raise TransientError(f"{self._requests.label}: the store gave the upload no id")
         self._unanswered -= 1
 
-    async def send_part(self, number: int, part: Part, watch: Watch) -> None:
+    async def send_part(self, number: int, part: Part, timer: StallTimer) -> None:
         digests = await self._digests(part)
-        reply = await self._continue("PUT", {"partNumber": str(number)}, digests, part, watch)
+        reply = await self._continue("PUT", {"partNumber": str(number)}, digests, part, timer)
         if not reply.etag:
             raise TransientError(f"{self._requests.label}: the store gave part {number:,} no ETag")
         self._note_part(number, reply.etag, digests)
@@ -95,11 +106,11 @@ class MultipartUpload:
             fields += f"<ChecksumSHA256>{digests['x-amz-checksum-sha256']}</ChecksumSHA256>"
         self._parts[number] = f"<Part>{fields}</Part>"
 
-    async def complete(self, watch: Watch) -> None:
+    async def complete(self, timer: StallTimer) -> None:
         parts = "".join(text for _, text in sorted(self._parts.items()))
         document = memoryview(f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode())
         headers = self.condition | {"content-type": "application/xml"}
-        text = (await self._continue("POST", {}, headers, [document], watch)).text
+        text = (await self._continue("POST", {}, headers, [document], timer)).text
         label = self._requests.label
         code = error_code(text) if "<Error" in text else ""  # S3 sends its 200 before it knows the outcome
         if code and code not in {*TRANSIENT_CODES, "ServiceUnavailable"}:
@@ -109,12 +120,12 @@ class MultipartUpload:
             raise TransientError(f"{label}: the store did not complete the upload")
 
     async def _continue(
-        self, method: str, query: dict[str, str], headers: dict[str, str], content: Part, watch: Watch
+        self, method: str, query: dict[str, str], headers: dict[str, str], content: Part, timer: StallTimer
     ) -> Reply:
         assert self.id is not None
         headers = headers | self._requests.bucket.customer_key
         try:
-            return await self._requests.send_bytes(method, query | {"uploadId": self.id}, headers, content, watch)
+            return await self._requests.send_bytes(method, query | {"uploadId": self.id}, headers, content, timer)
         except TransientError:
             raise
         except SourceError as error:

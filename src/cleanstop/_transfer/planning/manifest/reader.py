@@ -24,7 +24,8 @@ from ...._stores.fsspec.location import filesystem_class
 from ...._stores.http.session import UserHeaders
 from ...._stores.http.url import HttpUrl
 from ...._stores.hub.address import HubPath
-from ...options import Errors, Options
+from ...._stores.registry import Access
+from ...settings import Choice, Errors
 from ...source import Source, plain_source
 from .. import braces, globs, names
 from ..plain import PlainUrls
@@ -72,39 +73,45 @@ def read_manifest(
         await ingest(read_manifest("datapackage.json"), "data")
         ```
     """
-    options = Options(keep_paths=keep_paths, errors=errors, retry=retry, headers=headers, store_options=store_options)
-    return [source for _, source in read(os.fsdecode(path), base_url, options=options)]
+    choice = Choice(keep_paths=keep_paths, errors=errors)
+    access = Access(retry=retry, headers=headers, store_options=store_options)
+    return [source for _, source in read(os.fsdecode(path), base_url, choice=choice, access=access)]
 
 
 def read(
-    name: str, base_url: StrPath | None, file: IO[bytes] | None = None, options: Options | None = None
+    name: str,
+    base_url: StrPath | None,
+    file: IO[bytes] | None = None,
+    *,
+    choice: Choice | None = None,
+    access: Access | None = None,
 ) -> Iterator[tuple[Entry, Source]]:
     """Each source once, with its entry. Reads ``file`` if given, and else opens ``name``."""
     base = None if base_url is None else os.fsdecode(base_url) if isinstance(base_url, os.PathLike) else str(base_url)
     if base is not None and not scheme_of(base):
         base = os.path.abspath(base)  # so that a run with the same base does not join it on again
-    options = options or Options()
+    choice = choice or Choice()
     try:
         if file is not None:
-            yield from _sources(Origin(file, None), name, base, options)
+            yield from _sources(Origin(file, None), name, base, choice)
         elif not is_local(name):
             from . import remote
 
-            url = remote.pinned(name, options) if scheme_of(name) == "hf" else name
-            origin = Origin(remote.opened(url, options), url)
-            yield from _sources(origin, redact(name), base or remote.folder_of(url), options)
+            content, url = remote.opened(name, access or Access())
+            origin = Origin(content, url)
+            yield from _sources(origin, redact(name), base or remote.folder_of(url), choice)
         else:
             path = local_path(name)
             with retry_if_locked(lambda: open(path, "rb")) as opened:
                 lasting = os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/"))
-                yield from _sources(Origin(opened, os.path.abspath(path) if lasting else None), name, base, options)
+                yield from _sources(Origin(opened, os.path.abspath(path) if lasting else None), name, base, choice)
     except OSError as error:
         raise ManifestError(f"cannot read {redact(name)}: {error.strerror or error}") from error
 
 
-def _sources(origin: Origin, name: str, base: str | None, options: Options) -> Iterator[tuple[Entry, Source]]:
+def _sources(origin: Origin, name: str, base: str | None, choice: Choice) -> Iterator[tuple[Entry, Source]]:
     text, taken, locate = Text(origin, name), names.Names(merge=True), PlainUrls(base).locate
-    keep_paths = options.keep_paths
+    keep_paths = choice.keep_paths
     origin.may_be_index = forms.is_json(text)
     entry, is_index = None, False
     try:
@@ -117,7 +124,7 @@ def _sources(origin: Origin, name: str, base: str | None, options: Options) -> I
                     try:
                         is_new = taken.claim(saved, source)
                     except SourceError:
-                        if options.errors == "raise":
+                        if choice.errors == "raise":
                             raise
                         is_new = True  # the run fails this file alone
                     if is_new:
@@ -125,7 +132,7 @@ def _sources(origin: Origin, name: str, base: str | None, options: Options) -> I
                     continue
                 is_index |= entry.shard
                 home = base or origin.folder if entry.shard or text.files_are_beside else base
-                if other := _claimed(_source(entry, home, origin.is_remote), home, taken, options):
+                if other := _claimed(_source(entry, home, origin.is_remote), home, taken, choice):
                     yield entry, other
             except (ValueError, SourceError) as error:
                 raise _blamed(text, error, entry.line) from None
@@ -145,11 +152,12 @@ def _sources(origin: Origin, name: str, base: str | None, options: Options) -> I
 def _blamed(text: Text, error: Exception, line: int) -> ManifestError:
     if isinstance(error, ValueError):
         return text.error(error, line)
-    cause = str(error).rpartition(". Give ")[0] or str(error)  # that advice is for those who write code
+    assert isinstance(error, SourceError)
+    cause = error._problem or str(error)  # its advice is for those who write code
     advice = "List each file once, with a path of its own"
-    if "both need" in cause:
+    if error._advice == names.CLASH_ADVICE:
         advice += ', or keep their folders with keep_paths=True. To fetch the rest, use errors="continue"'
-    return text.error(f"{cause}. {advice}", line)
+    return text.error(f"{cause} {advice}", line)
 
 
 def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
@@ -205,14 +213,12 @@ def _root_of(url: str) -> str:
     return names.split(url)[0] if scheme_of(url) == "hf" else "/".join(url.split("/", 3)[:3])
 
 
-def _claimed(source: Source, base: str | None, taken: names.Names, options: Options) -> Source | None:
+def _claimed(source: Source, base: str | None, taken: names.Names, choice: Choice) -> Source | None:
     """``source``, bound to the name that ``base`` gives it; None if it was listed before."""
     if braces.is_range(source):
-        source = source._replace(
-            _base=_root_of(source.url) if options.keep_paths and not is_local(source.url) else base
-        )
+        source = source._replace(_base=_root_of(source.url) if choice.keep_paths and not is_local(source.url) else base)
         for one in braces.expand(source) if braces.count(source) <= braces.FEW else [next(braces.expand(source))]:
-            _claimed(one, base, taken, options)
+            _claimed(one, base, taken, choice)
         return source
     scheme = scheme_of(source.url)
     prefix = (scheme in cloud.SCHEMES or needs_fsspec(source.url)) and source.url.endswith("/")
@@ -222,13 +228,13 @@ def _claimed(source: Source, base: str | None, taken: names.Names, options: Opti
     if source.checksum is None and (prefix or (is_local(source.url) and os.path.isdir(local_path(source.url)))):
         return source  # only the run knows what is in it
     try:
-        name = source.path or names.name_of(source, base, options.keep_paths)
-        if base is not None or (options.keep_paths and scheme):
+        name = source.path or names.name_of(source, base, choice.keep_paths)
+        if base is not None or (choice.keep_paths and scheme):
             source._set(path=name)
         elif source.path is None and not scheme and not os.path.isabs(source.url):
             return source  # its name depends on the base URL of the run
         return source if taken.claim(name, source) else None
     except SourceError:
-        if options.errors == "raise":
+        if choice.errors == "raise":
             raise
         return source  # the run fails this file alone

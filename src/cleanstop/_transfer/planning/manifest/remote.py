@@ -3,60 +3,45 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
-
-import anyio
+from dataclasses import fields
+from functools import partial
 
 from ...._core.errors import CleanstopError, ManifestError
 from ...._core.portal import run_blocking
-from ...._core.redact import redact
-from ...._core.tasks import reraise
-from ...._core.units import format_size
 from ...._core.urls import scheme_of
-from ...context import Context
-from ...download.streaming import streaming
-from ...options import Options
-from ...source import Source
-
-T = TypeVar("T")
+from ...._stores.registry import Access
+from ...fetch import read_whole
+from ...session import Session, with_session
+from ...settings import SessionSettings
+from ...source import Source, is_unchecked_on_hub
 
 LIMIT = 1 << 30  # it is held in memory, and the URL may be that of the data by mistake
 
 
-async def content(url: str, options: Options) -> bytes:
-    held = io.BytesIO()
-    async with streaming(Source(url), options) as chunks:
-        async for chunk in chunks:
-            if held.tell() + len(chunk) > LIMIT:
-                raise ManifestError(f"{redact(url)} is larger than {format_size(LIMIT)}; is it really a manifest?")
-            held.write(chunk)
-    return held.getvalue()
+async def content(url: str, session: Session) -> bytes:
+    source = Source(url)
+    if is_unchecked_on_hub(source):
+        from .. import hub
+
+        source = await hub.one_file(source, session)
+    return await read_whole(session, source, LIMIT)
 
 
-def opened(url: str, options: Options) -> io.BytesIO:
-    """Blocks."""
-    return io.BytesIO(_blocking(lambda: content(url, options)))
+def opened(url: str, access: Access) -> tuple[io.BytesIO, str]:
+    """Its content and its URL, which on the Hub is at one commit, for the files beside it too. Blocks."""
 
+    async def read(session: Session) -> tuple[io.BytesIO, str]:
+        pinned = url
+        if scheme_of(url) == "hf":
+            from .. import hub
 
-def pinned(url: str, options: Options) -> str:
-    """An ``hf://`` URL at its commit, so that the files beside a manifest are of the same one. Blocks."""
-    from .. import hub
+            client = await hub.connect(session)
+            pinned = (await client.pin(hub.parsed(Source(url)))).url
+        return io.BytesIO(await content(pinned, session)), pinned
 
-    async def pin() -> str:
-        context = Context(options, reraise)
-        try:
-            return (await (await hub.connect(context)).pin(hub.parsed(Source(url)))).url
-        finally:
-            with anyio.CancelScope(shield=True):
-                await context.backends.aclose()
-
-    return _blocking(pin)
-
-
-def _blocking(work: Callable[[], Awaitable[T]]) -> T:
+    settings = SessionSettings(**{field.name: getattr(access, field.name) for field in fields(Access)})
     try:
-        return run_blocking(work)
+        return run_blocking(partial(with_session, settings, read))
     except ManifestError:
         raise
     except CleanstopError as error:

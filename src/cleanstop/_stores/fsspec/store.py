@@ -1,20 +1,41 @@
-"""A file on an fsspec filesystem as a source."""
+"""fsspec's filesystems as a store, which is only read."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ..._core.redact import redact
-from ..base import Body, NotModified, RestartDownload, Version
+from ..._core.threads import run_io
+from ..base import Body, Listed, NotModified, Reader, RestartDownload, Store, Version, Wanted
+from ..retries import Retrier
 from .clients import Client
 from .connections import Connection, Filesystems
+from .listing import FolderListing
 from .location import server_of
 
 _LEAST_READ, _MOST_READ = 1 << 13, 1 << 20
 _QUICK_READ = 0.1  # seconds. A read cannot report progress, so its size follows the speed
 
 
-class FilesystemBackend:
+class FsspecStore(Store):
+    def __init__(self, options: Mapping[str, Any] | None, retrier: Retrier) -> None:
+        self.filesystems = Filesystems(options)
+        self._retrier = retrier
+
+    def reader(self, url: str, wanted: Wanted) -> Reader:
+        return _FileReader(self.filesystems, url)
+
+    async def list(self, url: str, enters: Callable[[str], bool] = lambda name: True) -> Sequence[Listed]:
+        listing = FolderListing(self.filesystems, url, enters)
+        host = self._retrier.host(listing.host)
+        while await self._retrier.request(host, listing.label, lambda _: listing.more()):
+            pass
+        return await run_io(listing.files)
+
+
+class _FileReader:
     def __init__(self, filesystems: Filesystems, url: str) -> None:
         self.label = redact(url)
         self.host: str | None = server_of(self.label)

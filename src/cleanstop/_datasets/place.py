@@ -1,32 +1,22 @@
-"""What an upload's ``url`` means: a folder for the files, or the place of a lone file."""
+"""What a URL or a path that the caller gave means: a folder for files, or the place of a lone file."""
 
 from __future__ import annotations
 
 import os
 from urllib.parse import quote, unquote
 
-from ..._core.urls import is_local, local_path, scheme_of
-from ..._disk import target
-from ..._formats.names import safe_name
+from .._core.urls import is_local, local_path, scheme_of
 
 
-def checked_marker(marker: str) -> str:
-    if isinstance(marker, str):
-        target.local_path(marker, "marker")
-    try:
-        return safe_name(marker)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"marker must be a file's name, not {marker!r}: {error}") from None
-
-
-class UploadTarget:
+class Place:
     """Making one blocks. ``folder`` ends in a slash; ``name`` is set if the URL is that of a lone file in it."""
 
     def __init__(self, url: str, *, for_folder: bool) -> None:
         self.local = is_local(url)
         self.http = scheme_of(url) in ("http", "https")
         self.name: str | None = None
-        self._url, self._query = url, ""
+        self._url = url
+        self._query = ""
         address = url
         if self.local:
             address = local_path(url).replace(os.sep, "/")

@@ -1,0 +1,85 @@
+"""Download one source into an object, with no local copy."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from .._core.redact import redact
+from .._formats.names import Shape
+from .._stores.base import AlreadyExists, Found, Version
+from .._transfer.copy.job import copy
+from .._transfer.destination.existing import in_the_way
+from .._transfer.planning import hub
+from .._transfer.put import refusal_of
+from .._transfer.report import Result
+from .._transfer.session import Session
+from .._transfer.settings import IfExists
+from .._transfer.sinks.pipeline import Pipeline
+from .._transfer.source import Source
+
+_ORIGIN = "cleanstopsource"  # in an object's metadata: "1:" and a hash of what it was made from
+
+
+async def fetch_object(
+    session: Session, prefix: str, if_exists: IfExists, source: Source, shape: Shape, name: str
+) -> Result:
+    """The pipeline verifies the bytes before the object is committed. As ``copy``, it returns a failure."""
+    url = prefix + shape.name
+    path = Path(shape.name)
+    store = session.stores.bucket_store
+    try:
+        source = await hub.one_file(source, session)
+        found = None if if_exists == "overwrite" else await store.find(url)
+        if found is not None and if_exists == "error":
+            raise in_the_way(redact(url))
+        origin = _Origin(source, shape, found)
+        if found is not None and (if_exists == "skip" or origin.is_current(source.url, Version())):
+            return Result(source, path, "skipped", source.size)
+        sink = store.create(url, overwrite=if_exists in ("update", "overwrite"), metadata=origin.metadata)
+    except Exception as error:
+        return Result(source, path, "failed", error=error)
+    result = await copy(session, source, Pipeline(sink, source, shape), path=path, name=name, held=origin)
+    if not isinstance(result.error, AlreadyExists):
+        return result
+    if if_exists == "skip":
+        return Result(source, path, "skipped", source.size)
+    return replace(result, error=refusal_of(result.error, url))
+
+
+class _Origin:
+    """What an object is made from, and how. By that a rerun knows whether the one that it has ``found`` is current."""
+
+    def __init__(self, source: Source, shape: Shape, found: Found | None) -> None:
+        self._source = source
+        self._shape = shape
+        self._recorded = None if found is None else found.metadata.get(_ORIGIN)
+        self._origin: str | None = None
+
+    def cached(self, location: str) -> None:
+        """The record is a hash, which holds no validator to ask with."""
+
+    def is_current(self, location: str, version: Version) -> bool:
+        """A copy asks this of each first reply, so ``metadata`` has the source's own version."""
+        known = self._source.checksum
+        if known is None and (version.tag or version.mtime_ns):
+            known = ascii((location, version.size, version.mtime_ns, version.tag))
+        self._origin = None
+        if known is not None and self._shape.transform is None:
+            text = f"{known} {self._shape.codec} {self._shape.compress}"
+            self._origin = "1:" + hashlib.sha256(text.encode()).hexdigest()
+        return self._origin is not None and self._origin == self._recorded
+
+    def check_replaceable(self, version: Version) -> None:
+        pass
+
+    def result(self, source: Source, path: Path | None, size: int | None) -> Result:
+        return Result(source, path, "skipped", size)
+
+    def metadata(self, version: Version) -> dict[str, str]:
+        metadata = {} if self._origin is None else {_ORIGIN: self._origin}
+        algorithm, _, digits = (self._source.checksum or "").partition(":")
+        if algorithm == "sha256" and not self._shape.changes_bytes:
+            metadata["sha256"] = digits
+        return metadata

@@ -1,1 +1,0 @@
-"""Sending local files to a store."""

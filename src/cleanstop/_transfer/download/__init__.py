@@ -1,1 +1,0 @@
-"""One download: its state, the job that carries it out, and its sink."""

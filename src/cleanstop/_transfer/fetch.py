@@ -1,0 +1,85 @@
+"""Download one source into a folder: look at what is there, choose the sink, and copy."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from .._core.tasks import reraise
+from .._disk.target import Target
+from .._formats.names import Shape
+from .._stores.base import Reader, Sink
+from .copy.job import copy
+from .destination import existing
+from .destination.folder import Destination
+from .planning.names import own_name
+from .report import Result
+from .session import Session
+from .sinks.commit import Commit
+from .sinks.file import FileSink
+from .sinks.memory import WholeFile
+from .sinks.partials import PartialSink
+from .source import Source
+
+
+async def fetch_file(
+    session: Session,
+    destination: Destination,
+    source: Source,
+    shape: Shape,
+    *,
+    name: str | None = None,
+    cached: Reader | None = None,
+    resumable: bool = True,
+    looks: bool = False,
+    before_change: Callable[[], Awaitable[None]] | None = None,
+) -> Result:
+    """Download ``source`` as ``shape`` says, unless it is there already. As ``copy``, it returns a failure.
+
+    Args:
+        session: Its stores, limits and listeners.
+        destination: The open folder.
+        source: What to read, and what is known of it.
+        shape: Its final name, and what is done to its bytes.
+        name: What the source calls itself, if not that.
+        cached: Where to read the bytes instead, unannounced and at full speed.
+        resumable: False if a part of it is not worth keeping.
+        looks: It may be there, though the folder was empty at the start.
+        before_change: Awaited unless the file is found to be there.
+    """
+    path = destination.shown / shape.name
+    target = Target(destination.path(shape.name), None)
+    held = None
+    try:
+        if looks or destination.may_hold(target.path):
+            target, held, skipped = await session.short_io(partial(existing.look, destination, source, shape, path))
+            if skipped is not None:
+                return skipped
+        if before_change is not None:
+            await before_change()
+    except Exception as error:
+        return Result(source, path, "failed", attempts=1, error=error)
+    commit = Commit(destination, target, source, shape, held)
+    sink = file_sink(session, commit, keep_partial=destination.keep_partial and resumable and cached is None)
+    quiet = cached is not None
+    return await copy(session, source, sink, path=path, name=name or shape.name, held=held, reader=cached, quiet=quiet)
+
+
+def file_sink(session: Session, commit: Commit, *, keep_partial: bool) -> Sink:
+    stages = None
+    if commit.shape.changes_bytes:
+        from .sinks.pipeline import Pipeline  # it loads the codecs
+
+        stages = Pipeline(FileSink(commit, verifies=False), commit.source, commit.shape, verifies=not keep_partial)
+    if keep_partial:
+        return PartialSink(commit, session.disk_workers, then=stages)
+    return stages or FileSink(commit, session.disk_workers)
+
+
+async def read_whole(session: Session, source: Source, limit: int) -> bytes:
+    """The bytes of a manifest or a marker."""
+    sink = WholeFile(source, limit)
+    result = await copy(session, source, sink, name=own_name(source), quiet=True)
+    if result.error is not None:
+        reraise(result.error)
+    return bytes(sink.content)

@@ -1,1 +1,0 @@
-"""Watch transfers as they run: progress, pace and stalls."""

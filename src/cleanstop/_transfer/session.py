@@ -1,0 +1,124 @@
+"""What the transfers of one call share: stores, limits and listeners."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import anyio
+
+from .._core.tasks import in_background, in_child, reraise
+from .._core.threads import ThreadCall
+from .._core.user_code import call_hook
+from .._disk.workers import DiskWorkers
+from .._retry.settings import Settings
+from .._stores.base import Reader, Version, Wanted
+from .._stores.registry import Stores
+from .._stores.stall import StallTimer
+from .._stores.stream import StreamReader
+from .bar import show
+from .progress import Tally
+from .report import Event, Result
+from .settings import SessionSettings
+from .source import Source
+
+T = TypeVar("T")
+
+_LEAST_CONNECTIONS = 12  # that one large file may use
+
+
+class Session:
+    """Make it in the caller's task, whose retry policy it may inherit, and enter it in a child task.
+
+    Args:
+        settings: The call's keywords.
+        stop: Ends the call with an error that is no file's fault, such as that of ``on_event``.
+        retry: In place of the policy in ``settings``.
+    """
+
+    def __init__(
+        self, settings: SessionSettings, stop: Callable[[Exception], None] = reraise, retry: Settings | None = None
+    ) -> None:
+        self.stores = Stores(settings, retry)
+        self.retrier = self.stores.retrier
+        self.tally = Tally()
+        self.stop = stop
+        self.concurrency = settings.concurrency
+        self.segments = settings.segments
+        self.allow_placeholders = settings.allow_placeholders
+        self.listening = settings.on_event is not None
+        # What the files under way leave, segments="auto" may take.
+        self.spare_connections = max(_LEAST_CONNECTIONS, settings.concurrency)
+        loop = asyncio._get_running_loop()
+        self.now: Callable[[], float] = anyio.current_time if loop is None else loop.time
+        self.disk_workers = None if loop is None else DiskWorkers()
+        self.limiter = None
+        if rate := int(settings.max_rate or 0):
+            from .._guards.limiter import RateLimiter
+
+            self.limiter = RateLimiter(rate, burst=rate / 10)
+        self._on_event = settings.on_event
+        self._shows_progress = settings.progress
+        self._to_close = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        if self._shows_progress:
+            await self._to_close.enter_async_context(in_background(partial(show, self.tally)))
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        self.tally.ended = True
+        try:
+            await self.stores.aclose()
+        finally:
+            await self._to_close.__aexit__(*exc_info)
+
+    def reader(self, source: Source, location: str, name: str = "") -> Reader:
+        """For ``location``, which is the source's URL or a mirror. ``name`` is what the file is saved as."""
+        if source._stream is not None:
+            factory, resumable = source._stream
+            return StreamReader(source.url, factory, resumable=resumable)
+        headers = [*self.stores.headers, source.headers] if source.headers else self.stores.headers
+        return self.stores.at(location).reader(location, Wanted(name, source.url, headers, source.size))
+
+    async def stat(self, source: Source) -> Version:
+        """Ask for the file itself, since listing and HEAD may be forbidden. Raises ``SourceError``."""
+        reader = self.reader(source, source.url)
+
+        async def ask(timer: StallTimer) -> Version:
+            body = await reader.open(0, None, None)
+            await body.aclose()
+            return body.version
+
+        return await self.retrier.request(self.retrier.host(reader.host), reader.label, ask)
+
+    async def short_io(self, fn: Callable[[], T]) -> T:
+        """``run_io`` for a short call, which a disk worker takes along with others."""
+        return await ThreadCall(fn, workers=self.disk_workers).result()
+
+    async def emit(self, event: Event) -> None:
+        if self._on_event is None:
+            return
+        try:
+            await call_hook(self._on_event, event)
+        except Exception as error:
+            self.stop(error)
+            await anyio.lowlevel.checkpoint()
+
+    async def emit_result(self, result: Result) -> None:
+        if self._on_event is not None:
+            await self.emit(Event(result.status, result.source, result.size or 0, result.size, result))
+
+
+async def with_session(settings: SessionSettings, work: Callable[[Session], Awaitable[T]]) -> T:
+    """Await ``work`` in a child task, with a session that is closed afterwards."""
+    session = Session(settings)
+
+    async def main() -> T:
+        async with session:
+            return await work(session)
+
+    return await in_child(main)
