@@ -130,6 +130,8 @@ class IngestError(CleanstopError):
             Without it, as when torch raises a worker's error again, the report is empty and not ``ok``.
     """
 
+    __module__ = "cleanstop"  # also where it is raised before anyone has asked the package for it
+
     def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         if report is None:

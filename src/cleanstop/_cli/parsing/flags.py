@@ -58,8 +58,8 @@ max_rate = click.option(
 )
 engine = click.option(
     "--engine",
-    type=click.Choice(["auto", "fast", "httpx", "aiohttp"]),
-    help="The HTTP library. fast is libcurl; aiohttp is an older name for fast.  [default: auto]",
+    type=click.Choice(["auto", "fast", "httpx"]),
+    help="The HTTP library. fast is libcurl.  [default: auto]",
 )
 no_sign_request = click.option("--no-sign-request", is_flag=True, help="Use a public bucket, with no credentials.")
 store_option = click.option(

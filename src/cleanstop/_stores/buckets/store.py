@@ -12,6 +12,7 @@ from ..._core.threads import run_io
 from ..._guards.slots import Slots
 from ..base import Found, Listed, Metadata, Reader, Store, Wanted
 from ..retries import Retrier
+from ..stall import StallTimer
 from .buckets import Buckets, split
 from .listing import Listing
 from .multipart.requests import ObjectRequests
@@ -62,12 +63,7 @@ class BucketStore(Store):
         )
 
     async def find(self, url: str, size: int | None = None) -> Found | None:
-        try:
-            headers = await self.head(url)
-        except SourceError as error:
-            if error.status != 403:
-                raise
-            return None
+        headers = await self._send("HEAD", url, absent=(403, 404))
         if headers is None:
             return None
         metadata = {name.partition("-meta-")[2]: text for name, text in headers.items() if "-meta-" in name}
@@ -81,17 +77,20 @@ class BucketStore(Store):
     async def delete(self, url: str) -> None:
         await self._send("DELETE", url)
 
-    async def _send(self, method: str, url: str) -> Mapping[str, str] | None:
+    async def _send(self, method: str, url: str, absent: tuple[int, ...] = (404,)) -> Mapping[str, str] | None:
+        """The reply's headers, or None for a status in ``absent``, which is an answer that no policy may retry."""
         requests = await self._requests(url)
         headers = requests.bucket.customer_key if method == "HEAD" else {}
-        host = self._retrier.host(split(url)[0], writing=True)
-        try:
-            reply = await self._retrier.request(host, requests.label, lambda _: requests.send(method, {}, headers))
-        except SourceError as error:
-            if error.status != 404:
-                raise
-            return None
-        return reply.headers
+
+        async def send(timer: StallTimer) -> Mapping[str, str] | None:
+            try:
+                return (await requests.send(method, {}, headers)).headers
+            except SourceError as error:
+                if error.status not in absent:
+                    raise
+                return None
+
+        return await self._retrier.request(self._retrier.host(split(url)[0], writing=True), requests.label, send)
 
     async def _requests(self, url: str) -> ObjectRequests:
         self.check_writable(url)

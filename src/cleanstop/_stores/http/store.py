@@ -66,12 +66,14 @@ class HttpStore(Store):
         return await self._retrier.request(host, reader.label, look, min_rate=self._retrier.min_rate)
 
     async def delete(self, url: str) -> None:
-        host = self._retrier.host(_parsed(url).host, writing=True)
-        try:
-            await self._retrier.request(host, redact(url), lambda _: self.send("DELETE", url, {}, None))
-        except SourceError as error:
-            if error.status not in (404, 410):
-                raise
+        async def send(timer: StallTimer) -> None:
+            try:
+                await self.send("DELETE", url, {}, None)
+            except SourceError as error:
+                if error.status not in (404, 410):
+                    raise
+
+        await self._retrier.request(self._retrier.host(_parsed(url).host, writing=True), redact(url), send)
 
     async def send(self, method: str, url: str, headers: dict[str, str], body: NewBody | None) -> None:
         """One attempt at a request that changes something."""
