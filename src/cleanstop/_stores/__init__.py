@@ -1,1 +1,1 @@
-"""Where bytes come from and go to. A backend knows nothing of files or retries."""
+"""Where bytes come from and go to: connections, credentials, host limits and the retry of one request."""

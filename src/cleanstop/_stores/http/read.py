@@ -18,7 +18,7 @@ from .url import HttpUrl, Origin
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class HttpBackend:
+class HttpReader:
     """A file at a URL. If that redirects, ranges are asked of the target for as long as it serves them."""
 
     session: HttpSession

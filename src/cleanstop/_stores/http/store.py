@@ -14,7 +14,7 @@ from ..base import AlreadyExists, Found, Metadata, Reader, RestartDownload, Sink
 from ..retries import Retrier
 from ..stall import StallTimer
 from ..writing import NewBody, RemoteSink
-from .read import HttpBackend
+from .read import HttpReader
 from .rules import refusal
 from .session import HttpSession, UserHeaders, dismiss
 from .url import HttpUrl, Origin
@@ -32,7 +32,7 @@ class HttpStore(Store):
         address = _parsed(url)
         origin = address.origin if wanted.home in ("", url) else _origin_of(wanted.home)
         label = url if address.is_plain else redact(url)
-        return HttpBackend(self._session, address, label, address.host, wanted.name, origin, wanted.headers)
+        return HttpReader(self._session, address, label, address.host, wanted.name, origin, wanted.headers)
 
     def check_writable(self, url: str) -> None:
         _parsed(url)

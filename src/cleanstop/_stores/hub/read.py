@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ..base import Body, Version
 from ..http.engines.base import Response
-from ..http.read import HttpBackend
+from ..http.read import HttpReader
 from ..http.session import UserHeaders, dismiss
 from ..http.url import HttpUrl
 from . import replies
@@ -20,7 +20,7 @@ T = TypeVar("T")
 _LONGEST_REPLY = 10 * 10**9  # the Hub's storage refuses to send more than 50 GB at once
 
 
-class HubBackend(HttpBackend):
+class HubReader(HttpReader):
     """An HTTP file whose URL is known once its revision is pinned. Raises ``ValueError`` for a bad ``location``."""
 
     def __init__(

@@ -7,7 +7,7 @@ from ..._core.redact import redact
 from ..._core.urls import scheme_of
 from ..base import Reader, Store, Wanted
 from .client import Hub
-from .read import HubBackend
+from .read import HubReader
 
 
 class HubStore(Store):
@@ -17,7 +17,7 @@ class HubStore(Store):
     def reader(self, url: str, wanted: Wanted) -> Reader:
         headers = wanted.headers if scheme_of(wanted.home or url) == "hf" else ()
         try:
-            return HubBackend(self.hub, url, wanted.name, headers, wanted.size)
+            return HubReader(self.hub, url, wanted.name, headers, wanted.size)
         except ValueError as error:
             raise SourceError(f"{redact(url)} cannot be used: {error}.") from None
 
