@@ -25,7 +25,6 @@ from .._formats.names import Shape
 from .._stores.buckets.buckets import SCHEMES
 from .._transfer.destination.folder import Destination
 from .._transfer.fetch import fetch_file
-from .._transfer.marker import Marker, checked_marker
 from .._transfer.planning import names
 from .._transfer.planning.items import Item, SourceLike, Sources, as_source
 from .._transfer.planning.plan import Plan
@@ -204,6 +203,8 @@ class Marked:
     """The files that an upload's marker lists, in the one folder or prefix that holds it."""
 
     def __init__(self, sources: Sources, marker: str, choice: Choice, placement: Placement) -> None:
+        from .._transfer.marker import checked_marker
+
         if placement.if_exists == "skip":
             raise ValueError('marker and if_exists="skip" exclude each other: files would be kept unchecked')
         if isinstance(sources, list | tuple):
@@ -228,6 +229,8 @@ class Marked:
 
     async def sources(self, session: Session) -> list[Source]:
         """Raises ``SourceError`` if the marker cannot be read, and ``ManifestError`` if it is no marker."""
+        from .._transfer.marker import Marker
+
         place = await run_io(Place, self.prefix.url, for_folder=True)
         url = place.url_of(self._marker)
         content = await Marker(session, url).read(self.prefix.headers)

@@ -55,7 +55,8 @@ class Pipeline(Sink):
         if self._has_bytes and not self.can_restart:
             raise CannotRestart
         await self._stop_stages()
-        await self._last.restart(replace(version, size=None) if self._shape.changes_bytes else version)
+        size = self._source.size if version.size is None else version.size
+        await self._last.restart(replace(version, size=None if self._shape.changes_bytes else size))
         self._input = Channel()
         self._stages = Child(self._run, on_end=self._stages_ended, parent=self._position)
 
