@@ -79,7 +79,8 @@ def test_names_in_checksum_lists_are_literal(read, line, url, path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "size"), [("0", 0), ("1.234E+03", 1234), ("1234.0", 1234), ("1,234", 1234), ("1.234.567", 1234567)]
+    ("cell", "size"),
+    [("0", 0), ("5E+00", 5), ("1.234E+03", 1234), ("1234.0", 1234), ("1,234", 1234), ("1.234.567", 1234567)],
 )
 def test_a_size_may_be_spelled_as_a_spreadsheet_does(read, cell, size):
     assert read(f'url,size\na,"{cell}"')[0].size == size

@@ -128,7 +128,8 @@ def _size(value: object) -> int | None:
         return None
     if match := re.fullmatch(r"\+?([0-9]{1,20})(?:[.,]0{1,2})?(?: ?(?:B|bytes))?", text):
         return int(match[1])
-    if (match := re.fullmatch(r"([1-9])[.,]([0-9]+)[eE]\+?([0-9]{1,2})", text)) and len(match[2]) == int(match[3]):
+    match = re.fullmatch(r"([1-9])[.,]?((?<=[.,])[0-9]+|)[eE]\+?([0-9]{1,2})", text)
+    if match and len(match[2]) == int(match[3]):
         return int(match[1] + match[2])  # no digit was rounded away
     grouped = re.fullmatch(r"([1-9][0-9]{0,2}([,.'\u2019_\s])[0-9]{3}(?:\2[0-9]{3}){0,5})(?:(?!\2)[.,]00?)?", text)
     if grouped and not re.fullmatch(r"\d+[.,]000", text):  # 1.000 is one, or a thousand
