@@ -30,8 +30,6 @@ FLOORS = [
     {"__init__", "__main__"},
 ]
 FLOOR = {name: number for number, names in enumerate(FLOORS) for name in names}
-# Circles that lie wholly in these folders are still to be broken.
-MAY_HAVE_CIRCLES = set()
 HEAVY = {"aiohttp", "boto3", "click", "fsspec", "httpcore", "httpx", "httpx2", "botocore", "pycurl", "ray", "tqdm"}
 
 
@@ -116,12 +114,10 @@ def import_graph(sources):
     return {module: {home(name) for name in names} & imports.keys() for module, names in imports.items()}
 
 
-def find_circle(sources, excused=frozenset()):
-    """Modules that import each other in a circle, at least one of them outside the `excused` folders."""
+def find_circle(sources):
+    """Modules that import each other in a circle."""
     graph = import_graph(sources)
     for start in graph.keys() - {"cleanstop"}:
-        if start.split(".")[1] in excused:
-            continue
         trails = [[start]]
         seen = set()
         for trail in trails:
@@ -135,7 +131,7 @@ def find_circle(sources, excused=frozenset()):
 
 def test_no_files_import_each_other_in_a_circle():
     sources = {path.relative_to(PACKAGE): path.read_bytes() for path in PACKAGE.rglob("*.py")}
-    assert find_circle(sources, MAY_HAVE_CIRCLES) is None
+    assert find_circle(sources) is None
 
 
 @pytest.mark.parametrize(

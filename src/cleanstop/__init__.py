@@ -98,7 +98,7 @@ if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pa
     from ._temp.manager import TempManager as TempManager
     from ._transfer.planning.items import SourceLike as SourceLike
     from ._transfer.planning.items import Sources as Sources
-    from ._transfer.planning.manifest.reader import read_manifest as read_manifest
+    from ._transfer.planning.manifest import read_manifest as read_manifest
     from ._transfer.progress import Progress as Progress
     from ._transfer.report import Event as Event
     from ._transfer.report import IngestError as IngestError

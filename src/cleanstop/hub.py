@@ -16,9 +16,8 @@ from ._core.errors import CleanstopError
 from ._core.tasks import reraise
 from ._core.threads import run_io
 from ._core.units import Size
-from ._datasets.snapshot.cache import CachedRepo
-from ._datasets.snapshot.layout import Layout, LocalFolder, why_unsafe
-from ._datasets.snapshot.work import Snapshot
+from ._datasets.snapshot import Snapshot
+from ._datasets.snapshot_layout import CachedRepo, Layout, LocalFolder, why_unsafe
 from ._disk.floor import MinFree
 from ._disk.target import StrPath, absolute
 from ._formats.patterns import NameFilter

@@ -26,13 +26,12 @@ from ._disk.target import StrPath
 from ._formats.manifests import shards
 from ._formats.manifests.shards import INDEX
 from ._retry.policy import RetryPolicy
-from ._stores.buckets import buckets as cloud
+from ._stores.buckets import buckets
 from ._stores.http.session import UserHeaders
 from ._stores.local import LocalStore, list_folder
 from ._transfer.marker import Marker
-from ._transfer.planning import names
+from ._transfer.planning import manifest, names
 from ._transfer.planning.items import SourceExpander
-from ._transfer.planning.manifest import remote
 from ._transfer.session import Session, with_session
 from ._transfer.settings import Choice, SessionSettings
 from .fs import sync as fs
@@ -175,7 +174,7 @@ def _below(folder: str, name: str) -> str:
 
 async def _search(root: _Place, settings: SessionSettings) -> list[_Partition]:
     """The remote side comes first: each machine's local folder may hold only the partitions that it wrote."""
-    places = [place for place in (root.remote, root.local) if place and scheme_of(place) in ("", *cloud.SCHEMES)]
+    places = [place for place in (root.remote, root.local) if place and scheme_of(place) in ("", *buckets.SCHEMES)]
     if not places:
         raise ValueError(f"{redact(root.remote or '')} cannot be searched; name its indexes with index_file_urls")
     for place in places:
@@ -245,7 +244,7 @@ async def _read_all(partitions: list[_Partition], settings: SessionSettings, sec
 
     async def read(session: Session, location: str) -> None:
         with anyio.move_on_after(seconds) as limit:
-            contents[location] = await remote.content(location, session)
+            contents[location] = await manifest.read_remote(location, session)
         if limit.cancelled_caught:
             raise TimeoutError(f"{redact(location)} was not read in {seconds:g} s; give a longer download_timeout")
 

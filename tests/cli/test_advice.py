@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from cleanstop._cli import output
 from cleanstop._cli.commands.fetch import fetch
-from cleanstop._cli.printing import advice
 from cleanstop.testing import Fault, FlakyServer
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX resource limits")
@@ -22,8 +22,8 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX resource
     ],
 )
 def test_keywords_become_flags_and_names_stay(monkeypatch, text, expected):
-    monkeypatch.setattr(advice, "_command", fetch)
-    assert advice.with_flags(text) == (expected or text)
+    monkeypatch.setattr(output, "_command", fetch)
+    assert output.with_flags(text) == (expected or text)
 
 
 def test_a_quota_is_told_as_it_was_typed(cli, tmp_path):

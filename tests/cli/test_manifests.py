@@ -128,6 +128,16 @@ def test_an_ordinary_fetch_loads_nothing_that_it_does_not_use(cli, server, tmp_p
     (tmp_path / "list").write_text(server.url("a.csv"))
     done = cli("fetch", "-q", "-i", "list", env={"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
-    unused = ("tqdm", "botocore", ".archives", ".buckets.read", ".documents", ".stored", ".pipeline", ".upload", "._temp")
+    unused = (
+        "tqdm",
+        "botocore",
+        ".archives",
+        ".buckets.store",
+        ".documents",
+        ".stored",
+        ".pipeline",
+        ".upload",
+        "._temp",
+    )
     assert (done.returncode, "click" in loaded) == (0, True)
     assert [name for name in loaded if any(part in name for part in unused)] == []

@@ -1,5 +1,5 @@
 from cleanstop import Source
-from cleanstop._cli.parsing.sources import count_files
+from cleanstop._cli.sources import count_files
 
 
 def test_the_bar_knows_the_files_of_a_range():

@@ -11,7 +11,7 @@ from support.platforms import WINDOWS
 from cleanstop import ManifestError, ingest, read_manifest, run_in_thread
 from cleanstop._formats.manifests import stored
 from cleanstop._formats.names import Shape
-from cleanstop._transfer.planning.manifest import reader
+from cleanstop._transfer.planning import manifest as reader
 from cleanstop.testing import FlakyServer
 
 BASE = "https://example.com/v1/"

@@ -13,7 +13,7 @@ _ELSEWHERE = {
     "object_chunk": "_temp.objects._CHUNK",
     "part": "_stores.buckets.sink.MIN_PART",
     "parts_in_flight": "_stores.buckets.sink._IN_FLIGHT",
-    "remote_manifest": "_transfer.planning.manifest.remote.LIMIT",
+    "remote_manifest": "_transfer.planning.manifest.LIMIT",
     "short_range": "_transfer.planning.braces.FEW",
     "write_chunk": "_disk.open_file.CHUNK",
 }

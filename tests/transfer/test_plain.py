@@ -19,10 +19,10 @@ from cleanstop._formats import checksums
 from cleanstop._formats import names as safe_names
 from cleanstop._formats.manifests import lists
 from cleanstop._retry.backoff import parse_http_date
+from cleanstop._transfer.planning import manifest as reader
 from cleanstop._transfer.planning import names
 from cleanstop._transfer.planning.items import SourceExpander
-from cleanstop._transfer.planning.manifest import reader
-from cleanstop._transfer.planning.plain import PlainUrls
+from cleanstop._transfer.planning.names import PlainUrls
 from cleanstop._transfer.settings import Choice, Steps
 
 NEVER = re.compile("(?!)")

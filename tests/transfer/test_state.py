@@ -12,7 +12,7 @@ from cleanstop import CleanstopError, Source, SourceError, retrying
 from cleanstop._formats.checksums import Digest
 from cleanstop._stores.base import Body, RestartDownload, Sink, TransientError, Version
 from cleanstop._transfer.copy.job import copy
-from cleanstop._transfer.copy.ramp import Ramp
+from cleanstop._transfer.copy.segments import Ramp
 from cleanstop._transfer.copy.spans import OPEN_END
 from cleanstop._transfer.session import Session
 from cleanstop._transfer.settings import SessionSettings

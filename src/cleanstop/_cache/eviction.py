@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .._core.threads import check_cancelled
-from .._transfer.destination.subfolders import remove_leftovers
+from .._transfer.destination.folder import remove_leftovers
 from .store import FILE_NAME, SOURCE_NAME, CacheFolder, read_record, remove
 
 _FEW = 100  # files; so few are counted afresh each time

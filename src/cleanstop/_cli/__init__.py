@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import gc
 
-from . import signals
-from .printing import output
+from . import output, signals
 
 
 def main() -> int:

@@ -11,7 +11,7 @@ import click
 from .. import __version__
 from .._core.errors import ManifestError
 from .._core.redact import scrub
-from .printing import advice, output
+from . import output
 
 COMMANDS = ("fetch", "upload", "ls", "verify", "cache", "checkpoints", "sweep", "merge-index", "demo")
 
@@ -27,7 +27,7 @@ class _LazyGroup(click.Group):
             return None
         name = cmd_name.replace("-", "_")
         command: click.Command = getattr(importlib.import_module(f".commands.{name}", __package__), name)
-        advice.use_flags_of(command)
+        output.use_flags_of(command)
         return command
 
 

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from .._core.contexts import contextmanager
-from .printing import output
+from . import output
 
 _MEANINGS = {
     "SIGINT": ("Interrupted", 130),

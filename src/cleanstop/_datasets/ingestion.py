@@ -243,10 +243,10 @@ class Marked:
         return await run_io(self._listed, url, place.url_of(""), content)
 
     def _listed(self, url: str, base: str, content: bytes) -> list[Source]:
-        from .._transfer.planning.manifest import reader
+        from .._transfer.planning import manifest
 
         sources = []
-        for entry, source in reader.read(redact(url), base, io.BytesIO(content)):
+        for entry, source in manifest.read(redact(url), base, io.BytesIO(content)):
             if entry.url or entry.mirrors or not (entry.path and entry.checksum):
                 raise ManifestError(
                     f"{redact(url)} is not a marker, which gives a path and a checksum for each file beside it. "

@@ -23,7 +23,7 @@ from .._stores.registry import Stores
 from .._transfer.destination.folder import Destination
 from .._transfer.fetch import fetch_file
 from .._transfer.marker import Marker, checked_marker
-from .._transfer.planning import globs, names
+from .._transfer.planning import names, remote
 from .._transfer.planning.items import Item, SourceExpander
 from .._transfer.planning.remote import files_beneath
 from .._transfer.put import HashedFile, put
@@ -200,7 +200,7 @@ class Upload:
     def _plan(self) -> None:
         """Blocks."""
         source = self._source
-        self._is_folder = os.path.isdir(source.url) or globs.local_glob(source) is not None
+        self._is_folder = os.path.isdir(source.url) or remote.local_glob(source) is not None
         self._place = Place(self._url, for_folder=self._is_folder)
         self._items = self._files(source, self._place)
 

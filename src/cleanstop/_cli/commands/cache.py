@@ -10,13 +10,10 @@ import click
 import cleanstop
 
 from ..._core.units import format_size, plural
-from ..parsing import completion, flags, options
-from ..printing import output
+from .. import flags, output
 from ..running import run
 
-_folder = click.argument(
-    "folder", metavar="[DIR]", required=False, callback=options.path, shell_complete=completion.folders
-)
+_folder = click.argument("folder", metavar="[DIR]", required=False, callback=flags.path, shell_complete=flags.folders)
 
 
 @click.group(short_help="List or prune the cache of downloads.")
@@ -41,11 +38,11 @@ def ls(folder: str | None, as_json: bool) -> int:
 @click.option(
     "--max-size",
     metavar="SIZE",
-    callback=options.size,
+    callback=flags.size,
     help="Remove the least recently used files until the cache fits in SIZE.",
 )
 @click.option(
-    "--older-than", metavar="AGE", callback=options.age, help="Remove files unused for this long: 30m, 12h or 7d."
+    "--older-than", metavar="AGE", callback=flags.age, help="Remove files unused for this long: 30m, 12h or 7d."
 )
 @click.option("--all", "everything", is_flag=True, help="Remove every file.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be removed.")

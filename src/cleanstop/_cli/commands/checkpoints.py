@@ -12,15 +12,14 @@ import click
 
 from ..._core.redact import redact
 from ..._core.units import format_size, plural
-from ..parsing import completion, flags, options
-from ..printing import output
+from .. import flags, output
 from ..running import run
 
 if TYPE_CHECKING:
     from ..._checkpoints.layout import Entry
     from ..._checkpoints.reading import Reader
 
-_location = click.argument("location", metavar="DIR_OR_URL", shell_complete=completion.folders)
+_location = click.argument("location", metavar="DIR_OR_URL", shell_complete=flags.folders)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per checkpoint on stdout.")
 
 
@@ -74,7 +73,7 @@ def _find(location: str, store_flags: dict[str, Any]) -> tuple[Reader, list[Entr
 
     if scheme_of(location) in ("http", "https", "hf"):
         raise click.UsageError("give a folder, or a bucket's URL such as s3://bucket/run")
-    with options.usage_errors():
+    with flags.usage_errors():
         reader = Reader(location, flags.keywords(store_flags).get("store_options"))
         if reader.local and not os.path.isdir(reader.location):
             raise click.UsageError(f"there is no folder at {location}")

@@ -14,7 +14,7 @@ import cleanstop
 
 from ..._core.errors import CleanstopError
 from ..._core.units import format_size
-from ..printing import output
+from .. import output
 from ..running import run
 
 if TYPE_CHECKING:

@@ -14,18 +14,17 @@ import click
 import cleanstop
 
 from ..._disk.target import cloud_url
-from ..parsing import completion, destination, flags, options
-from ..parsing.sources import count_files, first_file, gather
-from ..printing import output
-from ..printing.results import Results
+from .. import flags, output
+from ..results import Results
 from ..running import run
 from ..signals import Stopped
+from ..sources import count_files, first_file, gather, named_file, warn_if_file_like
 
 _USUAL_CACHE = "<default>"
 
 
 def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value: str) -> Any:
-    return cloud_url(value) or options.path(context, parameter, value)
+    return cloud_url(value) or flags.path(context, parameter, value)
 
 
 @click.command(short_help="Fetch URLs, files and folders into a folder.")
@@ -38,7 +37,7 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     metavar="DIR",
     default=".",
     callback=_folder_or_prefix,
-    shell_complete=completion.folders,
+    shell_complete=flags.folders,
     help="Where the files go: a folder, or a cloud prefix.  [default: .]",
 )
 @click.option(
@@ -46,8 +45,8 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     "--output-document",
     "name",
     metavar="NAME",
-    callback=options.file_name,
-    shell_complete=completion.files,
+    callback=flags.file_name,
+    shell_complete=flags.files,
     help="Save a single source under this name. - is stdout.",
 )
 @click.option("--base-url", metavar="URL", help="Treat sources as relative to URL, and keep their subfolders.")
@@ -80,7 +79,7 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
 @click.option(
     "--decoder-memory",
     metavar="SIZE",
-    callback=options.size,
+    callback=flags.size,
     help="The most memory that decompressing one file may take.  [default: 256MiB]",
 )
 @click.option(
@@ -88,24 +87,24 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     metavar="[DIR]",
     is_flag=False,
     flag_value=_USUAL_CACHE,
-    shell_complete=completion.folders,
+    shell_complete=flags.folders,
     help="Reuse downloads from a cache.  [default DIR: $CLEANSTOP_CACHE, or the user's cache folder]",
 )
-@click.option("--cache-max-size", metavar="SIZE", callback=options.size, help="Keep the cache within this size.")
-@click.option("--quota", metavar="SIZE", callback=options.size, help="Write at most this much, such as 10GB.")
+@click.option("--cache-max-size", metavar="SIZE", callback=flags.size, help="Keep the cache within this size.")
+@click.option("--quota", metavar="SIZE", callback=flags.size, help="Write at most this much, such as 10GB.")
 @flags.min_free
 @flags.max_rate
 @click.option(
     "--segments",
     metavar="N",
-    callback=options.count_or_auto,
+    callback=flags.count_or_auto,
     help="How many connections to use for a large file.  [default: auto]",
 )
 @click.option(
     "--write-manifest",
     metavar="FILE",
-    callback=options.path,
-    shell_complete=completion.files,
+    callback=flags.path,
+    shell_complete=flags.files,
     help="Record each file's URL, path, size and SHA-256. Pass it to -i to repeat the fetch.",
 )
 @click.option(
@@ -115,7 +114,7 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     "--world-size",
     metavar="W",
     type=int,
-    callback=options.count,
+    callback=flags.count,
     help="How many processes split the files, each with its own --rank.",
 )
 @click.option("--ray", metavar="ADDRESS", help="Fetch on this Ray cluster (or auto). Its nodes must share DIR.")
@@ -150,7 +149,7 @@ def fetch(
     """
     from ..._datasets.ingestion import Marked, ingestion, is_bucket, single_file
     from ..._transfer.session import with_session
-    from ..parsing.parts import Parts
+    from ..flags import Parts
 
     flags.set_verbosity(quiet, verbose)
     keywords["cache"] = _cache(keywords["cache"], keywords.pop("cache_max_size"))
@@ -159,10 +158,10 @@ def fetch(
     if is_bucket(dest) and (name or ray or write_manifest):
         raise click.UsageError("-O, --ray and --write-manifest need a local folder for -o")
     if write_manifest is not None:
-        from ..work import recording
+        from .. import recording
 
         recording.check_target(write_manifest, dest)
-    with options.usage_errors():
+    with flags.usage_errors():
         settings = Parts(keywords)
         sources, marks = gather(arguments, manifest, checksum, settings)
         if is_bucket(dest):
@@ -175,15 +174,15 @@ def fetch(
     for mark, flag in (("decompressed", "decompress"), ("extracted", "extract")):
         if mark in marks and not (keywords[flag] or quiet):
             output.say(f"note: when the manifest was written, files were {mark}; give --{flag} to do that again.")
-    path, streams = (None, False) if name is None else destination.named_file(name, dest, sources)
+    path, streams = (None, False) if name is None else named_file(name, dest, sources)
     if path is None and not is_bucket(dest):
-        destination.warn_if_file_like(dest, sources)
+        warn_if_file_like(dest, sources)
     if dry_run:
-        from ..work.preview import preview
+        from ..preview import preview
 
         return preview(sources, dest, path, settings, distinct=not arguments, as_json=as_json, quiet=quiet)
     if path is not None and streams:
-        from ..work.piping import pipe
+        from ..piping import pipe
 
         return pipe(sources, path, keywords, quiet=quiet)
     results = Results(settings.placement, settings.steps, as_json=as_json, verbose=verbose)

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from ..parsing import flags, options
-from ..parsing.sources import gather
+from .. import flags
+from ..sources import gather
 
 
 @click.command(short_help="List the files of a prefix, a folder or a manifest.")
@@ -24,12 +24,12 @@ def ls(arguments: tuple[str, ...], manifest: str | None, as_json: bool, quiet: b
     A SOURCE is a cloud prefix, a Hugging Face repo, a folder, a glob, a range or one file.
     The size is - where it is not known.
     """
-    from ..parsing.parts import Parts
-    from ..work.contents import show_contents
+    from ..flags import Parts
+    from ..preview import show_contents
 
     if not arguments and manifest is None:
         raise click.UsageError("nothing to list: give a SOURCE, or a manifest with -i")
-    with options.usage_errors():
+    with flags.usage_errors():
         settings = Parts(flags.keywords(given | {"keep_going": True}))  # so that names may clash
         sources, _ = gather(arguments, manifest, None, settings)
     return show_contents(sources, len(arguments), settings, as_json=as_json, quiet=quiet)

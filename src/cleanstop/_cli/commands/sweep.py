@@ -11,9 +11,8 @@ import cleanstop
 
 from ..._core.units import plural
 from ..._disk.target import local_path
-from ..parsing import options
-from ..printing import output
-from ..printing.advice import with_flags
+from .. import flags, output
+from ..output import with_flags
 from ..running import run
 
 
@@ -31,7 +30,7 @@ class _LocalFolder(click.Path):
 @click.option(
     "--older-than",
     metavar="AGE",
-    callback=options.age,
+    callback=flags.age,
     help="Also remove what other hosts and containers left, if unchanged for this long: seconds, 30m, 12h or 7d.",
 )
 @click.option("--partials", is_flag=True, help="Also remove partial downloads that were kept for resuming.")

@@ -10,16 +10,15 @@ import click
 
 import cleanstop
 
-from ..parsing import completion, flags, options
-from ..printing import output
-from ..printing.results import Results
+from .. import flags, output
+from ..results import Results
 from ..running import run
 from ..signals import Stopped
 
 
 @click.command(short_help="Send a file or a folder to a store, a URL or a path.")
-@click.argument("path", shell_complete=completion.files)
-@click.argument("url", shell_complete=completion.files)
+@click.argument("path", shell_complete=flags.files)
+@click.argument("url", shell_complete=flags.files)
 @click.option(
     "--marker", metavar="NAME", help="After the last file, write a manifest with this name to mark the upload complete."
 )
@@ -59,12 +58,12 @@ def upload(
     flags.set_verbosity(quiet, verbose)
     if not (path and url):
         raise click.UsageError("PATH and URL cannot be empty")
-    with options.usage_errors():
+    with flags.usage_errors():
         work = Upload(path, url, marker, flags.keywords(given) | {"progress": not quiet}, delete=delete)
         if delete and not dry_run:
             work.check_delete()
         if dry_run:
-            from ..work.preview import preview_upload
+            from ..preview import preview_upload
 
             status = preview_upload(work, redact(url), as_json=as_json, quiet=quiet)
             for extra in run(work.would_delete) if delete and not status else ():

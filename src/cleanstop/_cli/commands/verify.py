@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..._core.units import plural
-from ..parsing import completion, flags, options
-from ..parsing.sources import listed
-from ..printing import output
+from .. import flags, output
+from ..sources import listed
 
 if TYPE_CHECKING:
     from cleanstop import Source
 
 
 @click.command(short_help="Check the files in a folder against a manifest.")
-@click.argument("folder", metavar="DIR", callback=options.path, shell_complete=completion.folders)
+@click.argument("folder", metavar="DIR", callback=flags.path, shell_complete=flags.folders)
 @flags.manifest("The manifest to compare with. - is stdin.", required=True)
 @click.option("--base-url", metavar="URL", help="The --base-url that was given to fetch.")
 @click.option("--keep-paths", is_flag=True, help="The files were fetched with --keep-paths.")
@@ -35,11 +34,11 @@ def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any)
     that is a URL.
     """
     from ..._transfer.planning.items import SourceExpander
-    from ..parsing.parts import Parts
+    from ..flags import Parts
 
     if not os.path.isdir(folder):
         raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")
-    with options.usage_errors():
+    with flags.usage_errors():
         settings = Parts(flags.keywords(given))
     expander = SourceExpander(settings.choice, settings.steps)
     counts: Counter[str] = Counter()

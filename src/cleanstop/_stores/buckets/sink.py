@@ -21,10 +21,8 @@ from ..retries import Retrier
 from ..stall import StallTimer
 from ..writing import STEP_GRACE, RemoteSink
 from .buckets import split
-from .multipart.azure import BlockUpload
-from .multipart.requests import ObjectRequests, Part, Upload
-from .multipart.resumable import ResumableUpload
-from .multipart.s3 import MultipartUpload
+from .multipart import BlockUpload, MultipartUpload, ObjectRequests, Part, Upload
+from .resumable import ResumableUpload
 
 MIN_PART = 8 << 20
 MAX_PARTS = 10_000

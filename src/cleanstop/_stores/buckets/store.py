@@ -1,4 +1,4 @@
-"""Buckets as a store."""
+"""Buckets as a store: reading, listing, writing and deleting objects."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from ..._core.errors import SourceError
 from ..._core.redact import redact
 from ..._core.threads import run_io
 from ..._guards.slots import Slots
-from ..base import Found, Listed, Metadata, Reader, Store, Wanted
+from ..base import Body, Found, Listed, Metadata, NotModified, Reader, RestartDownload, Store, Version, Wanted
+from ..encoding import ContentEncoding
+from ..http import rules
+from ..http.engines.base import Response
+from ..http.session import dismiss
 from ..retries import Retrier
 from ..stall import StallTimer
 from .buckets import Buckets, split
-from .listing import Listing
-from .multipart.requests import ObjectRequests
-from .read import ObjectReader
+from .multipart import ObjectRequests
 from .sink import ObjectSink
 
 _LARGE_AT_ONCE = 3  # multipart uploads of files, each of which holds several parts in memory
@@ -109,3 +111,100 @@ def problem_with(url: str) -> str | None:
     if len(key if bucket.startswith("az:") else key.encode()) > _MAX_KEY:
         return f"it is longer than the store's limit of {_MAX_KEY:,}"
     return None
+
+
+class ObjectReader:
+    def __init__(self, buckets: Buckets, url: str, name: str) -> None:
+        self.label = redact(url)
+        self._bucket, self._key = split(url)
+        self.host: str | None = self._bucket
+        self.encoding = ContentEncoding(self.label, (name, self._key))
+        self._buckets = buckets
+
+    async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        bucket = await self._buckets.open(self._bucket, self.label)
+        if not self._key:
+            raise SourceError(f"{self.label} is a bucket, not an object. Use ingest, or name an object in it.")
+        headers = {"accept-encoding": bucket.accept_encoding, **bucket.customer_key}
+        ranged = held is not None and not held.cached
+        if ranged:
+            headers["range"] = f"bytes={start}-{'' if end is None else end - 1}"
+        if held is not None and held.tag and held.tag.isascii() and (held.cached or held.tag == held.proof):
+            headers["if-none-match" if held.cached else "if-match"] = held.tag
+        try:
+            response = await bucket.request("GET", self._key, self.label, {}, headers)
+        except SourceError as error:
+            if error.status == 304 and held is not None and held.cached:
+                return NotModified(held)
+            if error.status in (412, 416) and ranged:
+                raise RestartDownload(f"{self.label} changed while it was read", changed=True) from None
+            raise
+        try:
+            body = _ObjectBody(self.label, response, ranged=ranged)
+        except BaseException:
+            await response.aclose()
+            raise
+        coding = response.headers.get("content-encoding")
+        return await self.encoding.decode(body, coding) if coding else body
+
+
+class _ObjectBody(Body):
+    def __init__(self, label: str, response: Response, *, ranged: bool) -> None:
+        headers, self._response = response.headers, response
+        self.start, self.end, total = rules.place(label, response.status, headers, response.length, ranged=ranged)
+        self.version = rules.version_of(headers, total)
+        self.partial = "content-range" in headers and (ranged or self.end != total)
+        self.divisible = total is not None
+        self.final = total is not None or self.end is None
+        self.content = response.content
+
+    async def read(self) -> bytes:
+        return await self._response.read()
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
+
+    async def dismiss(self) -> None:
+        await dismiss(self._response)
+
+
+class Listing:
+    """Call ``more`` until it is false, then ``files``. After a failure, ``more`` asks for the same page again."""
+
+    def __init__(self, buckets: Buckets, url: str, *, shallow: bool = False) -> None:
+        self.label = redact(url)
+        self.host, self._prefix = split(url)
+        self._buckets = buckets
+        self._query = {"delimiter": "/"} if shallow else {}  # a folder then stands for all that is in it
+        self._objects: dict[str, Version] = {}
+        self._position: dict[str, str] = {}
+        self._visited: set[str] = set()
+
+    async def more(self) -> bool:
+        """Read a page. False if it was the last."""
+        bucket = await self._buckets.open(self.host, self.label)
+        page = await bucket.page(self._prefix, self._query | self._position, self.label)
+        self._objects.update(each for each in page.objects if each[0].startswith(self._prefix))
+        if page.following is None:
+            return False
+        if str(page.following) in self._visited:
+            raise SourceError(f"{self.label}: the store gives the same page of its listing again. Check the endpoint.")
+        self._visited.add(str(page.following))
+        self._position = page.following
+        return True
+
+    def names(self) -> list[str]:
+        """The relative name of each so far. That of a folder ends in a slash, or is empty for the prefix itself."""
+        return [key[len(self._prefix) :] for key in self._objects]
+
+    def files(self) -> list[Listed]:
+        """The URL, relative name and version of each, but for the empty objects that mark folders."""
+        folders: set[str] = set()
+        for key in self._objects:
+            while (key := key.rpartition("/")[0]) and key not in folders:
+                folders.add(key)
+        return [
+            Listed(f"{self.host}/{key}", key[len(self._prefix) :], version)
+            for key, version in sorted(self._objects.items())
+            if version.size or not (key.endswith("/") or key in folders)
+        ]

@@ -15,8 +15,7 @@ from ..._core.redact import redact
 from ..._core.threads import ThreadCall, run_io, run_to_completion
 from ..._retry.classify import transient
 from ..base import RestartDownload, TransientError
-from .clients import Client, client_for
-from .location import Location, server_of
+from .clients import Client, Location, client_for, server_of
 
 T = TypeVar("T")
 

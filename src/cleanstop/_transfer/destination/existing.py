@@ -23,7 +23,7 @@ from ..._stores import local
 from ..._stores.base import Version
 from ..report import Result
 from ..source import Source
-from . import links, provenance
+from . import folder, provenance
 from .folder import Destination
 from .provenance import Provenance
 
@@ -72,7 +72,7 @@ class Existing:
         record = self.record
         if record is None or (record.steps, record.checksum) != (archive.steps, archive.checksum):
             return False
-        if not links.is_link(self.path):
+        if not folder.is_link(self.path):
             archive.write_on_folder(self.path, record.local_size)
         return True
 
@@ -158,13 +158,13 @@ def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, 
     # A source whose name does not say so may have turned out to be an archive.
     is_folder = bool(shape.archive) or (shape.sniff and os.path.isdir(path))
     if destination.replaces_link(path):
-        old = links.content_behind(path, folder=is_folder)
+        old = folder.content_behind(path, folder=is_folder)
         if old is None and destination.if_exists in ("skip", "error"):  # nothing there is worth skipping for
             raise in_the_way(str(shown))
         return Target(path, old), Target(path, None)
     found = (folder_target if is_folder else file_target)(path)
     # Only a link is resolved, so that the destination still sees a linked folder on the way.
-    return found, found if links.is_link(path) else Target(path, found.old)
+    return found, found if folder.is_link(path) else Target(path, found.old)
 
 
 def _fits(record: Provenance, source: Source, steps: str) -> bool:

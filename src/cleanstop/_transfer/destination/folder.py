@@ -1,10 +1,17 @@
-"""The folder that a run fills. Everything here blocks, except where it says."""
+"""The folder that a run fills, and its subfolders. Everything here blocks, except where it says.
+
+Nothing is written through a link that leads out of it: caches such as DVC's and Hugging Face's fill folders with
+links to their own files, which are not ours to change.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import errno
+import math
 import os
+import stat
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -15,20 +22,20 @@ import anyio
 
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError
-from ..._core.threads import check_cancelled, run_io, run_to_completion
+from ..._core.threads import check_cancelled, cleaning_up, run_io, run_to_completion
+from ..._disk import leftovers, system
 from ..._disk.floor import full_disk_as_space_error
 from ..._disk.leftovers import PARTIAL_NAME
-from ..._disk.locks import retry_if_locked
+from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ..._disk.name_locks import NameLocks
-from ..._disk.quota import space_at
+from ..._disk.quota import Space, space_at
 from ..._disk.staging import Staged, StagedFile, StagedFolder
+from ..._disk.sweep import sweep_folder
 from ..._disk.target import StrPath, Target, absolute, folder_target, local_path
-from ..._disk.tree import tree_size
+from ..._disk.tree import is_real_folder, tree_size
 from ..report import Report, Result
 from ..settings import Placement
-from . import links
 from .provenance import Provenance
-from .subfolders import Subfolders, remove_leftovers
 
 T = TypeVar("T")
 
@@ -132,11 +139,11 @@ class Destination:
 
     def refuse_linked_folders(self, folder: str) -> None:
         if not self._follows_links:
-            links.refuse_linked_folders(folder, self.root)
+            refuse_linked_folders(folder, self.root)
 
     def replaces_link(self, path: str) -> bool:
         """Is ``path`` a link that a commit must replace, and not write through?"""
-        return not self._follows_links and links.leads_outside(path, self.root)
+        return not self._follows_links and leads_outside(path, self.root)
 
     def check_present(self, results: Sequence[Result]) -> None:
         if self._final is not None and not os.path.isdir(self.root):
@@ -177,7 +184,7 @@ class Destination:
         )
         with hook, full_disk_as_space_error(target.path):
             overwrite: Literal[True, "empty"] = True if self.if_exists == "overwrite" else "empty"
-            if links.is_link(target.path):  # one that is to be followed was resolved before
+            if is_link(target.path):  # one that is to be followed was resolved before
                 overwrite = True
                 if not os.path.isdir(target.path):
                     retry_if_locked(os.unlink, target.path)  # a folder cannot be renamed over it
@@ -239,3 +246,121 @@ def _replaceable_folder(path: str, if_exists: str) -> Target:
     if target.old is not None and if_exists != "overwrite" and retry_if_locked(os.listdir, target.path):
         raise FileExistsError(errno.EEXIST, 'This folder is not empty (if_exists="overwrite" replaces it)', path)
     return target
+
+
+# A program that downloads file after file into one large folder must not list it each time.
+_next_listing: dict[str, float] = {}
+_LARGE_FOLDER = 1000
+_REST_AFTER_LISTING = 50  # times as long as it took
+
+
+class Subfolders:
+    """``check`` raises for a folder that must not be made or written to. Those beneath ``root`` count in ``space``."""
+
+    def __init__(self, space: Space, check: Callable[[str], None]) -> None:
+        self.made: set[str] = set()
+        self.ready: set[str] = set()
+        self.root_remade = False  # it went after the run had begun to use it
+        self._root_was_there = False
+        self._space = space
+        self._check = check
+
+    def make(self, folder: str, root: str) -> None:
+        """Create ``folder`` and its parents."""
+        if folder in self.ready:
+            return
+        self._check(folder)
+        if os.path.isdir(folder):
+            remove_leftovers(folder)
+        else:
+            self._create(folder, root)
+        self.ready.add(folder)
+        self._root_was_there = True
+
+    def _create(self, folder: str, root: str) -> None:
+        self.root_remade |= self._root_was_there and len(folder) <= len(root)
+        parent = os.path.dirname(folder)
+        if parent != folder and not os.path.isdir(parent):
+            self._check(parent)
+            self._create(parent, root)
+        self.ready.add(parent)
+        mkdir = partial(retry_if_locked, os.mkdir, folder)
+        try:
+            with full_disk_as_space_error(folder):
+                if len(folder) > len(root):
+                    self._space.create_folder(parent, folder, mkdir)
+                else:  # the run must start, to report what does not fit
+                    mkdir()
+            self.made.add(folder)
+        except FileExistsError:
+            if not os.path.isdir(folder):
+                raise NotADirectoryError(errno.ENOTDIR, "A file is where a folder should go", folder) from None
+        except FileNotFoundError:
+            if parent == folder or os.path.lexists(parent):
+                raise
+            self._create(folder, root)  # another run has just removed the parent, as empty
+
+    def close(self, *, keep: str | None, durable: bool) -> None:
+        """Remove those that the run made and left empty, and sync the rest, each once for all its files."""
+        with cleaning_up(asyncio.CancelledError(), CLEANUP_GRACE):  # an empty folder is not worth a long wait
+            for folder in sorted(self.made - {keep}, key=len, reverse=True):
+                with suppress(OSError, asyncio.CancelledError):
+                    retry_if_locked(os.rmdir, folder)
+        for folder in self.ready if durable else ():
+            with suppress(FileNotFoundError):
+                system.sync_folder(folder)
+
+
+def remove_leftovers(folder: str) -> None:
+    """Remove the temp files and folders in ``folder`` whose owners are dead."""
+    start = time.monotonic()
+    if start < _next_listing.get(folder, 0):
+        return
+    try:
+        entries = os.listdir(folder)
+    except OSError:
+        return
+    if len(entries) > _LARGE_FOLDER:
+        _next_listing[folder] = start + _REST_AFTER_LISTING * (time.monotonic() - start)
+    if any(name.startswith(leftovers.PREFIX) for name in entries):
+        with suppress(FileNotFoundError):
+            sweep_folder(folder, recursive=False, age=math.inf, partials=False, dry_run=False)
+
+
+def is_link(path: str) -> bool:
+    """A symbolic link or a Windows junction."""
+    try:
+        info = retry_if_locked(os.lstat, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return stat.S_ISLNK(info.st_mode) or (stat.S_ISDIR(info.st_mode) and not is_real_folder(info))
+
+
+def leads_outside(path: str, root: str) -> bool:
+    """Is ``path`` a link to anything that is not beneath ``root``?"""
+    if not is_link(path):
+        return False
+    inside = os.path.normcase(os.path.join(os.path.realpath(root), ""))
+    return not os.path.normcase(os.path.realpath(path)).startswith(inside)
+
+
+def refuse_linked_folders(folder: str, root: str) -> None:
+    """Raise if the way from ``root`` down to ``folder`` leaves ``root``.
+
+    Such a link is not replaced, since that would take every other file behind it out of the dataset.
+    """
+    while folder.startswith(os.path.join(root, "")) and len(folder) > len(root):
+        if leads_outside(folder, root) and os.path.realpath(folder) != os.path.realpath(root):
+            message = "This link leads out of the destination; remove it, or make where it leads the destination"
+            raise PermissionError(errno.EPERM, message, folder)
+        folder = os.path.dirname(folder)
+
+
+def content_behind(link: str, *, folder: bool) -> os.stat_result | None:
+    """What ``link`` leads to, if that is a regular file, or with ``folder`` a folder that holds something."""
+    try:
+        info = retry_if_locked(os.stat, link)
+        usable = bool(retry_if_locked(os.listdir, link)) if folder else stat.S_ISREG(info.st_mode)
+    except OSError:  # it dangles, loops or may not be followed
+        return None
+    return info if usable else None

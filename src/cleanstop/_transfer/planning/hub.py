@@ -12,7 +12,7 @@ from ..._stores.hub.client import HubClient
 from ..._stores.hub.replies import HubFile
 from ..session import Session
 from ..source import Source, is_unchecked_on_hub
-from .globs import Glob
+from .remote import Glob
 
 T = TypeVar("T")
 

@@ -13,16 +13,16 @@ from ..._core.errors import SourceError
 from ..._core.threads import check_cancelled, run_io
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._disk.target import StrPath
+from ..._formats.patterns import NameFilter
 from ..._stores.base import Listed
-from ..._stores.buckets import buckets as cloud
+from ..._stores.buckets import buckets
 from ..._stores.fsspec import needs_fsspec
 from ..._stores.local import list_folder
 from ..session import Session
 from ..settings import Choice, Steps
 from ..source import Source, is_unchecked_on_hub, plain_source, set_listed
-from . import braces, globs, names
-from .plain import PlainUrls
-from .selection import Selection
+from . import braces, names, remote
+from .names import PlainUrls
 
 SourceLike: TypeAlias = Source | StrPath
 Sources: TypeAlias = SourceLike | Iterable[SourceLike] | AsyncIterable[SourceLike]
@@ -138,7 +138,6 @@ class SourceExpander:
 
     async def listed(self, source: Source, session: Session) -> list[Item]:
         """The files of a source that ``needs_listing``."""
-        from . import remote
 
         def name_all(files: Sequence[Listed], folder: str) -> list[Item]:
             items: list[Item] = []
@@ -155,7 +154,7 @@ class SourceExpander:
                 return False
             return True
 
-        glob = globs.remote_glob(source)
+        glob = remote.remote_glob(source)
         left_out: list[str] = []
         try:
             if is_unchecked_on_hub(source):
@@ -172,7 +171,7 @@ class SourceExpander:
             if glob is None:
                 raise SourceError(f"{source} holds no objects. Check the prefix.", 404)
             if not (files := await remote.files_matching(glob, session)):
-                raise globs.no_match(source)
+                raise remote.no_match(source)
             return await run_io(name_all, files, self._folder_for(source, glob))
         except (SourceError, ImportError) as error:
             return [self._failed(source, error)]
@@ -190,7 +189,7 @@ class SourceExpander:
                 if items and items[-1].error and self._choice.errors == "raise":
                     break
             return items
-        glob = globs.remote_glob(source)
+        glob = remote.remote_glob(source)
         try:
             if file := await hub.as_file(source, session):
                 return list(self._named(file))
@@ -199,7 +198,7 @@ class SourceExpander:
             if glob is None or error.status not in (400, 404):
                 raise
         if not (files := await hub.files_beneath(source, glob, session)):
-            raise globs.no_match(source) if glob else SourceError(f"{source} holds no files. Check the revision.", 404)
+            raise remote.no_match(source) if glob else SourceError(f"{source} holds no files. Check the revision.", 404)
         folder = self._folder_for(source._replace(url=source.url.rstrip("/") + "/"), glob)
 
         def name_all() -> list[Item]:
@@ -207,7 +206,7 @@ class SourceExpander:
 
         return await run_io(name_all)
 
-    def _folder_for(self, source: Source, glob: globs.Glob | None = None) -> str:
+    def _folder_for(self, source: Source, glob: remote.Glob | None = None) -> str:
         """What goes before the relative name of each of its files."""
         choice = self._choice
         if glob is not None:  # as if each had been given
@@ -222,14 +221,14 @@ class SourceExpander:
                 yield from self._named(source)
             elif os.path.isdir(path := local_path(source.url)):
                 yield from self._local_files(source, path, None)
-            elif glob := globs.local_glob(source):
+            elif glob := remote.local_glob(source):
                 yield from self._local_files(source, glob.folder or ".", glob)
             else:
                 yield from self._named(source, os.path.getsize(path) if os.path.isfile(path) else None)
         except (OSError, ValueError) as error:
             yield self._failed(source, SourceError(f"{source} cannot be read: {error}"))
 
-    def _local_files(self, source: Source, top: str, glob: globs.Glob | None) -> Iterator[Item]:
+    def _local_files(self, source: Source, top: str, glob: remote.Glob | None) -> Iterator[Item]:
         folder, matched = self._folder_for(source, glob), False
         self.selection.source = source
 
@@ -243,7 +242,7 @@ class SourceExpander:
                 matched = True
                 yield from self._named(_saved_as(Path(file), folder + name), size)
         if glob is not None and not matched:
-            raise globs.no_match(source)
+            raise remote.no_match(source)
 
     def _named(self, source: Source, size: int | None = None) -> Iterator[Item]:
         """Every file passes here or through ``plain_item``, so these two apply ``include`` and ``exclude``."""
@@ -279,12 +278,12 @@ def is_prefix(source: Source) -> bool:
         return names.split(source.url)[1].endswith("/")
     if needs_fsspec(source.url):
         return source.url.endswith("/")
-    return scheme_of(source.url) in cloud.SCHEMES and (source.url.endswith("/") or not cloud.split(source.url)[1])
+    return scheme_of(source.url) in buckets.SCHEMES and (source.url.endswith("/") or not buckets.split(source.url)[1])
 
 
 def needs_listing(source: Source) -> bool:
     """Whether only its store can tell which files it stands for."""
-    return is_unchecked_on_hub(source) or is_prefix(source) or globs.remote_glob(source) is not None
+    return is_unchecked_on_hub(source) or is_prefix(source) or remote.remote_glob(source) is not None
 
 
 def _is_long_range(source: Source) -> bool:
@@ -296,3 +295,27 @@ def _is_long_range(source: Source) -> bool:
 
 def is_local_source(source: Source) -> bool:
     return source._stream is None and is_local(source.url)
+
+
+class Selection:
+    """Says which names are wanted, and remembers whether any was."""
+
+    def __init__(self, choice: Choice) -> None:
+        self.filter = NameFilter(choice.include, choice.exclude)
+        self.active = bool(self.filter)
+        self.source: Source | None = None  # one that was looked at, for the failure to be reported under
+        self.found = False  # a wanted file, or a failure that may hide one
+        self._example = "folder/file.txt"
+
+    def takes(self, name: str, source: Source) -> bool:
+        if self.filter.matches(name):
+            self.found = True
+            return True
+        self.source, self._example = self.source or source, name
+        return False
+
+    def failure(self) -> tuple[Source, SourceError] | None:
+        """Once every source is expanded: a source and the error, if the patterns left nothing."""
+        if not self.active or self.found or self.source is None:
+            return None
+        return self.source, SourceError(self.filter.nothing_matched("the sources", self._example))

@@ -2,11 +2,19 @@
 
 A partial is claimed by renaming it to bear our stamp, which only one process can do. A fresh start makes a new
 file, so each file only ever gets the bytes of one version.
+
+Its resume record says what the bytes are of, and which of them are there. Format 1 is text, only ever appended to.
+The first line is JSON: ``format``, ``source`` (a hash, never the URL), and the version's ``size``, ``mtime_ns``,
+``tag`` and ``proof``. Each later line is ``OFFSET LENGTH CRC32`` for one write. Nothing is synced: after a crash or a
+power cut, bytes that do not match their line are fetched again.
 """
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
+import re
 import time
 import zlib
 from collections.abc import Iterator
@@ -18,7 +26,6 @@ from ..._core import sizes
 from ..._core.errors import ChecksumError
 from ..._core.threads import cleaning_up, run_io
 from ..._disk import leftovers, system
-from ..._disk import leftovers as owners
 from ..._disk.floor import full_disk_as_space_error
 from ..._disk.leftovers import PARTIAL_NAME, PARTIAL_PREFIX, partial_key
 from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
@@ -26,7 +33,7 @@ from ..._disk.staging import StagedFile
 from ..._disk.workers import DiskWorkers
 from ..._formats.names import ARCHIVE_SUFFIX
 from ..._stores.base import Arrival, Sink, Version, writing
-from . import record
+from ..source import Source
 from .commit import Commit
 from .file import FileSink
 
@@ -89,7 +96,7 @@ class PartialSink(FileSink):
             match = PARTIAL_NAME.fullmatch(name)
             assert match is not None
             with suppress(OSError), open(_path(folder, f"{match['base']}.record"), "rb") as lines:
-                if record.read_header(lines, self._commit.source) is not None:
+                if read_header(lines, self._commit.source) is not None:
                     yield name
 
     def _create(self) -> StagedFile:
@@ -102,11 +109,11 @@ class PartialSink(FileSink):
         with full_disk_as_space_error(what):
             hold = partial(self._hold, file, os.O_CREAT | os.O_EXCL)
             self._destination.in_folder(folder, partial(file.space.create_entry, folder, what, hold))
-            self._note(record.header(self._commit.source, self.version))
+            self._note(header(self._commit.source, self.version))
         return file
 
     def _hold(self, file: StagedFile, flags: int = 0) -> None:
-        file.path, file.folder = f"{self._base}-{owners.stamp()}", self._commit.target.folder
+        file.path, file.folder = f"{self._base}-{leftovers.stamp()}", self._commit.target.folder
         mode = 0o666 if self._commit.target.old is None else 0o600
         file.fd = retry_if_locked(os.open, file.path, os.O_RDWR | system.O_BINARY | flags, mode)
         self._record = retry_if_locked(open, f"{self._base}.record", "a+b", buffering=0)  # type: ignore[assignment]
@@ -119,7 +126,7 @@ class PartialSink(FileSink):
     def _write(self, file: StagedFile, offset: int, data: bytes) -> None:
         super()._write(file, offset, data)
         if self._record is not None:
-            self._note(record.entry(offset, data))
+            self._note(entry(offset, data))
 
     def _adopt(self) -> list[tuple[int, int]]:
         held: list[tuple[int, int]] = []
@@ -131,7 +138,7 @@ class PartialSink(FileSink):
             try:
                 if match["record"] or not _is_free(match["owner"], retry_if_locked(os.lstat, path)):
                     continue
-                retry_if_locked(os.rename, path, f"{base}-{owners.stamp()}")
+                retry_if_locked(os.rename, path, f"{base}-{leftovers.stamp()}")
             except OSError:
                 continue  # another process was quicker
             if held:
@@ -147,10 +154,10 @@ class PartialSink(FileSink):
     def _check(self, file: StagedFile) -> list[tuple[int, int]]:
         """The ranges that are still what the record says."""
         with retry_if_locked(open, f"{self._base}.record", "rb") as lines:
-            version = record.read_header(lines, self._commit.source)  # type: ignore[arg-type]
+            version = read_header(lines, self._commit.source)  # type: ignore[arg-type]
             if version is None:
                 return []
-            self.version, entries = version, sorted(set(record.read_entries(lines)))  # type: ignore[arg-type]
+            self.version, entries = version, sorted(set(read_entries(lines)))  # type: ignore[arg-type]
         held: list[tuple[int, int]] = []
         for start, length, crc in entries:
             end, reached = start + length, held[-1][1] if held else 0
@@ -185,17 +192,17 @@ class PartialSink(FileSink):
                 file.close()
         if base is not None and keep:
             with suppress(OSError):  # then it is free once this process has ended
-                retry_if_locked(os.rename, f"{base}-{owners.stamp()}", base, lock_timeout=CLEANUP_GRACE)
+                retry_if_locked(os.rename, f"{base}-{leftovers.stamp()}", base, lock_timeout=CLEANUP_GRACE)
         elif base is not None:
             _remove(base, after)
 
 
 def _path(folder: str, name: str) -> str:
-    return system.with_room(os.path.join(folder, name), spare=len(owners.stamp()) + 1)
+    return system.with_room(os.path.join(folder, name), spare=len(leftovers.stamp()) + 1)
 
 
 def _is_free(owner: str | None, info: os.stat_result) -> bool:
-    state = "dead" if owner is None else owners.state(owner, info.st_mtime)
+    state = "dead" if owner is None else leftovers.state(owner, info.st_mtime)
     return state == "dead" or (state == "unknown" and info.st_mtime < time.time() - _ABANDONED_AFTER)
 
 
@@ -207,5 +214,50 @@ def _crc(file: StagedFile, start: int, end: int) -> int | None:
 
 
 def _remove(base: str, after: BaseException | None) -> None:
-    for path in (f"{base}-{owners.stamp()}", f"{base}.record"):
+    for path in (f"{base}-{leftovers.stamp()}", f"{base}.record"):
         leftovers.discard(leftovers.take_over(path), after)
+
+
+FORMAT = 1
+
+# A URL that is signed anew for each run still names the same file.
+_SIGNATURE = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|se|st|skt|ske)=",
+    re.IGNORECASE,
+)
+_TYPES = {"size": int, "mtime_ns": int, "tag": str, "proof": str}
+
+
+def identity(source: Source) -> str:
+    address, _, query = re.sub(r"(?<=://)[^/?]*@", "", source.url, count=1).partition("?")
+    fields = [field for field in query.split("&") if not _SIGNATURE.match(field)]
+    text = source.checksum or f"{address}?{'&'.join(fields)}"
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def header(source: Source, version: Version) -> bytes:
+    fields = {"format": FORMAT, "source": identity(source)} | {name: getattr(version, name) for name in _TYPES}
+    return json.dumps(fields).encode() + b"\n"
+
+
+def entry(offset: int, data: bytes) -> bytes:
+    return b"%d %d %08x\n" % (offset, len(data), zlib.crc32(data))
+
+
+def read_header(file: BinaryIO, source: Source) -> Version | None:
+    """None if the record is damaged, or of another source."""
+    try:
+        fields = json.loads(file.readline(1 << 20))
+        if (fields["format"], fields["source"]) != (FORMAT, identity(source)):
+            return None
+        known = {name: fields[name] for name, kind in _TYPES.items() if isinstance(fields[name], kind | None)}
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return Version(**known) if len(known) == len(_TYPES) else None
+
+
+def read_entries(file: BinaryIO) -> Iterator[tuple[int, int, int]]:
+    """The offset, length and CRC of each whole line."""
+    while line := file.readline(100):
+        if match := re.fullmatch(rb"(\d{1,18}) (\d{1,12}) ([0-9a-f]{8})\n", line):
+            yield int(match[1]), int(match[2]), int(match[3], 16)

@@ -1,28 +1,31 @@
-"""What runs on a node: one actor, with one set of connections for all its files."""
+"""What runs on the nodes: an actor with one set of connections for all its files, and the ledger of the run's quota."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
+import ray
 from ray import cloudpickle
 
-from ..._core.errors import CleanstopError, describe
+from ..._core.contexts import contextmanager
+from ..._core.errors import CleanstopError, SpaceError, describe
 from ..._core.tasks import Child
 from ..._core.threads import run_io, run_to_completion
+from ..._disk.quota import Space
+from ..._disk.staging import Staged
 from ..._temp.api import sweep
 from ..._transfer.destination.folder import Destination
 from ..._transfer.fetch import fetch_file
 from ..._transfer.report import Event, Result
 from ..._transfer.session import Session
 from ..._transfer.source import Source
-from .quota import booking
 
 _NEWS = 0.2  # seconds between a file's batches of events
 _LOOKS = 20  # a network filesystem may be slow to show a new name
@@ -139,3 +142,32 @@ def _portable(result: Result) -> dict[str, Any]:
 def sweep_here(root: str) -> None:
     """Only on its own machine can a process be proved dead."""
     asyncio.run(sweep(root))
+
+
+class Ledger:
+    """An actor. It books by path, so a file that is done again after a worker's loss counts once."""
+
+    def __init__(self, quota: int) -> None:
+        self._space = Space(limit=quota)
+        self._sizes: dict[str, int] = {}
+
+    def book(self, path: str, size: int) -> SpaceError | None:
+        """Returns the refusal, which Ray would wrap if it were raised."""
+        try:
+            self._space.take(size - self._sizes.get(path, 0), path)
+        except SpaceError as error:
+            return error
+        self._sizes[path] = size
+        return None
+
+
+@contextmanager
+def booking(ledger: Any, path: str, size: int, staged: Staged) -> Iterator[None]:
+    """A worker's commit hook."""
+    if refusal := ray.get(ledger.book.remote(path, size)):
+        raise refusal
+    try:
+        yield
+    finally:
+        if not staged.committed:
+            ray.get(ledger.book.remote(path, 0))

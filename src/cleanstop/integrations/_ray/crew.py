@@ -1,8 +1,10 @@
-"""The actors of one run, as the driver sees them."""
+"""The driver's side: find the cluster, place actors on its nodes, and call them."""
 
 from __future__ import annotations
 
+import logging
 import os
+import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,15 +15,14 @@ import ray
 from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 
 from ..._core.contexts import asynccontextmanager
-from ..._core.errors import CleanstopError
+from ..._core.errors import CleanstopError, describe, requiring
+from ..._core.redact import redact
 from ..._core.signals import logger
 from ..._core.tasks import REMOTE_GRACE, TaskGroup
 from ..._core.threads import entered_in_thread, run_io, run_to_completion
 from ..._core.units import Size, size
 from ..._temp import blocking
-from .actor import Actor, sweep_here
-from .cluster import place
-from .quota import Ledger
+from .actor import Actor, Ledger, sweep_here
 
 
 @dataclass
@@ -126,3 +127,60 @@ class WorkerPool:
             for actor in filter(None, [self._ledger, *(worker.actor for worker in self._workers)]):
                 await run_to_completion(ray.kill, actor)
         return made
+
+
+with requiring("ray"):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_connecting = threading.Lock()
+
+
+async def nodes_at(address: str | None) -> list[str]:
+    """Connect, unless this process is connected, and list the nodes that take work. Never starts a cluster."""
+    if address not in (None, "auto"):
+        host, _, port = str(address).removeprefix("ray://").rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 1 << 16):
+            raise ValueError(
+                f'the address of a Ray cluster is HOST:PORT, ray://HOST:PORT or "auto", not {redact(str(address))!r}'
+            )
+        if not await run_io(ray.is_initialized):
+            await _knock(host, int(port))
+    return await run_io(_nodes, address)
+
+
+async def _knock(host: str, port: int) -> None:
+    """Ray would try a wrong address for minutes, in a call that cannot be cancelled."""
+    try:
+        with anyio.fail_after(REMOTE_GRACE):
+            await (await anyio.connect_tcp(host.strip("[]"), port)).aclose()
+    except OSError as error:
+        raise CleanstopError(f"No Ray cluster answers at {host}:{port}. Check the address, or start one.") from error
+
+
+_joined: str | None = None
+
+
+def _nodes(address: str | None) -> list[str]:
+    global _joined
+    with _connecting:
+        if not ray.is_initialized():
+            try:
+                ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
+            except ConnectionError as error:
+                raise CleanstopError(f"No Ray cluster was found. Give its address. ({describe(error)})") from error
+            _joined = address
+        elif address not in (None, "auto", _joined) and address != (current := ray.get_runtime_context().gcs_address):
+            raise ValueError(
+                f"this process is connected to Ray at {current}, not {redact(str(address))}; leave address out"
+            )
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    # A head node without CPUs is meant to be spared.
+    return [node["NodeID"] for node in [node for node in alive if node["Resources"].get("CPU")] or alive]
+
+
+def place(code: Any, node: str | None, **options: Any) -> Any:
+    """A class or function, ready for ``.remote()`` on ``node`` or on ours. It asks for no CPU, so it never queues."""
+    # Given the choice, Ray may put two nodes' workers on one.
+    where = NodeAffinitySchedulingStrategy(node or ray.get_runtime_context().get_node_id(), soft=node is None)
+    return ray.remote(code).options(num_cpus=0, scheduling_strategy=where, **options)

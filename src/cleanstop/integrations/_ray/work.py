@@ -35,8 +35,7 @@ with requiring("ray"):
     from ray.exceptions import RayError
 
     from .actor import Update
-    from .cluster import nodes_at
-    from .crew import WorkerPool
+    from .crew import WorkerPool, nodes_at
 
 
 @asynccontextmanager

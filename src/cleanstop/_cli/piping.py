@@ -15,13 +15,13 @@ import anyio
 
 import cleanstop
 
-from ..._core.errors import CleanstopError
-from ..._core.units import format_size, plural
-from ..._transfer.planning import braces, names
-from ..._transfer.source import Source
-from ..printing import output
-from ..running import run
-from ..signals import Stopped
+from .._core.errors import CleanstopError
+from .._core.units import format_size, plural
+from .._transfer.planning import braces, names
+from .._transfer.source import Source
+from . import output
+from .running import run
+from .signals import Stopped
 
 
 def pipe(sources: list[Source], target: str, keywords: dict[str, Any], *, quiet: bool) -> int:

@@ -1,35 +1,42 @@
-"""From a manifest's entries to sources, each checked as a run would check it."""
+"""``read_manifest``: from a list, local or remote, to sources, each checked as a run would check it."""
 
 from __future__ import annotations
 
+import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
 from typing import IO, Any
 
-from ...._core.errors import ManifestError, SourceError
-from ...._core.redact import redact
-from ...._core.urls import is_local, local_path, scheme_of
-from ...._disk.locks import retry_if_locked
-from ...._disk.target import StrPath
-from ...._formats.manifests import forms
-from ...._formats.manifests.entries import Entry
-from ...._formats.manifests.shards import INDEX
-from ...._formats.manifests.text import Text
-from ...._formats.names import CONTROL, quoted, safe_name
-from ...._retry.policy import RetryPolicy
-from ...._stores.buckets import buckets as cloud
-from ...._stores.fsspec import needs_fsspec
-from ...._stores.fsspec.location import filesystem_class
-from ...._stores.http.session import UserHeaders
-from ...._stores.http.url import HttpUrl
-from ...._stores.hub.address import HubPath
-from ...._stores.registry import Access
-from ...settings import Choice, Errors
-from ...source import Source, plain_source
-from .. import braces, globs, names
-from ..plain import PlainUrls
-from .origin import Origin
+from ..._core.errors import CleanstopError, ManifestError, SourceError
+from ..._core.portal import run_blocking
+from ..._core.redact import redact
+from ..._core.urls import is_local, local_path, scheme_of
+from ..._disk.locks import retry_if_locked
+from ..._disk.target import StrPath
+from ..._formats.checksums import Digest
+from ..._formats.manifests import forms
+from ..._formats.manifests.entries import Entry
+from ..._formats.manifests.shards import INDEX
+from ..._formats.manifests.text import Text
+from ..._formats.names import CONTROL, quoted, safe_name
+from ..._retry.policy import RetryPolicy
+from ..._stores.buckets import buckets
+from ..._stores.fsspec import needs_fsspec
+from ..._stores.fsspec.clients import filesystem_class
+from ..._stores.http.session import UserHeaders
+from ..._stores.http.url import HttpUrl
+from ..._stores.hub.address import HubPath
+from ..._stores.registry import Access
+from ..fetch import read_whole
+from ..session import Session, with_session
+from ..settings import Choice, Errors, SessionSettings
+from ..source import Source, is_unchecked_on_hub, plain_source
+from . import braces, names, remote
+from .names import PlainUrls
 
 _NOT_UTF8 = re.compile("[\ud800-\udfff\ufffd]")
 _PLAIN_ORIGIN = re.compile(r"https?://[a-zA-Z0-9.-]+")
@@ -95,16 +102,14 @@ def read(
         if file is not None:
             yield from _sources(Origin(file, None), name, base, choice)
         elif not is_local(name):
-            from . import remote
-
-            content, url = remote.opened(name, access or Access())
+            content, url = _download(name, access or Access())
             origin = Origin(content, url)
-            yield from _sources(origin, redact(name), base or remote.folder_of(url), choice)
+            yield from _sources(origin, redact(name), base or _folder_of(url), choice)
         else:
             path = local_path(name)
-            with retry_if_locked(lambda: open(path, "rb")) as opened:
+            with retry_if_locked(lambda: open(path, "rb")) as file:
                 lasting = os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/"))
-                yield from _sources(Origin(opened, os.path.abspath(path) if lasting else None), name, base, choice)
+                yield from _sources(Origin(file, os.path.abspath(path) if lasting else None), name, base, choice)
     except OSError as error:
         raise ManifestError(f"cannot read {redact(name)}: {error.strerror or error}") from error
 
@@ -221,10 +226,10 @@ def _claimed(source: Source, base: str | None, taken: names.Names, choice: Choic
             _claimed(one, base, taken, choice)
         return source
     scheme = scheme_of(source.url)
-    prefix = (scheme in cloud.SCHEMES or needs_fsspec(source.url)) and source.url.endswith("/")
+    prefix = (scheme in buckets.SCHEMES or needs_fsspec(source.url)) and source.url.endswith("/")
     if scheme == "hf":  # any may be a folder; but one below the base is named from there, whichever it is
         below = base is not None and source.url.startswith(base)
-        prefix = not below or source.url.endswith("/") or globs.remote_glob(source) is not None
+        prefix = not below or source.url.endswith("/") or remote.remote_glob(source) is not None
     if source.checksum is None and (prefix or (is_local(source.url) and os.path.isdir(local_path(source.url)))):
         return source  # only the run knows what is in it
     try:
@@ -238,3 +243,77 @@ def _claimed(source: Source, base: str | None, taken: names.Names, choice: Choic
         if choice.errors == "raise":
             raise
         return source  # the run fails this file alone
+
+
+LIMIT = 1 << 30  # it is held in memory, and the URL may be that of the data by mistake
+
+
+async def read_remote(url: str, session: Session) -> bytes:
+    source = Source(url)
+    if is_unchecked_on_hub(source):
+        from . import hub
+
+        source = await hub.one_file(source, session)
+    return await read_whole(session, source, LIMIT)
+
+
+def _download(url: str, access: Access) -> tuple[io.BytesIO, str]:
+    """Its content and its URL, which on the Hub is at one commit, for the files beside it too. Blocks."""
+
+    async def read(session: Session) -> tuple[io.BytesIO, str]:
+        pinned = url
+        if scheme_of(url) == "hf":
+            from . import hub
+
+            client = await hub.connect(session)
+            pinned = (await client.pin(hub.parsed(Source(url)))).url
+        return io.BytesIO(await read_remote(pinned, session)), pinned
+
+    settings = SessionSettings(**{field.name: getattr(access, field.name) for field in fields(Access)})
+    try:
+        return run_blocking(partial(with_session, settings, read))
+    except ManifestError:
+        raise
+    except CleanstopError as error:
+        raise ManifestError(f"cannot read the manifest: {error}") from error
+
+
+def _folder_of(url: str) -> str:
+    """With the query, which may be a signature for the whole folder."""
+    address, mark, query = url.partition("#")[0].partition("?") if scheme_of(url).startswith("http") else (url, "", "")
+    return (address.rpartition("/")[0] if address.count("/") > 2 else address) + "/" + mark + query
+
+
+class Origin:
+    """Reads ``file``. ``location`` is its URL or absolute path, or None if it cannot be read again, as a pipe."""
+
+    def __init__(self, file: IO[bytes], location: str | None) -> None:
+        self.is_remote = bool(location and scheme_of(location))
+        self.folder = os.path.dirname(location) if location and not self.is_remote else None
+        self.may_be_index = True
+        self._file = file
+        self._location = location
+        self._digest = Digest(None)
+        self._held: list[bytes] = []
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(size)
+        if self.may_be_index:
+            self._digest.update(data)
+            if self._location is None:
+                self._held.append(data)
+        return data
+
+    def as_index(self) -> Source:
+        """Once all is read. Its checksum refuses an index that has changed since, which may list other shards."""
+        checksum, size = self._digest.checksum, self._digest.size
+        if self._location is None:
+            source = Source.from_stream(partial(_replay, self._held), INDEX, checksum=checksum, size=size)
+        else:
+            location = self._location if self.is_remote else Path(self._location)
+            source = Source(location, INDEX, checksum=checksum, size=size)
+        return source._replace(_last=True)
+
+
+async def _replay(chunks: list[bytes], offset: int) -> AsyncIterator[bytes]:
+    yield b"".join(chunks)

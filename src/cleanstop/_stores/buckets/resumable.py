@@ -15,16 +15,15 @@ from pathlib import Path
 
 import anyio
 
-from ...._core.errors import SourceError
-from ...._core.signals import logger
-from ...._core.tasks import REMOTE_GRACE
-from ...._core.threads import run_io, run_to_completion
-from ...._disk.staging import write_file
-from ...base import AlreadyExists, RestartDownload, TransientError
-from ...stall import StallTimer
-from ..replies import elements, field
-from .requests import ObjectRequests, Part
-from .s3 import MultipartUpload
+from ..._core.errors import SourceError
+from ..._core.signals import logger
+from ..._core.tasks import REMOTE_GRACE
+from ..._core.threads import run_io, run_to_completion
+from ..._disk.staging import write_file
+from ..base import AlreadyExists, RestartDownload, TransientError
+from ..stall import StallTimer
+from .multipart import MultipartUpload, ObjectRequests, Part
+from .replies import elements, field
 
 _MARK, _VERSION = "cleanstop_upload", 1
 

@@ -7,16 +7,15 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import TYPE_CHECKING
 
-from ..._core.units import format_size, plural
-from ..parsing import options
-from . import output
-from .advice import with_flags
+from .._core.units import format_size, plural
+from . import flags, output
+from .output import with_flags
 
 if TYPE_CHECKING:
     from cleanstop import Report, Result
 
-    from ..._transfer.settings import Placement, Steps
-    from ..._transfer.transfers import Run
+    from .._transfer.settings import Placement, Steps
+    from .._transfer.transfers import Run
 
 
 class Results:
@@ -38,7 +37,7 @@ class Results:
         """Start a run and print its results. True if all went well."""
         async with AsyncExitStack() as stack:
             stack.callback(self.show_rest)
-            with options.usage_errors():
+            with flags.usage_errors():
                 files = await stack.enter_async_context(start())
             self.report = files.report
             await files._follow(self.show)
@@ -93,7 +92,7 @@ class Results:
 
     def kept(self, dest: str) -> str:
         """What a run that was cut short leaves behind."""
-        from ..._transfer.transfers import what_was_kept
+        from .._transfer.transfers import what_was_kept
 
         return what_was_kept(self.report, self._placement, self._steps, dest)
 

@@ -8,27 +8,27 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, TypeAlias
 
-from ..._core.errors import SourceError, add_note
-from ..._core.locks import FileLock
-from ..._core.run import one_batch
-from ..._core.signals import logger
-from ..._core.threads import run_io
-from ..._formats.names import Shape, quoted
-from ..._formats.patterns import NameFilter
-from ..._stores.hub.address import HubPath
-from ..._stores.hub.replies import HubFile
-from ..._stores.hub.settings import HubSettings
-from ..._transfer.destination.folder import Destination
-from ..._transfer.fetch import fetch_file
-from ..._transfer.planning.hub import connect, source_of
-from ..._transfer.planning.items import Item
-from ..._transfer.report import Result
-from ..._transfer.session import Session
-from ..._transfer.settings import Placement
-from ..._transfer.single_flight import Flights
-from ..._transfer.source import Source
-from ..._transfer.transfers import Transfers
-from .layout import Layout, why_unsafe
+from .._core.errors import SourceError, add_note
+from .._core.locks import FileLock
+from .._core.run import one_batch
+from .._core.signals import logger
+from .._core.threads import run_io
+from .._formats.names import Shape, quoted
+from .._formats.patterns import NameFilter
+from .._stores.hub.address import HubPath
+from .._stores.hub.replies import HubFile
+from .._stores.hub.settings import HubSettings
+from .._transfer.destination.folder import Destination
+from .._transfer.fetch import fetch_file
+from .._transfer.planning.hub import connect, source_of
+from .._transfer.planning.items import Item
+from .._transfer.report import Result
+from .._transfer.session import Session
+from .._transfer.settings import Placement
+from .._transfer.single_flight import Flights
+from .._transfer.source import Source
+from .._transfer.transfers import Transfers
+from .snapshot_layout import Layout, why_unsafe
 
 _SMALL = 64 << 10  # keeping a part of such a file costs more than fetching it again
 _LOCK_MODE = 0o664

@@ -1,4 +1,4 @@
-"""S3's uploads, which GCS's XML API has too.
+"""The requests that write one object, whole or in parts: S3's uploads, which GCS has too, and Azure's block blobs.
 
 Only an upload whose id the store gave to us is ever aborted: nothing in a listing tells ours from another writer's.
 """
@@ -9,26 +9,112 @@ import base64
 import hashlib
 import html
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Protocol, Self, TypeAlias
 
 import anyio
 
-from ...._core.errors import SourceError
-from ...._core.signals import logger, notify
-from ...._core.threads import run_io
-from ...._disk.leftovers import warn
-from ...._retry import loop
-from ...._retry.backoff import Backoff
-from ...._retry.classify import transient
-from ...._retry.settings import Settings
-from ...base import AlreadyExists, RestartDownload, TransientError
-from ...stall import StallTimer
-from ...writing import NewBody
-from ..client import Reply
-from ..replies import TRANSIENT_CODES, elements, error_code, field
-from .requests import ObjectRequests, Part, size_of
+from ..._core.errors import SourceError
+from ..._core.signals import logger, notify
+from ..._core.threads import run_io
+from ..._disk.leftovers import warn
+from ..._retry import loop
+from ..._retry.backoff import Backoff
+from ..._retry.classify import transient
+from ..._retry.settings import Settings
+from ..base import AlreadyExists, RestartDownload, TransientError
+from ..stall import StallTimer
+from ..writing import NewBody
+from .client import Bucket, Reply
+from .replies import TRANSIENT_CODES, elements, error_code, field
+
+Part: TypeAlias = Sequence[memoryview]  # in the chunks that were read, since joining them would copy
+
+_TIMEOUT = 15 * 60.0  # S3 can take minutes to complete an upload
+_LEAST_PIECE = 64 << 10
+
+
+def size_of(part: Part) -> int:
+    return sum(map(len, part))
+
+
+class ObjectRequests:
+    """Each is tried once, within the store's time-out."""
+
+    def __init__(self, bucket: Bucket, key: str, label: str) -> None:
+        self.bucket = bucket
+        self.key = key
+        self.label = label
+
+    async def send(
+        self,
+        method: str,
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: Callable[[], AsyncIterable[bytes]] | None = None,
+    ) -> Reply:
+        timeout = self.bucket.settings.timeout or _TIMEOUT
+        with anyio.move_on_after(timeout):
+            return await self.bucket.send(method, self.key, self.label, query=query, headers=headers, body=body)
+        raise TransientError(f"{self.label}: a request took longer than {timeout:g} s")
+
+    async def send_bytes(
+        self, method: str, query: Mapping[str, str], headers: Mapping[str, str], part: Part, timer: StallTimer
+    ) -> Reply:
+        headers = {**headers, "content-length": str(size_of(part))}
+        return await self.send(method, query, headers, partial(_Pieces, part, timer))
+
+
+class Upload(Protocol):
+    """One store's requests for one object. Any may be repeated after a failure.
+
+    They raise ``AlreadyExists`` if the object was not to be replaced, and ``RestartDownload`` if the parts are gone.
+    """
+
+    async def put(self, whole: Part, timer: StallTimer) -> None:
+        """Store an object of a single part. No other method is called then."""
+
+    async def begin(self, timer: StallTimer) -> None: ...
+
+    async def send_part(self, number: int, part: Part, timer: StallTimer) -> None:
+        """Parts count from 1, and may arrive in any order."""
+
+    async def complete(self, timer: StallTimer) -> None: ...
+
+    async def clean_up(self, completed: bool, seconds: float) -> None:
+        """Remove what ``begin`` and the parts have left, or warn. Raises nothing."""
+
+
+class _Pieces:
+    """A request's body. Not a generator: engines drop a body that they could not send.
+
+    Large pieces are cheaper, but on a slow link only small ones let the timer see that it moves.
+    """
+
+    def __init__(self, part: Part, timer: StallTimer) -> None:
+        self._chunks = iter(part)
+        self._left = memoryview(b"")
+        self._timer = timer
+        self._sent = 0
+        self._started = anyio.current_time()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        self._left = self._left or next(self._chunks, self._left)
+        if not self._left:
+            raise StopAsyncIteration
+        most = max(_LEAST_PIECE, int(self._sent / (anyio.current_time() - self._started + 2)))
+        piece, self._left = self._left[:most], self._left[most:]
+        self._sent += len(piece)
+        self._timer.moved(len(piece))
+        return bytes(piece)
+
 
 _INSIST = Settings(transient, math.inf, Backoff(0.05, cap=0.5), name="aborting a multipart upload")
 _HASHED_IN_PLACE = 64 << 10  # quicker than a trip to a thread
@@ -191,3 +277,50 @@ def _sha256(part: Part) -> bytes:
     for chunk in part:
         digest.update(chunk)
     return digest.digest()
+
+
+class BlockUpload:
+    def __init__(self, requests: ObjectRequests, metadata: Mapping[str, str], *, overwrite: bool) -> None:
+        self._requests = requests
+        self._overwrite = overwrite
+        self._headers = requests.bucket.create_headers | {f"x-ms-meta-{name}": text for name, text in metadata.items()}
+        if kind := requests.bucket.settings.get("default_content_type"):
+            self._headers["x-ms-blob-content-type"] = kind
+        if not overwrite:
+            self._headers["if-none-match"] = "*"
+        self._token = os.urandom(12)  # all writers of a blob share one set of block ids
+        self._count = 0
+
+    async def put(self, whole: Part, timer: StallTimer) -> None:
+        await self._store({}, self._headers | {"x-ms-blob-type": "BlockBlob"}, whole, timer)
+
+    async def begin(self, timer: StallTimer) -> None:
+        """Blocks need no request before them."""
+
+    async def send_part(self, number: int, part: Part, timer: StallTimer) -> None:
+        query = {"comp": "block", "blockid": self._id(number)}
+        await self._requests.send_bytes("PUT", query, self._requests.bucket.customer_key, part, timer)
+        self._count = max(self._count, number)
+
+    async def complete(self, timer: StallTimer) -> None:
+        blocks = "".join(f"<Latest>{self._id(number)}</Latest>" for number in range(1, self._count + 1))
+        document = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
+        await self._store({"comp": "blocklist"}, self._headers, [memoryview(document.encode())], timer)
+
+    async def clean_up(self, completed: bool, seconds: float) -> None:
+        """There is nothing to abort: Azure drops uncommitted blocks by itself."""
+
+    def _id(self, number: int) -> str:
+        """16 bytes, as earlier releases left them: all ids of a blob's uncommitted blocks must have one length."""
+        return base64.b64encode(self._token + number.to_bytes(4)).decode()
+
+    async def _store(self, query: dict[str, str], headers: dict[str, str], content: Part, timer: StallTimer) -> None:
+        requests = self._requests
+        try:
+            await requests.send_bytes("PUT", query, headers, content, timer)
+        except SourceError as error:
+            if not self._overwrite and error.code in ("BlobAlreadyExists", "ConditionNotMet"):
+                raise AlreadyExists from None
+            if error.code == "InvalidBlockList":
+                raise RestartDownload(f"{requests.label}: another writer's commit dropped our blocks") from None
+            raise

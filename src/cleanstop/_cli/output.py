@@ -2,6 +2,9 @@
 
 No text and no state of a stream causes a traceback. Control characters, which a server can put in a name or
 an error, are shown escaped, and messages are scrubbed of secrets.
+
+The library's messages name Python keywords: ``if_exists="skip"``, ``headers=``, ``min_free``. ``with_flags`` turns each
+into the flag that the running command has for it, and leaves quoted text, paths and URLs alone.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from __future__ import annotations
 import io
 import logging
 import os
+import re
 import select
 import sys
 import warnings
@@ -16,11 +20,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TextIO
 
-from ..._core.contexts import contextmanager
-from ..._core.errors import CleanstopError, add_note, add_way_out, explain
-from ..._core.redact import printable, scrub
-from ..._core.signals import logger
-from .advice import with_flags
+import click
+
+from .._core.contexts import contextmanager
+from .._core.errors import CleanstopError, add_note, add_way_out, explain
+from .._core.redact import printable, scrub
+from .._core.signals import logger
 
 
 def wants_bar() -> bool:
@@ -28,7 +33,7 @@ def wants_bar() -> bool:
 
 
 def _beside_the_bar() -> AbstractContextManager[object]:
-    bars = getattr(sys.modules.get("cleanstop._transfer.progress"), "bars", None)
+    bars = getattr(sys.modules.get("cleanstop._transfer.bar"), "bars", None)
     return type(bars[0]).external_write_mode(sys.stderr) if bars else nullcontext()
 
 
@@ -123,3 +128,50 @@ def _write(stream: TextIO, *lines: str) -> None:
 def _abandon(stream: TextIO) -> None:
     with suppress(OSError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
+
+
+_PHRASES = {
+    'errors="continue"': "--keep-going",
+    "skip_signature=True": "--no-sign-request",
+    "with Source(url, path)": "with -O NAME, or with a path column in a manifest for -i",
+    "to fetch one, use ingest": "to fetch one, use cleanstop fetch",
+    "or use download,": "or fetch it to a file,",
+    "but quota is": "but --quota is",
+    "Raise quota,": "Raise --quota,",
+    "marker must": "--marker must",
+    "marker and if_exists": "--marker and if_exists",
+}
+_TOKEN = r"""(?x)
+    (?<!\w) '[^']*'
+    | (?<![^\s(]) (?:retry=)? retrying\( (?P<policy>attempts|timeout) = (?P<setting>[^(),]*) \)
+    | (?<![^\s(]) (?P<keyword>[a-z_]+) (?P<equals>= (?P<value> "[^"]*" | '[^']*' | \w+(?:\.\d\w*)? | \.\.\. )? )?
+      (?= [.,;:)]* (?:\s|$) )
+"""
+
+_command: click.Command | None = None
+
+
+def use_flags_of(command: click.Command) -> None:
+    global _command
+    _command = command
+
+
+def with_flags(text: str) -> str:
+    """``text`` with flags in place of keywords."""
+    parameters = _command.params if _command is not None else []
+    flags = {each.name: max(each.opts, key=len) for each in parameters if isinstance(each, click.Option)}
+
+    def flag_for(match: re.Match[str]) -> str:
+        keyword, value = match["keyword"] or match["policy"], match["value"] or match["setting"]
+        is_plain_word = match["keyword"] and not match["equals"] and "_" not in keyword
+        if keyword not in flags or is_plain_word:
+            return match[0]
+        if value in (None, "True", "..."):
+            return flags[keyword]
+        if value in ("False", "None"):
+            return f"no {flags[keyword]}"
+        return flags[keyword] + " " + value.strip("\"'")
+
+    for phrase, ours in _PHRASES.items():
+        text = text.replace(phrase, ours)
+    return re.sub(_TOKEN, flag_for, text)

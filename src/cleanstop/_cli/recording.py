@@ -10,17 +10,17 @@ import click
 
 import cleanstop
 
-from ..._core.errors import CleanstopError
-from ..._core.redact import redact
-from ..._core.run import one_batch, run
-from ..._core.units import plural
-from ..._core.urls import scheme_of
-from ..._formats import checksums
-from ..._formats.manifests import stored
-from ..._transfer.planning import names
-from ..._transfer.report import Report, Result
-from ..parsing.parts import Parts
-from ..printing import output
+from .._core.errors import CleanstopError
+from .._core.redact import redact
+from .._core.run import one_batch, run
+from .._core.units import plural
+from .._core.urls import scheme_of
+from .._formats import checksums
+from .._formats.manifests import stored
+from .._transfer.planning import names
+from .._transfer.report import Report, Result
+from . import output
+from .flags import Parts
 
 _STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate", "store_options", "allow_placeholders")
 

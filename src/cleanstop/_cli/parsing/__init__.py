@@ -1,1 +1,0 @@
-"""From flags and arguments to the keywords and sources of the library."""

@@ -1,1 +1,0 @@
-"""``read_manifest``: from a list, local or remote, to sources."""
