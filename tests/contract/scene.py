@@ -35,7 +35,7 @@ class OwnError(Exception):
 
 
 class Scene:
-    """The first arrival at `place` is held there. With no place, everything runs to its end.
+    """The first arrival at `place` is held there, or each at a policy's hook. With no place, all runs to its end.
 
     Attributes:
         count: How many items a row with `many=True` gets.
@@ -327,7 +327,8 @@ class Scene:
         return True
 
     async def _hold_task(self, place):
-        if self.arrives(place):
+        # Where a policy's hooks are called, every item fails. One that went on would end the call with its error.
+        if self.arrives(place) or place in POLICY_HOOKS:
             await anyio.sleep(PATIENCE)
             self.faults.append(f"{place} was never cancelled")
 
