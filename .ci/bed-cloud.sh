@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Cloud sources and uploads, against SeaweedFS (S3) and Azurite (Azure). Arguments go to pytest.
+# Cloud sources and uploads, against SeaweedFS and MinIO (S3) and Azurite (Azure). Arguments go to pytest.
 set -euo pipefail
 source .ci/lib.sh
 
 need ip iproute2
 need unshare util-linux
 need_seaweedfs
+need_minio
 
 home="$CACHE/cloud"
 if [[ ! -e "$home/.complete" ]]; then

@@ -37,3 +37,14 @@ need_seaweedfs() {
     touch "$prefix/.complete"
     export CLEANSTOP_TEST_WEED="$prefix/bin/weed" AWS_EC2_METADATA_DISABLED=true
 }
+
+# need_minio: install MinIO unless it is there, and name it in CLEANSTOP_TEST_MINIO.
+need_minio() {
+    local prefix="$CACHE/cloud/minio"
+    if [[ ! -e "$prefix/.complete" ]]; then
+        rm -rf "$prefix"
+        micromamba create -y -q -p "$prefix" --override-channels -c conda-forge minio-server=2025.01.20.14.49.07 >&2 || return
+        touch "$prefix/.complete"
+    fi
+    export CLEANSTOP_TEST_MINIO="$prefix/bin/minio"
+}

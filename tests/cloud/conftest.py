@@ -4,7 +4,7 @@ import uuid
 import pytest
 from support.cloud import large
 from support.cloud_proxy import proxying
-from support.cloud_servers import Bucket, seaweedfs
+from support.cloud_servers import Bucket, minio, seaweedfs
 from support.ingestion import QUICK
 
 
@@ -19,9 +19,21 @@ def _no_real_account(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def s3_port(tmp_path_factory):
+def seaweedfs_port(tmp_path_factory):
     with seaweedfs(tmp_path_factory.mktemp("weed")) as port:
         yield port
+
+
+@pytest.fixture(scope="session")
+def minio_port(tmp_path_factory):
+    with minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3_port(request):
+    """SeaweedFS's, unless `on_each_s3_server` chooses."""
+    return request.getfixturevalue(getattr(request, "param", "seaweedfs") + "_port")
 
 
 @pytest.fixture

@@ -2,9 +2,12 @@ import json
 import subprocess
 import sys
 
+from support.cloud_servers import on_each_s3_server
+
 from cleanstop import sync
 
 
+@on_each_s3_server
 def test_the_command_lists_and_verifies_a_bucket(bucket, s3_port, tmp_path):
     url, store = f"s3://{bucket.name}/run", bucket.options(s3_port)
     for step in 1, 2:

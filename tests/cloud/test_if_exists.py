@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from support.cloud import folder_of, large
 from support.cloud_proxy import LOSE
+from support.cloud_servers import on_each_s3_server
 from support.ingestion import sha256
 
 from cleanstop import IngestError, upload
@@ -20,6 +21,7 @@ def file_of(tmp_path, in_parts):
 @both_sizes
 @pytest.mark.parametrize("how", ["error", "skip"])
 @pytest.mark.parametrize("look", [403, 404])
+@on_each_s3_server
 async def test_an_object_that_the_look_missed_survives(bucket, proxy, via, tmp_path, in_parts, how, look):
     bucket.put(NAME, b"precious")
     proxy.script("head", look)
@@ -29,6 +31,7 @@ async def test_an_object_that_the_look_missed_survives(bucket, proxy, via, tmp_p
 
 
 @both_sizes
+@on_each_s3_server
 async def test_a_put_whose_reply_was_lost_is_done(bucket, proxy, via, tmp_path, engine, in_parts):
     file = file_of(tmp_path, in_parts)
     proxy.script("complete" if in_parts else "put", LOSE)
@@ -44,6 +47,7 @@ async def test_a_failed_attempt_leaves_no_multipart_upload(bucket, proxy, via, b
 
 
 @pytest.mark.parametrize("seen", [False, True])
+@on_each_s3_server
 async def test_an_earlier_marker_survives(bucket, proxy, via, tmp_path, seen):
     bucket.put("DONE", b"precious")
     proxy.script("head", *[] if seen else [403] * 3)
@@ -54,6 +58,7 @@ async def test_an_earlier_marker_survives(bucket, proxy, via, tmp_path, seen):
 
 @both_sizes
 @pytest.mark.parametrize("options", [{}, {"checksum_algorithm": "sha256"}, {"unsigned_payload": True}], ids=str)
+@on_each_s3_server
 async def test_a_later_update_knows_the_object_by_its_checksum(bucket, proxy, via, tmp_path, in_parts, options):
     via["store_options"] |= options
     file = file_of(tmp_path, in_parts)

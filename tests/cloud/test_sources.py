@@ -3,7 +3,7 @@ import threading
 import pytest
 from support.cloud import SMALL, large
 from support.cloud_proxy import CUT, DROP
-from support.cloud_servers import KEY, SECRET
+from support.cloud_servers import KEY, SECRET, on_each_s3_server
 from support.ingestion import contents, noise, sha256
 from support.leaks import names_under
 from support.loops import on_every_loop
@@ -48,6 +48,7 @@ async def test_what_is_missing_fails_at_once(bucket, proxy, via, tmp_path, key, 
     assert len(proxy.seen) == 1
 
 
+@on_each_s3_server
 async def test_a_cut_body_resumes_from_the_same_version(bucket, proxy, via, tmp_path):
     bucket.put("a", DATA)
     proxy.script("get", CUT)
@@ -116,6 +117,7 @@ async def test_the_usual_environment_variables_are_enough(bucket, tmp_path, monk
     assert (tmp_path / "b").read_bytes() == DATA
 
 
+@on_each_s3_server
 async def test_a_wrong_secret_is_a_denial_and_is_not_shown(bucket, tmp_path):
     with pytest.raises(SourceError, match=r"HTTP 403.*credentials") as caught:
         await download(bucket.url("a"), tmp_path / "a", store_options=bucket.options(secret_access_key="hunter2"))
@@ -144,6 +146,7 @@ async def test_a_long_key_does_not_hide_a_broken_connection(bucket, proxy, via, 
 
 
 @pytest.mark.parametrize("engine", ["fast", "httpx"])
+@on_each_s3_server
 async def test_any_key_is_signed_and_listed_as_the_store_has_it(bucket, tmp_path, engine):
     names = ["a b+c", "100%25", "é&<'>", "q?x=1#y", "[(*,;=:@!$~^|)]"]
     for name in names:

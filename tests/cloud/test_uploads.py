@@ -4,7 +4,7 @@ import threading
 import pytest
 from support.cloud import MIB, SMALL, folder_of, large
 from support.cloud_proxy import CUT, DROP, GATEWAY, LOSE
-from support.cloud_servers import READER
+from support.cloud_servers import READER, on_each_s3_server
 from support.ingestion import contents, sha256
 from support.loops import on_every_loop
 from support.storms import cancel_at_random, ctrl_c_at_random
@@ -20,6 +20,7 @@ def digests(folder):
 
 @on_every_loop("asyncio", "uvloop", "eager")
 @pytest.mark.parametrize("faulty", [False, True])
+@on_each_s3_server
 async def test_a_checkpoint_goes_up_and_comes_back_by_its_marker(bucket, proxy, via, tmp_path, faulty):
     folder = folder_of(tmp_path / "up", SMALL | {"model.bin": large(), "one part": large()[: 8 * MIB]})
     via["retry"] = retrying(attempts=20, wait=0)
@@ -78,6 +79,7 @@ async def test_no_failed_step_leaves_a_multipart_upload(bucket, proxy, via, big,
     assert (result.attempts, sha256(bucket.get("a")), bucket.uploads()) == (2, sha256(large()), [])
 
 
+@on_each_s3_server
 async def test_a_lost_reply_to_complete_does_not_send_the_file_again(bucket, proxy, via, big):
     proxy.script("complete", LOSE)
     await upload(big, bucket.url("a"), **via)
@@ -162,6 +164,7 @@ async def test_a_denial_is_not_retried(bucket, proxy, big):
     assert len(proxy.of("create")) == 1
 
 
+@on_each_s3_server
 async def test_a_failed_part_is_sent_again_alone(bucket, proxy, big):
     proxy.script("part", 503)
     await upload(big, bucket.url("a"), store_options=bucket.options(proxy.port))

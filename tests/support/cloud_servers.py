@@ -19,6 +19,8 @@ import pytest
 KEY, READER, SECRET = "test", "reader", "testsecret"
 AZURE_SECRET = base64.b64encode(SECRET.encode()).decode()
 
+on_each_s3_server = pytest.mark.parametrize("s3_port", ["seaweedfs", "minio"], indirect=True)
+
 
 def request(port, method, target, headers=None, body=None):
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
@@ -132,6 +134,16 @@ def seaweedfs(folder):
     )
     with serving([weed, "server", *flags.split()], folder, lambda: Bucket(s3, "ready").put("probe", bytes(1 << 20))):
         yield s3
+
+
+@contextmanager
+def minio(folder):
+    """Yields its port. It is stricter than SeaweedFS about signatures, conditions and parts."""
+    server, (port,) = program("CLEANSTOP_TEST_MINIO"), free_ports(1)
+    command = [server, "server", "--quiet", "--address", f"127.0.0.1:{port}", "data"]
+    settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+    with serving(command, folder, lambda: Bucket(port, "ready").call("PUT"), **settings):
+        yield port
 
 
 @contextmanager

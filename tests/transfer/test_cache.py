@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import anyio
 import pytest
@@ -201,6 +202,40 @@ async def test_the_least_recently_used_goes_first_and_none_in_use(server, tmp_pa
     assert await names(cache) == ["a", "b"]
     assert await read(cache, served(server, "huge", LARGE)) == LARGE
     assert await names(cache) == ["a", "b"]
+
+
+async def test_a_miss_looks_at_no_other_file_until_the_limit_is_passed(server, tmp_path, monkeypatch):
+    looked_at, lstat = [], os.lstat
+    cache = Cache(tmp_path, max_size=500)
+    await read(cache, served(server, "a", b"a" * 100))
+    (first,) = (file.name for file in tmp_path.rglob("sha256-*") if not file.suffix)
+    monkeypatch.setattr(os, "lstat", lambda path, **rest: looked_at.append(Path(path).name) or lstat(path, **rest))
+    for name in "bcde":
+        await read(cache, served(server, name, name.encode() * 100))
+    assert first not in looked_at
+    await read(cache, served(server, "f", b"f" * 100))
+    assert first in looked_at
+    assert await names(cache) == list("bcdef")
+
+
+@pytest.mark.parametrize("total", ["kept", "missing", "damaged", "old", "unwritable"])
+async def test_the_limit_counts_what_others_added_whatever_became_of_the_total(server, tmp_path, total):
+    cache = Cache(tmp_path, max_size=250)
+    await read(cache, served(server, "a", b"a" * 100))
+    await read(Cache(tmp_path, max_size=None), served(server, "b", b"b" * 100))
+    (path,) = tmp_path.rglob("total.json")
+    record = json.loads(path.read_text())
+    assert (record["format"], record["size"]) == (1, 200)
+    if total in ("missing", "unwritable"):
+        path.unlink()
+    if total == "unwritable":
+        path.mkdir()
+    elif total == "damaged":
+        path.write_text("[")
+    elif total == "old":
+        path.write_text(json.dumps(record | {"size": 0, "listed_ns": 1}))
+    await read(cache, served(server, "c", b"c" * 100))
+    assert await names(cache) == ["b", "c"]
 
 
 async def test_pruning_touches_nothing_that_the_cache_did_not_make(server, cache):

@@ -1,24 +1,22 @@
 """List what the cache holds, and remove what was used least recently. Everything here blocks.
 
-There is no index and no lock on the whole cache, so a process that dies or hangs can spoil or block neither.
+There is no index that a process could spoil by dying, and no lock on the whole cache that it could block by hanging.
 """
 
 from __future__ import annotations
 
 import math
 import os
-import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from .._core.threads import check_cancelled
 from .._transfer.destination.folder import remove_leftovers
 from .store import FILE_NAME, SOURCE_NAME, CacheFolder, read_record, remove
+from .total import Total, is_recent
 
-_FEW = 100  # files; so few are counted afresh each time
+_FEW = 100  # files
 _LOW_WATER = 0.9  # a cache of more is trimmed to this share of its limit, so that the next files need no listing
-_WRITERS = 16  # how many processes may use up the room that each of them saw
-_REST_AFTER_LISTING = 20  # times as long as it took
 
 
 class Stored(NamedTuple):
@@ -65,7 +63,8 @@ def evict(
 
 
 def remove_debris(store: CacheFolder, before_ns: float) -> None:
-    """Remove dead processes' temp files, the records of sources whose content is gone, and old listings."""
+    """Remove dead processes' temp files, the records of sources whose content is gone, old listings, and the total."""
+    Total(store).forget()
     for folder in (store.files, store.sources, store.listings):
         remove_leftovers(folder)
     names = set(_names(store.files))
@@ -85,29 +84,34 @@ def remove_debris(store: CacheFolder, before_ns: float) -> None:
 
 
 class SizeLimit:
-    """Keeps a store within ``max_size``, without listing a large one for each file."""
+    """Keeps a store within ``max_size``. It lists the files only when their recorded total is too high, or too old."""
 
     def __init__(self, store: CacheFolder, max_size: int | None) -> None:
-        self._store, self._max_size = store, max_size
-        self._allowance = 0.0  # what may be added before the next listing
-        self._valid_until = 0.0
+        self._total = Total(store)
+        self._store = store
+        self._max_size = max_size
+        # Where no total can be stored, as on a read-only disk, hits must not list the files one after another.
+        self._fits_unrecorded = False
 
-    def enforce(self, added: int = 0, *, exactly: bool = False) -> None:
-        if self._max_size is None:
+    def count(self, size: int) -> None:
+        """Call this for each new file, with or without a limit: another process may have one."""
+        self._fits_unrecorded = False
+        self._total.add(size)
+
+    def enforce(self) -> None:
+        if self._max_size is None or self._fits_unrecorded:
             return
-        self._allowance -= added
-        start = time.monotonic()
-        if self._allowance >= 0 and start < self._valid_until and not exactly:
+        count = self._total.read()
+        if count is not None and is_recent(count) and count.size <= self._max_size:
             return
         files = scan(self._store, tidy=True)
-        many, took = len(files) > _FEW, time.monotonic() - start
-        total = sum(file.size for file in files)
-        if total > self._max_size:
+        size = sum(file.size for file in files)
+        if size > self._max_size:
             fitting = sum(file.size for file in files if file.size <= self._max_size)
-            goal = self._max_size * _LOW_WATER if many and fitting > self._max_size else self._max_size
-            total -= sum(file.size for file in evict(self._store, files, goal))
-        self._allowance = (self._max_size - total) / _WRITERS
-        self._valid_until = time.monotonic() + _REST_AFTER_LISTING * took if many else 0
+            goal = self._max_size * _LOW_WATER if len(files) > _FEW and fitting > self._max_size else self._max_size
+            size -= sum(file.size for file in evict(self._store, files, goal))
+        is_recorded = count is not None and self._total.correct(count, size)
+        self._fits_unrecorded = not is_recorded and size <= self._max_size
 
 
 def _names(folder: str) -> list[str]:

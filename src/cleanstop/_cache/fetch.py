@@ -79,7 +79,7 @@ class OpenCache:
     def _close(self) -> None:
         self.folder.locks.close()
         if self.has_added:
-            self.limit.enforce(exactly=True)
+            self.limit.enforce()
 
 
 class _CacheCommit(Commit):
@@ -95,10 +95,11 @@ class _CacheCommit(Commit):
         entry = self._fetch.entry
         cache.has_added = True
         entry.add(file, record, self.source.url, str(self.source))
+        cache.limit.count(entry.info.st_size)
         self._fetch.record = record
         if self.source._stream is None:
             cache.store.remember(self.source.url, record)
-        cache.limit.enforce(entry.info.st_size)
+        cache.limit.enforce()
 
 
 class CachedSource:
