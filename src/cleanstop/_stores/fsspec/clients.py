@@ -1,4 +1,4 @@
-"""From a URL to one connection through fsspec. Everything blocks, and only ``interrupt`` may run beside another call."""
+"""From a URL to one connection through fsspec. All calls block, and only ``interrupt`` may run beside another."""
 
 from __future__ import annotations
 
