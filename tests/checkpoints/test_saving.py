@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import anyio
 import pytest
@@ -53,6 +54,57 @@ def test_the_newest_and_the_best_are_kept_in_both_places(tmp_path):
     assert set(names(1, 4)) <= set(listed(tmp_path / "r")) <= set(names(0, 1, 2, 3, 4))
     assert restored(tmp_path / "b", remote=tmp_path / "r") == (4, "weights 4")
     assert listed(tmp_path / "b") == names(4)
+
+
+@pytest.mark.parametrize("remote", [None, "r"])
+def test_a_save_that_keeps_all_costs_the_same_however_many_there_are(tmp_path, monkeypatch, remote):
+    touched = []
+    listings = []
+
+    def watch(owner, name, seen):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda path, *a, **k: seen.append(str(path)) or real(path, *a, **k))
+
+    options = {"keep": None, "best": ("loss", "min"), "remote": remote and tmp_path / remote}
+    for step in range(4):
+        with sync.checkpoints(tmp_path / "a", **options) as run:
+            save(run, step, loss=step)
+    with sync.checkpoints(tmp_path / "a", **options) as run:
+        save(run, 4, loss=4)  # the first of a run reads what is there
+        while remote and not (tmp_path / remote / "step-00000004" / "DONE").exists():
+            time.sleep(0.001)
+        for owner, name in [(os, "stat"), (os, "lstat"), (Path, "read_bytes")]:
+            watch(owner, name, touched)
+        for name in ("listdir", "scandir"):
+            watch(os, name, listings)
+        save(run, 5, loss=5)
+    monkeypatch.undo()
+    assert any("step-00000005" in path for path in touched)
+    assert [path for path in touched if any(name in path for name in names(1, 2, 3))] == []
+    assert not {tmp_path / "a", tmp_path / "r"} & set(map(Path, listings))
+    assert listed(tmp_path / (remote or "a")) == names(*range(6))
+
+
+def test_with_all_kept_a_step_saved_again_still_replaces_the_remote_one(tmp_path):
+    for content in ("first", "second"):
+        with sync.checkpoints(tmp_path / "a", keep=None, remote=tmp_path / "r") as run:
+            save(run, 1, content)
+    assert listed(tmp_path / "r") == names(1)
+    assert restored(tmp_path / "b", remote=tmp_path / "r") == (1, "second")
+
+
+def test_a_damaged_checkpoint_is_not_uploaded(tmp_path, disk_faults):
+    def damage(call):
+        if beneath("cleanstop-pending")(call):
+            (tmp_path / "a" / "step-00000001" / "model.pt").write_text("weights X")
+
+    disk_faults.before("rename", damage)
+    with (
+        pytest.raises(cleanstop.ChecksumError, match="step-00000001 is damaged"),
+        sync.checkpoints(tmp_path / "a", remote=tmp_path / "r") as run,
+    ):
+        save(run, 1)
+    assert listed(tmp_path / "r") == []
 
 
 def test_version_1_is_written_and_read(tmp_path):

@@ -2,9 +2,10 @@ import json
 import subprocess
 import sys
 
+import pytest
 from support.cloud_servers import on_each_s3_server
 
-from cleanstop import sync
+from cleanstop import SourceError, fs, retrying, sync
 
 
 @on_each_s3_server
@@ -25,3 +26,27 @@ def test_the_command_lists_and_verifies_a_bucket(bucket, s3_port, tmp_path):
 
     assert statuses("ls") == (0, ["unchecked", "unchecked"])
     assert statuses("verify") == (1, ["ok", "damaged"])
+
+
+@on_each_s3_server
+@pytest.mark.parametrize("keep", [1, None])
+def test_a_run_rotates_a_bucket_and_resumes_from_it(bucket, s3_port, tmp_path, keep):
+    options = {"remote": f"s3://{bucket.name}/run", "store_options": bucket.options(s3_port), "keep": keep}
+    name = "a b/[0]%25#?.pt"
+    for step, content in [(1, "old"), (2, "first"), (2, "again")]:
+        with sync.checkpoints(tmp_path / "a", **options) as run, run.save(step) as folder:
+            (folder / name).parent.mkdir()
+            (folder / name).write_text(content)
+    names = fs.sync.listdir(options["remote"], store_options=options["store_options"])
+    assert names == ["step-00000001", "step-00000002"][keep or 0 :]
+    with sync.checkpoints(tmp_path / "b", **options) as run:
+        assert (run.latest().path / name).read_text() == "again"
+
+
+def test_the_retry_policy_governs_listings(bucket, proxy, tmp_path):
+    options = {"remote": f"s3://{bucket.name}/run", "store_options": bucket.options(proxy.port)}
+    proxy.script("list", 503, 503, 503)
+    with sync.checkpoints(tmp_path, retry=retrying(attempts=2, wait=0), **options) as run:
+        with pytest.raises(SourceError, match="after 2 attempts"):
+            run.latest()
+        assert run.latest() is None

@@ -15,9 +15,9 @@ from .._core.units import Duration
 from .._disk.floor import MinFree
 from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
-from .settings import Settings, checked_metrics
+from .open_run import OpenRun
+from .settings import CheckpointSettings, checked_metrics
 from .sigterm import Sigterm
-from .store import Store
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def checkpoints(
         rank_timeout: How long this rank's finished files wait for the other ranks' before the save fails.
         lock_timeout: How long to wait to rename or remove a file that another process holds.
         min_free: With less free on the disk, a save does not begin and a transfer stops. ``None`` turns this off.
-        retry: The policy for transfers to and from ``remote``.
+        retry: The policy for every request to ``remote``.
         store_options: The endpoint, credentials and other settings of ``remote``'s store, as for ``upload``.
 
     Raises:
@@ -83,16 +83,16 @@ def checkpoints(
                 await run_in_thread((folder / "model.bin").write_bytes, b"weights")
         ```
     """
-    settings = Settings(locals())
+    settings = CheckpointSettings(locals())
     return open_run(settings, Sigterm(settings.grace))
 
 
 @asynccontextmanager
-async def open_run(settings: Settings, sigterm: Sigterm) -> AsyncIterator[CheckpointRun]:
-    store = Store(settings, sigterm)
+async def open_run(settings: CheckpointSettings, sigterm: Sigterm) -> AsyncIterator[CheckpointRun]:
+    run = OpenRun(settings, sigterm)
     with sigterm.handling():
-        async with store.opened():
-            yield CheckpointRun(store)
+        async with run.opened():
+            yield CheckpointRun(run)
 
 
 class CheckpointRun:
@@ -103,13 +103,13 @@ class CheckpointRun:
     After SIGTERM such an error is raised only when the block ends, so that it does not prevent the last save.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, run: OpenRun) -> None:
+        self._run = run
 
     @property
     def stopping(self) -> bool:
         """Whether SIGTERM was received. If so, save once more and leave the block."""
-        return self._store.sigterm.received
+        return self._run.sigterm.received
 
     async def latest(self) -> Checkpoint | None:
         """Return the last saved checkpoint that is undamaged, or ``None``. If it is only in ``remote``, download it.
@@ -121,11 +121,11 @@ class CheckpointRun:
             SourceError: The remote cannot be read, so the newest is not known.
             OSError: A file stays locked or may not be read, or there is no room for the download.
         """
-        await self._store.begin_call()
-        entry = await self._store.latest()
-        if entry is None or entry.marker is None:
+        await self._run.begin_call()
+        entry = await self._run.latest()
+        if entry is None or entry.inventory is None:
             return None
-        return Checkpoint(entry.step, Path(entry.location), dict(entry.marker.metrics))
+        return Checkpoint(entry.step, Path(entry.location), dict(entry.inventory.metrics))
 
     @asynccontextmanager
     async def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> AsyncIterator[Path]:
@@ -144,9 +144,10 @@ class CheckpointRun:
             FileExistsError: Something that is not a checkpoint has the step's name.
             ValueError: The folder was left empty, or holds a link or a file named ``DONE``.
         """
-        step, metrics = units.count(step, "step", 0), checked_metrics(metrics)
-        await self._store.begin_call()
-        async with self._store.save(step, metrics) as folder:
+        step = units.count(step, "step", 0)
+        metrics = checked_metrics(metrics)
+        await self._run.begin_call()
+        async with self._run.save(step, metrics) as folder:
             yield folder
 
     async def save_later(
@@ -165,8 +166,9 @@ class CheckpointRun:
         Raises:
             TypeError: ``write`` is not a plain function.
         """
-        step, metrics = units.count(step, "step", 0), checked_metrics(metrics)
+        step = units.count(step, "step", 0)
+        metrics = checked_metrics(metrics)
         if not callable(write) or inspect.iscoroutinefunction(write):
             raise TypeError(f"write must be a plain function that takes the folder, not {write!r}")
-        await self._store.begin_call()
-        self._store.save_later(step, write, metrics)
+        await self._run.begin_call()
+        self._run.save_later(step, write, metrics)

@@ -28,33 +28,29 @@ from .._disk.tree import Removal, is_real_folder, walk
 from .._formats import checksums
 from .._formats.manifests.stored import Record
 from .._temp.blocking import atomic_write
-from .layout import MARKER, Entry, Marker, Retention, name_of
-from .reading import NO_MARKER, local_entries, local_entry
+from .catalog import NO_MARKER, local_entries, local_entry
+from .layout import MARKER, Inventory, StepFolder, name_of
+from .retention import Retention
 
 _HASHERS = 4
 
 
-class Folder:
+class RunFolder:
     """The folder of a run. Its methods block."""
 
     def __init__(self, path: str, retention: Retention, min_free: MinFree, lock_timeout: float) -> None:
         self.path = path
         self.min_free = min_free
         self.lock_timeout = lock_timeout
-        self.last_saved = 0
+        self._last_saved = 0
+        self._was_read = False
+        self._leaders: list[StepFolder] = []
         self._retention = retention
         self._floor = parse_floor(min_free)
         self._doomed: list[str] = []  # renamed, but not yet deleted
 
     def path_of(self, step: int) -> str:
         return os.path.join(self.path, name_of(step))
-
-    def create(self) -> None:
-        missing = [path for path in (Path(self.path), *Path(self.path).parents) if not path.exists()]
-        with full_disk_as_space_error(self.path):
-            retry_if_locked(os.makedirs, self.path, exist_ok=True, lock_timeout=self.lock_timeout)
-            for path in missing:
-                system.sync_folder(str(path.parent))
 
     def stage(self, staged: StagedFolder, step: int, suffix: str = "") -> Path:
         """Make an empty folder for ``step``, after the checks that can spare the writing."""
@@ -66,26 +62,55 @@ class Folder:
         with full_disk_as_space_error(final):
             return Path(staged.create(self.path, suffix=suffix))
 
+    def entries(self) -> list[StepFolder]:
+        entries = local_entries(self.path)
+        self.saw(entries)
+        self._was_read = True
+        return entries
+
+    def saw(self, entries: Collection[StepFolder]) -> None:
+        """The next save must count as later than these, whatever the clock of the machine that made them said."""
+        self._last_saved = max([self._last_saved, *(entry.saved for entry in entries)])
+
     def next_saved(self) -> int:
         """A value of ``saved`` that is later than every one seen."""
-        known = (entry.saved for entry in local_entries(self.path))
-        self.last_saved = max(time.time_ns(), max([self.last_saved, *known]) + 1)
-        return self.last_saved
+        if not self._was_read:
+            self.entries()
+        self._last_saved = max(time.time_ns(), self._last_saved + 1)
+        return self._last_saved
 
-    def publish(self, staged: StagedFolder, marker: Marker) -> None:
+    def leaders(self, step: int) -> tuple[StepFolder, StepFolder | None] | None:
+        """The newest whole checkpoint and the best, now that ``step`` is published. None if there is none."""
+        retention = self._retention
+        if retention.keeps_all and self._leaders and all(map(self._still_counts, self._leaders)):
+            # Only the new one can have overtaken them, so the thousands of others need no reading.
+            whole = retention.whole([*self._leaders, local_entry(self.path_of(step), step)])
+        else:
+            whole = retention.whole(self.entries())
+        if not whole:
+            return None
+        best = retention.best(whole)
+        self._leaders = [whole[0], best] if best else [whole[0]]
+        return whole[0], best
+
+    def _still_counts(self, entry: StepFolder) -> bool:
+        return entry.key not in self._retention.damaged and local_entry(entry.location, entry.step) == entry
+
+    def publish(self, staged: StagedFolder, inventory: Inventory) -> None:
         """Write the marker and give the folder its name. Discarding ``staged`` then removes the one it replaced."""
         assert staged.path is not None
-        final = self.path_of(marker.step)
+        final = self.path_of(inventory.step)
         with full_disk_as_space_error(final):
-            write_marker(staged.path, marker)
-            old = self._occupant(marker.step)
-            if old is not None and old.marker is None:  # it may not be ours, so it is not deleted
+            write_marker(staged.path, inventory)
+            old = self._occupant(inventory.step)
+            if old is not None and old.inventory is None:  # it may not be ours, so it is not deleted
                 aside = f"{final}.unreadable-{os.urandom(4).hex()}"
                 retry_if_locked(os.rename, final, aside, lock_timeout=self.lock_timeout)
                 leftovers.warn(f"moved {final} to {aside} to make way: {old.problem}. Delete it if it is not needed.")
-            staged.commit(Target(final, None), overwrite=True if old and old.marker else "empty", durable=True)
+            replaces_ours = old is not None and old.inventory is not None
+            staged.commit(Target(final, None), overwrite=True if replaces_ours else "empty", durable=True)
 
-    def _occupant(self, step: int) -> Entry | None:
+    def _occupant(self, step: int) -> StepFolder | None:
         """What has the step's name. Raises ``FileExistsError`` if that was never a checkpoint."""
         final = self.path_of(step)
         try:
@@ -100,8 +125,10 @@ class Folder:
 
     def rotate(self, in_use: Collection[int]) -> None:
         """Remove the expired checkpoints, except the steps ``in_use``. One that fails does not hold back the rest."""
+        if self._retention.keeps_all:
+            return
         errors: list[OSError] = []
-        for entry in self._retention.expired(local_entries(self.path)):
+        for entry in self._retention.expired(self.entries()):
             if entry.step not in in_use and not os.path.islink(entry.location):
                 with _collecting(errors):
                     self._retire(entry.location)
@@ -115,6 +142,7 @@ class Folder:
             raise errors[0]
 
     def _retire(self, path: str) -> None:
+        """Take its name first, so that a kill leaves no half-deleted checkpoint."""
         doomed = leftovers.new_path(self.path, spare=leftovers.ROOM_INSIDE)
         self._doomed.append(doomed)
         with suppress(FileNotFoundError):  # another rank was quicker
@@ -125,6 +153,15 @@ class Folder:
             leftovers.discard(self._doomed.pop(), after)
 
 
+def create_folder(folder: str, lock_timeout: float) -> None:
+    """Make it and its parents, so that they outlast a power cut. Blocks."""
+    missing = [path for path in (Path(folder), *Path(folder).parents) if not path.exists()]
+    with full_disk_as_space_error(folder):
+        retry_if_locked(os.makedirs, folder, exist_ok=True, lock_timeout=lock_timeout)
+        for path in missing:
+            system.sync_folder(str(path.parent))
+
+
 @contextmanager
 def _collecting(errors: list[OSError]) -> Iterator[None]:
     try:
@@ -133,17 +170,19 @@ def _collecting(errors: list[OSError]) -> Iterator[None]:
         errors.append(error)
 
 
-def write_marker(folder: str, marker: Marker) -> None:
-    """Blocks."""
-    path, how = os.path.join(folder, MARKER), OpenMode("wb")
-    with atomic_write(path, how, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
-        cast(IO[bytes], handle.file).write(marker.encode())
+def write_marker(folder: str, inventory: Inventory) -> None:
+    """Into a staged folder, in the thread call that publishes it. Atomic, since other ranks watch for it. Blocks."""
+    path = os.path.join(folder, MARKER)
+    mode = OpenMode("wb")
+    with atomic_write(path, mode, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
+        cast(IO[bytes], handle.file).write(inventory.encode())
 
 
 async def sync_and_hash(staged: StagedFolder) -> tuple[Record, ...]:
     """Hash the staged files while the disk writes them, which hides the shorter of the two."""
     assert staged.path is not None
-    folder, records = staged.path, list[Record]()
+    folder = staged.path
+    records: list[Record] = []
     names = await run_io(_file_names, folder)
 
     def hash_files(share: list[str]) -> None:

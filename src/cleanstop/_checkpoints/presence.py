@@ -41,7 +41,8 @@ class Presence:
             while not retry_if_locked(self._lock.try_acquire):  # another run is looking at it
                 pause(0.002)
         names = retry_if_locked(os.listdir, self._folder)
-        alive, dead = set[str](), set[str]()
+        alive: set[str] = set()
+        dead: set[str] = set()
         with ExitStack() as held:
             locks = []
             for match in filter(None, map(_LOCK_NAME.fullmatch, names)):
@@ -58,7 +59,9 @@ class Presence:
                     dead.add(match["owner"])
                     locks.append(lock)
             temps = {name: temp["owner"] for name in names if (temp := TEMP_NAME.match(name))}
-            for age, whose in ((0, dead - alive), (_DAY, set(temps.values()) - dead - alive - {owners.stamp()})):
+            # An owner with no lock file may be alive on another machine, so its files get a day.
+            unknown = set(temps.values()) - dead - alive - {owners.stamp()}
+            for age, whose in ((0, dead - alive), (_DAY, unknown)):
                 chosen = {name for name, owner in temps.items() if owner in whose}
                 self.unproven |= chosen
                 if chosen:

@@ -10,12 +10,12 @@ from .._core import units
 from .._core.urls import is_local, local_path, scheme_of
 from .._disk.floor import MinFree, parse_floor
 from .._disk.target import absolute
-from .._retry.policy import RetryPolicy
-from .layout import Best
-from .reading import Reader
+from .._stores.buckets.buckets import SCHEMES
+from .._transfer.settings import SessionSettings
+from .retention import Best
 
 
-class Settings:
+class CheckpointSettings:
     def __init__(self, given: Mapping[str, Any]) -> None:
         if scheme_of(os.fspath(given["dir"])):
             raise ValueError("dir must be a local folder; give the URL as remote=")
@@ -31,14 +31,14 @@ class Settings:
         self.lock_timeout = units.seconds(given["lock_timeout"], "lock_timeout")
         self.min_free: MinFree = given["min_free"]
         parse_floor(self.min_free)
-        if not isinstance(given["retry"], RetryPolicy | None):
-            raise TypeError(f"retry must be a policy from retrying(...), not {given['retry']!r}")
-        self.remote: Reader | None = None
-        if given["remote"] is not None:
-            self.remote = Reader(self._remote(os.fspath(given["remote"])), given["store_options"], given["retry"])
+        # A checkpoint may hold any bytes, even those of a Git LFS pointer.
+        self.session = SessionSettings(
+            retry=given["retry"], store_options=given["store_options"], allow_placeholders=True
+        )
+        self.remote = None if given["remote"] is None else self._remote(os.fspath(given["remote"]))
 
     def _remote(self, location: str) -> str:
-        if scheme_of(location) in ("http", "https", "hf"):
+        if not (is_local(location) or scheme_of(location) in SCHEMES):
             raise ValueError("remote must be a bucket's URL, such as s3://bucket/run, or a folder")
         if not is_local(location):
             return location

@@ -10,7 +10,7 @@ from .._core.contexts import asynccontextmanager
 from .._core.errors import add_note
 from .._core.tasks import TaskGroup
 from .._disk.leftovers import warn
-from .layout import Entry
+from .layout import StepFolder
 from .remote import Remote
 from .sigterm import POLL_SECONDS, Sigterm
 
@@ -25,10 +25,13 @@ class Uploader:
         failed: Callable[[Exception], None],
         after: Callable[[], Awaitable[None]],
     ) -> None:
-        self._remote, self._sigterm, self._failed, self._after = remote, sigterm, failed, after
-        self._newest: Entry | None = None
-        self._best: Entry | None = None
-        self._current: Entry | None = None
+        self._remote = remote
+        self._sigterm = sigterm
+        self._failed = failed
+        self._after = after
+        self._newest: StepFolder | None = None
+        self._best: StepFolder | None = None
+        self._current: StepFolder | None = None
         self._settled: set[tuple[str, int]] = set()  # sent, or reported
         self._replacing: int | None = None
         self._closing = False
@@ -39,9 +42,10 @@ class Uploader:
     def in_use(self) -> set[int]:
         return {entry.step for entry in (self._current, self._next()) if entry}
 
-    def offer(self, newest: Entry, best: Entry | None) -> None:
+    def offer(self, newest: StepFolder, best: StepFolder | None) -> None:
         """These take the place of any that are waiting."""
-        self._newest, self._best = newest, best
+        self._newest = newest
+        self._best = best
         self._settled &= {entry.key for entry in (newest, best) if entry}
         self._notify()
 
@@ -80,7 +84,7 @@ class Uploader:
             except Exception as error:
                 self._failed(error)
 
-    def _next(self) -> Entry | None:
+    def _next(self) -> StepFolder | None:
         wanted = [self._newest] if self._sigterm.received else [self._newest, self._best]
         return next((entry for entry in wanted if entry and entry.key not in self._settled), None)
 
@@ -88,7 +92,7 @@ class Uploader:
         self._changed.set()
         self._changed = anyio.Event()
 
-    async def _send(self, entry: Entry) -> None:
+    async def _send(self, entry: StepFolder) -> None:
         try:
             async with TaskGroup() as group:
                 group.start_soon(self._watch, entry)
@@ -102,7 +106,7 @@ class Uploader:
             add_note(error, f"cleanstop: while updating the remote with step {entry.step}, saved in {entry.location}")
             self._failed(error)
 
-    async def _watch(self, entry: Entry) -> None:
+    async def _watch(self, entry: StepFolder) -> None:
         """A signal handler cannot safely wake the loop, so look now and then."""
         while not self._sigterm.received or (entry == self._newest and not self._sigterm.grace_is_over):
             await anyio.sleep(POLL_SECONDS)

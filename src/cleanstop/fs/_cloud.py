@@ -79,11 +79,11 @@ async def rmtree(
         failed(redact(path), error)
 
 
-async def _with_folders(options: Options, work: Callable[[_Folders], Awaitable[T]]) -> T:
-    return await with_stores(Access(store_options=options), lambda stores: work(_Folders(stores.bucket_store)))
+async def _with_folders(options: Options, work: Callable[[BucketFolders], Awaitable[T]]) -> T:
+    return await with_stores(Access(store_options=options), lambda stores: work(BucketFolders(stores.bucket_store)))
 
 
-class _Folders:
+class BucketFolders:
     """A folder is a prefix that ends in a slash. It exists while an object is beneath it."""
 
     def __init__(self, store: BucketStore) -> None:

@@ -49,10 +49,10 @@ def checkpoints(
     """
     given = dict(locals())
     from .._checkpoints.api import open_run
-    from .._checkpoints.settings import Settings
+    from .._checkpoints.settings import CheckpointSettings
     from .._checkpoints.sigterm import Sigterm
 
-    settings = Settings(given)
+    settings = CheckpointSettings(given)
     sigterm = Sigterm(settings.grace)
 
     @contextmanager

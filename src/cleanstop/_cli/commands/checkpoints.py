@@ -6,7 +6,8 @@ import json
 import math
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -16,8 +17,10 @@ from .. import flags, output
 from ..running import run
 
 if TYPE_CHECKING:
-    from ..._checkpoints.layout import Entry
-    from ..._checkpoints.reading import Reader
+    from ..._checkpoints.catalog import Catalog
+    from ..._checkpoints.layout import StepFolder
+
+T = TypeVar("T")
 
 _location = click.argument("location", metavar="DIR_OR_URL", shell_complete=flags.folders)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per checkpoint on stdout.")
@@ -36,11 +39,11 @@ def checkpoints() -> None:
 @flags.no_summary
 def ls(location: str, as_json: bool, quiet: bool, **store_flags: Any) -> int:
     """List the checkpoints, oldest first: name, time of saving, size and metrics. Nothing is verified."""
-    _, entries = _find(location, store_flags)
+    entries = _with_catalog(location, store_flags, _oldest_first)
     for entry in entries:
         _show(entry, "unreadable" if entry.problem else "unchecked", entry.problem, as_json)
     if not quiet:
-        whole = [entry for entry in entries if entry.marker]
+        whole = [entry for entry in entries if entry.inventory]
         size = format_size(sum(map(_size, whole)))
         output.say(f"{plural(len(whole), 'checkpoint')} ({size}) in {redact(location)}.")
     return 0
@@ -55,9 +58,7 @@ def ls(location: str, as_json: bool, quiet: bool, **store_flags: Any) -> int:
 @flags.no_summary
 def verify(location: str, step: int | None, as_json: bool, quiet: bool, **store_flags: Any) -> int:
     """Read every file of each checkpoint, and check its size and checksum. Fails if one is damaged or none exists."""
-    reader, entries = _find(location, store_flags)
-    entries = [entry for entry in entries if step in (None, entry.step)]
-    statuses = run(lambda: _verify(reader, entries, as_json))
+    statuses = _with_catalog(location, store_flags, lambda catalog: _verify(catalog, step, as_json))
     if not statuses:
         which = "" if step is None else f" of step {step}"
         output.say(f"error: there is no checkpoint{which} in {redact(location)}. Give the folder above step-NNNNNNNN.")
@@ -67,52 +68,61 @@ def verify(location: str, step: int | None, as_json: bool, quiet: bool, **store_
     return 0 if set(statuses) == {"ok"} else 1
 
 
-def _find(location: str, store_flags: dict[str, Any]) -> tuple[Reader, list[Entry]]:
-    from ..._checkpoints.reading import Reader
-    from ..._core.urls import scheme_of
+def _with_catalog(location: str, store_flags: dict[str, Any], work: Callable[[Catalog], Awaitable[T]]) -> T:
+    from ..._checkpoints.catalog import with_catalog
+    from ..._core.urls import is_local, local_path, scheme_of
+    from ..._stores.buckets.buckets import SCHEMES
+    from ..._transfer.settings import SessionSettings
 
-    if scheme_of(location) in ("http", "https", "hf"):
+    if not (is_local(location) or scheme_of(location) in SCHEMES):
         raise click.UsageError("give a folder, or a bucket's URL such as s3://bucket/run")
     with flags.usage_errors():
-        reader = Reader(location, flags.keywords(store_flags).get("store_options"))
-        if reader.local and not os.path.isdir(reader.location):
+        if is_local(location) and not os.path.isdir(local_path(location)):
             raise click.UsageError(f"there is no folder at {location}")
-        return reader, sorted(run(reader.entries), key=lambda entry: (entry.saved, entry.step))
+        store_options = flags.keywords(store_flags).get("store_options")
+        settings = SessionSettings(store_options=store_options, allow_placeholders=True)
+        return run(lambda: with_catalog(location, settings, work))
 
 
-async def _verify(reader: Reader, entries: list[Entry], as_json: bool) -> list[str]:
+async def _oldest_first(catalog: Catalog) -> list[StepFolder]:
+    return sorted(await catalog.entries(), key=lambda entry: (entry.saved, entry.step))
+
+
+async def _verify(catalog: Catalog, step: int | None, as_json: bool) -> list[str]:
     from ..._core.errors import CleanstopError
 
     statuses = []
-    for entry in entries:
+    for entry in await _oldest_first(catalog):
+        if step not in (None, entry.step):
+            continue
         try:
-            problem = await reader.verify(entry)
+            problem = await catalog.verify(entry)
             status = "unreadable" if entry.problem else "damaged" if problem else "ok"
         except (OSError, CleanstopError) as error:
             status, problem = "failed", output.explained(error)
-        if problem and entry not in await reader.entries():  # a live run has removed or replaced it meanwhile
+        if problem and entry not in await catalog.entries():  # a live run has removed or replaced it meanwhile
             continue
         _show(entry, status, problem, as_json)
         statuses.append(status)
     return statuses
 
 
-def _size(entry: Entry) -> int:
-    return sum(file.size or 0 for file in entry.marker.files) if entry.marker else 0
+def _size(entry: StepFolder) -> int:
+    return sum(file.size or 0 for file in entry.inventory.files) if entry.inventory else 0
 
 
-def _show(entry: Entry, status: str, problem: str | None, as_json: bool) -> None:
-    marker, name = entry.marker, os.path.basename(entry.location)
+def _show(entry: StepFolder, status: str, problem: str | None, as_json: bool) -> None:
+    inventory, name = entry.inventory, os.path.basename(entry.location)
     if as_json:
         fields: dict[str, Any] = dict.fromkeys(("saved", "files", "size", "metrics"))
-        if marker:
-            metrics = {key: _for_json(value) for key, value in marker.metrics.items()}
-            fields.update(saved=marker.saved / 1e9, files=len(marker.files), size=_size(entry), metrics=metrics)
+        if inventory:
+            metrics = {key: _for_json(value) for key, value in inventory.metrics.items()}
+            fields.update(saved=inventory.saved / 1e9, files=len(inventory.files), size=_size(entry), metrics=metrics)
         head = {"step": entry.step, "location": redact(entry.location), "status": status, "detail": problem}
         output.emit(json.dumps(head | fields))
-    elif marker and status == "unchecked":
-        saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(marker.saved / 1e9))
-        shown = " ".join(f"{key}={value}" for key, value in marker.metrics.items())
+    elif inventory and status == "unchecked":
+        saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(inventory.saved / 1e9))
+        shown = " ".join(f"{key}={value}" for key, value in inventory.metrics.items())
         output.emit(f"{name}  {saved}  {format_size(_size(entry)):>10}  {shown}".rstrip())
     else:
         output.emit(f"{name}  {status}: {problem}" if problem else f"{name}  {status}")

@@ -22,26 +22,26 @@ from .._core.threads import check_cancelled, run_in_thread, run_io, run_to_compl
 from .._disk.floor import full_disk_as_space_error, unmasking_torch_errors
 from .._disk.leftovers import warn
 from .._disk.staging import StagedFolder
-from .folder import Folder, sync_and_hash, write_marker
-from .layout import Entry, Marker, Retention, newest_first
+from .catalog import FolderCatalog
+from .folder import RunFolder, create_folder, sync_and_hash, write_marker
+from .layout import Inventory, StepFolder, newest_first
 from .presence import Presence
-from .ranks import Part, Ranks, require_files
-from .reading import Reader
+from .ranks import RankPart, Ranks, require_files
 from .remote import Remote
-from .settings import Settings
+from .retention import Retention
+from .settings import CheckpointSettings
 from .sigterm import POLL_SECONDS, Sigterm
 from .uploader import Uploader
 
 
-class Store:
-    def __init__(self, settings: Settings, sigterm: Sigterm) -> None:
+class OpenRun:
+    def __init__(self, settings: CheckpointSettings, sigterm: Sigterm) -> None:
         self.sigterm = sigterm
         self._settings = settings
         self._retention = Retention(settings.keep, settings.best)
-        shared = self._retention, settings.min_free, settings.lock_timeout
-        self._folder = Folder(settings.dir, *shared)
-        self._here = Reader(settings.dir)
-        self._remote = Remote(settings.remote, *shared) if settings.remote else None
+        self._folder = RunFolder(settings.dir, self._retention, settings.min_free, settings.lock_timeout)
+        self._here = FolderCatalog(settings.dir)
+        self._remote = Remote(settings.remote, settings, self._retention) if settings.remote else None
         self._presence = Presence(settings.dir, settings.rank)
         self._ranks = Ranks(self._folder, self._presence, settings.rank, settings.world_size)
         self._uploader = None
@@ -49,7 +49,7 @@ class Store:
             self._uploader = Uploader(self._remote, sigterm, self._failed, self._rotate_after_upload)
         self._changing = anyio.Lock()  # held to publish or remove a checkpoint
         self._saving_later: anyio.Event | None = None
-        self._parts: list[Part] = []
+        self._parts: list[RankPart] = []
         self._failures: list[BaseException] = []
         self._accepting = False
         self._has_saved = False
@@ -58,7 +58,7 @@ class Store:
     async def opened(self) -> AsyncIterator[None]:
         error: BaseException | None = None
         try:
-            await run_io(self._folder.create)
+            await run_io(create_folder, self._settings.dir, self._settings.lock_timeout)
             await run_io(self._presence.open)
             async with TaskGroup(interrupts_body=False) as self._tasks:
                 if self._uploader:
@@ -103,7 +103,8 @@ class Store:
 
     def _raise_failures(self) -> None:
         if self._failures:
-            (first, *others), self._failures = self._failures, []
+            first, *others = self._failures
+            self._failures = []
             for other in others:
                 add_note(first, f"cleanstop: a checkpoint also failed: {explain(other)}")
             reraise(first)
@@ -122,17 +123,22 @@ class Store:
 
     @asynccontextmanager
     async def save(self, step: int, metrics: dict[str, Any]) -> AsyncIterator[Path]:
-        staged, final = StagedFolder(), self._folder.path_of(step)
+        staged = StagedFolder()
+        final = self._folder.path_of(step)
         with_ranks = self._settings.world_size > 1
         try:
-            folder = await run_io(self._folder.stage, staged, step, self._ranks.suffix(step) if with_ranks else "")
+            suffix = self._ranks.suffix(step) if with_ranks else ""
+            folder = await run_io(self._folder.stage, staged, step, suffix)
             with unmasking_torch_errors(self._folder.path, final):
                 yield folder
             with full_disk_as_space_error(final):
                 files = await sync_and_hash(staged)
                 async with self._changing:
-                    marker = Marker(step, await run_io(self._folder.next_saved), metrics, files)
-                    await (self._add_part if with_ranks else self._publish)(staged, marker)
+                    inventory = Inventory(step, await run_io(self._folder.next_saved), metrics, files)
+                    if with_ranks:
+                        await self._add_part(staged, inventory)
+                    else:
+                        await self._publish(staged, inventory)
         except BaseException as error:
             await run_to_completion(self._discard, staged, error)
             raise
@@ -143,17 +149,19 @@ class Store:
             await self._rotate()
 
     def _discard(self, staged: StagedFolder, error: BaseException | None) -> None:
+        # A finished part stays until the other ranks have theirs.
         if not any(part.staged is staged for part in list(self._parts)):
             staged.discard(error)
 
-    async def _publish(self, staged: StagedFolder, marker: Marker) -> None:
-        require_files(marker.files, marker.step)
-        async with self._uploader.replacing(marker.step) if self._uploader else nullcontext():
-            await run_io(self._folder.publish, staged, marker)
-            await self._offer()
+    async def _publish(self, staged: StagedFolder, inventory: Inventory) -> None:
+        require_files(inventory.files, inventory.step)
+        async with self._uploader.replacing(inventory.step) if self._uploader else nullcontext():
+            await run_io(self._folder.publish, staged, inventory)
+            await self._offer(inventory.step)
 
     def save_later(self, step: int, write: Callable[[Path], object], metrics: dict[str, Any]) -> None:
-        ended = self._saving_later = anyio.Event()
+        ended = anyio.Event()
+        self._saving_later = ended
 
         async def work() -> None:
             try:
@@ -168,10 +176,14 @@ class Store:
 
         self._tasks.start_soon(work)
 
-    async def _offer(self) -> None:
+    async def _offer(self, step: int) -> None:
+        """Tell the uploader that ``step`` is published."""
         self._has_saved = True
-        if self._uploader and (whole := self._retention.whole(await self._here.entries())):
-            self._uploader.offer(whole[0], self._retention.best(whole))
+        if self._uploader is None:
+            return
+        leaders = await run_io(self._folder.leaders, step)
+        if leaders is not None:
+            self._uploader.offer(*leaders)
 
     async def _rotate(self) -> None:
         if self._uploader or not self._remote:  # only the rank that uploads knows which are in use
@@ -182,13 +194,14 @@ class Store:
         if self._has_saved:
             await self._rotate()
 
-    async def _add_part(self, staged: StagedFolder, marker: Marker) -> None:
+    async def _add_part(self, staged: StagedFolder, inventory: Inventory) -> None:
         assert staged.path is not None
-        await run_io(write_marker, staged.path, marker)
-        self._parts.append(part := Part(staged, marker))
+        await run_io(write_marker, staged.path, inventory)
+        part = RankPart(staged, inventory)
+        self._parts.append(part)
         self._tasks.start_soon(self._wait_for_ranks, part)
 
-    async def _wait_for_ranks(self, part: Part) -> None:
+    async def _wait_for_ranks(self, part: RankPart) -> None:
         wait = POLL_SECONDS
         while part in self._parts:
             await anyio.sleep(wait)
@@ -208,7 +221,7 @@ class Store:
                     settled = await run_io(self._is_published, part)
                     if settled:
                         published = True
-                        await self._offer()
+                        await self._offer(part.inventory.step)
                 except Exception as error:
                     self._failed(error)
                 if settled:
@@ -217,25 +230,26 @@ class Store:
         if published:
             await self._rotate()
 
-    def _is_published(self, part: Part) -> bool:
-        overtaken = any(map(self._ranks.is_taken, self._parts[self._parts.index(part) + 1 :]))
+    def _is_published(self, part: RankPart) -> bool:
+        later_parts = self._parts[self._parts.index(part) + 1 :]
+        overtaken = any(map(self._ranks.is_taken, later_parts))
         if self._ranks.is_published(part, overtaken=overtaken):
             return True
         waited = time.monotonic() - part.since
         out_of_grace = self.sigterm.grace_is_over and waited > self._settings.grace
         if out_of_grace or waited > self._settings.rank_timeout:
             limit = "grace" if out_of_grace else "rank_timeout"
-            late = ", ".join(map(str, self._ranks.missing(part.marker.step)))
+            late = ", ".join(map(str, self._ranks.missing(part.inventory.step)))
             raise CleanstopError(
-                f"Step {part.marker.step} was not saved: rank {late} did not finish it in time. Check that every rank "
-                f"saves the same steps to a folder that they share, or raise {limit}."
+                f"Step {part.inventory.step} was not saved: rank {late} did not finish it in time. "
+                f"Check that every rank saves the same steps to a folder that they share, or raise {limit}."
             )
         return False
 
-    async def latest(self) -> Entry | None:
+    async def latest(self) -> StepFolder | None:
         if self._remote is None:
             return await self._latest([])
-        there = await self._remote.reader.entries()
+        there = await self._remote.entries()
         lock = FileLock(os.path.join(self._folder.path, ".cleanstop-fetch-1"))
         try:
             if there and self._settings.world_size > 1:  # one rank fetches, and the others then find it here
@@ -248,9 +262,10 @@ class Store:
             self._uploader.offer(found, None)  # the run that saved it ended before its upload did
         return found
 
-    async def _latest(self, there: list[Entry]) -> Entry | None:
-        here = await self._here.entries()
-        self._folder.last_saved = max([self._folder.last_saved, *(entry.saved for entry in there)])
+    async def _latest(self, there: list[StepFolder]) -> StepFolder | None:
+        async with self._changing:  # a save reads and raises the same time
+            here = await run_io(self._folder.entries)
+            self._folder.saw(there)
         found = None
         for entry in newest_first([*here, *there]):
             is_here = entry in here
@@ -268,15 +283,16 @@ class Store:
                 _pass_over(entry, entry.problem)
         return found
 
-    async def _fetch(self, entry: Entry) -> str | None:
+    async def _fetch(self, entry: StepFolder) -> str | None:
         assert self._remote is not None
-        assert entry.marker is not None
+        assert entry.inventory is not None
         staged = StagedFolder()
         try:
             folder = await run_io(self._folder.stage, staged, entry.step)
-            if (problem := await self._remote.fetch(entry, folder)) is None:
+            problem = await self._remote.fetch(entry, folder)
+            if problem is None:
                 async with self._changing:
-                    await run_io(self._folder.publish, staged, entry.marker)
+                    await run_io(self._folder.publish, staged, entry.inventory)
         except BaseException as error:
             await run_to_completion(staged.discard, error)
             raise
@@ -284,7 +300,7 @@ class Store:
         return problem
 
 
-def _pass_over(entry: Entry, problem: str) -> None:
+def _pass_over(entry: StepFolder, problem: str) -> None:
     warn(f"passed over the checkpoint {redact(entry.location)}: {problem}")
 
 
