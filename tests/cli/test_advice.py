@@ -1,11 +1,14 @@
 """Errors name a way out, in the terms that the user typed."""
 
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
 from cleanstop._cli import output
 from cleanstop._cli.commands.fetch import fetch
+from cleanstop._stores.buckets import settings
 from cleanstop.testing import Fault, FlakyServer
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX resource limits")
@@ -17,6 +20,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX resource
         ('Already there (if_exists="overwrite" replaces it)', "Already there (--if-exists overwrite replaces it)"),
         ("Lower min_free. Use keep_paths=True, or headers=.", "Lower --min-free. Use --keep-paths, or --header."),
         ('Give errors="continue" or retry=retrying(attempts=9).', "Give --keep-going or --attempts 9."),
+        ("To keep it as it is, leave out extract.", "To keep it as it is, leave out --extract."),
         ("within timeout=1.5 s", "within --timeout 1.5 s"),
         ("data/min_free min_free.csv 'a base_url b' http://h/?rank=1 quota no_such=True", None),
     ],
@@ -31,6 +35,13 @@ def test_a_quota_is_told_as_it_was_typed(cli, tmp_path):
     done = cli("fetch", "a", "-o", "out", "--quota", "2MB", "--json")
     for stream in (done.stdout, done.stderr):
         assert "3.0 MB in all, but --quota is 2.0 MB. Raise --quota" in stream
+
+
+def test_the_manual_lists_every_option():
+    page = (Path(__file__).parents[2] / "docs" / "cloud.md").read_text(encoding="utf-8")
+    table = page.partition("## Options")[2].partition("\n## ")[0]
+    accepted = " ".join([settings._COMMON_OPTIONS, *settings._OPTIONS.values()]).split()
+    assert set(accepted) <= set(re.findall(r"`(\w+)`", table))
 
 
 def limited(name, limit):

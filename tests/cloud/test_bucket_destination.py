@@ -85,3 +85,13 @@ async def test_a_cut_http_reply_is_transformed_and_compressed_into_a_bucket(buck
     server.script("a.txt", Fault(cut_after=1000))
     await ingest(server.url("a.txt"), bucket.url(), transform=shout, compress="gzip", **via)
     assert gzip.decompress(bucket.get("a.txt.gz")) == b"ABC" * 1000
+
+
+@pytest.mark.parametrize("source", ["u/", "u/*"])
+async def test_a_destination_beneath_the_source_is_left_out(bucket, via, source):
+    for key in ("u/a", "u/bak2/b"):
+        bucket.put(key, b"x")
+    for _ in range(2):
+        report = await ingest(bucket.url(source), bucket.url("u/bak"), **via)
+        assert sorted(result.path.as_posix() for result in report.done + report.skipped) == ["a", "bak2/b"]
+    assert len((await ingest(bucket.url("u/bak/"), bucket.url("u/"), **via)).done) == 2

@@ -123,6 +123,7 @@ async def test_tasks_share_a_writer_and_a_write_that_times_out_spoils_nothing(tm
 async def test_a_failed_write_cannot_be_hidden(tmp_path):
     with pytest.raises(SpaceError):
         async with shard_writer(tmp_path / "{}", max_records=1, marker="DONE", min_free="1000PB") as out:
+            await out.write(noise(2 << 20))
             for _ in range(2):
                 with pytest.raises(SpaceError):
                     await out.write(noise(2 << 20))
@@ -183,3 +184,33 @@ async def test_the_reshard_example_is_cancelled_and_then_finished(server, tmp_pa
     shards = await listed(folder / "DONE", tmp_path / "read")
     assert kept.items() < shards.items()
     assert b"".join(gzip.decompress(shards[name]) for name in sorted(shards)).splitlines() == rows[::2]
+
+
+@on_every_loop
+async def test_a_write_that_is_cancelled_has_added_nothing(tmp_path):
+    cancelled = 0
+    async with shard_writer(tmp_path / "{}", max_records=2, durable=False) as out:
+        for record in "abcdef":
+            async with anyio.create_task_group() as group:
+                added = []
+
+                async def add(record=record, added=added):
+                    await out.write(record)
+                    added.append(record)
+
+                group.start_soon(add)
+                await anyio.lowlevel.checkpoint()
+                group.cancel_scope.cancel()
+            if not added:
+                cancelled += 1
+                await out.write(record)
+    assert cancelled
+    assert [path.read_text() for path in out.paths] == ["ab", "cd", "ef"]
+
+
+async def test_an_error_keeps_the_shard_that_was_just_filled(tmp_path):
+    with pytest.raises(KeyError):
+        async with shard_writer(tmp_path / "{}", max_records=1) as out:
+            await out.write("a")
+            raise KeyError
+    assert contents(tmp_path) == {"0": b"a"}

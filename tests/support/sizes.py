@@ -7,6 +7,7 @@ import pytest
 # Each is read at every use. A name that is not listed here is looked for in `_core.sizes`, in capitals.
 _ELSEWHERE = {
     "archive_members": "_formats.archives.member.MAX_MEMBERS",
+    "answer_grace": "_stores.writing.REMOTE_GRACE",
     "cleanup_grace": "_disk.leftovers.CLEANUP_GRACE",
     "hub_reply": "_stores.hub.read._LONGEST_REPLY",
     "most_parts": "_stores.buckets.sink.MAX_PARTS",

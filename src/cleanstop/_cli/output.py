@@ -138,6 +138,13 @@ _PHRASES = {
     "or use download,": "or fetch it to a file,",
     "but quota is": "but --quota is",
     "Raise quota,": "Raise --quota,",
+    "leave out extract": "leave out --extract",
+    "extract needs a local": "--extract needs a local",
+    "cache needs a local": "--cache needs a local",
+    "quota needs a local": "--quota needs a local",
+    "delete needs a": "--delete needs a",
+    "delete would": "--delete would",
+    "marker needs one": "--marker needs one",
     "marker must": "--marker must",
     "marker and if_exists": "--marker and if_exists",
 }

@@ -80,6 +80,10 @@ def preview(
     """``path`` is from ``-O``. ``distinct`` says that one manifest has all the sources, and compared their names."""
     plan = _Plan(as_json=as_json)
     stores = Stores(parts.session)
+    if parts.session.store_options:
+        urls = [names.resolve(source, parts.choice.base_url).url for source in sources if not source.mirrors]
+        for url in {scheme_of(url): url for url in (*urls, path or dest)}.values():
+            stores.check_options(url)
     folder = dest.removesuffix("/") + "/" if "://" in dest else str(Path(dest, "x")).removesuffix("x")
     renames = parts.steps.renames
     items: Iterable[tuple[Source, str | None, Exception | None, int | None]]

@@ -227,7 +227,7 @@ class Portal:
                     if os.getpid() != self._pid:  # the block is the parent's to finish
                         return
                     self._check_cancelled()
-                self._soon(leave.set)
+                self.soon(leave.set)
             self._wait(task.ended)
         except BaseException:
             self._stop(task)
@@ -255,14 +255,15 @@ class Portal:
         if not self._reachable():
             raise RuntimeError("a blocking block cannot be used from its own hooks or a forked process: open another")
         self._check_cancelled()
-        self._soon(partial(self._tasks.put_nowait, task))
+        self.soon(partial(self._tasks.put_nowait, task))
 
     def _stop(self, task: _Task[T]) -> None:
         if os.getpid() == self._pid:  # a forked child shares the socket that wakes the parent's loop
-            self._soon(task.cancel)
+            self.soon(task.cancel)
             self._wait_for_cleanup(task.ended)
 
-    def _soon(self, fn: Callable[[], None]) -> None:
+    def soon(self, fn: Callable[[], None]) -> None:
+        """Have the loop call ``fn``, without waiting for that."""
         with suppress(RuntimeError):  # the loop has closed, which each wait notices
             self._loop.call_soon_threadsafe(fn)
 

@@ -403,8 +403,8 @@ async def in_child(fn: Callable[[], Awaitable[T]]) -> T:
     return await (fn() if in_our_child() else Child(fn).result())
 
 
-async def despite_cancellation(fn: Callable[[], Awaitable[object]], grace: float) -> None:
-    """Await ``fn()``. Once that has begun, a cancellation lets it go on for ``grace`` seconds before it is raised."""
+async def despite_cancellation(fn: Callable[[], Awaitable[object]], grace: Callable[[], float]) -> None:
+    """Await ``fn()``. Once that has begun, a cancellation lets it go on for ``grace()`` seconds before it is raised."""
     shield = anyio.CancelScope(shield=True)
     ended = anyio.Event()
 
@@ -417,7 +417,7 @@ async def despite_cancellation(fn: Callable[[], Awaitable[object]], grace: float
     try:
         await ended.wait()
     finally:
-        shield.deadline = anyio.current_time() + grace
+        shield.deadline = anyio.current_time() + grace()
         await child.wait_out()
     child.raise_error()
 

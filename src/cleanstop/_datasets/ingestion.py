@@ -55,7 +55,7 @@ def ingestion(
     fetching = _fetching(dest, destination, steps, placement, keywords)
 
     def plan(sources: Sources) -> Plan:
-        return Plan(sources, choice, steps, destination, keeps_all=keeps_all)
+        return Plan(sources, choice, steps, destination, prefix=dest if is_bucket(dest) else "", keeps_all=keeps_all)
 
     batches = plan(sources).batches if marker is None else Marked(sources, marker, choice, placement).planned_by(plan)
 

@@ -70,6 +70,7 @@ def shard_writer(
         ValueError: ``pattern`` has no field for the number, or another argument is wrong.
         ImportError: The suffix needs the ``codecs`` extra.
         OSError: A shard or the marker could not be written.
+        SourceError: The store does not take ``store_options``, or refused a request.
 
     Example:
         >>> async with shard_writer("out/part-{:05}.jsonl.gz", max_bytes="256MB", marker="DONE") as out:
@@ -89,10 +90,18 @@ async def _writing(
     if names.codec is not None:
         await run_io(Compressor, names.codec)  # a missing library should not wait for the first batch
     session = Session(settings)
+    if names.in_cloud:
+        await run_io(session.stores.check_options, names.folder)
     writer = ShardWriter(names, batcher, session, local or session.stores.bucket_store)
     async with in_background(writer._run, writer._ended) as writer._child:
         try:
             yield writer
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, TimeoutError):  # after which nobody wants to wait
+                with suppress(Exception):
+                    await writer._make_room()  # so that the shards that are full are kept
+            raise
+        else:
             await writer._finish()
         finally:
             writer._closed = True
@@ -119,35 +128,45 @@ class ShardWriter:
         self._changes = Changes()
         self._closed = False
         self._finishing = False
+        self._full = False  # a batch was made, so the next record must wait for room
 
     async def write(self, record: bytes | bytearray | memoryview | str) -> None:
-        """Add a record, which is never split between shards. If the call is cancelled, it is added whole or not at all.
+        """Add a record, which is never split between shards. A call that raises or is cancelled has added nothing.
 
         Args:
             record: Bytes, or text to be encoded as UTF-8. Nothing is added to it, so end a line with ``\\n`` yourself.
 
         Raises:
             TypeError: ``record`` is neither bytes nor text.
-            OSError: This or an earlier record could not be written. Later calls, and the block's end, raise it too.
+            OSError: An earlier record could not be written. Later calls, and the block's end, raise it too.
             RuntimeError: The block has ended.
         """
         if may_be_cancelled(self._loop):
             await stop_if_cancelled()
-        if self._add(record):
-            await self._hand_over()
+        if self._full:
+            await self._make_room()
+        if self._add(record):  # no await may follow, or a cancelled call would have added its record
+            self._changes.notify()
 
     def _add(self, record: bytes | bytearray | memoryview | str) -> bool:
-        """True asks for ``_hand_over``. It needs no loop."""
+        """True if the child must be woken. It needs no loop."""
         if self._closed:
             self._raise_error()
             raise RuntimeError("the shard writer is closed: write inside its block")
-        return self._batcher.add(record)
+        made_batch = self._batcher.add(record)
+        self._full |= made_batch
+        return made_batch
 
-    async def _hand_over(self) -> None:
+    async def _make_room(self) -> None:
         """Wait until the shards that are full have their names, and at most one batch is still to be written."""
         batcher = self._batcher
-        shards = batcher.shards_ended
-        await self._until(lambda: len(batcher.ready) <= 1 and len(self.paths) >= shards)
+
+        def has_room() -> bool:
+            return len(batcher.ready) <= 1 and len(self.paths) >= batcher.shards_ended
+
+        while self._full and not self._closed:
+            await self._until(has_room)
+            self._full = not has_room()  # another task may have taken it
 
     async def _finish(self) -> None:
         self._closed = self._finishing = True

@@ -233,7 +233,9 @@ class Upload:
             ValueError: The marker has the name of the lone file.
         """
         self._plan()
-        store = Stores(replace(self._settings, engine="auto")).at(self._url)
+        stores = Stores(replace(self._settings, engine="auto"))
+        stores.check_options(self._url)
+        store = stores.at(self._url)
         store.check_writable(self._url)
 
         def plan(item: Item) -> Planned:

@@ -34,9 +34,12 @@ def local_path(path: StrPath | bytes, argument: str = "path") -> str:
     text = os.fsdecode(path)
     url = _URL.match(text)
     if url:  # the message leaves out the rest of it, which may hold a password
+        advice = "To send files to a store, write them locally and use upload."
+        if not text[url.end() :].startswith("/"):
+            advice = "A Path drops one of a URL's slashes: give a str where a URL is taken, or else use upload."
         raise ValueError(
-            f"{argument} must be a local path, not a URL ({url['scheme']}://...). To send files to a store, write "
-            f"them locally and use upload. For a local folder named '{url['scheme']}:', give its absolute path."
+            f"{argument} must be a local path, not a URL ({url['scheme']}://...). {advice} "
+            f"For a local folder named '{url['scheme']}:', give its absolute path."
         )
     return text
 

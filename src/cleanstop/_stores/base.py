@@ -137,6 +137,7 @@ class Delivery:
     """How a sink's work has ended. Whoever commits sets it at once, since a cancellation may follow."""
 
     status: Literal["done", "skipped"] | None = None
+    in_doubt: bool = False  # a store got the whole request to commit, and has not said what came of it
     notes: tuple[str, ...] = ()
     repeats: int = 0  # of the sink's own requests
     listener: Listener | None = None

@@ -12,6 +12,7 @@ import anyio
 
 from .._core import units
 from .._core.keywords import Keywords
+from .._core.redact import redact
 from .._core.tasks import in_child
 from .._core.urls import scheme_of
 from .._retry.block import inherit
@@ -86,6 +87,11 @@ class Stores:
         if scheme in SCHEMES:
             return self.bucket_store
         return self.hub_store if scheme == "hf" else self._fsspec_store
+
+    def check_options(self, url: str) -> None:
+        """Raise ``SourceError`` now, with no request, if ``url`` is in a bucket that refuses ``store_options``."""
+        if self._store_options and scheme_of(url) in SCHEMES:
+            self._buckets.check_options(scheme_of(url), redact(url))
 
     @cached_property
     def bucket_store(self) -> BucketStore:

@@ -26,6 +26,7 @@ class StallTimer:
     min_rate: int
     _now: Callable[[], float] = now
     paused_seconds: float = 0.0
+    sent: int = 0  # all that `moved` was told of
     _bytes: int = 0
     _since: float = 0.0
     _slow_seconds: float = 0.0  # on the clock, since a window's worth of bytes last came together
@@ -48,6 +49,10 @@ class StallTimer:
                 raise self.error() from None
 
     @property
+    def expired(self) -> bool:
+        return self._limit is not None and self._now() >= self._limit.deadline
+
+    @property
     def dripping(self) -> bool:
         return self._slow_seconds >= sizes.STALL_WINDOW
 
@@ -64,6 +69,7 @@ class StallTimer:
                 self._limit.move(moment + sizes.STALL_WINDOW)
 
     def moved(self, size: int) -> None:
+        self.sent += size
         self.count(size, self._now())
 
     async def paused(self, wait: Awaitable[object]) -> None:

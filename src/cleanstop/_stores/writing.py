@@ -21,7 +21,7 @@ T = TypeVar("T")
 NewBody: TypeAlias = Callable[[], AsyncIterable[bytes]]
 
 STEP_GRACE = REMOTE_GRACE * 0.3
-"""After a cancellation, for the request under way. The rest of the grace is for the abort."""
+"""After a cancellation, for a request that begins or completes an upload. The rest of the grace is for the abort."""
 
 _PIECE = 64 << 10  # small enough for min_rate to see a slow link move
 
@@ -63,23 +63,37 @@ class RemoteSink(Sink):
         if self.delivery.listener is not None:
             await self.delivery.listener.retrying()
 
-    async def _publish(
-        self, send: Callable[[StallTimer], Awaitable[None]], *, grace: float = STEP_GRACE, moves_bytes: bool = True
-    ) -> None:
-        """Make the request that creates the object. A cancellation waits ``grace`` seconds to learn its outcome."""
+    async def _publish(self, send: Callable[[StallTimer], Awaitable[None]], size: int | None) -> None:
+        """Make the request that creates the object. It has ``size`` bytes of it, or with None only joins its parts.
+
+        A cancellation cuts it off while those bytes go out. After that it waits for the outcome, within the grace.
+        """
+        grace = STEP_GRACE if size is None else REMOTE_GRACE  # parts may still have to be aborted
         tries = 0
+
+        def is_sent(timer: StallTimer) -> bool:
+            return timer.sent >= (size or 0)
 
         async def store(timer: StallTimer) -> None:
             nonlocal tries
             tries += 1
-            await send(timer)
+            try:
+                await send(timer)
+            except BaseException as error:
+                if is_sent(timer) and not _is_refusal(error):
+                    self.delivery.in_doubt = True
+                raise
             self.delivery.status = "done"
 
         async def attempt(timer: StallTimer) -> None:
-            await (despite_cancellation(partial(store, timer), grace) if grace else store(timer))
+            def seconds_to_wait() -> float:
+                return grace if is_sent(timer) and not timer.expired else 0
+
+            if self.delivery.status is None:  # else the reply came just after its attempt had timed out
+                await despite_cancellation(partial(store, timer), seconds_to_wait)
 
         try:
-            await self._request(attempt, moves_bytes=moves_bytes)
+            await self._request(attempt, moves_bytes=size is not None)
         except (AlreadyExists, RestartDownload, SourceError) as error:
             # An attempt that got no reply may have had its effect, and the next is then refused.
             if tries < 2 and not gave_up(error):
@@ -123,7 +137,14 @@ class RemoteSink(Sink):
                 if bodies[-1].sent < (self.size or 0):
                     raise TransientError(f"{self.label}: the server answered before it had the whole file")
 
-        await self._publish(send, grace=0)  # it may take hours, so a cancellation cuts it off
+        await self._publish(send, self.size or 0)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Has the store said that it did not act? A server's or a gateway's own failure leaves that open."""
+    if isinstance(error, SourceError):
+        return error.status not in (None, 500, 502, 504)
+    return isinstance(error, AlreadyExists | RestartDownload)
 
 
 class _RequestBody:
@@ -153,9 +174,9 @@ class _RequestBody:
         piece = bytes(self._left[: _PIECE if self._timer.min_rate else None])
         self._left = self._left[len(piece) :]
         self.sent += len(piece)
-        self._timer.moved(len(piece))
         if self._listener is not None:
             await self._listener.sent(len(piece), self.sent, self._timer.paused)
+        self._timer.moved(len(piece))  # only now, since the listener may hold the piece back
         return piece
 
     async def aclose(self) -> None:

@@ -99,6 +99,7 @@ class Report:
     would_send: Sequence[str] = field(default=(), init=False)
     would_delete: Sequence[str] = field(default=(), init=False)
     _cut_short: bool = field(default=False, init=False)
+    _unconfirmed: int = field(default=0, init=False)
 
     @property
     def ok(self) -> bool:

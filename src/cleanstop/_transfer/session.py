@@ -46,6 +46,7 @@ class Session:
         self.retrier = self.stores.retrier
         self.tally = Tally()
         self.stop = stop
+        self.unconfirmed = 0  # files that a store may have committed without saying so
         self.concurrency = settings.concurrency
         self.segments = settings.segments
         self.allow_placeholders = settings.allow_placeholders

@@ -73,7 +73,7 @@ class Steps(Keywords):
         if self.name_encoding is not None:
             try:
                 b"a".decode(self.name_encoding, "ignore")
-            except LookupError:
+            except (LookupError, TypeError, ValueError):  # also no text, or a codec such as idna
                 raise ValueError(
                     f'name_encoding must be an encoding, such as "cp932", not {self.name_encoding!r}'
                 ) from None

@@ -152,6 +152,8 @@ class Transfers:
                 self._failure.append(error)
             elif not isinstance(error, anyio.get_cancelled_exc_class()) or not self._failure:
                 raise
+        finally:
+            self.report._unconfirmed = self.session.unconfirmed
         if self._failure:
             self.report._cut_short = True
             del self._failure[1:]
@@ -284,6 +286,11 @@ def what_was_kept(
     if placement.all_or_nothing and not (report is not None and report.done):
         return f"Nothing was kept, and {dest} is as it was."
     resumable = "Any partial files stay, for the same command to resume."
+    doubt = ""
+    if report is not None and report._unconfirmed:
+        doubt = f"{plural(report._unconfirmed, 'file')} went out whole with no answer, and may be in {dest}. "
+    if not whole and doubt:
+        return doubt + (resumable if placement.keep_partial else "Nothing partial was kept.")
     if not whole and placement.keep_partial:
         return f"No file was finished. {resumable}"
     if not whole:
@@ -291,4 +298,4 @@ def what_was_kept(
     amount = format_size(sum(result.size or 0 for result in whole))
     amount += " at the source" if steps and steps.renames else ""
     kept = f"Kept {plural(len(whole), 'whole file')} ({amount}) in {dest}"
-    return f"{kept}. {resumable}" if placement.keep_partial else f"{kept}, and nothing partial."
+    return doubt + (f"{kept}. {resumable}" if placement.keep_partial else f"{kept}, and nothing partial.")

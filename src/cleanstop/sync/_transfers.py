@@ -70,21 +70,24 @@ class ShardWriter:
         self._pid = os.getpid()
 
     def write(self, record: bytes | bytearray | memoryview | str) -> None:
-        """Add a record, which is never split between shards.
+        """Add a record, which is never split between shards. Ctrl-C while it waits for room adds nothing.
 
         Args:
             record: Bytes, or text to be encoded as UTF-8. Nothing is added to it, so end a line with ``\\n`` yourself.
 
         Raises:
             TypeError: ``record`` is neither bytes nor text.
-            OSError: This or an earlier record could not be written. Later calls, and the block's end, raise it too.
+            OSError: An earlier record could not be written. Later calls, and the block's end, raise it too.
             RuntimeError: The block has ended, or belongs to the process that this one was forked from.
         """
         if os.getpid() != self._pid:  # the record would be dropped without a word
             raise RuntimeError("a shard writer cannot be used in a forked process: open one there, with its own names")
         with self._lock:
-            if self._writer._add(record):  # only a whole batch is worth the trip to the loop
-                self._portal.call(self._writer._hand_over)
+            writer = self._writer
+            if writer._full and not writer._closed:  # only a whole batch is worth the trip to the loop
+                self._portal.call(writer._make_room)
+            if writer._add(record):
+                self._portal.soon(writer._changes.notify)
 
 
 shard_writer = blocking_manager(cleanstop.shard_writer, ShardWriter, AbstractContextManager[ShardWriter])

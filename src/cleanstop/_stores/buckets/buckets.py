@@ -26,6 +26,10 @@ def split(url: str) -> tuple[str, str]:
     return f"{scheme.lower()}://{bucket}", key
 
 
+def _unusable(label: str, error: Exception) -> SourceError:
+    return SourceError(f"{label} cannot be used: {error}. Check store_options and the environment.")
+
+
 class Buckets:
     """Those of one store share their connections."""
 
@@ -49,6 +53,15 @@ class Buckets:
                     self._open[url] = await run_io(self._load, url, choose_engine(self._engine), label)
         return self._open[url]
 
+    def check_options(self, scheme: str, label: str) -> None:
+        """Raise what ``open`` would for an unknown or malformed option, without looking for credentials."""
+        from .settings import StoreSettings
+
+        try:
+            StoreSettings(scheme, self._options)
+        except (ValueError, TypeError) as error:
+            raise _unusable(label, error) from None
+
     def _load(self, url: str, engine: str, label: str) -> Bucket:
         """Blocks, to import and to read the settings' files."""
         from . import azure, gcs, s3
@@ -65,7 +78,7 @@ class Buckets:
             bucket.connections = self._connections[scheme]
             return bucket
         except (ValueError, TypeError) as error:
-            raise SourceError(f"{label} cannot be used: {error}. Check store_options and the environment.") from None
+            raise _unusable(label, error) from None
 
     async def aclose(self) -> None:
         for connections in self._connections.values():

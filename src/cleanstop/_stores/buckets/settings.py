@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import ssl
@@ -28,6 +29,10 @@ _OPTIONS = {
         encryption_key
     """,
 }
+_FLAGS = """
+    skip_signature allow_invalid_certificates allow_http virtual_hosted_style_request s3_express request_payer
+    unsigned_payload sse_bucket_key_enabled use_azure_cli use_emulator
+"""
 # The variables for each setting, of which the first that is set counts. Azure's are those of the `az` command.
 _VARIABLES = {
     "s3": {
@@ -56,7 +61,7 @@ _DURATION = re.compile(r"(\d+(?:\.\d+)?) *(?:(ms)(?:ec)?|(m)illis\w*|([smhd])[a-
 
 
 class StoreSettings:
-    """Raises ``ValueError``, which quotes no value, for an option that the store does not have."""
+    """Raises ``ValueError``, which quotes no value, for an option that the store does not have or cannot read."""
 
     def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
         self.given = _checked(scheme, options)
@@ -67,6 +72,9 @@ class StoreSettings:
                 self.environment[name] = values[0]
         self.profile: dict[str, Any] = {}  # from ~/.aws
         self.timeout = self.seconds("timeout")
+        self.seconds("read_timeout")
+        for name in self.given.keys() & _FLAGS.split():
+            self.flag(name)
 
     def value(self, name: str) -> Any:
         for layer in (self.given, self.environment, self.profile):
@@ -129,12 +137,13 @@ def _checked(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
         options = options.pop("client_options") | options
     known = (_OPTIONS[scheme] + _COMMON_OPTIONS).split()
     for name in options:
-        if name in ("config", "client_options"):
-            raise ValueError(f"options cannot be nested: take them out of {name!r}")
-        if name == "retry_config":
-            raise ValueError("'retry_config' is not an option: set retries with retry=, or --attempts")
         if name not in known:
-            raise ValueError(f"{name!r} is not an option of {scheme}:// stores, which have {', '.join(sorted(known))}")
+            nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+            guess = f" (the nearest is {nearest[0]!r})" if nearest else ""
+            raise ValueError(
+                f"{name!r} is not an option of {scheme}:// stores{guess}. "
+                "docs/cloud.md lists them, and CHANGELOG.md those that were removed"
+            )
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -132,11 +132,12 @@ class ObjectSink(RemoteSink):
         try:
             await self.drain()
             if not self._parts:
-                return await self._publish(partial(self._upload.put, self._take(self._held)))
+                size = self._held
+                return await self._publish(partial(self._upload.put, self._take(size)), size)
             self._send_part()
             await self._changes.until(lambda: not self._sending or self._failure)
             self._raise_failure()
-            await self._publish(self._upload.complete, moves_bytes=False)
+            await self._publish(self._upload.complete, None)
         finally:
             self.ended_early = False
 
@@ -175,7 +176,7 @@ class ObjectSink(RemoteSink):
             self._has_begun = True
 
         self._may_have_begun = True
-        await self._request(lambda timer: despite_cancellation(partial(begin, timer), STEP_GRACE))
+        await self._request(lambda timer: despite_cancellation(partial(begin, timer), lambda: STEP_GRACE))
 
     def _send_part(self) -> None:
         self._parts += 1

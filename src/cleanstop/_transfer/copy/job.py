@@ -70,6 +70,9 @@ async def copy(
     except anyio.get_cancelled_exc_class():
         if sink.delivery.status is None:
             raise
+    finally:
+        if sink.delivery.in_doubt and sink.delivery.status is None:
+            session.unconfirmed += 1
     if held is not None and state.skipped:
         return held.result(source, path, state.size)
     if sink.delivery.status == "skipped":

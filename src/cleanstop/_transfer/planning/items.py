@@ -48,7 +48,7 @@ def as_source(given: Any) -> Source:
 
 
 class SourceExpander:
-    """Gives each source its files and each file a name of its own. ``dest()`` is left out of local folders."""
+    """Gives each source its files and each file a name of its own. ``dest()`` is left out of folders and prefixes."""
 
     def __init__(
         self,
@@ -141,7 +141,10 @@ class SourceExpander:
 
         def name_all(files: Sequence[Listed], folder: str) -> list[Item]:
             items: list[Item] = []
+            own = _inner_prefix(self._dest(), glob.folder if glob else source.url)
             for url, name, version in files:
+                if own and "/".join(buckets.split(url)).startswith(own):
+                    continue
                 file = _saved_as(url, folder + name)
                 set_listed(file, version)
                 items += self._named(file, version.size)
@@ -271,6 +274,14 @@ def _saved_as(location: StrPath, name: str) -> Source:
     source = Source(location)
     source._set(path=name)
     return source
+
+
+def _inner_prefix(dest: str, listed: str) -> str | None:
+    """``dest`` as a prefix, if it is in a bucket and deeper than the prefix that is ``listed``."""
+    if scheme_of(dest) not in buckets.SCHEMES:
+        return None
+    inner, outer = ("/".join(buckets.split(url)).removesuffix("/") + "/" for url in (dest, listed))
+    return inner if inner != outer and inner.startswith(outer) else None
 
 
 def is_prefix(source: Source) -> bool:

@@ -20,7 +20,10 @@ from .items import NAMED_AT_ONCE, Item, SourceExpander, Sources, as_source, is_l
 
 
 class Plan:
-    """Without ``unique_names``, repeats and clashes pass. Without ``keeps_all``, only one file need fit at a time."""
+    """Without ``unique_names``, repeats and clashes pass. Without ``keeps_all``, only one file need fit at a time.
+
+    With no ``destination``, the files go to ``prefix`` in a bucket.
+    """
 
     def __init__(
         self,
@@ -29,6 +32,7 @@ class Plan:
         steps: Steps,
         destination: Destination | None,
         *,
+        prefix: str = "",
         unique_names: bool = True,
         keeps_all: bool = True,
     ) -> None:
@@ -42,7 +46,7 @@ class Plan:
         self._expander = SourceExpander(
             choice,
             steps,
-            lambda: "" if destination is None else os.fspath(destination.shown),
+            lambda: prefix if destination is None else os.fspath(destination.shown),
             unique_names=unique_names,
         )
         self._keeps_all = keeps_all
