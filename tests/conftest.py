@@ -1,9 +1,11 @@
 import gc
 import os
+import shutil
 import signal
 import ssl
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import trio
@@ -46,6 +48,9 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    state = tempfile.mkdtemp(prefix="state-")  # for the salt, and the records of files that can hold none
+    config.add_cleanup(lambda: shutil.rmtree(state, ignore_errors=True))
+    os.environ["XDG_STATE_HOME"] = state
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # a shell's background job; child processes would inherit it
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup

@@ -20,7 +20,7 @@ from support.ingestion import QUICK, contents, sha256
 from support.platforms import WINDOWS
 
 import cleanstop
-from cleanstop import Cache, Source, SourceError, download, ingest
+from cleanstop import Cache, IngestError, Source, SourceError, download, ingest
 from cleanstop.testing import Fault, FlakyServer, cancel_everywhere
 
 LARGE, SMALL = random.Random(1).randbytes(300_000), b"small"
@@ -90,20 +90,24 @@ async def test_it_works_offline_and_says_when_it_could_not_check(cache, tmp_path
     assert {result.path.name: len(result.notes) for result in report.done} == {"a": 0, "b": 1}
 
 
-@pytest.mark.parametrize("why", ["told", "down"])
-async def test_a_repository_on_the_hub_works_offline(hub, cache, tmp_path, monkeypatch, why):
+async def test_a_repository_on_the_hub_works_offline(hub, cache, tmp_path, monkeypatch):
     hub.commit("o/n", files := {"config.json": SMALL, "sub/weights": LARGE})
     await ingest("hf://o/n", tmp_path / "one", cache=cache)
     await read(cache, "hf://o/n/config.json")
-    if why == "told":
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    else:
-        hub.fail("revision", times=100, reply=Reply(503))
-    before, once = len(hub.seen("tree", "resolve")), QUICK.replace(attempts=1)
+    once = QUICK.replace(attempts=1)
+    hub.fail("revision", reply=Reply(503))
+    with pytest.raises(IngestError, match="503"):  # a busy Hub can be reached
+        await ingest("hf://o/n", tmp_path / "two", cache=cache, retry=once)
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    before = len(hub.seen("tree", "resolve"))
     await ingest("hf://o/n", tmp_path / "two", cache=cache, retry=once)
     assert contents(tmp_path / "two") == files
     assert await read(cache, "hf://o/n/config.json", retry=once) == SMALL
     assert len(hub.seen("tree", "resolve")) == before
+    monkeypatch.setenv("HF_TOKEN", "another")
+    with pytest.raises(IngestError, match="OFFLINE"):
+        await ingest("hf://o/n", tmp_path / "three", cache=cache, retry=once)
     await cache.prune(max_size=0)
     assert contents(cache.dir) == {}
 
@@ -140,33 +144,50 @@ async def test_damage_is_noticed(server, cache, tmp_path, data, damage):
     assert len(server.requests) == (1 if damage == "records" else 2)
 
 
-async def test_a_file_that_shares_the_caches_bytes_is_read_only(server, cache, tmp_path):
-    source, path = served(server, "a", LARGE), tmp_path / "out" / "a"
-    for _ in range(2):
-        await download(source, path, cache=cache, if_exists="overwrite")
-    assert os.listdir(path.parent) == ["a"]
-    assert path.stat().st_nlink == 1 or not path.stat().st_mode & 0o222
-    path.chmod(0o644)
-    path.write_bytes(b"mine")
-    assert await read(cache, source) == LARGE
-
-
-async def test_it_copies_where_it_cannot_link(server, cache, tmp_path, monkeypatch):
-    source, link = served(server, "a", LARGE, checked=False), os.link
-    await read(cache, source)
-
-    def across_disks(old, new, **options):
-        if str(cache.dir) in str(old):
-            raise OSError(18, "Invalid cross-device link")
-        link(old, new, **options)
-
-    monkeypatch.setattr(os, "link", across_disks)
-    await ingest(source, tmp_path / "out", cache=cache, quota=400_000)
-    assert contents(tmp_path / "out") == {"a": LARGE}
+async def test_editing_a_delivered_file_changes_no_other_copy(server, cache, tmp_path):
+    source = served(server, "a", LARGE)
+    for run in ("one", "two"):
+        await ingest(source, tmp_path / run, cache=cache)
+    with open(tmp_path / "one/a", "r+b") as file:
+        file.write(b"mine")
+    assert (tmp_path / "two/a").read_bytes() == await read(cache, source) == LARGE
     assert downloads(server) == 1
 
 
-async def test_a_link_counts_against_the_quota(server, cache, tmp_path):
+@pytest.mark.parametrize("status", [429, 500, 503])
+async def test_a_busy_source_is_asked_again_and_no_old_copy_stands_in(server, cache, status):
+    await read(cache, served(server, "a", b"old", checked=False))
+    source = served(server, "a", b"new", checked=False)
+    server.script("a", Fault(status=status))
+    with pytest.raises(SourceError):
+        await read(cache, source, retry=QUICK.replace(attempts=1))
+    server.script("a", Fault(status=status))
+    assert await read(cache, source, retry=QUICK) == b"new"
+
+
+async def test_a_copy_that_stands_in_never_goes_over_a_newer_file(cache, tmp_path):
+    async with FlakyServer() as server:
+        await read(cache, served(server, "a", b"old", checked=False))
+        source = served(server, "a", b"new", checked=False)
+        await download(source, tmp_path / "a")
+    result = await download(source, tmp_path / "a", cache=cache, retry=QUICK)
+    assert result.status == "skipped" and "cannot be reached" in result.notes[0]
+    with pytest.raises(SourceError):
+        await download(source, tmp_path / "a", cache=cache, retry=QUICK, if_exists="overwrite")
+    assert (tmp_path / "a").read_bytes() == b"new"
+
+
+async def test_kept_partials_count_towards_the_limit(server, tmp_path):
+    cache = Cache(tmp_path / "cache", max_size=450_000)
+    for name in "abc":
+        source = served(server, name, name.encode() + LARGE)
+        server.always(name, Fault(cut_after=200_000))
+        with pytest.raises(SourceError):
+            await read(cache, source, keep_partial=True, retry=QUICK.replace(attempts=1))
+    assert 400_000 <= sum(map(len, contents(cache.dir).values())) <= 450_000
+
+
+async def test_a_cached_file_counts_against_the_quota(server, cache, tmp_path):
     with pytest.raises(cleanstop.SpaceError):
         await download(served(server, "a", LARGE), tmp_path / "out" / "a", cache=cache, quota=1000)
     assert not (tmp_path / "out").exists()
@@ -260,7 +281,7 @@ async def test_a_folder_in_place_of_a_cache_is_refused(tmp_path):
         await ingest([], tmp_path, cache=tmp_path)
 
 
-async def test_format_1_is_what_is_written_and_is_read(server, cache):
+async def test_the_stored_format_and_that_format_1_of_a_source_is_read(server, cache):
     source, digest = served(server, "a", SMALL, checked=False), sha256(SMALL).rpartition(":")[2]
     await read(cache, source)
     key, root = sha256(source.url.encode()).rpartition(":")[2][:32], cache.dir / "cleanstop-cache-1"
@@ -269,10 +290,10 @@ async def test_format_1_is_what_is_written_and_is_read(server, cache):
     assert set(found) == {file, f"{file}.json", f"{file}.lock", f"sources/{key}.json"}
     fields = {"format", "checksum", "source", "source_record", "size", "mtime_ns", "ctime_ns", "links"}
     assert set(json.loads(found[f"{file}.json"])) == fields
-    written = json.loads(found[f"sources/{key}.json"])
+    (written,) = json.loads(found[f"sources/{key}.json"])["replies"]
     record = {"format": 1, "checksum": f"sha256:{digest}", "size": 5, "location": key, "fetched_ns": 1}
     record |= {name: written[name] for name in ("mtime_ns", "tag", "proof")}
-    assert written | {"fetched_ns": 1} == record
+    assert written | {"fetched_ns": 1, "format": 1} == record | {"login": "", "private": False}
     for suffix in (".json", ".lock"):
         (root / (file + suffix)).unlink()
     (root / f"sources/{key}.json").write_text(json.dumps(record))

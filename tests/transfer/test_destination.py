@@ -74,8 +74,10 @@ def test_a_link_that_leads_outside_is_replaced(server, tmp_path, cache, dest, be
         sync.upload(folder_of(tmp_path / "up", {"a": b"newer"}), dest)
     else:
         sync.ingest(server.url("a"), dest, **keywords)
-    assert contents(dest) == {"a": b"newer"} and not (dest / "a").is_symlink()
+    assert (dest / "a").read_bytes() == b"newer" and not (dest / "a").is_symlink()
     assert (dest / "a").stat().st_mode & 0o200
+    was_named = keywords is None or "if_exists" in keywords
+    assert (dest / ".cleanstop-replaced/a").is_symlink() != was_named
 
 
 @posix

@@ -42,7 +42,8 @@ async def test_with_no_evidence_a_file_is_fetched_again(server, tmp_path):
     (tmp_path / "f").write_bytes(b"old")
     (tmp_path / "s").write_bytes(b"old")
     await ingest([server.url("f"), Source.from_stream(chunks_of(b"new"), "s")], tmp_path)
-    assert contents(tmp_path) == {"f": b"new", "s": b"new"}
+    kept = {".cleanstop-replaced/f": b"old", ".cleanstop-replaced/s": b"old"}
+    assert contents(tmp_path) == {"f": b"new", "s": b"new"} | kept
 
 
 async def test_skip_and_error_leave_the_file_and_ask_nothing(server, tmp_path):
@@ -65,11 +66,11 @@ async def test_a_file_that_appears_meanwhile_is_not_replaced(tmp_path, how, stat
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes and links")
-async def test_a_replaced_file_keeps_its_mode_and_a_link_keeps_leading_to_it(server, tmp_path):
+async def test_a_file_that_the_caller_names_keeps_its_mode_and_its_link(server, tmp_path):
     server.put("f", b"new")
     (tmp_path / "real").write_bytes(b"old")
     (tmp_path / "real").chmod(0o640)
     (tmp_path / "f").symlink_to("real")
-    await ingest(server.url("f"), tmp_path)
+    await download(server.url("f"), tmp_path / "f")
     assert (tmp_path / "f").is_symlink() and (tmp_path / "real").read_bytes() == b"new"
     assert (tmp_path / "real").stat().st_mode & 0o777 == 0o640

@@ -116,7 +116,7 @@ async def test_a_url_that_is_only_signed_anew_is_the_same_source(server, path, n
     await status(f"{server.url(name)}?{query.format('first-secret')}", path)
     assert await status(f"{server.url(name)}?{query.format('second-secret')}", path) == expected
     record = os.getxattr(path, ATTRIBUTE)
-    assert json.loads(record)["format"] == 1 and b"secret" not in record and b"127.0.0.1" not in record
+    assert json.loads(record)["format"] == 2 and b"secret" not in record and b"127.0.0.1" not in record
 
 
 async def test_what_a_mirror_sent_is_current_there(server, path):
@@ -192,7 +192,7 @@ async def test_a_second_extract_skips_also_after_a_file_was_added(server, path, 
 
 
 @pytest.mark.parametrize("change", ["archive", "url", "folder"])
-async def test_a_folder_that_is_not_current_is_neither_skipped_nor_replaced(server, path, change):
+async def test_a_folder_that_is_not_current_is_extracted_again(server, path, change):
     server.put("f.tar", tar_of(a=b"1", b=b"1"), etag='"1"', modified=DATE)
     await status(url := server.url("f.tar"), path, extract=True)
     if change == "folder":
@@ -201,12 +201,12 @@ async def test_a_folder_that_is_not_current_is_neither_skipped_nor_replaced(serv
         name, etag = ("f.tar", '"2"') if change == "archive" else ("g.tar", '"1"')
         server.put(name, tar_of(a=b"2", b=b"2"), etag=etag, modified=DATE)
         url = server.url(name)
-    with pytest.raises(FileExistsError, match="overwrite"):
-        await status(url, path, extract=True)
-    assert (path / "a").read_bytes() == b"1"
+    assert await status(url, path, extract=True) == "done"
+    data = b"1" if change == "folder" else b"2"
+    assert contents(path.parent) == {"f/a": data, "f/b": data}
 
 
-@pytest.mark.parametrize("record", [None, b"", b"\xff", b"[]", b'{"format":1}', {"format": 2}, {"size": "3"}])
+@pytest.mark.parametrize("record", [None, b"", b"\xff", b"[]", b'{"format":1}', {"format": 3}, {"size": "3"}])
 async def test_with_no_usable_record_size_and_time_decide(server, path, record):
     server.put("f", b"one", modified=DATE)
     await status(server.url("f"), path)
@@ -228,7 +228,7 @@ async def test_a_mount_that_refuses_times_modes_and_attributes_loses_no_file(ser
     for name in "utime", "chmod", "fchmod", "chown", "setxattr", "getxattr":
         monkeypatch.setattr(os, name, refusing(code), raising=False)
     await ingest([server.url("f"), server.url("g.tar")], tmp_path, extract=True)
-    assert contents(tmp_path) == {"f": b"one", "g/a": b"1"}
+    assert contents(tmp_path) == {"f": b"one", "g/a": b"1", ".cleanstop-replaced/f": b"older"}
 
 
 async def test_the_access_time_is_now(server, tmp_path):

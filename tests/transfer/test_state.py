@@ -51,6 +51,9 @@ class Server:
     def happens(self):
         return self.rng.random() < self.trouble
 
+    async def login(self):
+        return ""
+
     async def open(self, start, end, held):
         rng, body = self.rng, ScriptedBody(self.rng)
         self.requests += 1

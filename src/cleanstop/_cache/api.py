@@ -170,7 +170,7 @@ class Cache:
             older_than: Also remove those that have not been used for this long.
             dry_run: Only say what would be removed.
         """
-        from .eviction import evict, remove_debris, scan
+        from .eviction import evict, remove_debris, scan, trim_partials
 
         limit = self.max_size if max_size is None else units.size(max_size, "max_size")
         age = math.inf if older_than is None else units.seconds(older_than, "older_than")
@@ -181,6 +181,8 @@ class Cache:
             goal, before_ns = math.inf if limit is None else limit, (time.time() - age) * 1e9
             removed = evict(self._store, files, goal, before_ns=before_ns, dry_run=dry_run)
             if not dry_run:
+                left = sum(file.size for file in files) - sum(file.size for file in removed)
+                trim_partials(self._store, goal - left, before_ns=before_ns)
                 remove_debris(self._store, before_ns)
             return [described[file] for file in removed]
 
@@ -262,7 +264,6 @@ class CachedFile:
 
         self._held = held = CachedSource(cache, item.source, names.own_name(item.source))
         try:
-            await run_io(held.find)
             await held.run()
         except Exception as error:
             return Result(item.source, None, "failed", attempts=held.attempts, error=error)

@@ -1,31 +1,35 @@
-"""A cached file's ways into a destination: as a clone, as a hard link, or read like any source."""
+"""A cached file's ways into a destination: as a clone, or read like any source.
+
+Never as a hard link, through which an edit would reach the cache and every other copy.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import anyio
 
 from .._core.errors import ChecksumError
+from .._core.signals import logger
+from .._core.tasks import reraise
 from .._core.threads import run_io, run_to_completion
-from .._disk import leftovers
 from .._disk.quota import Space
 from .._disk.staging import StagedFile
 from .._disk.target import Target
 from .._formats.names import Shape
 from .._stores.base import Body, Version
 from .._stores.local import LocalReader
-from .._transfer.destination import existing
+from .._transfer.destination import existing, provenance
+from .._transfer.destination.existing import Existing
 from .._transfer.destination.folder import Destination
 from .._transfer.destination.provenance import Provenance
-from .._transfer.fetch import fetch_file
+from .._transfer.fetch import fetch_file, is_as_listed
 from .._transfer.report import Result
 from .._transfer.session import Session
+from .._transfer.sinks.commit import Commit
 from .._transfer.source import Source
 from .fetch import CachedSource, OpenCache
 from .store import SMALL, HeldFile
@@ -59,128 +63,103 @@ class _Delivery:
         self._is_verbatim = not (shape.changes_bytes or shape.archive or shape.sniff)
 
     async def run(self) -> Result:
-        cached = self._cached
-        target, held, skipped = await run_io(self._look)
+        target, held, skipped = await run_io(existing.look, self._destination, self._source, self._shape, self._path)
         if skipped is not None:
             return skipped
-        if held is not None and cached.record is None and await cached.still_has(held):
+        if held is not None and await is_as_listed(self._session, self._source, held):
             return held.result(self._source, self._path, self._source.size)
-        result = await self._deliver(target)
+        result = await self._deliver(target, held)
         if not isinstance(result.error, ChecksumError):
             return result
-        cached.record = None  # damage that the file's status did not show
-        await run_io(cached.entry.discard_damaged)
-        return await self._deliver(target)
+        await run_io(self._cached.entry.discard_damaged)  # damage that the file's status did not show
+        return await self._deliver(target, held)
 
-    def _look(self) -> existing.Finding:
-        destination = self._destination
-        self._cached.find()
-        if self._cached.record is not None and destination.if_exists == "update" and self._is_linked():
-            # A look would hash it, since links change its status.
-            return existing.Finding(Target(destination.path(self._shape.name), self._cached.entry.info))
-        return existing.look(destination, self._source, self._shape, self._path)
-
-    def _is_linked(self) -> bool:
-        with suppress(OSError):
-            info = os.lstat(self._destination.path(self._shape.name))
-            return self._is_verbatim and info.st_nlink > 1 and os.path.samestat(info, self._cached.entry.info)
-        return False
-
-    async def _deliver(self, target: Target) -> Result:
+    async def _deliver(self, target: Target, held: Existing | None) -> Result:
         cached = self._cached
-        await cached.run()
+        skipped = await cached.run(held)
+        if skipped is not None:
+            return replace(skipped, path=self._path)
         record = cached.record
         assert record is not None
-        if self._is_verbatim and cached.entry.info.st_size > SMALL and (status := await self._share(record, target)):
-            size, checksum = record.size, record.checksum
-            return Result(self._source, self._path, status, size, checksum, cached.attempts, notes=cached.notes)
+        if cached.outage is not None and await run_io(_may_be_newer, target.path, record):
+            return self._keep_newer(held, cached.outage)
+
         known = self._source._replace(checksum=record.checksum, size=record.size, mirrors=())
-        reader = CachedReader(cached.entry.path, record.version)
-        result = await fetch_file(self._session, self._destination, known, self._shape, name=self._name, cached=reader)
+        result = None
+        if self._is_verbatim and cached.entry.info.st_size > SMALL:
+            result = await self._clone(known, record)
+        if result is None:
+            reader = CachedReader(cached.entry.path, record.version, cached.login)
+            result = await fetch_file(
+                self._session, self._destination, known, self._shape, name=self._name, cached=reader
+            )
         return replace(result, source=self._source, attempts=cached.attempts, notes=cached.notes + result.notes)
 
-    async def _share(self, record: Provenance, target: Target) -> Literal["done", "skipped"] | None:
+    def _keep_newer(self, held: Existing | None, outage: Exception) -> Result:
+        """It stands in itself, if it came from this source under this login."""
+        record = held.record if held is not None and held.origin and not held.needs_checking else None
+        if held is None or record is None or record.login != self._cached.identity.login:
+            reraise(outage)
+        return replace(held.result(self._source, self._path, None), notes=self._cached.notes)
+
+    async def _clone(self, known: Source, record: Provenance) -> Result | None:
         """None if its bytes must be copied."""
-        destination = self._destination
-        if destination.if_exists == "update":
-            if await run_io(self._is_linked):
-                return "skipped"
-            if target.old is not None and not self._source.checksum and not self._cached.attempts:
-                return None  # what is there may be a current copy
-        shared = SharedCopy(self._cached.entry, record, destination, target, destination.label + self._shape.name)
+        target, _, skipped = await run_io(existing.look, self._destination, known, self._shape, self._path)
+        if skipped is not None:
+            return skipped
+        commit = Commit(self._destination, target, known, self._shape)
         try:
-            await run_io(shared.make)
-        except FileExistsError:
-            if destination.if_exists != "skip":
-                raise
-            return "skipped"  # another process was quicker
+            await run_io(_clone, self._cached.entry, commit, record._replace(login=self._cached.identity.login))
         except anyio.get_cancelled_exc_class():
-            if not shared.file.committed:
+            if commit.delivery.status is None:
                 raise
-        return "done" if shared.file.committed else None
+        status = commit.delivery.status
+        if status is None:
+            return None
+        for note in commit.delivery.notes:
+            logger.warning("%s: %s", self._path, note)
+        return Result(known, self._path, status, record.size, record.checksum, notes=commit.delivery.notes)
 
 
-class SharedCopy:
-    """Puts a cached file at ``target`` without copying its bytes. ``file.committed`` says if that could be done."""
-
-    def __init__(
-        self, entry: HeldFile, record: Provenance, destination: Destination, target: Target, what: str
-    ) -> None:
-        self._entry = entry
-        self._record = record
-        self._destination = destination
-        self._target = target
-        space = destination.space
-        self.file = StagedFile(Space(space), what, durable=destination.durable, keeper=space)
-
-    def make(self) -> None:
-        """Blocks."""
-        if sys.platform == "win32":  # there a read-only link could be neither replaced nor deleted
-            return
-        destination, file, target = self._destination, self.file, self._target
-        with file:
-            destination.in_folder(target.folder, partial(file.create_for, target))
-            file.grow(self._entry.info.st_size)
-            if self._clone():
-                destination.commit_file(file, target, self._record)
-            else:
-                self._link()
-
-    def _clone(self) -> bool:
-        if sys.platform == "linux":
-            import fcntl
-
-            with suppress(OSError), open(self._entry.path, "rb", buffering=0) as cached:
-                fcntl.ioctl(self.file.fd, _FICLONE, cached.fileno())
-                return True
+def _may_be_newer(path: str, cached: Provenance) -> bool:
+    """Was something else put at ``path`` after the cache got its copy? Blocks."""
+    record = provenance.read(path)
+    if record is not None and record.checksum == cached.checksum:
+        return False
+    try:
+        return max(os.stat(path).st_mtime_ns, record.written_ns if record else 0) > cached.written_ns
+    except OSError:
         return False
 
-    def _link(self) -> None:
-        file, target = self.file, self._target
-        file.close()
-        if file.path is not None:
-            leftovers.discard(file.path, None)
-        file.path = path = leftovers.new_path(target.folder)
-        try:
-            os.link(self._entry.path, path)
-            file.fd = os.open(path, os.O_RDONLY)
-        except OSError:  # another filesystem, one with no links, or another user's file
-            return
-        if os.fstat(file.fd).st_mode & 0o222:  # the filesystem has no modes, so an edit would reach the cache
-            return
-        # As if it replaced nothing, since the old file's mode and owner must not pass to the cache's.
-        file.commit(Target(target.path, None), overwrite=self._destination.overwrites, sync_folder=False)
-        with suppress(FileNotFoundError):  # a rename onto another link to the same file does nothing
-            os.unlink(path)
-        self._entry.note_link()
+
+def _clone(entry: HeldFile, commit: Commit, record: Provenance) -> None:
+    """Commit a file that shares the cached one's blocks until either is changed, if the filesystem can. Blocks."""
+    if sys.platform == "linux":
+        import fcntl
+
+        destination = commit.destination
+        space = destination.space
+        with StagedFile(Space(space), commit.display_name, durable=destination.durable, keeper=space) as file:
+            destination.in_folder(commit.target.folder, partial(file.create_for, commit.target))
+            file.grow(entry.info.st_size)
+            try:
+                with open(entry.path, "rb", buffering=0) as cached:
+                    fcntl.ioctl(file.fd, _FICLONE, cached.fileno())
+            except OSError:
+                return
+            commit.finish(file, record, record.version)
 
 
 class CachedReader(LocalReader):
-    """Reads a cached file, under the version that its source gave it."""
+    """Reads a cached file, under the version that its source gave it and the login that asked."""
 
-    def __init__(self, path: str, version: Version) -> None:
+    def __init__(self, path: str, version: Version, login: str) -> None:
         super().__init__(path)
         self._version = version
+        self._login = login
+
+    async def login(self) -> str:
+        return self._login
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         return _CachedBody(await super().open(start, end, None), self._version)

@@ -8,11 +8,14 @@ from __future__ import annotations
 import math
 import os
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from .._core.threads import check_cancelled
+from .._disk.leftovers import PARTIAL_NAME
+from .._disk.sweep import sweep_folder
 from .._transfer.destination.folder import remove_leftovers
-from .store import FILE_NAME, SOURCE_NAME, CacheFolder, read_record, remove
+from .store import FILE_NAME, SOURCE_NAME, CacheFolder, remove, replies_in
 from .total import Total, is_recent
 
 _FEW = 100  # files
@@ -62,6 +65,31 @@ def evict(
     return removed
 
 
+def trim_partials(store: CacheFolder, room: float, *, before_ns: float = -math.inf) -> int:
+    """Remove kept partials, oldest first, until the rest fit in ``room``, and all older than ``before_ns``.
+
+    Returns the size of the rest. One that is being written stays.
+    """
+    partials = []
+    for match in filter(None, map(PARTIAL_NAME.fullmatch, _names(store.files))):
+        with suppress(OSError):
+            info = os.lstat(os.path.join(store.files, match[0]))
+            if not match["record"]:
+                partials.append(Stored(info.st_mtime_ns, info.st_size, match["base"]))
+    total = sum(each.size for each in partials)
+    for each in sorted(partials):
+        if total <= room and each.used_ns >= before_ns:
+            break
+        only = partial(_is_part_of, each.path)
+        if sweep_folder(store.files, recursive=False, age=math.inf, partials=True, dry_run=False, only=only):
+            total -= each.size
+    return total
+
+
+def _is_part_of(base: str, name: str) -> bool:
+    return name.startswith(base)
+
+
 def remove_debris(store: CacheFolder, before_ns: float) -> None:
     """Remove dead processes' temp files, the records of sources whose content is gone, old listings, and the total."""
     Total(store).forget()
@@ -77,8 +105,8 @@ def remove_debris(store: CacheFolder, before_ns: float) -> None:
     for name in filter(SOURCE_NAME.fullmatch, _names(store.sources)):
         check_cancelled()
         path = os.path.join(store.sources, name)
-        key = str(read_record(path).get("checksum")).replace(":", "-")
-        if key not in names and not os.path.lexists(os.path.join(store.files, key)):
+        keys = [reply["checksum"].replace(":", "-") for reply in replies_in(path)]
+        if not any(key in names or os.path.lexists(os.path.join(store.files, key)) for key in keys):
             with suppress(OSError):
                 os.unlink(path)
 
@@ -98,6 +126,11 @@ class SizeLimit:
         self._fits_unrecorded = False
         self._total.add(size)
 
+    def recount(self) -> None:
+        """Call this when a partial may have come or gone."""
+        self._fits_unrecorded = False
+        self._total.forget()
+
     def enforce(self) -> None:
         if self._max_size is None or self._fits_unrecorded:
             return
@@ -106,6 +139,8 @@ class SizeLimit:
             return
         files = scan(self._store, tidy=True)
         size = sum(file.size for file in files)
+        # A partial serves nobody yet, so it goes before any whole file does.
+        size += trim_partials(self._store, self._max_size - size)
         if size > self._max_size:
             fitting = sum(file.size for file in files if file.size <= self._max_size)
             goal = self._max_size * _LOW_WATER if len(files) > _FEW and fitting > self._max_size else self._max_size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -12,7 +13,6 @@ from typing import Self
 
 import anyio
 
-from .._core import sizes
 from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError, add_note
 from .._core.signals import logger
@@ -21,14 +21,15 @@ from .._core.threads import run_io, run_to_completion
 from .._disk.staging import StagedFile
 from .._disk.target import Target
 from .._formats.names import Shape
-from .._retry.classify import transient
-from .._stores.base import NotModified
+from .._stores.base import Version
 from .._transfer.copy.job import copy
-from .._transfer.destination.existing import Existing
+from .._transfer.destination.existing import Existing, origin_of
 from .._transfer.destination.folder import Destination
-from .._transfer.destination.provenance import Provenance, fingerprint
-from .._transfer.fetch import file_sink
+from .._transfer.destination.provenance import Provenance
+from .._transfer.fetch import file_sink, is_as_listed
+from .._transfer.identity import Identity, identity_of
 from .._transfer.progress import current_file
+from .._transfer.report import Result
 from .._transfer.session import Session
 from .._transfer.settings import Placement
 from .._transfer.single_flight import Flights
@@ -37,6 +38,8 @@ from .._transfer.source import Source
 from .eviction import SizeLimit
 from .listings import CachedHub
 from .store import CacheFolder, HeldFile
+
+STANDS_IN = "its source cannot be reached, so an earlier copy is used, which may be out of date"
 
 
 class OpenCache:
@@ -51,7 +54,7 @@ class OpenCache:
         )
         self.flights = Flights(session, self.folder)
         self.began_ns = time.time_ns()
-        self.unreachable: set[str] = set()  # hosts
+        self.outages: dict[str, Exception] = {}  # by the host that cannot be reached
         self.has_added = False
 
     @asynccontextmanager
@@ -85,29 +88,42 @@ class OpenCache:
 class _CacheCommit(Commit):
     """A download gets its name from its checksum, which is known only now."""
 
-    def __init__(self, cache: OpenCache, fetch: CachedSource, key: str) -> None:
-        super().__init__(cache.folder, Target(cache.folder.path(key), None), fetch.source, Shape(key))
+    def __init__(self, cache: OpenCache, cached: CachedSource) -> None:
+        super().__init__(cache.folder, Target(cache.folder.path(cached.key), None), cached.source, Shape(cached.key))
         self._cache = cache
-        self._fetch = fetch
+        self._cached = cached
 
-    def publish(self, file: StagedFile, record: Provenance) -> None:
+    def publish(self, file: StagedFile, record: Provenance, version: Version) -> None:
         cache = self._cache
-        entry = self._fetch.entry
+        cached = self._cached
         cache.has_added = True
-        entry.add(file, record, self.source.url, str(self.source))
-        cache.limit.count(entry.info.st_size)
-        self._fetch.record = record
-        if self.source._stream is None:
-            cache.store.remember(self.source.url, record)
+        cached.entry.add(file, record, self.source.url, str(self.source))
+        cache.limit.count(cached.entry.info.st_size)
+        cached.record = record
+
+        identity = cached.identity
+        if self.source.checksum is not None:  # then nothing has asked for the login, but the request itself
+            identity = Identity(self.source.url, record.login)
+        directives = set(re.findall(r"[\w-]+", version.cache_control.lower()))
+        is_private = "private" in directives
+        # With no login, we cannot tell whom a private reply was for.
+        may_keep = "no-store" not in directives and not (is_private and not identity.login)
+        cached.entry.is_passing = not may_keep and self.source.checksum is None
+        if self.source._stream is None and (self.source.checksum is None or record.source == identity.place):
+            cache.store.remember(identity, record if may_keep else None, private=is_private)
         cache.limit.enforce()
 
 
 class CachedSource:
-    """One source's hold on the cache. Once ``run`` has returned, ``entry`` is its current content until ``release``."""
+    """One source's hold on the cache. Once ``run`` has returned, ``entry`` is its content until ``release``."""
 
+    identity: Identity
+    key: str  # of the single flight, and of a kept partial
+    login = ""  # as its reader gives it
     record: Provenance | None = None  # of what `entry` holds
+    _origin: str | None = None
     attempts = 0
-    notes: tuple[str, ...] = ()
+    outage: Exception | None = None  # why `entry` stands in for a source that could not be asked
 
     def __init__(self, cache: OpenCache, source: Source, name: str) -> None:
         self.source = source
@@ -115,27 +131,23 @@ class CachedSource:
         self._cache = cache
         self._name = name
 
-    def find(self) -> None:
-        """Hold what the cache has for the source, current or not. Blocks."""
-        source = self.source
-        self._key = source.checksum.replace(":", "-") if source.checksum else fingerprint(source.url)
-        self._locations = {fingerprint(url): url for url in (source.url, *source.mirrors)}
-        record = None if source._stream is not None else self._cache.store.recall(source.url)
-        if source.checksum is not None and (record is None or record.checksum != source.checksum):
-            record = Provenance(fingerprint(source.url), "", source.checksum, None)
-        self.record = None
-        if record is None or record.checksum is None or not self.entry.find(record.checksum, source.url):
-            return
-        if source.size in (None, self.entry.info.st_size):
-            self.record = record._replace(size=self.entry.info.st_size)
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return () if self.outage is None else (STANDS_IN,)
 
-    async def run(self) -> None:
-        """After ``find``."""
-        if not await self._is_current():
+    async def run(self, delivered: Existing | None = None) -> Result | None:
+        """If the cache has nothing, and the source shows ``delivered`` to be current, that result is returned."""
+        source = self.source
+        await self._identify()
+        await run_io(self._find)
+        if not (self._needs_no_request() or await self._is_as_listed()):
             await run_io(self.entry.release)
-            await self._cache.flights.single_flight(self._key, self.source, self._download_if_needed)
+            skipped = await self._cache.flights.single_flight(self.key, source, partial(self._refresh, delivered))
+            if skipped is not None:
+                return skipped
         if not self.attempts:
             current_file().resumed = self.entry.info.st_size
+        return None
 
     def release(self) -> None:
         """Blocks."""
@@ -143,54 +155,89 @@ class CachedSource:
         with suppress(OSError):
             self._cache.limit.enforce()
 
-    async def still_has(self, held: Existing) -> bool | None:
-        """Ask the source, once, if ``held`` is its current content. None if it cannot be reached."""
+    async def _identify(self) -> None:
+        source = self.source
         session = self._cache.session
-        location = held.origin or self.source.url
-        reader = session.reader(self.source, location, self._name)
-        if reader.host in self._cache.unreachable:
+        if source.checksum is None:
+            reader = session.reader(source, source.url, self._name)
+            host = session.retrier.host(None)  # a login is no request to the source's host
+            self.login = await session.retrier.request(host, reader.label, lambda timer: reader.login())
+        self.identity = await identity_of(source.url, self.login)
+
+    def _find(self) -> None:
+        """Hold what the cache has for the source, current or not. Blocks."""
+        source = self.source
+        self.key = source.checksum.replace(":", "-") if source.checksum else self.identity.place
+        record = None if source._stream is not None else self._cache.store.recall(self.identity)
+        if source.checksum is not None and (record is None or record.checksum != source.checksum):
+            record = Provenance(self.identity.place, "", source.checksum, None)
+        self.record = None
+        if record is None or record.checksum is None or not self.entry.find(record.checksum, source.url):
+            return
+        if source.size in (None, self.entry.info.st_size):
+            self.record = record._replace(size=self.entry.info.st_size)
+            self._origin = origin_of(record, source)
+
+    def _held(self) -> Existing | None:
+        if self.record is None:
             return None
-        try:
-            with anyio.fail_after(sizes.HOLDER_TIMEOUT):
-                body = await session.retrier.host(reader.host).call(
-                    partial(reader.open, 0, None, held.cached(location))
-                )
-        except Exception as error:
-            answered = getattr(error, "status", None) is not None
-            if reader.host is None or not (transient(error) or (isinstance(error, SourceError) and not answered)):
-                return False  # the download reports it
-            if not answered:
-                self._cache.unreachable.add(reader.host)
-            return None
-        await body.dismiss()
-        return isinstance(body, NotModified) or held.is_current(location, body.version)
+        return Existing(self.entry.path, self.entry.info, "", self.record, self._origin)
+
+    def _is_for_this_login(self) -> bool:
+        return self.record is not None and self.record.login == self.identity.login
 
     def _needs_no_request(self) -> bool:
-        if self.record is None:
-            return False
-        return self.source.checksum is not None or self._cache.began_ns < self.record.written_ns <= time.time_ns()
+        if self.record is None or self.source.checksum is not None:
+            return self.record is not None
+        is_fresh = self._cache.began_ns < self.record.written_ns <= time.time_ns()
+        return is_fresh and self._is_for_this_login() and not self.identity.is_signed
 
-    async def _is_current(self) -> bool:
-        source, record = self.source, self.record
-        if record is None or self._needs_no_request():
-            return record is not None
-        held = Existing(self.entry.path, self.entry.info, "", record, self._locations.get(record.source))
-        if (listed := getattr(source, "_listed", None)) is not None and held.is_current(source.url, listed):
-            return True
-        current = await self.still_has(held)
-        if current is None:
-            self.notes = ("its source cannot be reached, so the cached copy was used, which may be out of date",)
-            logger.warning("%s: %s", source, self.notes[0])
-        return current is not False
+    async def _is_as_listed(self) -> bool:
+        held = self._held()
+        return held is not None and await is_as_listed(self._cache.session, self.source, held)
 
-    async def _download_if_needed(self) -> None:
-        await run_io(self.find)  # another run may have fetched it meanwhile
-        if self._needs_no_request():
-            return
+    async def _refresh(self, delivered: Existing | None) -> Result | None:
+        """One copy asks whether the source has changed and fetches it if so, so both are retried alike."""
         cache = self._cache
-        self.record = None
-        sink = file_sink(cache.session, _CacheCommit(cache, self, self._key), keep_partial=cache.folder.keep_partial)
-        result = await copy(cache.session, self.source, sink, name=self._name)
+        await run_io(self._find)  # another run may have fetched it meanwhile
+        if self._needs_no_request():
+            return None
+        hosts = self._hosts()
+        if self._is_for_this_login() and hosts <= cache.outages.keys():
+            self._stand_in(cache.outages[min(hosts)])
+            return None
+
+        held = self._held()
+        sink = file_sink(cache.session, _CacheCommit(cache, self), keep_partial=cache.folder.keep_partial)
+        try:
+            result = await copy(cache.session, self.source, sink, name=self._name, held=held or delivered)
+        finally:
+            if cache.folder.keep_partial and sink.delivery.status is None:
+                await run_to_completion(cache.limit.recount)
         self.attempts = result.attempts
         if result.error is not None:
-            reraise(result.error)
+            if not (self._is_for_this_login() and self._is_unreachable(result.error, hosts)):
+                reraise(result.error)
+            cache.outages |= dict.fromkeys(hosts, result.error)  # so that each file does not wait to learn the same
+            self._stand_in(result.error)
+        elif result.status == "skipped" and held is None:
+            return result
+        elif result.status == "skipped" and self.record is not None and not self._is_for_this_login():
+            await run_io(cache.store.remember, self.identity, self.record)
+        return None
+
+    def _hosts(self) -> set[str]:
+        """A location that is not on the network counts as a host with no name, which is never away."""
+        session = self._cache.session
+        return {session.reader(self.source, url).host or "" for url in (self.source.url, *self.source.mirrors)}
+
+    def _is_unreachable(self, error: Exception, hosts: set[str]) -> bool:
+        """A host that has said anything in this run, if only that it is busy, can be reached."""
+        if not isinstance(error, SourceError) or error.status is not None:
+            return False
+        return all(host and not self._cache.session.retrier.host(host).answered for host in hosts)
+
+    def _stand_in(self, error: Exception) -> None:
+        self.outage = error
+        self.attempts = 0
+        logger.warning("%s: %s", self.source, STANDS_IN)

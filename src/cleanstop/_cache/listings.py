@@ -12,6 +12,7 @@ from .._core.threads import run_io
 from .._stores.http.session import HttpSession, UserHeaders
 from .._stores.hub.address import HubPath
 from .._stores.hub.client import Hub, HubClient, Retry
+from .._transfer.identity import Identity, identity_of
 from .store import CacheFolder
 
 T = TypeVar("T")
@@ -33,23 +34,23 @@ class _CachedClient(HubClient):
 
     async def _get(self, where: HubPath, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None]:
         hub = self._hub
-        if hub.unreachable and (kept := await run_io(self._recall, url, parse)):
+        identity = await identity_of(url, await self.login())
+        if hub.unreachable and (kept := await run_io(self._recall, identity, parse)):
             return kept
         try:
             (document, parsed), following = await super()._get(where, url, lambda reply: (reply, parse(reply)))
         except SourceError as error:
-            refused = error.status is not None and error.status != 429 and error.status < 500
-            if refused or not (kept := await run_io(self._recall, url, parse)):
+            if error.status is not None or not (kept := await run_io(self._recall, identity, parse)):
                 raise
             if not (hub.unreachable or self.settings.offline):
                 logger.warning("%s: the Hub cannot be reached, so its cached listing is used", where.url)
             hub.unreachable = True
             return kept
-        await run_io(hub.store.remember_listing, url, document, following)
+        await run_io(hub.store.remember_listing, identity, document, following)
         return parsed, following
 
-    def _recall(self, url: str, parse: Callable[[Any], T]) -> tuple[T, str | None] | None:
-        record = self._hub.store.recall_listing(url)
+    def _recall(self, identity: Identity, parse: Callable[[Any], T]) -> tuple[T, str | None] | None:
+        record = self._hub.store.recall_listing(identity)
         with suppress(ValueError, TypeError, LookupError, AttributeError, PermissionError):  # missing or damaged
             if isinstance(record["next"], str | None):
                 return parse(record["reply"]), record["next"]

@@ -24,17 +24,20 @@ from .._disk.locks import retry_if_locked
 from .._disk.staging import StagedFile
 from .._disk.target import Target
 from .._formats import checksums
-from .._transfer.destination.provenance import Provenance, fingerprint
+from .._transfer.destination.provenance import Provenance
+from .._transfer.identity import Identity, place_of
 
 FORMAT = 1
 FILE_NAME = re.compile(r"(?P<key>[a-z][a-z0-9_-]*-[0-9a-f]{32,}(~\d+)?)(?P<suffix>\.json|\.lock)?")
 SOURCE_NAME = re.compile(r"[0-9a-f]{32}\.json")
 SMALL = 256 << 10
-"""Up to this size, a file is hashed at each use, and copied rather than linked."""
+"""Up to this size, a file is hashed at each use, and copied rather than cloned."""
 
 _WAIT_FOR_A_REMOVAL = 1.0
-_SOURCE_FIELDS = {"checksum": str, "size": int, "mtime_ns": int | None, "tag": str | None, "proof": str | None}
-_SOURCE_TYPES: dict[str, Any] = _SOURCE_FIELDS | {"location": str, "fetched_ns": int}
+_SOURCE_FORMAT = 2
+_MOST_REPLIES = 8  # for one place, each of another login
+_REPLY_FIELDS = {"checksum": str, "size": int, "mtime_ns": int | None, "tag": str | None, "proof": str | None}
+_REPLY_TYPES: dict[str, Any] = _REPLY_FIELDS | {"location": str, "fetched_ns": int}
 
 
 class CacheFolder:
@@ -44,32 +47,65 @@ class CacheFolder:
         self.sources = os.path.join(self.root, "sources")
         self.listings = os.path.join(self.root, "listings")
 
-    def source_path(self, url: str) -> str:
-        return os.path.join(self.sources, fingerprint(url) + ".json")
+    def recall(self, identity: Identity) -> Provenance | None:
+        """What this place last gave this login. Failing that, what it gave another, which the server may confirm."""
+        replies = replies_in(self._source_path(identity))
+        own = [reply for reply in replies if reply.get("login", "") == identity.login]
+        shared = [reply for reply in replies if not reply.get("private") and reply["tag"] == reply["proof"] is not None]
+        for reply in own + shared:
+            known: dict[str, Any] = {name: reply.get(name) for name in _REPLY_FIELDS}
+            login = str(reply.get("login", ""))
+            return Provenance(reply["location"], "", written_ns=reply["fetched_ns"], login=login, **known)
+        return None
 
-    def recall(self, url: str) -> Provenance | None:
-        """What ``url`` gave when it was last fetched."""
-        fields = read_record(self.source_path(url))
-        if not all(isinstance(fields.get(name), kind) for name, kind in _SOURCE_TYPES.items()):
-            return None
-        known: dict[str, Any] = {name: fields.get(name) for name in _SOURCE_FIELDS}
-        try:
-            known["checksum"] = checksums.parse(known["checksum"])  # it becomes part of a path
-        except ValueError:
-            return None
-        return Provenance(fields["location"], "", written_ns=fields["fetched_ns"], **known)
+    def remember(self, identity: Identity, record: Provenance | None, *, private: bool = False) -> None:
+        """Note what this login was given, or with None that it is not to be kept."""
+        path = self._source_path(identity)
+        replies = [reply for reply in replies_in(path) if reply.get("login", "") != identity.login]
+        if record is not None:
+            fields = {name: getattr(record, name) for name in _REPLY_FIELDS}
+            fields |= {"location": record.source, "fetched_ns": time.time_ns()}
+            replies.insert(0, fields | {"login": identity.login, "private": private})
+        _write_replies(path, replies[:_MOST_REPLIES])
 
-    def remember(self, url: str, record: Provenance) -> None:
-        fields = {name: getattr(record, name) for name in _SOURCE_FIELDS}
-        write_record(self.source_path(url), fields | {"location": record.source, "fetched_ns": time.time_ns()})
+    def recall_listing(self, identity: Identity) -> dict[str, Any]:
+        return read_record(self._listing_path(identity))
 
-    def recall_listing(self, url: str) -> dict[str, Any]:
-        return read_record(os.path.join(self.listings, fingerprint(url) + ".json"))
-
-    def remember_listing(self, url: str, reply: object, following: str | None) -> None:
+    def remember_listing(self, identity: Identity, reply: object, following: str | None) -> None:
         with suppress(OSError):
             os.makedirs(self.listings, exist_ok=True)
-        write_record(os.path.join(self.listings, fingerprint(url) + ".json"), {"reply": reply, "next": following})
+        write_record(self._listing_path(identity), {"reply": reply, "next": following})
+
+    def _source_path(self, identity: Identity) -> str:
+        return os.path.join(self.sources, identity.place + ".json")
+
+    def _listing_path(self, identity: Identity) -> str:
+        return os.path.join(self.listings, identity.key + ".json")
+
+
+def replies_in(path: str) -> list[dict[str, Any]]:
+    """The sound ones in a place's record, newest first. Format 1 is a single one, with no login."""
+    fields = read_record(path, formats=(FORMAT, _SOURCE_FORMAT))
+    replies = fields.get("replies", [fields])
+    return list(filter(_is_sound, replies)) if isinstance(replies, list) else []
+
+
+def _is_sound(reply: object) -> bool:
+    if not isinstance(reply, dict) or not all(
+        isinstance(reply.get(key, ()), kind) for key, kind in _REPLY_TYPES.items()
+    ):
+        return False
+    try:
+        return bool(checksums.parse(reply["checksum"]) == reply["checksum"])  # it becomes part of a path
+    except ValueError:
+        return False
+
+
+def _write_replies(path: str, replies: list[dict[str, Any]]) -> None:
+    if replies:
+        return write_record(path, {"format": _SOURCE_FORMAT, "replies": replies})
+    with suppress(OSError):
+        os.unlink(path)
 
 
 class HeldFile:
@@ -77,6 +113,7 @@ class HeldFile:
 
     path = checksum = ""
     info: os.stat_result
+    is_passing = False  # it may not be kept, so it goes when it is released
 
     def __init__(self, store: CacheFolder) -> None:
         self._store = store
@@ -103,18 +140,10 @@ class HeldFile:
         # Without a date from the source, an edit in this very tick of the clock would leave the time as it is.
         mtime_ns = info.st_mtime_ns - 10**9 if record.mtime_ns is None else record.mtime_ns
         mode = stat.S_IMODE(info.st_mode) & ~0o222
-        file.commit(Target(self.path, None), mode=mode, mtime_ns=mtime_ns, sync_folder=False, annotate=record.write)
+        file.commit(Target(self.path, None), mode=mode, mtime_ns=mtime_ns, sync_folder=False)
         self.info = os.lstat(self.path)
-        self._record = {"checksum": self.checksum, "source": label, "source_record": fingerprint(url)}
+        self._record = {"checksum": self.checksum, "source": label, "source_record": place_of(url)}
         self._vouch()
-
-    def note_link(self) -> None:
-        """We have linked the file, which changed its status."""
-        with suppress(OSError):
-            now = os.lstat(self.path)
-            if _content_status(now) == _content_status(self.info):
-                self.info = now
-                self._vouch()
 
     def discard_damaged(self) -> None:
         logger.warning("%s in the cache is damaged, and is fetched again", self.path)
@@ -125,13 +154,13 @@ class HeldFile:
     def release(self) -> None:
         if self._lock is not None and self._lock.held:
             self._lock.release()
-            if not os.path.lexists(self.path):
-                remove(self._store, self.path, only_if_missing=True)
+            if self.is_passing or not os.path.lexists(self.path):
+                remove(self._store, self.path, only_if_missing=not self.is_passing)
 
     def _path_for(self, checksum: str, url: str) -> str:
         algorithm, _, digits = checksum.partition(":")
         if len(digits) < 32:  # so short a checksum does not tell files apart
-            digits += fingerprint(url)
+            digits += place_of(url)
         return os.path.join(self._store.files, f"{algorithm}-{digits}")
 
     def _hold(self, checksum: str, url: str) -> None:
@@ -158,8 +187,8 @@ class HeldFile:
         try:
             self.info = info = os.lstat(self.path)
             self._record = record = read_record(self.path + ".json")
-            # An editor can put the modification time back, but not the status change time. Links change that too.
-            untouched = record.get("ctime_ns") == info.st_ctime_ns or record.get("links") != info.st_nlink
+            # An editor can put the modification time back, but not the status change time.
+            untouched = record.get("ctime_ns") == info.st_ctime_ns
             vouched = untouched and (record.get("size"), record.get("mtime_ns")) == (info.st_size, info.st_mtime_ns)
             if vouched and info.st_size > SMALL:
                 return True
@@ -197,21 +226,21 @@ def remove(store: CacheFolder, path: str, *, dry_run: bool = False, only_if_miss
                 os.unlink(path + ".json")
                 if SOURCE_NAME.fullmatch(name := f"{record.get('source_record')}.json"):
                     source = os.path.join(store.sources, name)
-                    if read_record(source).get("checksum") == record.get("checksum"):
-                        os.unlink(source)
+                    replies = replies_in(source)
+                    _write_replies(source, [each for each in replies if each["checksum"] != record.get("checksum")])
     finally:
         lock.release(remove=gone)
     return gone
 
 
-def read_record(path: str) -> dict[str, Any]:
+def read_record(path: str, *, formats: tuple[int, ...] = (FORMAT,)) -> dict[str, Any]:
     """Empty if it is missing, damaged or of another format."""
     try:
         with open(path, "rb") as file:
             fields = json.loads(file.read())
     except (OSError, ValueError, RecursionError):
         return {}
-    return fields if isinstance(fields, dict) and fields.get("format") == FORMAT else {}
+    return fields if isinstance(fields, dict) and fields.get("format") in formats else {}
 
 
 def write_record(path: str, fields: dict[str, Any]) -> None:
@@ -221,7 +250,3 @@ def write_record(path: str, fields: dict[str, Any]) -> None:
         file.create_for(target)
         file.write_at(0, json.dumps({"format": FORMAT} | fields).encode())
         file.commit(target)
-
-
-def _content_status(info: os.stat_result) -> tuple[int, int, int]:
-    return info.st_ino, info.st_size, info.st_mtime_ns

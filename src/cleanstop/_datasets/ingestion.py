@@ -77,7 +77,7 @@ def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) 
     steps = Steps.pick(keywords)
     placement = Placement.pick(keywords)
     folder, name = _split(path)
-    destination = None if is_bucket(path) else Destination(folder, placement, follows_links=True)
+    destination = None if is_bucket(path) else Destination(folder, placement, follows_links=True, may_replace=True)
     fetching = _fetching(folder, destination, steps, placement, keywords)
     resolved = names.resolve(as_source(source), choice.base_url)
 

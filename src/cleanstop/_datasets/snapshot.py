@@ -28,7 +28,7 @@ from .._transfer.settings import Placement
 from .._transfer.single_flight import Flights
 from .._transfer.source import Source
 from .._transfer.transfers import Transfers
-from .snapshot_layout import Layout, why_unsafe
+from .snapshot_layout import CachedRepo, Layout, why_unsafe
 
 _SMALL = 64 << 10  # keeping a part of such a file costs more than fetching it again
 _LOCK_MODE = 0o664
@@ -48,7 +48,7 @@ class Snapshot:
         self._layout = layout
         self._settings = settings
         self._forced = placement.if_exists == "overwrite"
-        self._destination = Destination(layout.dest, placement)
+        self._destination = Destination(layout.dest, placement, may_replace=isinstance(layout, CachedRepo))
         self._files: list[HubFile] = []
         self._missing: list[HubFile] = []
         self._by_name: dict[str, HubFile] = {}

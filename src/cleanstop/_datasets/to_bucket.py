@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._core.redact import redact
+from .._core.urls import is_local
 from .._formats.names import Shape
 from .._stores.base import AlreadyExists, Found, Version
 from .._transfer.copy.job import copy
 from .._transfer.destination.existing import in_the_way
+from .._transfer.identity import Identity
 from .._transfer.planning import hub
 from .._transfer.put import refusal_of
 from .._transfer.report import Result
@@ -19,7 +21,7 @@ from .._transfer.settings import IfExists
 from .._transfer.sinks.pipeline import Pipeline
 from .._transfer.source import Source
 
-_ORIGIN = "cleanstopsource"  # in an object's metadata: "1:" and a hash of what it was made from
+_ORIGIN = "cleanstopsource"  # in an object's metadata: a version, a colon, and a hash of what it was made from
 
 
 async def fetch_object(
@@ -35,7 +37,7 @@ async def fetch_object(
         if found is not None and if_exists == "error":
             raise in_the_way(redact(url))
         origin = _Origin(source, shape, found)
-        if found is not None and (if_exists == "skip" or origin.is_current(source.url, Version())):
+        if found is not None and (if_exists == "skip" or origin.is_current(Identity(source.url), Version())):
             return Result(source, path, "skipped", source.size)
         sink = store.create(url, overwrite=if_exists in ("update", "overwrite"), metadata=origin.metadata)
     except Exception as error:
@@ -57,19 +59,26 @@ class _Origin:
         self._recorded = None if found is None else found.metadata.get(_ORIGIN)
         self._origin: str | None = None
 
-    def cached(self, location: str) -> None:
+    def cached(self, identity: Identity) -> None:
         """The record is a hash, which holds no validator to ask with."""
 
-    def is_current(self, location: str, version: Version) -> bool:
+    def is_current(self, identity: Identity, version: Version) -> bool:
         """A copy asks this of each first reply, so ``metadata`` has the source's own version."""
-        known = self._source.checksum
-        if known is None and (version.tag or version.mtime_ns):
-            known = ascii((location, version.size, version.mtime_ns, version.tag))
         self._origin = None
-        if known is not None and self._shape.transform is None:
-            text = f"{known} {self._shape.codec} {self._shape.compress}"
-            self._origin = "1:" + hashlib.sha256(text.encode()).hexdigest()
-        return self._origin is not None and self._origin == self._recorded
+        checksum = self._source.checksum
+        if self._shape.transform is not None or not (checksum or version.tag or version.mtime_ns):
+            return False
+        validators = (version.size, version.mtime_ns, version.tag)
+        # A strong ETag holds for every login, and so for every machine that runs this.
+        login = "" if version.tag and version.tag == version.proof else identity.login
+        place = identity.location if is_local(identity.location) else identity.place
+        self._origin = "2:" + self._hash(checksum or ascii((place, login, *validators)))
+        # Version 1 has the whole URL, and no login.
+        earlier = None if login else "1:" + self._hash(checksum or ascii((identity.location, *validators)))
+        return self._recorded is not None and self._recorded in (self._origin, earlier)
+
+    def _hash(self, source: str) -> str:
+        return hashlib.sha256(f"{source} {self._shape.codec} {self._shape.compress}".encode()).hexdigest()
 
     def check_replaceable(self, version: Version) -> None:
         pass

@@ -85,7 +85,9 @@ class Upload:
         place = self._place
         destination = None
         if place.local:
-            destination = Destination(place.folder, self.placement, follows_links=place.name is not None)
+            destination = Destination(
+                place.folder, self.placement, follows_links=place.name is not None, may_replace=True
+            )
         async with nullcontext() if destination is None else destination.opened(transfers.report):
             marker = await self._new_marker(session, destination)
             await transfers.run(one_batch(items), partial(self._send, session, destination, marker))

@@ -127,6 +127,7 @@ def partial_key(path: str) -> str:
 
 
 PREFIX = ".cleanstop-"
+REPLACED = ".cleanstop-replaced"  # no leftover: it holds the user's files that a run has set aside
 TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[tam])-(?P<owner>{STAMP})-[0-9a-f]{{12}}")
 
 ROOM_INSIDE = 80

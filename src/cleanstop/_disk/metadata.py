@@ -45,13 +45,15 @@ def get_attribute(path: str, name: str) -> bytes | None:
     return None
 
 
-def set_attribute(handle: str | int, name: str, value: bytes) -> None:
-    """Set an extended attribute, if the system and the filesystem allow."""
+def set_attribute(handle: str | int, name: str, value: bytes) -> bool:
+    """Set an extended attribute. False if the system or the filesystem does not allow it."""
     if sys.platform == "linux":
-        try:  # noqa: SIM105 (this runs for each small file)
+        try:
             os.setxattr(handle, name, value)
+            return True
         except OSError:
             pass
+    return False
 
 
 def check_permissions(permissions: int | None) -> None:

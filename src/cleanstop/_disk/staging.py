@@ -38,8 +38,8 @@ from .quota import Space
 from .target import StrPath, Target, exists_error, file_target
 from .tree import open_to_sync, sync_tree
 
-Annotate: TypeAlias = Callable[[str | int, os.stat_result], None]
-"""Sets a file's extended attributes, given its path or descriptor, and its status."""
+Annotate: TypeAlias = Callable[[str | int, os.stat_result], bool]
+"""Sets a file's extended attributes, given its path or descriptor, and its status. False if it cannot have any."""
 
 
 class Staged:
@@ -75,6 +75,7 @@ class Staged:
 class StagedFile(Staged, OpenFile):
     """A file that is written, then committed or discarded."""
 
+    is_annotated = False
     temp_kind = "t"  # the KIND in its temp name
 
     def create_for(self, target: Target, *, private: bool = False) -> None:
@@ -144,7 +145,7 @@ class StagedFile(Staged, OpenFile):
             if not self.committed:
                 self._commit_by_rename(target, overwrite, mtime_ns)
                 if annotate and status:
-                    _annotate_if_still_ours(target.path, annotate, status)
+                    self.is_annotated |= _annotate_if_still_ours(target.path, annotate, status)
             if self.durable and sync_folder:
                 system.sync_folder(target.folder)  # a name is part of its folder, which the file's sync leaves out
         except OSError as error:
@@ -167,7 +168,7 @@ class StagedFile(Staged, OpenFile):
         status = None if annotate is None else os.fstat(self.fd)
         if target.old is not None or mode is not None:
             if annotate and status:
-                annotate(self.fd, status)  # now, since a read-only mode would prevent it
+                self.is_annotated = annotate(self.fd, status)  # now, since a read-only mode would prevent it
             metadata.set_final(self.path or self.fd, target.old, mode, self.initial)  # chown and chmod
         if self.durable:
             system.sync(self.fd)  # or a power cut could keep the name and lose the bytes
@@ -191,7 +192,7 @@ class StagedFile(Staged, OpenFile):
             return
         self.committed = True
         if annotate and status:
-            annotate(self.fd, status)
+            self.is_annotated |= annotate(self.fd, status)
         self.close()
 
     def _link(self, path: str) -> None:
@@ -237,21 +238,22 @@ class StagedFile(Staged, OpenFile):
                     os.truncate(self.path, 0)
 
 
-def _annotate_if_still_ours(path: str, annotate: Annotate, status: os.stat_result) -> None:
+def _annotate_if_still_ours(path: str, annotate: Annotate, status: os.stat_result) -> bool:
     """The file is closed by now, so it is reached by its name, which another writer may have taken since."""
     with suppress(OSError):
         now = os.lstat(path)
         if os.path.samestat(status, now):
-            annotate(path, now)
+            return annotate(path, now)
+    return False
 
 
-def write_file(path: StrPath, content: bytes, *, mode: int | None = None) -> None:
+def write_file(path: StrPath, content: bytes, *, mode: int | None = None, overwrite: bool = True) -> None:
     """Write a small file of our own, whole or not at all."""
     target = file_target(path)
     with StagedFile(Space(min_free=0), what=os.fspath(path)) as file:
         file.create_for(target, private=mode is not None)
         file.write_at(0, content)
-        file.commit(target, mode=mode)
+        file.commit(target, overwrite=overwrite, mode=mode)
 
 
 class StagedFolder(Staged):

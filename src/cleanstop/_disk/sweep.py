@@ -11,7 +11,7 @@ from pathlib import Path
 from .._core.signals import logger, notify
 from .._core.threads import check_cancelled
 from . import leftovers
-from .leftovers import PARTIAL_NAME, PREFIX, ROOM_INSIDE, TEMP_NAME, dispose, warn
+from .leftovers import PARTIAL_NAME, PREFIX, REPLACED, ROOM_INSIDE, TEMP_NAME, dispose, warn
 from .system import with_room
 from .tree import is_real_folder, walk
 
@@ -76,6 +76,8 @@ def _scan(folder: str) -> tuple[dict[str, float], list[str]]:
     with os.scandir(folder) as entries:
         for entry in entries:
             try:
+                if entry.name == REPLACED:
+                    continue
                 if entry.name.startswith(PREFIX):
                     ours[entry.name] = entry.stat(follow_symlinks=False).st_mtime
                 elif entry.is_dir(follow_symlinks=False) and is_real_folder(entry.stat(follow_symlinks=False)):

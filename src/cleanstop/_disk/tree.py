@@ -93,20 +93,21 @@ def _with_open_file(call: Callable[[int], None], path: str, info: os.stat_result
             os.close(fd)
 
 
-def same_content(first: str, second: str) -> bool:
-    """Do two folders hold the same names, with the same bytes or link targets?"""
-    entries = {os.path.relpath(path, first): info for path, info in walk(first)}
-    for path, info in walk(second):
-        name = os.path.relpath(path, second)
-        twin = entries.pop(name, None)
-        twin_path = os.path.join(first, name)
-        if twin is None or stat.S_IFMT(twin.st_mode) != stat.S_IFMT(info.st_mode):
+def is_within(part: str, whole: str) -> bool:
+    """Does the folder ``whole`` hold each name in ``part``, with the same bytes or link target?"""
+    for path, info in walk(part):
+        twin_path = whole + path[len(part) :]
+        try:
+            twin = retry_if_locked(os.lstat, twin_path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        if stat.S_IFMT(twin.st_mode) != stat.S_IFMT(info.st_mode):
             return False
         if stat.S_ISLNK(info.st_mode) and os.readlink(path) != os.readlink(twin_path):
             return False
-        if stat.S_ISREG(info.st_mode) and not _same_bytes(path, twin_path):
+        if stat.S_ISREG(info.st_mode) and (info.st_size != twin.st_size or not _same_bytes(path, twin_path)):
             return False
-    return not entries
+    return True
 
 
 def _same_bytes(first: str, second: str) -> bool:

@@ -41,6 +41,7 @@ class Version:
     resumable: bool = True  # offsets mean the same in the next reply
     cached: bool = False  # the destination has all of it, so the whole file is wanted only if it has changed
     disposition: str | None = field(default=None, compare=False)  # its Content-Disposition, unparsed
+    cache_control: str = field(default="", compare=False)
 
 
 def compare(held: Version, seen: Version) -> Literal["same", "changed", "unproven"]:
@@ -96,6 +97,10 @@ class Reader(Protocol):
     label: str  # safe to show
     host: str | None  # for those on the network, which may stall
 
+    async def login(self) -> str:
+        """All that may make the store answer this reader differently from another, as secret text. Empty for none."""
+        return ""
+
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         """Ask for a range of ``held``, or with None for the whole current file. The reply may differ in both.
 
@@ -116,12 +121,21 @@ class Arrival(Protocol):
     """What a copy knows of the bytes that it gives a sink."""
 
     location: str
+    login: str | None  # a salted hash of the one that is used there, once that is known
     version: Version | None
     received: int
     checksum: str | None  # once they are verified
 
     def verify(self, digest: Digest) -> None:
         """Raise ``ChecksumError`` unless these are the source's bytes."""
+
+
+class Kept(NamedTuple):
+    """The bytes that an earlier run has left in a sink."""
+
+    version: Version
+    login: str
+    ranges: list[tuple[int, int]]
 
 
 class Listener(Protocol):
@@ -158,7 +172,7 @@ class Sink:
     def __init__(self, delivery: Delivery | None = None) -> None:
         self.delivery = delivery or Delivery()
 
-    async def open(self, arrival: Arrival) -> tuple[Version, list[tuple[int, int]]] | None:
+    async def open(self, arrival: Arrival) -> Kept | None:
         """Called by a copy before its first request. Returns any ranges that an earlier run has kept."""
         return None
 

@@ -29,7 +29,7 @@ def version_of(info: os.stat_result) -> Version:
     return Version(info.st_size, info.st_mtime_ns, tag, proof=tag)
 
 
-class LocalReader:
+class LocalReader(Reader):
     host: str | None = None
 
     def __init__(self, path: str) -> None:

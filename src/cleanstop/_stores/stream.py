@@ -11,10 +11,10 @@ from .._core import sizes
 from .._core.errors import SourceError
 from .._core.user_code import UserIterator, call_hook
 from .._formats.chunks import checked_chunk, checked_chunks
-from .base import Body, Version
+from .base import Body, Reader, Version
 
 
-class StreamReader:
+class StreamReader(Reader):
     host: str | None = None
 
     def __init__(self, label: str, factory: Callable[[int], Any], *, resumable: bool) -> None:

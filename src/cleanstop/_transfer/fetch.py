@@ -8,10 +8,12 @@ from functools import partial
 from .._core.tasks import reraise
 from .._disk.target import Target
 from .._formats.names import Shape
-from .._stores.base import Reader, Sink
+from .._stores.base import Reader, Sink, Version
 from .copy.job import copy
 from .destination import existing
+from .destination.existing import Existing
 from .destination.folder import Destination
+from .identity import identify
 from .planning.names import own_name
 from .report import Result
 from .session import Session
@@ -55,6 +57,8 @@ async def fetch_file(
             target, held, skipped = await session.short_io(partial(existing.look, destination, source, shape, path))
             if skipped is not None:
                 return skipped
+            if held is not None and await is_as_listed(session, source, held):
+                return held.result(source, path, source.size if held.steps else held.info.st_size)
         if before_change is not None:
             await before_change()
     except Exception as error:
@@ -63,6 +67,14 @@ async def fetch_file(
     sink = file_sink(session, commit, keep_partial=destination.keep_partial and resumable and cached is None)
     quiet = cached is not None
     return await copy(session, source, sink, path=path, name=name or shape.name, held=held, reader=cached, quiet=quiet)
+
+
+async def is_as_listed(session: Session, source: Source, held: Existing) -> bool:
+    """Does a listing of this run show ``held`` to be current? That spares a request."""
+    listed: Version | None = getattr(source, "_listed", None)
+    if listed is None or source.size not in (None, listed.size):
+        return False
+    return held.is_current(await identify(session.reader(source, source.url), source.url), listed)
 
 
 def file_sink(session: Session, commit: Commit, *, keep_partial: bool) -> Sink:

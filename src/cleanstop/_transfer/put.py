@@ -32,7 +32,7 @@ class Content(Reader, Protocol):
     checksum: str
 
 
-class HashedFile:
+class HashedFile(Reader):
     """A local file as it was when it was hashed. If it has changed since, it is hashed again and the copy restarts."""
 
     host: str | None = None
@@ -66,7 +66,7 @@ class HashedFile:
         return body
 
 
-class HashedBytes:
+class HashedBytes(Reader):
     host: str | None = None
 
     def __init__(self, label: str, content: bytes) -> None:

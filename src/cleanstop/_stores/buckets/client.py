@@ -60,6 +60,12 @@ class Bucket:
         if HttpUrl(self._base).origin[0] == "http" and settings.get("allow_http") and not settings.flag("allow_http"):
             raise ValueError("its endpoint is http://, and allow_http is off")
         self._credentials = self._open_credentials() if self.signed else None
+        self._first_base = self._base
+
+    async def login(self, label: str) -> str:
+        """As a reader's. One name is another bucket at another endpoint."""
+        who = await self._credentials.login(label) if self._credentials else ""
+        return repr((self._first_base, who, self._headers, self.customer_key))
 
     async def send(
         self,

@@ -99,12 +99,17 @@ class _Lease:
 _leases: dict[Hashable, _Lease] = {}
 
 
-def _shared_lease(login: Login) -> _Lease:
+def _deciding(login: Login) -> Hashable:
+    """All that decides whom the library logs in as."""
     prefixes = (*login.variables, "HOME", "USERPROFILE")
-    variables = frozenset(item for item in os.environ.copy().items() if item[0].startswith(prefixes))
+    variables = tuple(sorted(item for item in os.environ.copy().items() if item[0].startswith(prefixes)))
+    return login.variables, login.settings, variables
+
+
+def _shared_lease(login: Login) -> _Lease:
     if len(_leases) >= _MOST_LOGINS:
         _leases.clear()
-    return _leases.setdefault((login.variables, login.settings, variables), _Lease())
+    return _leases.setdefault(_deciding(login), _Lease())
 
 
 def _unlock_in_child() -> None:
@@ -124,6 +129,7 @@ class Credentials:
         self._lease = _shared_lease(source) if isinstance(source, Login) else _Lease()
         if isinstance(source, Mapping):
             self._lease.hold(source)
+        self._library_login = repr(_deciding(source)) if isinstance(source, Login) else None
         self._failure: str | None = None  # so that each file does not wait to learn the same
         self._lock = anyio.Lock()
 
@@ -136,6 +142,10 @@ class Credentials:
                     await self._renew(label)
         assert self._lease.credential is not None
         return self._lease.credential
+
+    async def login(self, label: str) -> str:
+        """Who signs, as secret text. A library's login is told by its settings, which need no network."""
+        return self._library_login or repr(sorted((await self.get(label)).items()))
 
     def reject(self, credential: Credential) -> bool:
         """The store says that it has expired. True if another may be had."""

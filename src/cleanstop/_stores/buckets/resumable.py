@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ import anyio
 
 from ..._core.errors import SourceError
 from ..._core.signals import logger
+from ..._core.state import state_path
 from ..._core.tasks import REMOTE_GRACE
 from ..._core.threads import run_io, run_to_completion
 from ..._disk.staging import write_file
@@ -40,8 +40,7 @@ class ResumableUpload(MultipartUpload):
 
     @property
     def _record(self) -> Path:
-        home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-        return Path(home, "cleanstop", f"uploads-{_VERSION}", f"{self._name}.json")
+        return Path(state_path(f"uploads-{_VERSION}", f"{self._name}.json"))
 
     async def begin(self, timer: StallTimer) -> None:
         if earlier := await run_io(self._read):

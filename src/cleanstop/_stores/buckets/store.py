@@ -121,6 +121,10 @@ class ObjectReader:
         self.encoding = ContentEncoding(self.label, (name, self._key))
         self._buckets = buckets
 
+    async def login(self) -> str:
+        bucket = await self._buckets.open(self._bucket, self.label)
+        return await bucket.login(self.label)
+
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         bucket = await self._buckets.open(self._bucket, self.label)
         if not self._key:

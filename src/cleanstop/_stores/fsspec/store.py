@@ -40,6 +40,10 @@ class _FileReader:
         self._filesystems = filesystems
         self._url = url
 
+    async def login(self) -> str:
+        options = self._filesystems.options
+        return repr(sorted(options.items())) if options else ""
+
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         connection = Connection(self._filesystems, self._url)
         try:

@@ -13,7 +13,7 @@ from ..base import Body, NotModified, TransientError, Version, compare
 from ..encoding import ContentEncoding
 from . import rules
 from .engines.base import Response
-from .session import HttpSession, UserHeaders, dismiss
+from .session import HttpSession, UserHeaders, ask_headers, dismiss
 from .url import HttpUrl, Origin
 
 
@@ -31,6 +31,12 @@ class HttpReader:
     encoding: ContentEncoding | None = field(default=None, init=False)  # once a reply has shown one
     _target: HttpUrl | None = field(default=None, init=False)
     _accept: str = field(default="identity", init=False)
+    _asked: dict[str, str] | None = field(default=None, init=False)  # ``secrets``, until a request has taken them
+
+    async def login(self) -> str:
+        if any(self.secrets) and self.home is not None and self.url.may_see_secrets_of(self.home):
+            self._asked = await ask_headers(self.secrets)
+        return await self.session.login(self.url, self.home, self._asked or {})
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         headers = {"accept-encoding": self._accept}
@@ -87,12 +93,24 @@ class HttpReader:
         return encoding.keeps("gzip") and not (encoding.is_second_choice and self._accept == "gzip")
 
     async def _request(self, method: str, headers: dict[str, str], target: HttpUrl | None = None) -> Response:
-        response = await self.session.request(
-            method, self.url, headers, label=self.label, home=self.home, secrets=self.secrets, target=target
-        )
+        response = await self._send(method, headers, target)
         redirected = response.request.url is not self.url
         self._target = response.request.url if redirected and response.status < 300 else None
         return response
+
+    def _send(self, method: str, headers: dict[str, str], target: HttpUrl | None) -> Awaitable[Response]:
+        asked = self._asked
+        self._asked = None
+        return self.session.request(
+            method,
+            self.url,
+            headers,
+            label=self.label,
+            home=self.home,
+            secrets=self.secrets,
+            asked=asked,
+            target=target,
+        )
 
     async def _ask_target(self, headers: dict[str, str]) -> Response | None:
         """None if there is no target, or it refuses. One that fails in any way is forgotten."""
@@ -101,9 +119,7 @@ class HttpReader:
             return None
         healthy = False
         try:
-            response = await self.session.request(
-                "GET", self.url, headers, label=self.label, home=self.home, secrets=self.secrets, target=target
-            )
+            response = await self._send("GET", headers, target)
             # An expired link may also lead to a login page.
             answered = response.request.url is target and response.status in (200, 203, 412, 416)
             healthy = answered or response.status == 206

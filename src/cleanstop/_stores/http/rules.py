@@ -83,7 +83,14 @@ def version_of(headers: Headers, total: int | None) -> Version:
     elif modified is not None and (_parse_date(headers.get("date")) or 0) > modified:
         proof = headers["last-modified"]  # strong only once its second is over (8.8.2.2), and with no tag (13.1.5)
     proof = proof if proof and proof.isascii() and proof.isprintable() else None
-    return Version(total, modified and modified * 10**9, tag, proof, disposition=headers.get("content-disposition"))
+    return Version(
+        total,
+        modified and modified * 10**9,
+        tag,
+        proof,
+        disposition=headers.get("content-disposition"),
+        cache_control=headers.get("cache-control", ""),
+    )
 
 
 def range_headers(start: int, end: int | None, held: Version) -> dict[str, str]:

@@ -26,6 +26,7 @@ from .url import HttpUrl, Origin
 UserHeaders: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
 _WORTH_READING = 64 << 10  # cheaper than a new connection
+_NO_LOGIN = {"user-agent", "accept-encoding", "connection"}
 _QUOTA_HEADERS = {"ratelimit", "ratelimit-remaining", "x-ratelimit-remaining", "x-rate-limit-remaining"}
 
 
@@ -46,6 +47,7 @@ class HttpSession:
 
     def __init__(self, client: object, engine: str) -> None:
         self._connections = Connections(choose_engine(engine), client=client)
+        self._client = client
         self._has_client = client is not None  # which has its own cookies, logins and default headers
         self._netrc: dict[str, tuple[str, str]] | None = {} if self._has_client else None
         self._reading_netrc = anyio.Lock()
@@ -66,11 +68,12 @@ class HttpSession:
         home: Origin | None,
         secrets: Sequence[UserHeaders],
         body: Callable[[], AsyncIterable[bytes]] | None = None,
+        asked: dict[str, str] | None = None,
         target: HttpUrl | None = None,
     ) -> Response:
         """The response at the end of any redirects, which start at ``target`` if ``url`` is known to lead there.
 
-        ``secrets`` go to ``home`` only, and are asked again after a 401.
+        ``secrets`` go to ``home`` only, and are asked again after a 401. ``asked`` is what they gave just now.
         """
         if self._netrc is None:
             await self._read_netrc()
@@ -78,14 +81,14 @@ class HttpSession:
         url = target or url
         redirects = 0
         may_renew = any(map(callable, secrets))
-        renewed: dict[str, str] | None = None
+        renewed = asked
         # Only 307 and 308 repeat a body; the others would turn an upload into a GET that seems to succeed.
         followed = REDIRECTS if method == "GET" else (307, 308)
         while True:
             trusted = home is not None and url.may_see_secrets_of(home)
-            private = renewed
+            private = renewed if trusted else None
             if private is None:
-                private = await _ask(secrets) if trusted and any(secrets) else {}
+                private = await ask_headers(secrets) if trusted and any(secrets) else {}
             sent = self._default_headers(url, first, trusted) | private | headers
             cookies = self._cookies.cookies_for(url) if self._cookies else None
             if cookies:
@@ -97,7 +100,7 @@ class HttpSession:
             if response.status == 401 and may_renew and trusted:
                 await dismiss(response)
                 may_renew = False
-                renewed = await _ask(secrets)
+                renewed = await ask_headers(secrets)
                 if renewed == private:
                     return response
             elif response.status in followed and "location" in response.headers:
@@ -107,6 +110,21 @@ class HttpSession:
                 renewed = None
             else:
                 return response
+
+    async def login(self, url: HttpUrl, home: Origin | None, private: dict[str, str]) -> str:
+        """What a request for ``url`` with the user's ``private`` headers tells the server of who is asking."""
+        if self._netrc is None:
+            await self._read_netrc()
+        if not (private or self._netrc or self._has_client):
+            return ""
+        trusted = home is not None and url.may_see_secrets_of(home)
+        sent = self._default_headers(url, url, trusted) | private
+        if self._has_client and trusted:
+            from .engines.client import login_of
+
+            sent = login_of(self._client) | sent
+        lines = (f"{name}: {value}" for name, value in sorted(sent.items()) if name not in _NO_LOGIN)
+        return "\n".join(line for line in lines if line != "accept: */*")
 
     async def aclose(self) -> None:
         await self._connections.aclose()
@@ -151,7 +169,7 @@ def _redirected(response: Response, count: int) -> HttpUrl:
         raise SourceError(f"{label} redirects to something that is no http or https URL.", status) from None
 
 
-async def _ask(secrets: Sequence[UserHeaders]) -> dict[str, str]:
+async def ask_headers(secrets: Sequence[UserHeaders]) -> dict[str, str]:
     headers: dict[str, str] = {}
     for given in secrets:
         headers |= checked_headers(await call_hook(given) if callable(given) else given)

@@ -15,7 +15,7 @@ from ..._core.errors import SourceError
 from ..._core.threads import run_io
 from ..base import TransientError
 from ..http.engines.base import Response
-from ..http.session import HttpSession, UserHeaders, dismiss
+from ..http.session import HttpSession, UserHeaders, ask_headers, dismiss
 from ..http.url import HttpUrl
 from . import replies
 from .address import HubPath
@@ -106,6 +106,11 @@ class HubClient:
         while listing.next:
             await self._read_page(folder, listing)
         return listing.entries
+
+    async def login(self) -> str:
+        """As a reader's."""
+        url = HttpUrl(self.settings.endpoint + "/")
+        return await self._hub.session.login(url, url.origin, await ask_headers(self.secrets))
 
     def check_online(self, label: str) -> None:
         if self.settings.offline:

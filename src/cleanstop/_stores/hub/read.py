@@ -34,6 +34,10 @@ class HubReader(HttpReader):
         url = HttpUrl(self._endpoint + "/")
         super().__init__(hub.session, url, location, url.host, name, url.origin, secrets)
 
+    async def login(self) -> str:
+        client = await self._hub.client(self.secrets, _once)
+        return await client.login()
+
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         if not self._pinned:
             client = await self._hub.client(self.secrets, _once)

@@ -18,6 +18,7 @@ from ..._stores.base import Body, Reader, Sink
 from ..._stores.hosts import Host
 from ..._stores.retries import TransferSchedule
 from ..._stores.stall import StallTimer
+from ..identity import identify
 from ..progress import FileProgress, Reported, current_file
 from ..report import PROGRESS_EVERY, Event, Result
 from ..session import Session
@@ -119,7 +120,7 @@ class _Job:
         if sink.may_end_early:
             sink.delivery.listener = self
         if kept := await sink.open(state):
-            state.adopt(*kept)
+            state.adopt(kept)
             self._progress.resumed = state.received
         step = Step.REQUEST
         while step is not Step.SKIP:
@@ -213,6 +214,9 @@ class _Job:
         state = self._state
         timer = self._timer
         body = None
+        if state.login is None:
+            with timer:
+                state.log_in(await identify(reader, state.location))
         span, start, end = state.next_request(reader.label, reader.host is not None)
         try:
             with timer:

@@ -21,7 +21,8 @@ from ..._core.errors import ChecksumError, SourceChanged, SourceError, add_note
 from ..._formats import placeholders
 from ..._formats.checksums import Digest
 from ..._formats.placeholders import pointer
-from ..._stores.base import Body, CannotRestart, NotModified, RestartDownload, TransientError, Version, compare
+from ..._stores.base import Body, CannotRestart, Kept, NotModified, RestartDownload, TransientError, Version, compare
+from ..identity import Identity
 from ..report import Result
 from ..source import Source
 from .spans import OPEN_END, Span, Spans
@@ -41,11 +42,11 @@ class Step(Enum):
 class Held(Protocol):
     """What the destination has already, and may be current. Only the source can tell."""
 
-    def cached(self, location: str) -> Version | None:
-        """The version to make a request to ``location`` conditional on."""
+    def cached(self, identity: Identity) -> Version | None:
+        """The version to make a request conditional on."""
 
-    def is_current(self, location: str, version: Version) -> bool:
-        """Is it ``version`` of what is at ``location``? With no evidence, it is not."""
+    def is_current(self, identity: Identity, version: Version) -> bool:
+        """Is it the ``version`` that this request was given? With no evidence, it is not."""
 
     def check_replaceable(self, version: Version) -> None:
         """Raise if ``version`` may not take its place."""
@@ -58,6 +59,7 @@ class CopyState:
     """``existing`` is what the destination has already. With ``refetch``, wrong bytes get a second try."""
 
     version: Version | None = None  # of the bytes that the sink holds
+    login: str | None = None  # at the location, as an ``Identity`` has it
     received = 0
     checksum: str | None = None  # of those bytes, once they are verified
     skipped = False
@@ -65,6 +67,7 @@ class CopyState:
     error: Exception | None = None  # for RETRY and FAIL
     label = ""  # of the location, for errors
     _mirror = 0
+    _kept_under: str | None = None  # the login of the run that left the bytes that we hold
     _postponed: tuple[str, ...] = ()  # locations to go back to after the mirrors
     _errors: tuple[Exception, ...] = ()  # one for each location that has failed
     _mismatch: ChecksumError | None = None  # what `verify` last raised at this location
@@ -88,10 +91,15 @@ class CopyState:
         return self.source.size if self.version is None or self.version.size is None else self.version.size
 
     @property
+    def identity(self) -> Identity:
+        assert self.login is not None
+        return Identity(self.location, self.login)
+
+    @property
     def held(self) -> Version | None:
         """What to tell the reader that we have."""
         if self.version is None and self._existing is not None:
-            return self._existing.cached(self.location)
+            return self._existing.cached(self.identity)
         return self.version
 
     @property
@@ -113,10 +121,19 @@ class CopyState:
         self._furthest = 0
         return Step.REQUEST
 
-    def adopt(self, version: Version, held: list[tuple[int, int]]) -> None:
+    def adopt(self, kept: Kept) -> None:
         """Go on from bytes that the sink already holds."""
-        self.version, self.spans = version, Spans.missing(version.size, held)
-        self.received = sum(end - start for start, end in held)
+        self.version = kept.version
+        self.spans = Spans.missing(kept.version.size, kept.ranges)
+        self.received = sum(end - start for start, end in kept.ranges)
+        self._kept_under = kept.login
+
+    def log_in(self, identity: Identity) -> None:
+        """Before the first request to a location."""
+        self.login = identity.login
+        if self.version is not None and self._kept_under is not None:
+            self.version = identity.trusted(self.version, self._kept_under)
+        self._kept_under = None
 
     def next_request(self, label: str, on_network: bool) -> tuple[Span, int, int | None]:
         """The span for the first connection, and the range to ask for. With no ``version``, that is the whole file."""
@@ -154,7 +171,7 @@ class CopyState:
             span.end = OPEN_END if body.version.size is None else body.version.size
         assert self.version is not None
         if self._existing is not None:
-            self.skipped = self._existing.is_current(self.location, self.version)
+            self.skipped = self._existing.is_current(self.identity, self.version)
             if not self.skipped:
                 self._existing.check_replaceable(self.version)
         return Step.SKIP if self.skipped else step
@@ -278,6 +295,7 @@ class CopyState:
             self.error = _main_error(self._errors)
             return Step.FAIL
         self.location = locations[self._mirror]
+        self.login = None
         self._mirror += 1
         self.server, self._refetched, self._restarted, self._furthest = ServerCapabilities(), False, False, 0
         if self.version is not None:  # the next mirror's validators say nothing about this one's

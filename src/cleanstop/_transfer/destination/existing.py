@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from ..._formats import checksums
 from ..._formats.names import Shape
 from ..._stores import local
 from ..._stores.base import Version
+from ..identity import Identity, place_of
 from ..report import Result
 from ..source import Source
 from . import folder, provenance
@@ -41,39 +43,53 @@ class Existing:
     steps: str
     record: Provenance | None
     origin: str | None  # the source's URL or mirror that the record names
+    needs_checking: bool = False  # whatever the source's validators say, only its bytes can tell
 
-    def cached(self, location: str) -> Version | None:
-        """The version to make a request to ``location`` conditional on."""
+    def cached(self, identity: Identity) -> Version | None:
+        """The version to make a request conditional on."""
         record = self.record
-        if record is None or (record.tag is None and record.mtime_ns is None):
+        if record is None or self.needs_checking or identity.location != self.origin:
             return None
-        return record.version if location == self.origin else None
+        version = identity.trusted(record.version, record.login)
+        return None if version.tag is None and version.mtime_ns is None else version
 
-    def is_current(self, location: str, version: Version) -> bool:
-        """Is it ``version`` of what is at ``location``? With no evidence, it is not."""
+    def is_current(self, identity: Identity, version: Version) -> bool:
+        """Is it the ``version`` that this request was given? With no evidence, it is not."""
         record = self.record
+        if self.needs_checking:
+            return False
         if record is None or not record.source:
             sizes_agree = bool(self.steps) or version.size == self.info.st_size
-            return sizes_agree and version.mtime_ns is not None and _same_time(self.info.st_mtime_ns, version.mtime_ns)
+            return sizes_agree and self._has_date_of(version)
         if self.origin is None or _differ(record.size, version.size):
             return False
-        if location == self.origin and record.tag is not None and version.tag is not None:
-            redated = version.tag.startswith("W/") and _differ(record.mtime_ns, version.mtime_ns)
-            return _bare(record.tag) == _bare(version.tag) and not redated
-        return record.mtime_ns is not None and record.mtime_ns == version.mtime_ns  # mirrors share dates, not ETags
+        ours = identity.trusted(record.version, record.login)
+        if identity.location == self.origin and ours.tag is not None and version.tag is not None:
+            redated = version.tag.startswith("W/") and _differ(ours.mtime_ns, version.mtime_ns)
+            return _bare(ours.tag) == _bare(version.tag) and not redated
+        return ours.mtime_ns is not None and ours.mtime_ns == version.mtime_ns  # mirrors share dates, not ETags
 
     def check_replaceable(self, version: Version) -> None:
-        """A folder is never replaced, since the user may have added to it. Its archive may yet prove to be the same."""
-        if stat.S_ISDIR(self.info.st_mode) and (self.record is None or _differ(self.record.size, version.size)):
+        """A folder that we never made is more likely a wrong destination than an old version."""
+        if stat.S_ISDIR(self.info.st_mode) and self.record is None and not self._has_date_of(version):
             raise in_the_way(self.path)
 
-    def came_from(self, archive: Provenance) -> bool:
-        """Was this folder extracted from the same bytes? If so, note their new source and validators. Blocks."""
+    def _has_date_of(self, version: Version) -> bool:
+        return version.mtime_ns is not None and _same_time(self.info.st_mtime_ns, version.mtime_ns)
+
+    def came_from(self, archive: Provenance, checksum_like: Callable[[str], str]) -> bool:
+        """Is this folder whole, and from the same bytes? If so, note their new source and validators. Blocks."""
         record = self.record
-        if record is None or (record.steps, record.checksum) != (archive.steps, archive.checksum):
+        if record is None or record.checksum is None or record.steps != archive.steps or "transform" in record.steps:
+            return False
+        is_comparable = record.checksum.partition(":")[0] == (archive.checksum or "").partition(":")[0]
+        if record.checksum != (archive.checksum if is_comparable else checksum_like(record.checksum)):
+            return False
+        if not _has_its_members(self.path, record):
             return False
         if not folder.is_link(self.path):
-            archive.write_on_folder(self.path, record.local_size)
+            source_fields = ("source", "checksum", "mtime_ns", "tag", "proof", "login")
+            record._replace(**{name: getattr(archive, name) for name in source_fields}).write_on_folder(self.path)
         return True
 
     def result(self, source: Source, path: Path | None, size: int | None) -> Result:
@@ -93,7 +109,8 @@ def steps_of(shape: Shape, *, extracted: bool) -> str:
     """What is done to a source's bytes, as a record names it."""
     if not (shape.changes_bytes or extracted):
         return ""
-    last = "extract" if extracted else shape.compress and f"compress-{shape.compress}"
+    extract = f"extract-{shape.name_encoding}" if shape.name_encoding else "extract"
+    last = extract if extracted else shape.compress and f"compress-{shape.compress}"
     steps = [None if extracted else shape.codec, "transform" if shape.transform else None, last]
     return "+".join(filter(None, steps))
 
@@ -122,28 +139,32 @@ def look(destination: Destination, source: Source, shape: Shape, shown: Path) ->
 
         if holds_archive(found.path, shape.memory):
             return Finding(target)
-    outdated = shape.transform is not None  # nothing shows that a function is the one of the last run
     if not steps and source.checksum:
         if source.size in (None, old.st_size) and has_checksum(found, source.checksum, record, target.old is not None):
             return Finding(target, skipped=Result(source, shown, "skipped", old.st_size, source.checksum))
-        outdated = True
-    elif record is not None and not outdated:
-        outdated = not _fits(record, source, steps) or not (
-            entries >= record.local_size if is_folder else _is_intact(found, record, target.old is not None)
-        )
-    if outdated:
-        if is_folder:
-            raise in_the_way(str(shown))
         return Finding(target)
 
-    origins = (url for url in (source.url, *source.mirrors) if record and record.source == provenance.fingerprint(url))
-    existing = Existing(found.path, old, steps, record, next(origins, None))
-    if record is not None and source.checksum is not None and source.checksum == record.checksum:
+    existing = Existing(found.path, old, steps, record, record and origin_of(record, source))
+    if record is None:
+        # Nothing shows that a function is the one of the last run, or what the bytes were that have this checksum.
+        existing.needs_checking = shape.transform is not None or source.checksum is not None
+        return Finding(target, existing)
+    is_intact = _has_its_members(found.path, record) if is_folder else _is_intact(found, record, target.old is not None)
+    fits = shape.transform is None and record.steps == steps and not _differ(record.size, source.size)
+    if is_intact and fits and source.checksum is not None and source.checksum == record.checksum:
         return Finding(target, skipped=existing.result(source, shown, source.size))
-    listed = _listed_version(source)
-    if listed is not None and source.size in (None, listed.size) and existing.is_current(source.url, listed):
-        return Finding(target, skipped=existing.result(source, shown, listed.size))
+    existing.needs_checking = not (is_intact and fits) or source.checksum is not None
+    if source._stream is None and is_local(source.url):
+        with suppress(OSError, ValueError):  # reading it gives the error
+            version = local.version_of(os.stat(local_path(source.url)))
+            if source.size in (None, version.size) and existing.is_current(Identity(source.url), version):
+                return Finding(target, skipped=existing.result(source, shown, version.size))
     return Finding(target, existing)
+
+
+def origin_of(record: Provenance, source: Source) -> str | None:
+    """Blocks."""
+    return next((url for url in (source.url, *source.mirrors) if record.source == place_of(url)), None)
 
 
 def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, Target]:
@@ -158,7 +179,9 @@ def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, 
     # A source whose name does not say so may have turned out to be an archive.
     is_folder = bool(shape.archive) or (shape.sniff and os.path.isdir(path))
     if destination.replaces_link(path):
-        old = folder.content_behind(path, folder=is_folder)
+        # What a link to another name in the destination shows may change later in the run.
+        may_stay = destination.if_exists != "update" or folder.leads_outside(path, destination.root)
+        old = folder.content_behind(path, folder=is_folder) if may_stay else None
         if old is None and destination.if_exists in ("skip", "error"):  # nothing there is worth skipping for
             raise in_the_way(str(shown))
         return Target(path, old), Target(path, None)
@@ -167,25 +190,28 @@ def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, 
     return found, found if folder.is_link(path) else Target(path, found.old)
 
 
-def _fits(record: Provenance, source: Source, steps: str) -> bool:
-    """False if what the user says of the source rules the record out."""
-    if record.steps != steps or _differ(record.size, source.size):
-        return False
-    if source.checksum is None or source.checksum == record.checksum:
-        return True
-    return steps == "extract" and not _comparable(record.checksum, source)  # a file is fetched, and so checked
+def _has_its_members(path: str, record: Provenance) -> bool:
+    """A user may add files to an extracted folder. Most are newer than its own, and the rest raise the count."""
+    if record.local_checksum is None:  # of format 1
+        return len(retry_if_locked(os.listdir, path)) >= record.local_size
+    found = provenance.survey(os.path.realpath(path), until_ns=record.local_mtime_ns)
+    return found.checksum == record.local_checksum or found.members > record.members
 
 
 def _is_intact(file: Target, record: Provenance, may_write: bool) -> bool:
     assert file.old is not None
     if provenance.is_untouched(record, file.old):
         return True
-    if record.steps or record.checksum is None or record.local_size != file.old.st_size:
+    if record.content_checksum is None or record.local_size != file.old.st_size:
         return False
     try:
-        return has_checksum(file, record.checksum, record, may_write)
+        if checksums.of_file(file.path, record.content_checksum).checksum != record.content_checksum:
+            return False
     except (ValueError, ImportError, PermissionError):  # an algorithm that is not here, or a file we may only replace
         return False
+    if may_write:
+        _record_again(file, record)
+    return True
 
 
 def has_checksum(file: Target, checksum: str, record: Provenance | None, may_write: bool) -> bool:
@@ -193,27 +219,26 @@ def has_checksum(file: Target, checksum: str, record: Provenance | None, may_wri
     assert file.old is not None
     if record is not None and record.steps:
         record = None
-    untouched = record is not None and provenance.is_untouched(record, file.old)
+    untouched = record is not None and record.is_attached and provenance.is_untouched(record, file.old)
     if record is not None and untouched and record.checksum == checksum:
         return True
     if checksums.of_file(file.path, checksum).checksum != checksum:
         return False
     if record is None or not (untouched or record.checksum == checksum):
         record = Provenance("", "", checksum, file.old.st_size)
-    with suppress(OSError):
-        now = os.stat(file.path)
-        if may_write and os.path.samestat(now, file.old) and now.st_ctime_ns == file.old.st_ctime_ns:
-            record._replace(checksum=checksum).write(file.path, now)
+    if may_write:
+        _record_again(file, record._replace(checksum=checksum))
     return True
 
 
-def _listed_version(source: Source) -> Version | None:
-    """What is known of the source with no request: from a listing, or from the status of a local file."""
-    listed: Version | None = getattr(source, "_listed", None)
-    if listed is None and source._stream is None and is_local(source.url):
-        with suppress(OSError, ValueError):  # reading it gives the error
-            return local.version_of(os.stat(local_path(source.url)))
-    return listed
+def _record_again(file: Target, record: Provenance) -> None:
+    """The file has been read, and is as ``record`` says. That spares the next run the reading."""
+    assert file.old is not None
+    with suppress(OSError):
+        now = os.stat(file.path)
+        is_same = os.path.samestat(now, file.old) and now.st_ctime_ns == file.old.st_ctime_ns
+        if is_same and not record.attach(file.path, now) and record.source:
+            record.keep_apart(file.path, now)
 
 
 def _comparable(checksum: str | None, source: Source) -> bool:

@@ -1,7 +1,7 @@
 """The folder that a run fills, and its subfolders. Everything here blocks, except where it says.
 
-Nothing is written through a link that leads out of it: caches such as DVC's and Hugging Face's fill folders with
-links to their own files, which are not ours to change.
+No file is written through a link, nor beneath one that leads out of the folder: caches such as DVC's and Hugging
+Face's fill folders with links to their own files, which are not ours to change.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import math
 import os
 import stat
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from typing import Literal, TypeAlias, TypeVar
 
 import anyio
 
-from ..._core.contexts import asynccontextmanager
+from ..._core.contexts import asynccontextmanager, contextmanager
 from ..._core.errors import CleanstopError
 from ..._core.threads import check_cancelled, cleaning_up, run_io, run_to_completion
 from ..._disk import leftovers, system
@@ -31,10 +31,11 @@ from ..._disk.name_locks import NameLocks
 from ..._disk.quota import Space, space_at
 from ..._disk.staging import Staged, StagedFile, StagedFolder
 from ..._disk.sweep import sweep_folder
-from ..._disk.target import StrPath, Target, absolute, folder_target, local_path
-from ..._disk.tree import is_real_folder, tree_size
+from ..._disk.target import StrPath, Target, absolute, exists_error, folder_target, local_path
+from ..._disk.tree import is_real_folder, is_within, tree_size
 from ..report import Report, Result
 from ..settings import Placement
+from . import ownership, provenance
 from .provenance import Provenance
 
 T = TypeVar("T")
@@ -43,11 +44,21 @@ T = TypeVar("T")
 CommitHook: TypeAlias = Callable[[str, int, Staged], AbstractContextManager[object]]
 """Entered around each commit, with the final path, the size in bytes, and what is being committed."""
 
+Note: TypeAlias = Callable[[str], None]
+
 _TRIES_FOR_A_FOLDER = 5  # other runs may remove it while it is empty
 
 
 class Destination:
-    """With ``follows_links``, for a path that the caller named, also links that lead out of it are followed."""
+    """A folder that gets files.
+
+    Args:
+        path: The folder.
+        placement: How files are put into it.
+        follows_links: The caller named the file, so a link of that name is written through.
+        may_replace: The caller named what is written, so a file in the way is replaced, whoever's it is.
+        around_commit: For a quota that machines share.
+    """
 
     def __init__(
         self,
@@ -55,6 +66,7 @@ class Destination:
         placement: Placement,
         *,
         follows_links: bool = False,
+        may_replace: bool = False,
         around_commit: CommitHook | None = None,
     ) -> None:
         self.shown = Path(local_path(path, "dest"))
@@ -70,6 +82,7 @@ class Destination:
         self.folders = Subfolders(self.space, self._check_folder)
         self.locks = NameLocks()
         self._follows_links = follows_links
+        self._guards_files = self.if_exists == "update" and not may_replace
         self._around_commit = around_commit
         self._staged = StagedFolder()  # for all_or_nothing
         self._final: Target | None = None
@@ -143,7 +156,7 @@ class Destination:
 
     def replaces_link(self, path: str) -> bool:
         """Is ``path`` a link that a commit must replace, and not write through?"""
-        return not self._follows_links and leads_outside(path, self.root)
+        return not self._follows_links and is_link(path)
 
     def check_present(self, results: Sequence[Result]) -> None:
         if self._final is not None and not os.path.isdir(self.root):
@@ -161,38 +174,96 @@ class Destination:
         with full_disk_as_space_error(target.path):
             return self.in_folder(target.folder, partial(staged.create, target.folder))
 
-    def commit_file(self, file: StagedFile, target: Target, record: Provenance) -> None:
+    def commit_file(self, file: StagedFile, target: Target, name: str, record: Provenance, note: Note) -> None:
+        """Give ``file`` the ``name`` that is at ``target``. ``note`` is told of what was set aside for it."""
+        try:
+            if not self._guards_files:
+                return self._commit_file(file, target, record, overwrite=self.overwrites)
+            if target.old is None:
+                with suppress(FileExistsError):  # something may have come since the look, if there was one
+                    return self._commit_file(file, target, record, overwrite=False)
+            size = file.space.used
+            may_go = ownership.is_ours(target.path, name) or ownership.has_content(
+                target.path, size, record.content_checksum
+            )
+            with nullcontext() if may_go else self._setting_aside(target, name, file, note):
+                self._commit_file(file, target, record, overwrite=True)
+        finally:
+            if file.committed and not file.is_annotated:
+                with suppress(OSError):
+                    record.keep_apart(self._final_path(target), os.stat(target.path))
+
+    def _commit_file(self, file: StagedFile, target: Target, record: Provenance, *, overwrite: bool) -> None:
         # The run syncs each folder once, unless a link led out of it.
         elsewhere = target.old is not None and not target.path.startswith(self.root + os.sep)
         commit = partial(
             file.commit,
             target,
-            overwrite=self.overwrites,
+            overwrite=overwrite,
             mtime_ns=record.mtime_ns,
             sync_folder=elsewhere,
-            annotate=record.write,
+            annotate=record.attach,
         )
         if self._around_commit is None:
             return self.in_folder(file.folder, commit)
         with self._around_commit(target.path, file.space.used, file):
             return self.in_folder(file.folder, commit)
 
-    def commit_folder(self, staged: StagedFolder, target: Target, mtime_ns: int | None = None) -> None:
+    def commit_extracted(self, staged: StagedFolder, target: Target, name: str, record: Provenance, note: Note) -> None:
+        """As ``commit_file``. ``staged`` stays uncommitted if the folder that is there has all that it has."""
+        assert staged.path is not None
+        path = target.path
+        is_attached = record.attach_to_folder(staged.path)
+        try:
+            if not is_link(path) or self.if_exists == "overwrite":
+                with suppress(FileExistsError):
+                    return self._commit_folder(staged, target, record.mtime_ns, replace=self.if_exists == "overwrite")
+            if self.if_exists == "error":
+                raise exists_error(path)
+            if self.if_exists == "skip":
+                return None
+            if is_link(path):
+                may_go = False
+            elif is_within(staged.path, path):  # another run was quicker, or the files were only touched
+                return record.describing(path).write_on_folder(path, is_ours=is_within(path, staged.path))
+            elif provenance.read(path) is None:
+                raise exists_error(path)  # we never made it, so the destination is likely to be a mistake
+            else:
+                may_go = ownership.is_ours(path, name) or is_within(path, staged.path)
+            with nullcontext() if may_go else self._setting_aside(target, name, staged, note):
+                self._commit_folder(staged, target, record.mtime_ns, replace=may_go)
+        finally:
+            if staged.committed and not is_attached:
+                record.keep_apart_for_folder(self._final_path(target))
+
+    def _commit_folder(self, staged: StagedFolder, target: Target, mtime_ns: int | None, *, replace: bool) -> None:
+        """Without ``replace``, only an empty folder may be in the way."""
         assert staged.path is not None
         hook = (
             self._around_commit(target.path, tree_size(staged.path), staged) if self._around_commit else nullcontext()
         )
         with hook, full_disk_as_space_error(target.path):
-            overwrite: Literal[True, "empty"] = True if self.if_exists == "overwrite" else "empty"
-            if is_link(target.path):  # one that is to be followed was resolved before
-                overwrite = True
-                if not os.path.isdir(target.path):
-                    retry_if_locked(os.unlink, target.path)  # a folder cannot be renamed over it
+            if replace and is_link(target.path) and not os.path.isdir(target.path):
+                retry_if_locked(os.unlink, target.path)  # a folder cannot be renamed over it
+            overwrite: Literal[True, "empty"] = True if replace else "empty"
             staged.commit(target, overwrite=overwrite, durable=self.durable, mtime_ns=mtime_ns)
+
+    @contextmanager
+    def _setting_aside(self, target: Target, name: str, successor: Staged, note: Note) -> Iterator[None]:
+        with ownership.setting_aside(target.path, self.root, name, successor, durable=self.durable) as kept:
+            try:
+                yield
+            finally:
+                if kept is not None and successor.committed:
+                    note(f"what had this name was yours, or was changed, so it is kept as {self.label}{kept}")
+
+    def _final_path(self, target: Target) -> str:
+        """Where it will be once an ``all_or_nothing`` folder has its name."""
+        return target.path if self._final is None else self._final.path + target.path[len(self.root) :]
 
     def publish(self) -> None:
         assert self._final is not None
-        self.commit_folder(self._staged, self._final)
+        self._commit_folder(self._staged, self._final, None, replace=self.if_exists == "overwrite")
 
     @property
     def published(self) -> bool:

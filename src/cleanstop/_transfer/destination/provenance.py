@@ -1,7 +1,10 @@
-"""The record of where a file or an extracted folder came from. It is kept in an extended attribute. All of it blocks.
+"""The record of where a file or an extracted folder came from, and of how we left it. All of it blocks.
 
-Format 1 is the fields of ``Provenance`` and ``"format": 1``, as JSON. A record that is damaged or of another format
-counts as none. It holds no URL, header or path.
+It is the fields of ``Provenance`` and ``"format": 2``, as JSON; format 1 lacks the last four. A record that is damaged
+or of another format counts as none. It holds no URL, header or login.
+
+It is kept in an extended attribute. Where the filesystem has none, it is kept in the user's state folder, so that a
+destination still holds only the dataset.
 """
 
 from __future__ import annotations
@@ -9,89 +12,133 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import re
+import random
+import stat
 import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..._core.urls import is_local
+from ..._core.state import state_path
 from ..._disk import metadata
+from ..._disk.tree import walk
 from ..._stores.base import Version
 
 ATTRIBUTE = "user.cleanstop"
-FORMAT = 1
+FORMAT = 2
 
 _TIME_TO_WRITE = 10**6  # nanoseconds; writing the record is itself a change of the file's status
 _SMALL = 64 << 10
 _RECENT = 250 * 10**6
+_KEPT_FOR = 30 * 24 * 3600  # seconds, in the state folder, for a file that is gone: its disk may only be unplugged
 
-# The query fields that sign a URL, by the field that shows them to do so: alone, `st` may as well name a state.
-_SIGNATURES = {
-    "x-amz-signature": r"x-amz-[\w-]+",
-    "x-goog-signature": r"x-goog-[\w-]+",
-    "signature": r"signature|expires|policy|key-pair-id|keyname|(aws|oss)accesskeyid|googleaccessid|x-amz-[\w-]+",
-    "sig": r"sig|s[etvprsi]|sip|spr|srt|sk(oid|tid|[etsv])|jwt",
-}
-_TOKENS = r"(access_|auth_|private_)?token|api_?key|jwt|expires"
-_FILE_NAME = re.compile(r"://[^/]+/.*\.(?!(php\d?|aspx?|ashx|jsp|cgi|pl|py|do|action|html?)$)\w+$", re.IGNORECASE)
+_NO_NAME = "-"  # no name has this hash
+
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+_random = random.SystemRandom()
 
 
 class Provenance(NamedTuple):
-    source: str  # `fingerprint` of the location that sent the bytes; empty if they were found in place
+    source: str  # the place that sent the bytes; empty if they were found where they are
     steps: str  # what was done to them, such as "gzip" or "extract"; empty for nothing
     checksum: str | None  # this and the next four are of the source's own bytes
     size: int | None
     mtime_ns: int | None = None
     tag: str | None = None
     proof: str | None = None
-    local_size: int = 0  # for a folder, how many entries it had
-    local_mtime_ns: int = 0
+    local_size: int = 0  # for a folder, how many entries it had at its top level
+    local_mtime_ns: int = 0  # for a folder, that of its newest file
     written_ns: int = 0  # a status change time later than this means that something has touched the file
+    login: str = ""  # the hash of the one that the bytes were fetched with
+    name: str = ""  # a hash of the name that we gave it, which a user's copy does not have
+    local_checksum: str | None = None  # of what the steps made; for a folder, of the list of its files
+    members: int = 0  # how many files a folder had
+    is_attached: bool = True  # it was read from the file itself. Not stored
 
     @property
     def version(self) -> Version:
         return Version(self.size, self.mtime_ns, self.tag, self.proof, cached=True)
 
-    def write(self, handle: str | int, info: os.stat_result) -> None:
-        """Attach the record to a file whose status is ``info``."""
+    @property
+    def content_checksum(self) -> str | None:
+        """Of the file as we left it."""
+        return self.local_checksum if self.steps else self.checksum
+
+    def attach(self, handle: str | int, info: os.stat_result) -> bool:
+        """Put the record on a file whose status is ``info``. False if the filesystem cannot hold it."""
         written = time.time_ns() + _TIME_TO_WRITE
-        self._write(handle, info.st_size, info.st_mtime_ns, written)
+        if not metadata.set_attribute(handle, ATTRIBUTE, self._encoded(info.st_size, info.st_mtime_ns, written)):
+            return False
         if info.st_size > _SMALL:  # a slow call, or a file server's clock, would cost it a reading on each rerun
             with suppress(OSError):
                 changed = os.stat(handle).st_ctime_ns
                 if changed > written:
-                    self._write(handle, info.st_size, info.st_mtime_ns, changed + 50 * _TIME_TO_WRITE)
+                    written = changed + 50 * _TIME_TO_WRITE
+                    metadata.set_attribute(handle, ATTRIBUTE, self._encoded(info.st_size, info.st_mtime_ns, written))
+        return True
 
-    def write_on_folder(self, path: str, entries: int) -> None:
-        self._write(path, entries, 0, time.time_ns())
+    def keep_apart(self, path: str, info: os.stat_result) -> None:
+        """For a file that cannot hold its record. ``path`` is its final one."""
+        _write_apart(path, self._encoded(info.st_size, info.st_mtime_ns, max(time.time_ns(), info.st_ctime_ns)))
 
-    def _write(self, handle: str | int, size: int, mtime_ns: int, written_ns: int) -> None:
-        fields = dict(zip(_KEYS, (FORMAT, *self[:-3], size, mtime_ns, written_ns), strict=True))
-        metadata.set_attribute(handle, ATTRIBUTE, _encode(fields).encode())
+    def describing(self, folder: str) -> Provenance:
+        """With what ``folder`` holds now."""
+        found = survey(folder)
+        return self._replace(
+            local_size=len(os.listdir(folder)),
+            local_mtime_ns=found.newest_mtime_ns,
+            written_ns=max(time.time_ns(), found.newest_ctime_ns),
+            local_checksum=found.checksum,
+            members=found.members,
+        )
+
+    def attach_to_folder(self, folder: str) -> bool:
+        """After ``describing``."""
+        return metadata.set_attribute(folder, ATTRIBUTE, self._encoded(*self[7:10]))
+
+    def keep_apart_for_folder(self, path: str) -> None:
+        _write_apart(path, self._encoded(*self[7:10]))
+
+    def write_on_folder(self, path: str, *, is_ours: bool = True) -> None:
+        """For a folder that has its final name. Without ``is_ours``, it holds more than was extracted."""
+        record = self if is_ours else self._replace(name=_NO_NAME)
+        if not record.attach_to_folder(path):
+            record.keep_apart_for_folder(path)
+
+    def _encoded(self, size: int, mtime_ns: int, written_ns: int) -> bytes:
+        values = (FORMAT, *self[:7], size, mtime_ns, written_ns, *self[10:-1])
+        return _encode(dict(zip(_KEYS, values, strict=True))).encode()
 
 
-_KEYS = ("format", *Provenance._fields)
-_TEXT, _NUMBER = (str, type(None)), (int, type(None))
-_TYPES: tuple[Any, ...] = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int)
+_KEYS = ("format", *Provenance._fields[:-1])
+_FIELDS_BY_FORMAT = {1: _KEYS[1:11], 2: _KEYS[1:]}
+_TEXT = (str, type(None))
+_NUMBER = (int, type(None))
+_TYPES: tuple[Any, ...] = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int, str, str, _TEXT, int)
 
 
 def read(path: str) -> Provenance | None:
-    if (value := metadata.get_attribute(path, ATTRIBUTE)) is None:
-        return None
+    attached = metadata.get_attribute(path, ATTRIBUTE)
+    value = _read_apart(_apart(path))[0] if attached is None else attached
     try:
         fields = json.loads(value.decode())
-        record = Provenance._make(map(fields.__getitem__, Provenance._fields))
-        return record if fields["format"] == FORMAT and all(map(isinstance, record, _TYPES)) else None
+        values = [fields[name] for name in _FIELDS_BY_FORMAT[fields["format"]]]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
+    if not all(map(isinstance, values, _TYPES)):
+        return None
+    record = Provenance(*values)
+    return record._replace(is_attached=False) if attached is None else record
+
+
+def name_hash(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def is_untouched(record: Provenance, info: os.stat_result) -> bool:
     """Does a file's status show that it is as it was recorded? If not, only its content can tell."""
     if info.st_size != record.local_size or info.st_mtime_ns != record.local_mtime_ns:
         return False
-    if record.steps:  # no checksum of the content is known, so a chmod or a copy must not count against it
+    if record.content_checksum is None:  # its content cannot tell, so a chmod or a copy must not count against it
         return True
     # A program can put the modification time back, but not the status change time. That has coarse ticks, though,
     # which hide an edit that follows the commit at once.
@@ -99,22 +146,66 @@ def is_untouched(record: Provenance, info: os.stat_result) -> bool:
     return info.st_ctime_ns <= record.written_ns and not just_written
 
 
-def fingerprint(location: str) -> str:
-    """The same for every URL of one object, however it is signed. No credential that we know of goes into it."""
-    if is_local(location):
-        location = location if location.startswith(("file:", "stream:")) else os.path.abspath(location)
-    elif ("?" in location or "@" in location) and location[:4].lower() == "http":
-        location = _unsigned(location)
-    elif "@" in location:
-        location = re.sub(r"(://[^/:]*):[^/]*@", r"\1@", location, count=1)  # the user may decide what a path means
-    return hashlib.sha256(location.encode(errors="surrogatepass")).hexdigest()[:32]
+class Survey(NamedTuple):
+    """Of the files and links beneath a folder."""
+
+    members: int
+    checksum: str  # of their names, sizes and times, in any order
+    newest_mtime_ns: int
+    newest_ctime_ns: int
 
 
-def _unsigned(url: str) -> str:
-    address, _, query = re.sub(r"(?<=://)[^/?]*@", "", url, count=1).partition("?")
-    fields = [(field.partition("=")[0].lower(), field) for field in query.split("&") if field]
-    patterns = [_SIGNATURES[name] for name, _ in fields if name in _SIGNATURES]
-    if _FILE_NAME.search(address):  # in `/download?token=...` the token may be all that names the file
-        patterns.append(_TOKENS)
-    kept = [field for name, field in fields if not any(re.fullmatch(pattern, name) for pattern in patterns)]
-    return f"{address}?{'&'.join(kept)}" if kept else address
+def survey(folder: str, *, until_ns: int | None = None) -> Survey:
+    """``until_ns`` leaves out the files that were modified later."""
+    members = total = mtime_ns = ctime_ns = 0
+    for path, info in walk(folder):
+        if stat.S_ISDIR(info.st_mode):
+            continue
+        # Copies do not keep a link's time, and FAT keeps two seconds.
+        modified = 0 if stat.S_ISLNK(info.st_mode) else info.st_mtime_ns
+        if until_ns is not None and modified > until_ns:
+            continue
+        line = f"{path[len(folder) :].replace(os.sep, '/')} {info.st_size} {modified // (2 * 10**9)}"
+        total += int.from_bytes(hashlib.sha256(line.encode(errors="surrogatepass")).digest()[:16])
+        members += 1
+        mtime_ns = max(mtime_ns, modified)
+        ctime_ns = max(ctime_ns, info.st_ctime_ns)
+    return Survey(members, f"{total % (1 << 128):032x}", mtime_ns, ctime_ns)
+
+
+# In the state folder, a record's file is named by the hash of the path that it is for. Its second line is that path.
+
+
+def _apart(path: str) -> str:
+    key = hashlib.sha256(os.fsencode(os.path.normcase(os.path.realpath(path)))).hexdigest()
+    return state_path("records-1", key[:3], key[3:32])
+
+
+def _read_apart(place: str) -> tuple[bytes, bytes]:
+    try:
+        with open(place, "rb") as file:
+            record, _, path = file.read().partition(b"\n")
+    except OSError:
+        return b"", b""
+    return record, path
+
+
+def _write_apart(path: str, record: bytes) -> None:
+    """Neither atomic nor synced: a record that is cut or lost counts as none, which is safe."""
+    place = _apart(path)
+    folder = os.path.dirname(place)
+    with suppress(OSError):
+        if not os.path.isdir(folder):
+            os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+            os.makedirs(folder, exist_ok=True)
+        with open(place, "wb") as file:
+            file.write(record + b"\n" + os.fsencode(path))
+        _remove_some_orphans(folder)
+
+
+def _remove_some_orphans(folder: str) -> None:
+    """Each new record looks at two others, so those of files that are gone never come to outnumber the rest."""
+    for name in _random.choices(os.listdir(folder), k=2):
+        place = os.path.join(folder, name)
+        if os.path.getmtime(place) < time.time() - _KEPT_FOR and not os.path.lexists(_read_apart(place)[1]):
+            os.unlink(place)

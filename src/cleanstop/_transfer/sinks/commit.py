@@ -5,18 +5,22 @@ from __future__ import annotations
 import errno
 import io
 import os
+from functools import partial
 from typing import IO
 
+from ..._core import sizes
+from ..._core.threads import check_cancelled
 from ..._disk.quota import Space
 from ..._disk.staging import StagedFile, StagedFolder
 from ..._disk.target import Target, folder_target
-from ..._disk.tree import same_content
+from ..._formats.checksums import Digest
 from ..._formats.names import Shape
 from ..._stores.base import Arrival, Delivery, Version
 from ..destination import existing
 from ..destination.existing import Existing
 from ..destination.folder import Destination
-from ..destination.provenance import Provenance, fingerprint
+from ..destination.provenance import Provenance, name_hash
+from ..identity import place_of
 from ..source import Source
 
 
@@ -34,13 +38,30 @@ class Commit:
         self.delivery = Delivery()
         self._held = held
 
-    def __call__(self, file: StagedFile, arrival: Arrival) -> None:
+    def __call__(self, file: StagedFile, arrival: Arrival, local_checksum: str | None) -> None:
+        """``local_checksum`` is that of ``file``, if stages have made it of the source's bytes."""
         version = arrival.version or Version()
+        extracts = bool(self.shape.archive) or (self.shape.sniff and self._is_archive(file, version))
+        record = Provenance(
+            source=place_of(arrival.location),
+            steps=existing.steps_of(self.shape, extracted=extracts),
+            checksum=arrival.checksum,
+            size=arrival.received,
+            mtime_ns=version.mtime_ns,
+            tag=version.tag,
+            proof=version.proof,
+            login=arrival.login or "",
+            local_checksum=local_checksum,
+        )
+        self.finish(file, record, version, extracts=extracts)
+
+    def finish(self, file: StagedFile, record: Provenance, version: Version, *, extracts: bool = False) -> None:
+        record = record._replace(name=name_hash(self.shape.name))
         try:
-            if self.shape.archive or (self.shape.sniff and self._is_archive(file, version)):
-                self._extract(file, self._record(arrival, version, extracted=True))
+            if extracts:
+                self._extract(file, record)
             else:
-                self.publish(file, self._record(arrival, version, extracted=False))
+                self.publish(file, record, version)
         except FileExistsError:
             if self.destination.if_exists != "skip":
                 raise
@@ -49,19 +70,11 @@ class Commit:
             if file.committed:  # set here, in the thread, since a cancellation may follow at once
                 self.delivery.status = "done"
 
-    def publish(self, file: StagedFile, record: Provenance) -> None:
-        self.destination.commit_file(file, self.target, record)
+    def publish(self, file: StagedFile, record: Provenance, version: Version) -> None:
+        self.destination.commit_file(file, self.target, self.shape.name, record, self._note)
 
-    def _record(self, arrival: Arrival, version: Version, *, extracted: bool) -> Provenance:
-        return Provenance(
-            source=fingerprint(arrival.location),
-            steps=existing.steps_of(self.shape, extracted=extracted),
-            checksum=arrival.checksum,
-            size=arrival.received,
-            mtime_ns=version.mtime_ns,
-            tag=version.tag,
-            proof=version.proof,
-        )
+    def _note(self, note: str) -> None:
+        self.delivery.notes += (note,)
 
     def _is_archive(self, file: StagedFile, version: Version) -> bool:
         from ..._formats.archives.detect import is_archive
@@ -77,10 +90,10 @@ class Commit:
         return found
 
     def _extract(self, file: StagedFile, record: Provenance) -> None:
-        if self._held is not None and self._held.came_from(record):
+        destination = self.destination
+        if self._held is not None and self._held.came_from(record, partial(_checksum_like, file)):
             self.delivery.status = "skipped"
             return
-        destination = self.destination
         target = self.target if destination.replaces_link(self.target.path) else folder_target(self.target.path)
         staged = StagedFolder()
         space = Space(destination.space)
@@ -88,12 +101,14 @@ class Commit:
             with staged:
                 folder = destination.stage(staged, target)
                 self._unpack(file, folder, space)
-                record.write_on_folder(folder, len(os.listdir(folder)))
-                self._publish_folder(staged, folder, target, record.mtime_ns)
+                destination.commit_extracted(staged, target, self.shape.name, record.describing(folder), self._note)
+        except FileExistsError:
+            raise existing.in_the_way(self.display_name) from None
         finally:
             space.settle(destination.space if staged.committed else None, path=target.path)
             if staged.committed:
                 self.delivery.status = "done"
+        self.delivery.status = "done" if staged.committed else "skipped"
 
     def _unpack(self, file: StagedFile, folder: str, space: Space) -> None:
         from ..._formats.archives.extract import unpack
@@ -109,13 +124,13 @@ class Commit:
                 name_encoding=self.shape.name_encoding,
             )
 
-    def _publish_folder(self, staged: StagedFolder, folder: str, target: Target, mtime_ns: int | None) -> None:
-        try:
-            self.destination.commit_folder(staged, target, mtime_ns)
-        except FileExistsError:
-            if self.destination.if_exists == "error" or not same_content(folder, target.path):
-                raise existing.in_the_way(self.display_name) from None
-            self.delivery.status = "skipped"  # another run has extracted it meanwhile
+
+def _checksum_like(file: StagedFile, like: str) -> str:
+    digest = Digest(like, os.fstat(file.fd).st_size)
+    while chunk := file.read_at(digest.size, sizes.BATCH):
+        check_cancelled()
+        digest.update(chunk)
+    return digest.checksum
 
 
 def _reader(file: StagedFile) -> IO[bytes]:

@@ -19,7 +19,7 @@ from ..._disk.quota import Space
 from ..._disk.staging import StagedFile
 from ..._disk.workers import DiskWorkers
 from ..._formats.checksums import Digest
-from ..._stores.base import Arrival, Sink, Version
+from ..._stores.base import Arrival, Kept, Sink, Version
 from .commit import Commit
 
 _SMALL = 256 << 10  # beyond this, hashing is worth a thread of its own
@@ -55,7 +55,7 @@ class FileSink(Sink):
         self._queue: deque[tuple[int, list[bytes]]] = deque()
         self._unhashed: dict[int, int] = {}  # written ahead of the hash: start -> end
 
-    async def open(self, arrival: Arrival) -> tuple[Version, list[tuple[int, int]]] | None:
+    async def open(self, arrival: Arrival) -> Kept | None:
         self._arrival = arrival
         self._is_open = True
         self._destination.writers += 1
@@ -172,19 +172,20 @@ class FileSink(Sink):
     def _write_queue(self, catch_up: float) -> StagedFile:
         """``catch_up`` is the most that is read back for the hash."""
         file = self._file if self._file is not None and self._file.fd >= 0 else self._create()
-        if self._verifies and self._digest is None:
-            self._digest = Digest(self._commit.source.checksum, self._commit.source.size)
+        if self._digest is None:
+            source = self._commit.source
+            self._digest = Digest(source.checksum, source.size) if self._verifies else Digest(None)
         digest = self._digest
         while self._queue:
             offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled
             data = b"".join(chunks)
             self._write(file, offset, data)
             self._queue.popleft()
-            if digest is not None and offset == digest.size:
+            if offset == digest.size:
                 digest.update(data)
-            elif digest is not None:
+            else:
                 self._unhashed[offset] = offset + len(data)
-        while digest is not None and catch_up > 0 and (start := digest.size) in self._unhashed:
+        while catch_up > 0 and (start := digest.size) in self._unhashed:
             data = file.read_at(start, min(self._unhashed[start] - start, sizes.BATCH))
             if not data:
                 raise OSError(f"the temp file of {self._commit.display_name} was cut short by another program")
@@ -197,7 +198,8 @@ class FileSink(Sink):
     def _finish(self) -> None:
         check_cancelled()
         file = self._write_queue(catch_up=math.inf)
-        if self._digest is not None:
+        assert self._digest is not None
+        if self._verifies:
             try:
                 self._arrival.verify(self._digest)
             except ChecksumError as error:
@@ -206,4 +208,5 @@ class FileSink(Sink):
         self._publish(file)
 
     def _publish(self, file: StagedFile) -> None:
-        self._commit(file, self._arrival)
+        assert self._digest is not None
+        self._commit(file, self._arrival, None if self._verifies else self._digest.checksum)

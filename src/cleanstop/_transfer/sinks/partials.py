@@ -3,10 +3,10 @@
 A partial is claimed by renaming it to bear our stamp, which only one process can do. A fresh start makes a new
 file, so each file only ever gets the bytes of one version.
 
-Its resume record says what the bytes are of, and which of them are there. Format 1 is text, only ever appended to.
-The first line is JSON: ``format``, ``source`` (a hash, never the URL), and the version's ``size``, ``mtime_ns``,
-``tag`` and ``proof``. Each later line is ``OFFSET LENGTH CRC32`` for one write. Nothing is synced: after a crash or a
-power cut, bytes that do not match their line are fetched again.
+Its resume record says what the bytes are of, and which of them are there. It is text, only ever appended to.
+The first line is JSON: ``format``, ``source`` (its checksum, or else its place), ``login``, and the version's ``size``,
+``mtime_ns``, ``tag`` and ``proof``. Each later line is ``OFFSET LENGTH CRC32`` for one write.
+Nothing is synced: after a crash or a power cut, bytes that do not match their line are fetched again.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ..._disk.staging import StagedFile
 from ..._disk.workers import DiskWorkers
 from ..._formats.names import ARCHIVE_SUFFIX
-from ..._stores.base import Arrival, Sink, Version, writing
+from ..._stores.base import Arrival, Kept, Sink, Version, writing
+from ..identity import Identity, place_of
 from ..source import Source
 from .commit import Commit
 from .file import FileSink
@@ -44,17 +45,18 @@ class PartialSink(FileSink):
     _keeps_partial = True
     _base: str | None = None  # the partial's path when nobody holds it
     _record: BinaryIO | None = None
+    _kept_under = ""  # the login in the record that was taken over
 
     def __init__(self, commit: Commit, workers: DiskWorkers | None, then: Sink | None = None) -> None:
         """Only the source's own bytes can be resumed, so any stages come in ``then``, once those are all in."""
         super().__init__(commit, workers)
         self._then = then
 
-    async def open(self, arrival: Arrival) -> tuple[Version, list[tuple[int, int]]] | None:
+    async def open(self, arrival: Arrival) -> Kept | None:
         """Take over what an earlier run kept, if it is of this source."""
         await super().open(arrival)
         held = await run_io(self._adopt)
-        return (self.version, held) if held else None
+        return Kept(self.version, self._kept_under, held) if held else None
 
     async def commit(self) -> None:
         await super().commit()
@@ -109,7 +111,7 @@ class PartialSink(FileSink):
         with full_disk_as_space_error(what):
             hold = partial(self._hold, file, os.O_CREAT | os.O_EXCL)
             self._destination.in_folder(folder, partial(file.space.create_entry, folder, what, hold))
-            self._note(header(self._commit.source, self.version))
+            self._note(header(self._commit.source, self.version, self._arrival.login or ""))
         return file
 
     def _hold(self, file: StagedFile, flags: int = 0) -> None:
@@ -154,10 +156,12 @@ class PartialSink(FileSink):
     def _check(self, file: StagedFile) -> list[tuple[int, int]]:
         """The ranges that are still what the record says."""
         with retry_if_locked(open, f"{self._base}.record", "rb") as lines:
-            version = read_header(lines, self._commit.source)  # type: ignore[arg-type]
-            if version is None:
+            found = read_header(lines, self._commit.source)  # type: ignore[arg-type]
+            if found is None:
                 return []
-            self.version, entries = version, sorted(set(read_entries(lines)))  # type: ignore[arg-type]
+            entries = sorted(set(read_entries(lines)))  # type: ignore[arg-type]
+        version, self._kept_under = found
+        self.version = version
         held: list[tuple[int, int]] = []
         for start, length, crc in entries:
             end, reached = start + length, held[-1][1] if held else 0
@@ -178,8 +182,6 @@ class PartialSink(FileSink):
                 if keep and not (self._file and self._file.committed) and (self._gathered_size or self._queue):
                     with suppress(OSError):
                         self._enqueue()
-                        self._verifies = False
-                        self._digest = None
                         self._write_queue(catch_up=0)
             finally:
                 super()._close(after)
@@ -218,42 +220,43 @@ def _remove(base: str, after: BaseException | None) -> None:
         leftovers.discard(leftovers.take_over(path), after)
 
 
-FORMAT = 1
-
-# A URL that is signed anew for each run still names the same file.
-_SIGNATURE = re.compile(
+FORMAT = 2
+_TYPES = {"size": int, "mtime_ns": int, "tag": str, "proof": str}
+# What format 1 left out of a URL.
+_UNSIGNED_IN_1 = re.compile(
     r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|se|st|skt|ske)=",
     re.IGNORECASE,
 )
-_TYPES = {"size": int, "mtime_ns": int, "tag": str, "proof": str}
 
 
-def identity(source: Source) -> str:
-    address, _, query = re.sub(r"(?<=://)[^/?]*@", "", source.url, count=1).partition("?")
-    fields = [field for field in query.split("&") if not _SIGNATURE.match(field)]
-    text = source.checksum or f"{address}?{'&'.join(fields)}"
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-
-
-def header(source: Source, version: Version) -> bytes:
-    fields = {"format": FORMAT, "source": identity(source)} | {name: getattr(version, name) for name in _TYPES}
-    return json.dumps(fields).encode() + b"\n"
+def header(source: Source, version: Version, login: str) -> bytes:
+    fields = {"format": FORMAT, "source": source.checksum or place_of(source.url), "login": login}
+    return json.dumps(fields | {name: getattr(version, name) for name in _TYPES}).encode() + b"\n"
 
 
 def entry(offset: int, data: bytes) -> bytes:
     return b"%d %d %08x\n" % (offset, len(data), zlib.crc32(data))
 
 
-def read_header(file: BinaryIO, source: Source) -> Version | None:
-    """None if the record is damaged, or of another source."""
+def read_header(file: BinaryIO, source: Source) -> tuple[Version, str] | None:
+    """The version, and the login that it was seen under. None if the record is damaged, or of another source."""
     try:
         fields = json.loads(file.readline(1 << 20))
-        if (fields["format"], fields["source"]) != (FORMAT, identity(source)):
+        expected = {1: _source_in_format_1(source), FORMAT: source.checksum or place_of(source.url)}
+        if fields["source"] != expected[fields["format"]]:
             return None
         known = {name: fields[name] for name, kind in _TYPES.items() if isinstance(fields[name], kind | None)}
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    return Version(**known) if len(known) == len(_TYPES) else None
+    return (Version(**known), str(fields.get("login", ""))) if len(known) == len(_TYPES) else None
+
+
+def _source_in_format_1(source: Source) -> str:
+    address, _, query = re.sub(r"(?<=://)[^/?]*@", "", source.url, count=1).partition("?")
+    is_signed = Identity(source.url).is_signed  # without a signature, those fields may tell two files apart
+    fields = [field for field in query.split("&") if not (is_signed and _UNSIGNED_IN_1.match(field))]
+    text = source.checksum or f"{address}?{'&'.join(fields)}"
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def read_entries(file: BinaryIO) -> Iterator[tuple[int, int, int]]:

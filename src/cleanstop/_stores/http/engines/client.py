@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import Any, Self
 
 from ...._core.errors import SourceError
@@ -55,6 +56,21 @@ class ClientEngine:
 
     async def aclose(self) -> None:
         """The client stays open."""
+
+
+def login_of(client: Any) -> dict[str, str]:
+    """What a client adds to each request, as if it were all headers."""
+    added = dict(client.headers)
+    if client.params:
+        added["params"] = str(client.params)
+    if cookies := [f"{cookie.domain} {cookie.name}={cookie.value}" for cookie in client.cookies.jar]:
+        added["cookies"] = "; ".join(sorted(cookies))
+    if type(client.auth).__name__ == "BasicAuth" and not client.event_hooks["request"]:
+        added["auth"] = repr(vars(client.auth))
+    elif client.auth is not None or client.event_hooks["request"]:
+        # Code may log in as anyone, and as another for each request. So it is like no other login, even its own.
+        added["auth"] = os.urandom(16).hex()
+    return added
 
 
 def _already_read(request: Request, theirs: Any) -> Response:
