@@ -10,4 +10,4 @@ if [[ ! -e "$site/.complete" ]]; then
         mosaicml-streaming==0.13.0 'numpy<2.2' pillow catalogue filelock zstd python-snappy
     touch "$site/.complete"
 fi
-PYTHONPATH="$site" "$VENV/bin/python" -m pytest --full tests/mosaic "$@"
+PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" "$VENV/bin/python" -m pytest --full tests/mosaic "$@"
