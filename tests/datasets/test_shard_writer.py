@@ -75,8 +75,28 @@ async def test_a_rerun_with_fewer_shards_never_leaves_a_marker_that_lies(tmp_pat
         assert marker.exists() == (count == 1)
     await write(pattern, "z", marker=str(marker))
     assert await listed(marker, tmp_path / "read") == {"0/part": b"z"}
-    assert (tmp_path / "out/2/part").read_bytes() == b"c"
-    assert "1/part was there before" in caplog.text
+    assert names_under(tmp_path / "out") == ["0", "0/part", "DONE"]
+
+
+@pytest.mark.parametrize("marker", ["DONE", None])
+async def test_our_old_shards_go_and_no_other_file(tmp_path, marker, caplog):
+    await write(tmp_path / "{}", "abcd", max_records=1, marker=marker)
+    (tmp_path / "2").write_text("edited")
+    (tmp_path / "4").write_text("mine")
+    await write(tmp_path / "{}", "z", marker=marker)
+    found = contents(tmp_path)
+    assert (found.pop("DONE", None) is None) == (marker is None)
+    assert found == {"0": b"z", "4": b"mine", ".cleanstop-replaced/2": b"edited"}
+    assert "4 looks like a shard" in caplog.text
+
+
+async def test_old_shards_with_no_record_are_known_by_their_marker(tmp_path):
+    await write(tmp_path / "first/{}", "abcd", max_records=1, marker="DONE")
+    (tmp_path / "copy").mkdir()
+    for name in ("0", "2", "3", "DONE"):
+        (tmp_path / "copy" / name).write_bytes((tmp_path / "first" / name).read_bytes())
+    await write(tmp_path / "copy/{}", "z", marker="DONE")
+    assert names_under(tmp_path / "copy") == ["0", "DONE"]
 
 
 async def test_no_records_make_no_shards(tmp_path):

@@ -17,7 +17,7 @@ from ..._disk import system
 from ..._disk.leftovers import REPLACED
 from ..._disk.locks import retry_if_locked
 from ..._disk.staging import Staged
-from ..._disk.tree import is_real_folder
+from ..._disk.tree import is_real_folder, remove_any
 from ..._formats import checksums
 from . import provenance
 from .provenance import Provenance
@@ -87,6 +87,22 @@ def setting_aside(path: str, root: str, name: str, successor: Staged, *, durable
             _remove_empty(os.path.dirname(kept or wanted), root)
 
 
+def set_aside(path: str, root: str, name: str) -> str | None:
+    """For what has no successor. Returns its new name, relative to ``root``."""
+    nothing = Staged()
+    with setting_aside(path, root, name, nothing, durable=True) as kept:
+        with suppress(FileNotFoundError):  # it is still there if it got a second name
+            retry_if_locked(os.unlink, path)
+        nothing.committed = True
+    return kept
+
+
+def remove(path: str, root: str) -> None:
+    """Remove what ``is_ours``, and the folders beneath ``root`` that this leaves empty."""
+    remove_any(path)
+    _remove_empty(os.path.dirname(path), root)
+
+
 def _with_folder(top: str, wanted: str) -> str:
     """``wanted``, or a name at the top if a file or a link of its folder's name was set aside earlier."""
     folder = os.path.dirname(wanted)
@@ -130,13 +146,13 @@ def _put_back(kept: str, path: str) -> None:
 
 
 def _sync_upwards(folder: str, root: str) -> None:
-    while len(folder) >= len(root) and folder != os.path.dirname(folder):
+    while len(folder) >= len(root.removesuffix(os.sep)) and folder != os.path.dirname(folder):
         system.sync_folder(folder)
         folder = os.path.dirname(folder)
 
 
 def _remove_empty(folder: str, root: str) -> None:
     with suppress(OSError):
-        while len(folder) > len(root):
+        while len(folder) > len(root.removesuffix(os.sep)):
             os.rmdir(folder)
             folder = os.path.dirname(folder)

@@ -80,6 +80,13 @@ class Provenance(NamedTuple):
         """For a file that cannot hold its record. ``path`` is its final one."""
         _write_apart(path, self._encoded(info.st_size, info.st_mtime_ns, max(time.time_ns(), info.st_ctime_ns)))
 
+    def write_on_file(self, path: str) -> None:
+        """For a file that has its final name."""
+        with suppress(OSError):
+            info = os.stat(path)
+            if not self.attach(path, info):
+                self.keep_apart(path, info)
+
     def describing(self, folder: str) -> Provenance:
         """With what ``folder`` holds now."""
         found = survey(folder)

@@ -2,43 +2,35 @@
 
 One child task does all the writing, so a cancelled ``write`` cannot leave half a record, and the caller makes the next
 records while the last are compressed.
-
-Invariant: a marker is there only while every shard that it lists has the bytes that it says.
 """
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-import math
-import os
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
-from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 
-from .._core import units
-from .._core.cancel import may_be_cancelled, stop_if_cancelled
-from .._core.contexts import asynccontextmanager
-from .._core.errors import SourceError
-from .._core.signals import logger
-from .._core.tasks import Changes, Child, in_background, reraise
-from .._core.threads import run_io
-from .._core.units import Size
-from .._disk.floor import MinFree
-from .._disk.quota import Space
-from .._disk.target import StrPath, absolute, cloud_url, local_path
-from .._formats.compressors import BATCH_BYTES, Compressor
-from .._formats.names import CODEC_OF_SUFFIX, safe_name
-from .._stores.base import Sink, Store, writing
-from .._stores.local import LocalStore
-from .._transfer.marker import Marker
-from .._transfer.session import Session
-from .._transfer.settings import SessionSettings
+from ..._core.cancel import may_be_cancelled, stop_if_cancelled
+from ..._core.contexts import asynccontextmanager
+from ..._core.tasks import Changes, Child, in_background, reraise
+from ..._core.threads import run_io
+from ..._core.units import Size
+from ..._disk.floor import MinFree
+from ..._disk.quota import Space
+from ..._disk.target import StrPath
+from ..._formats.compressors import Compressor
+from ..._stores.base import Sink, Store, writing
+from ..._stores.local import LocalStore
+from ..._transfer.session import Session
+from ..._transfer.settings import SessionSettings
+from .batches import Batch, Batcher
+from .folder import ShardFolder
+from .names import ShardNames
 
 
 def shard_writer(
@@ -53,7 +45,8 @@ def shard_writer(
 ) -> AbstractAsyncContextManager[ShardWriter]:
     """Write records to numbered files. Each gets its name only when it is whole, and replaces any file of that name.
 
-    An error or a cancellation keeps the whole shards, removes the unfinished one, and writes no marker.
+    An error or a cancellation keeps the whole shards, removes the unfinished one, and writes no marker. A clean end
+    removes the shards of an earlier run that were not replaced.
 
     Args:
         pattern: The shards' path, with a ``str.format`` field for their number, which counts from 0. Missing folders
@@ -122,8 +115,7 @@ class ShardWriter:
         self._names = names
         self._batcher = batcher
         self._session = session
-        self._store = store
-        self._marker = None if names.marker is None else Marker(session, self._url_of(names.marker), store=store)
+        self._folder = ShardFolder(names, session, store)
         self._loop = asyncio._get_running_loop()
         self._changes = Changes()
         self._closed = False
@@ -192,9 +184,6 @@ class ShardWriter:
         if self._child.done and not self._child.returned:
             raise RuntimeError("the shard writer is closed: write inside its block")
 
-    def _url_of(self, name: str) -> str:
-        return self._names.folder + name if self._names.in_cloud else os.path.join(self._names.folder, name)
-
     # The rest runs in the child.
 
     async def _run(self) -> None:
@@ -202,9 +191,7 @@ class ShardWriter:
             while await self._has_batch():
                 await self._write_shard()
                 self._changes.notify()
-            await self._warn_of_leftovers()
-            if self._marker is not None:
-                await self._marker.write()
+            await self._folder.finish()
 
     async def _has_batch(self) -> bool:
         """Wait for one. It stays in the queue until it is written."""
@@ -215,18 +202,16 @@ class ShardWriter:
         names = self._names
         name = names.shard(len(self.paths))
         content = _Content(names)
-        sink = self._store.create(self._url_of(name))
+        sink = self._folder.create(name)
         try:
             async with writing(sink):
                 await self._fill(sink, content)
-                if self._marker is not None:
-                    await self._marker.remove()
+                await self._folder.unmark()
         except anyio.get_cancelled_exc_class():
             if sink.delivery.status is None:  # else it came just after the commit, and the next wait raises it
                 raise
         self.paths.append(names.shown + name if names.in_cloud else Path(names.shown, name))
-        if self._marker is not None:
-            self._marker.add(name, content.size, content.sha256.hexdigest())
+        await self._folder.add(name, content.size, f"sha256:{content.sha256.hexdigest()}")
 
     async def _fill(self, sink: Sink, content: _Content) -> None:
         while await self._has_batch():
@@ -240,17 +225,6 @@ class ShardWriter:
                 return
             self._changes.notify()
 
-    async def _warn_of_leftovers(self) -> None:
-        following = self._names.shard(len(self.paths))
-        with suppress(OSError, SourceError):
-            if await self._store.find(self._url_of(following)) is not None:
-                logger.warning(
-                    "%s was there before, and is not one of the %d shards that were just written. Delete it and those "
-                    "after it, or read only what a marker lists.",
-                    self._names.shown + following,
-                    len(self.paths),
-                )
-
 
 class _Content:
     """One shard's bytes as they are stored, and what the marker says of them."""
@@ -258,7 +232,6 @@ class _Content:
     def __init__(self, names: ShardNames) -> None:
         self.size = 0
         self.sha256 = hashlib.sha256()
-        self._hashes = names.marker is not None
         self._compressor = None if names.codec is None else Compressor(names.codec)
 
     def encode(self, batch: Batch) -> bytes:
@@ -267,113 +240,5 @@ class _Content:
         if self._compressor is not None:
             data = self._compressor.compress(data, last=batch.ends_shard)
         self.size += len(data)
-        if self._hashes:
-            self.sha256.update(data)
+        self.sha256.update(data)
         return data
-
-
-_BATCH_RECORDS = 4096  # so that a loop of tiny writes lets other tasks run every few milliseconds
-_UNWRITTEN = ("7z", "lz4", "lzma", "zip")
-
-
-class ShardNames:
-    """The names of the shards and the marker, beneath the deepest ``folder`` that all shards share."""
-
-    def __init__(self, pattern: StrPath, marker: str | None) -> None:
-        self._pattern = cloud_url(pattern) or local_path(pattern, "pattern")
-        try:
-            samples = [self._pattern.format(number) for number in (0, 1, 10)]
-        except (LookupError, ValueError, AttributeError, TypeError):
-            samples = []
-        if len(set(samples)) != 3:
-            raise ValueError(
-                f"pattern needs one field for the shard's number, as in 'part-{{:05}}.jsonl', not {self._pattern!r}. "
-                "In an f-string, and for any other brace, double the braces."
-            )
-        differs = next(at for at in count() if samples[0][at : at + 1] != samples[1][at : at + 1])
-        self._start = differs - len(os.path.basename(samples[0][:differs]))
-        self.shown = samples[0][: self._start]
-        self.in_cloud = cloud_url(pattern) is not None
-        if self.in_cloud and self.shown.count("/") < 3:
-            raise ValueError("pattern must have the shard's number in the object's name, not in the bucket's")
-        self.folder = self.shown if self.in_cloud else absolute(self.shown or os.curdir)
-        suffix = os.path.splitext(samples[0])[1][1:].lower()
-        if suffix in _UNWRITTEN:
-            raise ValueError(f"shards cannot be compressed as .{suffix}; end the pattern in .gz, .zst, .xz or .bz2")
-        self.codec = CODEC_OF_SUFFIX.get(suffix)
-        self.marker = None if marker is None else self._marker_name(marker)
-
-    def _marker_name(self, marker: str) -> str:
-        try:
-            folder, name = os.path.split(marker)
-            if folder and os.path.normpath(cloud_url(folder) or absolute(folder)) != os.path.normpath(self.folder):
-                raise ValueError("it goes beside the shards, so give no other folder")
-            return safe_name(name)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"marker must be a file's name, not {marker!r}: {error}") from None
-
-    def shard(self, number: int) -> str:
-        name = self._pattern.format(number)[self._start :].replace(os.sep, "/")
-        if name == self.marker:
-            raise ValueError(f"marker must not have the name of a shard, {name!r}")
-        return name
-
-
-class Batch(NamedTuple):
-    records: list[bytes]
-    ends_shard: bool
-
-
-class Batcher:
-    """Gathers records into the batches in ``ready``. No batch spans two shards, and no shard is without a record."""
-
-    def __init__(self, max_bytes: units.Size | None, max_records: int | None) -> None:
-        self.ready: deque[Batch] = deque()
-        self.shards_ended = 0
-        self._max_bytes = math.inf
-        if max_bytes is not None:
-            self._max_bytes = units.count(units.size(max_bytes, "max_bytes"), "max_bytes")
-        self._max_records = math.inf if max_records is None else units.count(max_records, "max_records")
-        self._records: list[bytes] = []
-        self._bytes = self._count = 0  # in this shard
-        self._batched = 0  # those of its bytes that are in earlier batches
-
-    def add(self, record: bytes | bytearray | memoryview | str) -> bool:
-        """Take a record. True if that has made a batch ready."""
-        data = record if type(record) is bytes else _as_bytes(record)
-        made = self._bytes + len(data) > self._max_bytes and self.end_shard()
-        self._records.append(data)
-        self._bytes += len(data)
-        self._count += 1
-        if self._count >= self._max_records or self._bytes >= self._max_bytes:
-            return self.end_shard()
-        if self._bytes - self._batched >= BATCH_BYTES or len(self._records) >= _BATCH_RECORDS:
-            self._end_batch(ends_shard=False)
-            return True
-        return made
-
-    def end_shard(self) -> bool:
-        """False if the shard has no record, and so goes on."""
-        if not self._count:
-            return False
-        self._end_batch(ends_shard=True)
-        return True
-
-    def _end_batch(self, *, ends_shard: bool) -> None:
-        batch = Batch(self._records, ends_shard)
-        # No calls below: Ctrl-C is raised after a call, and here it would lose or repeat the batch.
-        if ends_shard:
-            self._bytes = self._count = 0
-            self.shards_ended += 1
-        self._records, self._batched = [], self._bytes
-        self.ready += (batch,)
-
-
-def _as_bytes(record: object) -> bytes:
-    if isinstance(record, str):
-        return record.encode()
-    if isinstance(record, bytes | bytearray | memoryview):
-        return bytes(record)  # a copy, since the caller may reuse the buffer
-    raise TypeError(
-        f'a record must be bytes or text, not {type(record).__name__}; encode it first, as in json.dumps(x) + "\\n"'
-    )

@@ -1,0 +1,1 @@
+"""``shard_writer``: records in, numbered files out."""
