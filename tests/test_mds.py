@@ -6,7 +6,7 @@ import pytest
 from support.ingestion import QUICK
 from support.mds import folders_in, partition, write_partitions
 
-from cleanstop import ManifestError, SourceError
+from cleanstop import IngestError, ManifestError, SourceError, ingest, read_manifest
 from cleanstop.mds import merge_index
 from cleanstop.testing import Fault, FlakyServer, cancel_everywhere
 
@@ -79,6 +79,7 @@ async def test_partitions_from_elsewhere_keep_their_layout(tmp_path):
 async def test_a_pair_is_read_from_the_server_only_without_its_local_file(tmp_path, server):
     write_partitions(tmp_path, "a")
     server.put("set/b c/index.json", partition()["index.json"])
+    server.put("set/b c/shard.mds", partition()["shard.mds"])
     server.script("set/b c/index.json", Fault(status=503))
     pairs = [(tmp_path / name / "index.json", server.url(f"set/{name}/index.json")) for name in ("b c", "a")]
     await merge_index(pairs, (tmp_path, server.url("set")), retry=QUICK)
@@ -142,3 +143,41 @@ def test_cancelling_anywhere_leaves_a_whole_index_or_none(tmp_path, monkeypatch)
         assert set(tmp_path.rglob("*")) == before
 
     assert anyio.run(cancel_everywhere, lambda: merge_index((root, copy)), check, backend="trio")
+
+
+@pytest.mark.parametrize("damage", ["gone", "cut"])
+async def test_a_partition_that_lacks_a_shard_is_not_merged(tmp_path, damage):
+    write_partitions(tmp_path, "a", "b")
+    shard = tmp_path / "b/shard.mds"
+    shard.unlink() if damage == "gone" else shard.write_bytes(b"")
+    with pytest.raises(ManifestError, match=r"shard\.mds is missing or has another size"):
+        await merge_index(tmp_path)
+    assert not (tmp_path / "index.json").exists()
+
+
+async def dataset(root, *, packed=False):
+    write_partitions(root, "a", "b", "c", packed=packed)
+    await merge_index(root)
+    return await anyio.to_thread.run_sync(read_manifest, root / "index.json")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("ranks", [(0, 1, 2), (2, 1, 0)])
+async def test_the_last_rank_to_finish_writes_the_index(tmp_path, ranks, packed):
+    sources = await dataset(tmp_path / "set", packed=packed)
+    for rank in ranks:
+        assert not (tmp_path / "out/index.json").exists()
+        await ingest(sources, tmp_path / "out", rank=rank, world_size=3, decompress=packed)
+    assert merged(tmp_path / "out") == ["a", "b", "c"]
+
+
+async def test_an_index_fails_while_a_shard_is_left_out_or_is_an_old_one(tmp_path):
+    sources = await dataset(tmp_path / "set")
+    out = tmp_path / "out"
+    (out / "b").mkdir(parents=True)
+    (out / "b/shard.mds").write_bytes(b"x")
+    with pytest.raises(IngestError, match=r"lists 'b/shard\.mds', which was left out"):
+        await ingest(sources, out, exclude="b/")
+    assert not (out / "index.json").exists()
+    await ingest(sources, out, include=["b/", "index.json"])
+    assert merged(out) == ["a", "b", "c"]

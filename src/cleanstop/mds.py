@@ -30,7 +30,7 @@ from ._stores.buckets import buckets
 from ._stores.http.session import UserHeaders
 from ._stores.local import LocalStore, list_folder
 from ._transfer.marker import Marker
-from ._transfer.planning import manifest, names
+from ._transfer.planning import manifest, names, remote
 from ._transfer.planning.items import SourceExpander
 from ._transfer.session import Session, with_session
 from ._transfer.settings import Choice, SessionSettings
@@ -49,6 +49,10 @@ class _Place(NamedTuple):
 class _Partition(NamedTuple):
     folder: str  # below the root, ending in "/"
     location: str  # of its index
+    twin: str | None = None  # the remote side of a pair, where alone the shards may have been kept
+
+
+_Shard: TypeAlias = tuple[_Partition, dict[str, Any]]
 
 
 @overload
@@ -98,7 +102,7 @@ async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
         The content of the merged index.
 
     Raises:
-        ManifestError: An index is damaged, or ``out`` has no partitions.
+        ManifestError: An index is damaged or lists a shard that is not there, or ``out`` has no partitions.
         TimeoutError: Reading an index took longer than ``download_timeout``.
 
     Examples:
@@ -135,7 +139,9 @@ async def _merge(
     else:
         partitions = await run_io(_given, index_file_urls, root)
     contents = await _read_all(partitions, settings, download_timeout)
-    merged = await run_io(_joined, partitions, contents)
+    joined = await run_io(_joined, partitions, contents)
+    await with_session(settings, partial(_check_shards, joined, root))
+    merged = {"version": shards.VERSION, "shards": [shard for _, shard in joined]}
     data = await run_io(lambda: json.dumps(merged, sort_keys=True).encode())
     if root.remote is not None:  # first, since it is the likelier to fail
         await _send(data, root.remote, settings)
@@ -229,7 +235,7 @@ def _given(locations: Iterable[Location], root: _Place) -> list[_Partition]:
             raise ValueError(f"{redact(index)} is in out itself; each partition needs a folder beneath it")
         if (folder := "/".join(below) + "/") in found:
             raise ValueError(f"{redact(found[folder].location)} and {redact(index)} are both the partition {folder}")
-        found[folder] = _Partition(folder, index)
+        found[folder] = _Partition(folder, index, place.remote)
     return list(found.values())
 
 
@@ -256,7 +262,7 @@ async def _read_all(partitions: list[_Partition], settings: SessionSettings, sec
     return [contents[location] for location in locations]
 
 
-def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, Any]:
+def _joined(partitions: list[_Partition], contents: list[bytes]) -> list[_Shard]:
     """Blocks."""
     merged, folders = [], {partition.folder for partition in partitions}
     for partition, content in zip(partitions, contents, strict=True):
@@ -266,10 +272,40 @@ def _joined(partitions: list[_Partition], contents: list[bytes]) -> dict[str, An
                 shards.move(shard, partition.folder)
                 home = shard["raw_data"]["basename"].rpartition("/")[0] + "/"
                 if home == partition.folder or home not in folders:  # else an earlier merge copied it from there
-                    merged.append(shard)
+                    merged.append((partition, shard))
         except ValueError as error:
             raise ManifestError(f"{redact(partition.location)} cannot be merged: {error}") from None
-    return {"version": shards.VERSION, "shards": merged}
+    return merged
+
+
+async def _check_shards(joined: list[_Shard], root: _Place, session: Session) -> None:
+    """Each must be beside its partition's index, or in the root already."""
+
+    async def check(item: _Shard) -> None:
+        partition, shard = item
+        for name, size in shards.forms_of(shard):
+            own_name = name.removeprefix(partition.folder)
+            places = [_beside(index, own_name) for index in (partition.location, partition.twin) if index]
+            places += [_below(side, name) for side in root if side]
+            for place in dict.fromkeys(places):
+                if await _is_there(place, size, session):
+                    return
+        raise ManifestError(
+            f"{redact(partition.location)} cannot be merged: its shard {own_name} is missing or has another size. "
+            "Has its writer finished?"
+        )
+
+    await run(one_batch(joined), check, concurrency=session.concurrency)
+
+
+def _beside(index: str, name: str) -> str:
+    return _below(manifest.folder_of(index) if scheme_of(index) else os.path.dirname(index), name)
+
+
+async def _is_there(location: str, size: int, session: Session) -> bool:
+    if not scheme_of(location):
+        return await run_io(lambda: os.path.isfile(location) and os.path.getsize(location) == size)
+    return await remote.may_exist(Source(location), session)
 
 
 async def _send(data: bytes, root: str, settings: SessionSettings) -> None:

@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import io
 import json
+import shutil
 import zipfile
 
 import pytest
@@ -87,11 +88,65 @@ def test_a_run_with_a_failure_leaves_the_old_manifest(cli, server, tmp_path):
     assert "lock was not written" in done.stderr
 
 
-def test_verify_says_what_it_cannot_check(cli, packed):
+def statuses(done):
+    return {row["path"]: row["status"] for row in map(json.loads, done.stdout.splitlines())}
+
+
+def test_a_written_manifest_verifies_a_copy_of_what_was_unpacked(cli, packed, tmp_path):
     cli("fetch", *packed, "--write-manifest", "lock")
-    done = cli("verify", "-i", "lock", "out")
-    assert (done.returncode, done.stderr) == (0, "Verified 2 of 4 files in out, 2 unchecked.\n")
-    assert "c: it was decompressed" in done.stdout and "d: it was extracted" in done.stdout
+    shutil.copytree(tmp_path / "out", tmp_path / "copy", copy_function=shutil.copyfile)  # without the records
+    (tmp_path / "copy/d/.cleanstop-replaced").mkdir()
+    (tmp_path / "copy/d/.cleanstop-replaced/inner").write_text("mine")
+    done = cli("verify", "-i", "lock", "copy")
+    assert (done.returncode, done.stderr) == (0, "Verified 4 of 4 files in copy.\n")
+    (tmp_path / "copy/c").write_text("x")
+    (tmp_path / "copy/d/inner").write_text("x")
+    done = cli("verify", "-i", "lock", "copy", "--json")
+    assert (done.returncode, statuses(done)) == (1, {"a.csv": "ok", "b.csv": "ok", "c": "wrong", "d": "wrong"})
+
+
+def test_an_edited_output_is_not_recorded_as_the_right_one(cli, packed, tmp_path):
+    cli("fetch", *packed)
+    (tmp_path / "out/c").write_text("edited")
+    (tmp_path / "out/d/inner").write_text("edited")
+    cli("fetch", *packed, "--if-exists", "skip", "--write-manifest", "lock")
+    done = cli("verify", "-q", "-i", "lock", "out")
+    assert done.returncode == 1
+    assert "wrong: c: " in done.stdout and "unchecked: d: it was extracted" in done.stdout
+
+
+def test_a_compressed_file_is_verified_by_what_it_holds(cli, server, tmp_path):
+    cli("fetch", *map(server.url, server.files), "--compress", "gzip", "-o", "out", "--write-manifest", "lock")
+    (tmp_path / "out/a.csv.gz").write_bytes(gzip.compress(server.files["a.csv"], 1))
+    (tmp_path / "out/b.csv.gz").write_bytes(gzip.compress(server.files["b.csv"])[:-3])
+    assert statuses(cli("verify", "-i", "lock", "out", "--json")) == {"a.csv.gz": "ok", "b.csv.gz": "wrong"}
+
+
+def test_verify_fails_for_an_entry_with_no_checksum(cli, tmp_path):
+    (tmp_path / "a").write_text("a")
+    (tmp_path / "list").write_text("http://127.0.0.1:1/a")
+    done = cli("verify", "-q", "-i", "list", ".")
+    assert (done.returncode, "no checksum" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["{}\nSee the notes\n{}", "url,size\n{},5\nx,big\n{},7", '{{"url": "{}"}}\n{{"url": \n{{"url": "{}"}}'],
+)
+def test_a_stray_line_fails_alone_when_the_run_keeps_going(cli, server, tmp_path, form):
+    (tmp_path / "list").write_text(form.format(*map(server.url, server.files)))
+    done = cli("fetch", "-i", "list", "-o", "out", "--keep-going")
+    assert (done.returncode, contents(tmp_path / "out")) == (1, server.files)
+    assert f"list, line {3 if 'big' in form else 2}: " in done.stderr
+
+
+@pytest.mark.parametrize("words", [["data"], ["data/one"], ["a.csv"], ["part", "--base-url", "http://127.0.0.1:1/"]])
+def test_a_source_is_not_taken_for_the_folder_of_the_cache(cli, server, tmp_path, words):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/one").write_text("1")
+    done = cli("fetch", "--cache", *words, server.url("b.csv"))
+    assert (done.returncode, "may be a source" in done.stderr) == (2, True)
+    assert [path.name for path in tmp_path.rglob("*")] == ["data", "one"]
 
 
 def test_verify_finds_changed_and_missing_files(cli, server, tmp_path):

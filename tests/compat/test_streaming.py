@@ -142,6 +142,7 @@ def test_merge_index_blocks_until_the_index_is_written(form, tmp_path):
     for index in indexes:
         index.parent.mkdir()
         shard = {"raw_data": {"basename": "shard.mds", "bytes": 0, "hashes": {}}, "zip_data": None}
+        index.with_name("shard.mds").touch()
         index.write_text(json.dumps({"version": 2, "shards": [shard]}))
     urls, out = list(map(str, indexes)), str(tmp_path)
     if form == "keywords":

@@ -6,7 +6,6 @@ In a row, `f` is what its name names, and `s` is the `Scene`.
 from contextlib import AsyncExitStack, aclosing, closing
 
 import httpx
-from support.mds import partition
 
 import cleanstop.fs
 from cleanstop import (
@@ -24,7 +23,7 @@ from cleanstop.integrations.httpx import RetryTransport, SyncRetryTransport
 from .row import block, call, settled
 from .scene import CONTENT, PATIENCE
 
-INDEX = partition()["index.json"]
+INDEX = b'{"version": 2, "shards": []}'
 FEW = {"concurrency": 4}
 FETCH = """
 import socket

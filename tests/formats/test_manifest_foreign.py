@@ -155,8 +155,7 @@ def test_what_is_not_read_is_refused_by_name(read, content, cause):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (f"url,file_md5\n{URL},{MD5}", "'file_md5' is not used"),
-        (f"URL;SHA-256 (hex)\n{URL};{MD5}", "is not used"),
+        (f"url,etag\n{URL},{MD5}", "'etag' is not used"),
         ([{"url": URL, "contentHash": MD5}] * 2, "'contentHash' is not used"),
         ({"distribution": [{"contentUrl": URL, "sha256": "main"}]}, "not a checksum"),
         ({"resources": [{"url": URL}, {"name": "Home", "url": PAGE, "format": "HTML"}]}, "'Home' is left out"),
@@ -231,3 +230,43 @@ def test_damaged_input_gives_sources_or_a_manifest_error(read, seed=13, rounds=1
                 assert "list, line " in str(error)
                 outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+SPDX = {"spdx:algorithm": {"@id": "spdx:checksumAlgorithm_md5"}, "spdx:checksumValue": MD5}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"url,file_md5\n{URL},{MD5}",
+        f"URL;MD5 (hex)\n{URL};{MD5}",
+        f"sample\tBAM\tBAM_MD5\nx\t{URL}\t{MD5}",
+        f"image_url,image_md5\n{URL},{MD5}",
+        [{"url": URL, "fileChecksum": MD5}],
+        {"dcat:distribution": [{"dcat:downloadURL": {"@id": URL}, "spdx:checksum": SPDX}]},
+        [{"accessURL": PAGE, "downloadURL": [URL], "checksum": SPDX}],
+    ],
+)
+def test_a_checksum_under_another_name_is_used(read, content):
+    assert [(one.url, one.checksum) for one in read(content)] == [(URL, f"md5:{MD5}")]
+
+
+@pytest.mark.parametrize(("gap", "name"), [("\t", "dev.json"), (" ", None)])
+def test_the_checksums_of_tensorflow_datasets_are_read(read, gap, name):
+    (one,) = read(gap.join(filter(None, [URL, "48", "5a" * 32, name])))
+    assert (one.url, one.size, one.checksum) == (URL, 48, "sha256:" + "5a" * 32)
+    assert name is None or one.path == name
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"BAM\tBAM_MD5\tBAI\tBAI_MD5\n{URL}\t{MD5}\t{URL}.bai\t{MD5}",
+        f"title,homepage\nx,{URL}",
+        f"a cat\t{URL}\na dog\t{URL}2",
+        f"{URL}\tlabel\t{MD5}",
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_names_to_use(read, content):
+    with pytest.raises(ManifestError, match=r"line 1: .*call the column to fetch url"):
+        read(content)

@@ -267,3 +267,26 @@ def test_a_wrong_argument_is_named_before_anything_happens(get, hub, tmp_path, w
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
         get(**wrong)
     assert hub.requests == os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("lacking", ["listing", "blob"])
+def test_offline_a_snapshot_that_may_lack_a_file_is_refused(get, lacking):
+    folder = get(allow_patterns="*.json" if lacking == "listing" else None)
+    if lacking == "listing":
+        (folder.parents[1] / "trees" / f"{folder.name}.json").unlink()
+    else:
+        (folder / "model.bin").resolve().unlink()
+    with pytest.raises(SourceError, match=r"no list of its files|lacks 1 of its files"):
+        get(local_files_only=True)
+    assert contents(get()) == FILES
+
+
+def test_a_file_that_vanishes_from_local_dir_during_the_call_is_fetched_again(get, tmp_path):
+    removed = []
+
+    def remove_one(event):
+        if event.kind == "done" and not removed:
+            removed.append(event.result.path.unlink())
+
+    assert FILES.items() <= contents(get(local_dir=tmp_path / "local", on_event=remove_one)).items()
+    assert removed

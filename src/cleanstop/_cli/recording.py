@@ -19,7 +19,7 @@ from .._formats import checksums
 from .._formats.manifests import stored
 from .._transfer.planning import names
 from .._transfer.report import Report, Result
-from . import output
+from . import contents, output
 from .flags import Parts
 
 _STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate", "store_options", "allow_placeholders")
@@ -74,7 +74,7 @@ def _known(result: Result, parts: Parts) -> tuple[int, str] | None:
     size, checksum = (result.size, result.checksum) if result.checksum else (source.size, source.checksum)
     if size is not None and checksum and checksum.startswith("sha256:"):
         return size, checksum
-    if shape.codec or shape.archive or result.path is None or (shape.sniff and result.path.is_dir()):
+    if shape.changes_bytes or shape.archive or result.path is None or (shape.sniff and result.path.is_dir()):
         return None
     unchecked = result.status == "skipped" and parts.placement.if_exists == "skip"
     if unchecked and not (source.checksum and checksums.of_file(result.path, source.checksum).checksum == checksum):
@@ -90,5 +90,12 @@ def _record(result: Result, parts: Parts, size: int, checksum: str) -> stored.Re
     digits, shape = checksum.removeprefix("sha256:"), parts.steps.shape(name)
     if shape.sniff and result.path is not None and result.path.is_dir():
         shape = shape._replace(archive="any")
+    inside = None
+    if (shape.archive or shape.codec) and result.path is not None:
+        inside = contents.made_from({checksum, result.checksum, source.checksum}, str(result.path), shape)
+        if inside is None:
+            output.say(f"note: {result.path} may not be as it was fetched, so verify will not be able to check it.")
     # An index that came from stdin has no URL.
-    return stored.Record(None if source._stream else url, name, size, digits, tuple(mirrors), shape, source._last)
+    return stored.Record(
+        None if source._stream else url, name, size, digits, tuple(mirrors), shape, source._last, inside
+    )

@@ -41,8 +41,9 @@ def listed(manifest: str, parts: Parts) -> Iterator[tuple[Entry, Source]]:
 def gather(
     arguments: Sequence[str], manifest: str | None, checksum: str | None, parts: Parts
 ) -> tuple[list[Source], set[str]]:
-    """The sources, and which of "decompressed" and "extracted" the manifest says of any."""
+    """The sources, and which of "decompressed", "compressed" and "extracted" the manifest says of any."""
     from .._formats import checksums
+    from .._transfer.planning.manifest import stray
 
     if not arguments and manifest is None:
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
@@ -52,13 +53,16 @@ def gather(
     try:
         for entry, source in listed(manifest, parts) if manifest is not None else ():
             if not hasattr(source, "_plain_name") and _is_nowhere(source):
-                raise ManifestError(
+                error = ManifestError(
                     f"{'stdin' if manifest == '-' else manifest}, line {entry.line}: {str(source)[:200]!r} is neither "
                     "a URL nor a file here. If it is on a server, give --base-url; if it is a remark, begin it with #"
                 )
+                if parts.choice.errors == "raise":
+                    raise error
+                source = stray(entry, error)
             sources.append(source)
-            if entry.became:
-                marks.add(entry.became[0])
+            if entry.output:
+                marks.update(entry.output.steps)
     finally:
         gc.freeze()
         gc.enable()
@@ -72,7 +76,7 @@ def gather(
 def _is_nowhere(source: Source) -> bool:
     from .._transfer.planning import braces, remote
 
-    relative = not (source._stream or scheme_of(source.url) or os.path.isabs(source.url))
+    relative = not (source._stream or source._problem or scheme_of(source.url) or os.path.isabs(source.url))
     return relative and not os.path.lexists(source.url) and not (braces.is_range(source) or remote.local_glob(source))
 
 
@@ -114,6 +118,21 @@ def warn_if_file_like(dest: str, sources: Sequence[Source]) -> None:
         output.say(
             f"warning: -o names a folder, so the file goes inside {dest}{os.sep}. To name the file, use -O {dest}."
         )
+
+
+def may_be_source(word: str, base_url: str | None) -> bool:
+    """For the word after ``--cache``, whose folder may be left out."""
+    if scheme_of(word):
+        return True
+    path = os.path.expanduser(word)
+    if os.path.isdir(path):
+        names = os.listdir(path)
+        if any(name.startswith("cleanstop-cache-") for name in names):
+            return False
+        return not set(names) <= {"lost+found"}  # a new volume has that
+    if os.path.lexists(path) or (base_url is not None and not os.path.isabs(path)):
+        return True
+    return bool(re.search(_FILE_SUFFIX, word) or re.search(r"[*?\[{]", word))
 
 
 def named_file(name: str, dest: str, sources: Sequence[Source]) -> tuple[str, bool]:

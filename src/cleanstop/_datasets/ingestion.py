@@ -34,6 +34,7 @@ from .._transfer.settings import Choice, Placement, SessionSettings, Steps
 from .._transfer.single_flight import Flights
 from .._transfer.source import Source, is_unchecked_on_hub
 from .._transfer.transfers import Handle, Run, Transfers, transferring
+from .index import IndexGate
 from .place import Place
 
 Fetch: TypeAlias = Callable[[Source, Shape, str], Awaitable[Result]]
@@ -59,6 +60,8 @@ def ingestion(
 
     batches = plan(sources).batches if marker is None else Marked(sources, marker, choice, placement).planned_by(plan)
 
+    gate = IndexGate(destination or str(dest), choice, steps)
+
     async def work(transfers: Transfers) -> None:
         async with fetching(transfers) as fetch:
 
@@ -66,7 +69,7 @@ def ingestion(
                 assert item.name is not None
                 return fetch(item.source, steps.shape(item.name), item.name)
 
-            await fill(transfers, destination, batches(transfers.session), handle)
+            await fill(transfers, destination, batches(transfers.session), handle, gate)
 
     return transferring(work, SessionSettings.pick(keywords), choice.errors, placement, steps)
 
@@ -102,7 +105,13 @@ def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) 
     return transferring(work, SessionSettings.pick(keywords), choice.errors, placement, steps)
 
 
-async def fill(transfers: Transfers, destination: Destination | None, batches: Batches[Item], handle: Handle) -> None:
+async def fill(
+    transfers: Transfers,
+    destination: Destination | None,
+    batches: Batches[Item],
+    handle: Handle,
+    gate: IndexGate | None = None,
+) -> None:
     """Transfer the items. An index, or the folder of ``all_or_nothing``, appears only once the rest are seen there."""
     report = transfers.report
 
@@ -117,7 +126,9 @@ async def fill(transfers: Transfers, destination: Destination | None, batches: B
     for item in last:
         if not report.failed:
             await check_present()
-            await transfers.run_last(item, handle)
+            admitted = item if gate is None else await gate.admit(item, transfers)
+            if admitted is not None:
+                await transfers.run_last(admitted, handle)
     if destination is not None and destination.all_or_nothing and not report.failed:
         await check_present()
         try:

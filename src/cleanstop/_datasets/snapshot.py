@@ -73,10 +73,14 @@ class Snapshot:
             tree = await run_io(self._layout.read_tree, self._pinned.revision)
             listed = await client.files(self._pinned) if tree is None or self._forced else None
         except SourceError as error:
-            if self._forced or error.status == 404:
+            # A refusal is an answer. And once the Hub has named another commit, the earlier one is known to be old.
+            if self._forced or error.status in (401, 403, 404) or await run_io(self._has_moved):
                 raise
             return await self._fall_back(error)
         await run_io(self._plan, (tree or []) if listed is None else listed, is_new=listed is not None)
+
+    def _has_moved(self) -> bool:
+        return self._pinned != self._where and self._layout.read_ref(self._where.revision) != self._pinned.revision
 
     async def _fall_back(self, error: SourceError) -> None:
         try:
@@ -91,13 +95,14 @@ class Snapshot:
         commit = where.revision if where.is_pinned else layout.read_ref(where.revision)
         tree = None if commit is None else layout.read_tree(commit)
         lack = f"{where.url} is not in {layout.root}"
+        is_whole = False
         if commit is not None and tree is not None:
             missing = layout.missing(commit, self._selected(tree))
             if missing:
                 lack = f"{layout.folder(commit)} lacks {len(missing):,} of its files, such as {quoted(missing[0].path)}"
             is_whole = not missing and os.path.isdir(layout.folder(commit))
-        else:  # older versions of their client keep no listing, so nothing can tell
-            is_whole = commit is not None and layout.trusts_size and os.path.isdir(layout.folder(commit))
+        elif commit is not None and os.path.isdir(layout.folder(commit)):  # as after their hf_hub_download
+            lack = f"{layout.folder(commit)} came with no list of its files, so it may lack some"
         if commit is None or not is_whole:
             raise SourceError(f"{lack}, and {why}. Call this again with access to the Hub.")
         self._pinned = where._replace(revision=commit)
@@ -167,6 +172,8 @@ class Snapshot:
         """The snapshot's folder, or None if another program has removed a file since it was fetched. Blocks."""
         commit, layout = self._pinned.revision, self._layout
         if (self._missing or not os.path.isdir(layout.folder(commit))) and not layout.publish(commit, self._missing):
+            return None
+        if self._missing and not all(os.path.isfile(layout.path(commit, file)) for file in self._files):
             return None
         if not self._where.is_pinned:
             layout.write_ref(self._where.revision, commit)

@@ -50,6 +50,16 @@ async def fetch_object(
     return replace(result, error=refusal_of(result.error, url))
 
 
+async def holds_object(session: Session, prefix: str, source: Source, shape: Shape) -> bool:
+    """Is there an object for ``source``, and made from these bytes, as far as a checksum can tell?"""
+    found = await session.stores.bucket_store.find(prefix + shape.name)
+    if found is None:
+        return False
+    if source.checksum is None or shape.transform is not None:
+        return True
+    return _Origin(source, shape, found).is_current(Identity(source.url), Version())
+
+
 class _Origin:
     """What an object is made from, and how. By that a rerun knows whether the one that it has ``found`` is current."""
 

@@ -26,6 +26,8 @@ class _Traits(NamedTuple):
     base: str | None = None  # of a range from a manifest: its names are the paths below this URL
     last: bool = False  # an index: fetched only once all the other files are in
     stream: tuple[Callable[[int], Any], bool] | None = None
+    shards: tuple[Source, ...] = ()  # of an index: the files that it vouches for
+    problem: str | None = None  # it stands for a manifest's line that cannot be read, and fails with this
 
 
 _NO_TRAITS, _LOCAL = _Traits(), _Traits(local=True)
@@ -74,6 +76,8 @@ class Source(_Checked):
     _literal = property(lambda self: self._traits.literal)
     _base = property(lambda self: self._traits.base)
     _last = property(lambda self: self._traits.last)
+    _shards = property(lambda self: self._traits.shards)
+    _problem = property(lambda self: self._traits.problem)
     _stream = property(lambda self: self._traits.stream)
 
     def __init__(

@@ -18,7 +18,7 @@ from .. import flags, output
 from ..results import Results
 from ..running import run
 from ..signals import Stopped
-from ..sources import count_files, first_file, gather, named_file, warn_if_file_like
+from ..sources import count_files, first_file, gather, may_be_source, named_file, warn_if_file_like
 
 _USUAL_CACHE = "<default>"
 
@@ -152,7 +152,7 @@ def fetch(
     from ..flags import Parts
 
     flags.set_verbosity(quiet, verbose)
-    keywords["cache"] = _cache(keywords["cache"], keywords.pop("cache_max_size"))
+    keywords["cache"] = _cache(keywords["cache"], keywords.pop("cache_max_size"), keywords["base_url"])
     keywords = flags.keywords(keywords)
     _check_together(keywords, ray=ray is not None, recorded=write_manifest is not None)
     if is_bucket(dest) and (name or ray or write_manifest):
@@ -171,8 +171,8 @@ def fetch(
                 raise click.UsageError("--marker takes one SOURCE, and none of -i, -O, --checksum and --ray")
             marked = Marked(list(arguments), marker, settings.choice, settings.placement)
             sources = run(partial(with_session, settings.session, marked.sources)) if dry_run else [marked.prefix]
-    for mark, flag in (("decompressed", "decompress"), ("extracted", "extract")):
-        if mark in marks and not (keywords[flag] or quiet):
+    for mark, flag in (("decompressed", "decompress"), ("extracted", "extract"), ("compressed", "compress")):
+        if mark in marks and not (keywords.get(flag) or quiet):
             output.say(f"note: when the manifest was written, files were {mark}; give --{flag} to do that again.")
     path, streams = (None, False) if name is None else named_file(name, dest, sources)
     if path is None and not is_bucket(dest):
@@ -235,11 +235,16 @@ def fetch(
     return 0 if ok else 1
 
 
-def _cache(folder: str | None, max_size: str | None) -> cleanstop.Cache | None:
+def _cache(folder: str | None, max_size: str | None, base_url: str | None) -> cleanstop.Cache | None:
     if folder is None:
         if max_size is not None:
             raise click.UsageError("--cache-max-size needs --cache")
         return None
+    if folder != _USUAL_CACHE and may_be_source(folder, base_url):
+        raise click.UsageError(
+            f"--cache takes a local folder that is empty or a cache, and {folder} may be a source. "
+            "For the usual cache, put --cache after the sources; for a new one, create its folder first"
+        )
     try:
         return cleanstop.Cache(None if folder == _USUAL_CACHE else folder, max_size=max_size)
     except ValueError:
@@ -255,7 +260,6 @@ def _check_together(keywords: dict[str, Any], *, ray: bool, recorded: bool) -> N
         (whole and shares > 1, "give --world-size or --all-or-nothing, not both: a rank has only its share"),
         (recorded and shares > 1, "give --world-size or --write-manifest, not both: a rank has only its share"),
         ("compress" in keywords and keywords["extract"], "give --compress or --extract, not both"),
-        ("compress" in keywords and recorded, "give --compress or --write-manifest, not both: it lists the sources"),
         (ray and shares > 1, "give --ray or --world-size, not both: each splits the files its own way"),
         (ray and "cache" in keywords, "give --ray or --cache, not both: a cache belongs to one machine"),
         (ray and whole, "give --ray or --all-or-nothing, not both"),

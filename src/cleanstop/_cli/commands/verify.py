@@ -16,6 +16,11 @@ from ..sources import listed
 if TYPE_CHECKING:
     from cleanstop import Source
 
+    from ..._formats.manifests.entries import Content, Entry, Output
+    from ..._transfer.settings import Steps
+
+_ONLY_THE_SOURCE = "and the manifest describes only its source. One from fetch --write-manifest can check it"
+
 
 @click.command(short_help="Check the files in a folder against a manifest.")
 @click.argument("folder", metavar="DIR", callback=flags.path, shell_complete=flags.folders)
@@ -23,15 +28,21 @@ if TYPE_CHECKING:
 @click.option("--base-url", metavar="URL", help="The --base-url that was given to fetch.")
 @click.option("--keep-paths", is_flag=True, help="The files were fetched with --keep-paths.")
 @click.option("--decompress", is_flag=True, help="The files were fetched with --decompress.")
+@click.option(
+    "--compress",
+    type=click.Choice(["gzip", "zstd", "xz", "bz2", "brotli", "snappy"]),
+    metavar="CODEC",
+    help="The --compress that was given to fetch.",
+)
 @click.option("--extract", is_flag=True, help="The files were fetched with --extract.")
 @flags.connection
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per file on stdout.")
-@click.option("-q", "--quiet", is_flag=True, help="Print only the files that are wrong or missing.")
+@click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
 def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any) -> int:
     """Hash the files in DIR and compare them with a manifest. Fetches no source and changes nothing.
 
-    Prints each file that is wrong, is missing or cannot be checked. The connection options are for a manifest
-    that is a URL.
+    Prints each file that is wrong, is missing or cannot be checked, and then exits with 1. The connection options
+    are for a manifest that is a URL.
     """
     from ..._transfer.planning.items import SourceExpander
     from ..flags import Parts
@@ -46,46 +57,90 @@ def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any)
         for item in expander.items(source):
             name, status, detail = item.name, "failed", item.error and output.explained(item.error)
             if name is not None:
-                shape, how = settings.steps.shape(name), None
-                if shape.sniff and os.path.isdir(os.path.join(folder, shape.name)):
-                    shape = shape._replace(archive="any")
-                if entry.became or shape.archive or shape.codec:
-                    how, name = entry.became or ("extracted" if shape.archive else "decompressed", shape.name)
-                    if os.path.isfile(os.path.join(folder, item.name or name)) and name != item.name:
-                        how, name = None, item.name or name  # this time it was fetched as it is
-                expected = item.source
-                if how == "decompressed" and entry.inside:
-                    how, expected = None, expected._replace(checksum=entry.inside[0], size=entry.inside[1])
-                status, detail = _check(os.path.join(folder, name), expected, how)
+                made = _output(folder, name, entry, settings.steps)
+                name = made.name if made else name
+                status, detail = _check(os.path.join(folder, name), item.source, made, entry.inside)
             counts[status] += 1
             if as_json:
                 output.emit(json.dumps({"source": str(item.source), "path": name, "status": status, "detail": detail}))
-            elif status != "ok" and not (quiet and status == "unchecked"):
+            elif status != "ok":
                 output.emit(f"{status}: {name or item.source}: {detail}")
     if not quiet:
         rest = "".join(
             f", {counts[kind]:,} {kind}" for kind in ("wrong", "missing", "failed", "unchecked") if counts[kind]
         )
         output.say(f"Verified {counts['ok']:,} of {plural(counts.total(), 'file')} in {folder}{rest}.")
-    return 1 if counts.keys() - {"ok", "unchecked"} else 0
+    return 1 if counts.keys() - {"ok"} else 0
 
 
-def _check(path: str, source: Source, how: str | None) -> tuple[str, str | None]:
-    from ..._formats import checksums
+def _output(folder: str, name: str, entry: Entry, steps: Steps) -> Output | None:
+    """What the source ``name`` became in ``folder``. None if it is there as it came."""
+    from ..._formats.manifests.stored import output_of
 
+    shape = steps.shape(name)
+    if shape.sniff and os.path.isdir(os.path.join(folder, shape.name)):
+        shape = shape._replace(archive="any")
+    made = entry.output or output_of(shape)
+    if made is None:
+        return None
+    path = os.path.join(folder, made.name)
+    is_there = os.path.isdir(path) if made.name == name and "extracted" in made.steps else os.path.lexists(path)
+    return None if not is_there and os.path.isfile(os.path.join(folder, name)) else made
+
+
+def _check(path: str, source: Source, made: Output | None, inside: Content | None) -> tuple[str, str | None]:
+    from ..._formats.codecs import DecodeError
+
+    steps = made.steps if made else ()
     try:
-        size = os.stat(path).st_size
-        if not (os.path.isdir if how == "extracted" else os.path.isfile)(path):
-            return "wrong", f"it is not a {'folder' if how == 'extracted' else 'regular file'}"
-        if how:
-            return "unchecked", f"it was {how}, so it cannot be checked against the source's checksum"
-        if source.size not in (None, size):
-            return "wrong", f"it has {size:,} bytes, not {source.size:,}"
-        if source.checksum is None:
-            return "unchecked", "it is there, but the manifest has no checksum for it"
-        actual = checksums.of_file(path, source.checksum).checksum
+        os.stat(path)
+        return _check_folder(path, inside) if "extracted" in steps else _check_file(path, source, steps, inside)
     except (FileNotFoundError, NotADirectoryError):
         return "missing", "it is not there"
+    except DecodeError as error:
+        return "wrong", str(error)
+    except ImportError as error:
+        return "failed", str(error)
     except OSError as error:
         return "failed", f"it cannot be read: {error.strerror}"
-    return ("ok", None) if actual == source.checksum else ("wrong", f"it has {actual}, not {source.checksum}")
+
+
+def _check_folder(path: str, expected: Content | None) -> tuple[str, str | None]:
+    from .. import contents
+
+    if not os.path.isdir(path):
+        return "wrong", "it is not a folder"
+    if expected is None:
+        return "unchecked", f"it was extracted, {_ONLY_THE_SOURCE}"
+    actual = contents.of_folder(path)
+    if actual.size != expected.size:
+        return "wrong", f"it holds {plural(actual.size or 0, 'file')}, not {expected.size:,}"
+    return ("ok", None) if actual == expected else ("wrong", "a file in it has another name or other bytes")
+
+
+def _check_file(path: str, source: Source, steps: tuple[str, ...], inside: Content | None) -> tuple[str, str | None]:
+    from ..._formats.manifests.entries import Content
+    from ..._formats.names import SUFFIX_OF_CODEC
+    from .. import contents
+
+    if not os.path.isfile(path):
+        return "wrong", "it is not a regular file"
+    expected = inside if "decompressed" in steps else Content(source.checksum, source.size)
+    codec = None
+    if "compressed" in steps:
+        codec = next((codec for codec, suffix in SUFFIX_OF_CODEC.items() if path.endswith(suffix)), None)
+    # Only the file's record knows what a transform made, or what a publisher's file decompresses to.
+    if not steps or expected is None or expected.checksum is None:
+        recorded = contents.as_recorded(source.checksum, path)
+        if recorded is not None:
+            expected = recorded
+            codec = None
+    if expected is None:
+        return "unchecked", f"it was decompressed, {_ONLY_THE_SOURCE}"
+    size = os.path.getsize(path)
+    if codec is None and expected.size not in (None, size):
+        return "wrong", f"it has {size:,} bytes, not {expected.size:,}"
+    if expected.checksum is None:
+        return "unchecked", "it is there, but the manifest has no checksum for it"
+    actual = contents.of_file(path, expected.checksum, codec).checksum
+    return ("ok", None) if actual == expected.checksum else ("wrong", f"it has {actual}, not {expected.checksum}")

@@ -89,6 +89,8 @@ def reader_for(keys: tuple[str, ...]) -> Reader | None:
         return zenodo
     if "contentUrl" in keys and "url" not in map(field_of, keys):
         return _distribution
+    if "dcat:downloadURL" in keys or ("downloadURL" in keys and not {"byteSize", "accessURL"}.isdisjoint(keys)):
+        return _distribution
     return None
 
 
@@ -122,14 +124,32 @@ def _distribution(text: Text, given: dict[str, Any]) -> Iterator[Fields]:
     form = str(file.get("encodingFormat") or file.get("mediaType")).lower()
     if form.startswith("git+"):
         raise ValueError("this Croissant description keeps its files in a Git repository; clone that, or list its URLs")
-    url = file.get("contentUrl") or file.get("downloadURL")
+    url = _literal(file.get("contentUrl") or file.get("downloadURL"))
     if not url or form in _SERVICES:
         return _leave_out(text, file, "it has no link to a file")
-    size = re.fullmatch(r"([0-9]{1,20})(?: ?(?:B|bytes))?", str(file.get("contentSize", file.get("byteSize"))))
-    digest = _checksum(text, file, "sha256", "sha256") or _checksum(text, file, "md5", "md5")
+    stated_size = _literal(file.get("contentSize", file.get("byteSize")))
+    size = re.fullmatch(r"([0-9]{1,20})(?: ?(?:B|bytes))?", str(stated_size))
+    digest = _checksum(text, file, "sha256", "sha256") or _checksum(text, file, "md5", "md5") or _spdx(text, file)
     if not (digest or file.get("sha256") or file.get("md5")):
         text.warn_of_unused(tuple(key for key in file if key not in ("sha256", "md5")))
     yield {"url": url, "path": _file_name(file.get("name"), url), "size": size and size[1], "checksum": digest}
+
+
+def _literal(value: object) -> object:
+    """JSON-LD may wrap a value in a list of one, and in an object that gives its type."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return value.get("@id", value.get("@value")) if isinstance(value, dict) else value
+
+
+def _spdx(text: Text, file: dict[str, Any]) -> str | None:
+    """DCAT's checksum is an object, with an algorithm such as ``spdx:checksumAlgorithm_sha256``."""
+    given = file.get("checksum")
+    if not isinstance(given, dict):
+        return _checksum(text, file, "checksum")
+    parts = {key.rpartition(":")[2]: _literal(value) for key, value in given.items()}
+    algorithm = str(parts.get("algorithm") or "").rpartition("checksumAlgorithm_")[2]
+    return _checksum(text, file | {"checksum": parts.get("checksumValue")}, "checksum", algorithm or None)
 
 
 def _resource(text: Text, resource: dict[str, Any]) -> Iterator[Fields]:

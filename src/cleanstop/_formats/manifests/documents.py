@@ -140,6 +140,13 @@ class _Scanner:
                 self.take(":")
             self.skip(depth + 1)
 
+    def skip_line(self) -> None:
+        while self.peek():
+            end = self._buffer.find("\n", self._at)
+            self._move(len(self._buffer) if end < 0 else end)
+            if end >= 0:
+                return
+
     def values(self) -> Iterator[tuple[int, Any]]:
         while self.peek():
             yield self.line, self.value()
@@ -191,6 +198,7 @@ _DESCRIBED: dict[str, Convert] = {
 def entries(text: Text) -> Iterator[Entry]:
     scanner = _Scanner(text)
     first = True
+    has_an_entry_a_line = False
     while mark := scanner.peek():
         line = scanner.line
         whole = scanner.small_object() if mark == "{" else None
@@ -198,8 +206,12 @@ def entries(text: Text) -> Iterator[Entry]:
             yield from _array(scanner, _plain_entries)
         elif whole is not None and stored.MARK in whole:
             yield from stored.entries(text, scanner.value(), scanner.values())
+        elif has_an_entry_a_line and whole is None and mark != '"' and text.keeps_going:
+            scanner.skip_line()
+            yield Entry(line, None, problem="it is not a valid JSON object of up to 64 KiB, as the lines above are")
         elif mark != "{" or (whole is not None and _is_entry(whole)):
             value = scanner.value()
+            has_an_entry_a_line = scanner.line == line
             if first and whole and not scanner.peek() and descriptions.may_be_description(whole):
                 kind = descriptions.kind_of(whole) or "a dataset's description"
                 cause = f'it looks like {kind}, whose "url" is no file. {_NOT_A_LIST}, or put it in [ ] if it is one'
@@ -226,7 +238,7 @@ def _converted(text: Text, convert: Convert, line: int, value: Any) -> list[Entr
     try:
         return list(convert(text, line, value))
     except ValueError as error:
-        raise text.error(error, line) from None
+        return [Entry(line, None, problem=str(error))]
 
 
 def _array(scanner: _Scanner, convert: Convert) -> Iterator[Entry]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from .. import checksums
 
@@ -26,7 +27,23 @@ _LIKE_CHECKSUM = (
     r"md5|sha[- ]?\d|che?c?k ?sum|cksum|digest|blake\d|xxh|adler32|whirlpool"
     r"|\b(?:sha|(?:file|content)?hash(?:es|value|sum)?|crc(?:\d+c?)?|e ?tag|integrity|fingerprint|fixity|tiger)\b"
 )
+_QUALIFIED_CHECKSUM = re.compile(
+    rf"(?:file|content|checksum|hash|digest)*({'|'.join(_ALGORITHMS)})(?:sum|checksum|hash|digest|hex)*"
+    "|file(?:checksum|hash|digest)"
+)
 _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"}
+
+
+class Output(NamedTuple):
+    """What a run made of a source."""
+
+    steps: tuple[str, ...]  # of "extracted", "decompressed" and "compressed"
+    name: str
+
+
+class Content(NamedTuple):
+    checksum: str | None
+    size: int | None  # for a folder, the number of its files
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -39,16 +56,28 @@ class Entry:
     checksum: str | None = None
     size: int | None = None
     mirrors: tuple[str, ...] = ()
-    became: tuple[str, str] | None = None  # "decompressed" or "extracted", and the name that this gave
+    output: Output | None = None
     exact: bool = False  # we wrote it, so odd characters are no sign of a wrong encoding
     shard: bool = False  # of an MDS index, so by default it lies beside the manifest
-    inside: tuple[str | None, int] | None = None  # the checksum and size of what it decompresses to
+    inside: Content | None = None  # what it decompresses or is extracted to
     last: bool = False  # an index, to be fetched after the rest
+    problem: str | None = None  # why this line cannot be read; it then says nothing else
 
 
 @lru_cache(256)
 def field_of(label: str) -> str | None:
-    return _FIELDS.get(re.sub("[^a-z0-9]", "", label.lower()))
+    return _FIELDS.get(_letters(label))
+
+
+def _letters(label: str) -> str:
+    return re.sub("[^a-z0-9]", "", label.lower())
+
+
+def checksum_field_of(label: str, owner: str = "") -> str | None:
+    """For a label that says more than ``md5``, such as ``file_md5``, or ``BAM_MD5`` for the ``owner`` ``BAM``."""
+    stem = re.sub("(url|uri|link|path)$", "", _letters(owner))
+    match = _QUALIFIED_CHECKSUM.fullmatch(_letters(label[:100]).removeprefix(stem))
+    return match and (match[1] or "checksum")
 
 
 @lru_cache(16)
@@ -58,6 +87,10 @@ def columns(labels: tuple[str, ...]) -> dict[str, int]:
     for index, label in enumerate(labels):
         if (field := field_of(label)) and found.setdefault(field, index) != index and field != "name":
             raise ValueError(f"{labels[found[field]].strip()!r} and {label.strip()!r} both give the {field}; keep one")
+    if found.keys().isdisjoint(CHECKSUMS):
+        for index, label in enumerate(labels):
+            if (field := checksum_field_of(label)) and found.setdefault(field, index) != index:
+                raise ValueError(f"{labels[found[field]].strip()!r} and {label.strip()!r} give the {field}; keep one")
     return found
 
 
@@ -96,7 +129,7 @@ def without_own_checksum(fields: dict[str, object], name: str) -> dict[str, obje
 @lru_cache(16)
 def unused_checksum(labels: tuple[str, ...]) -> str | None:
     """A label that seems to be a checksum's, where none is one that we read."""
-    if any(field_of(label) in CHECKSUMS for label in labels):
+    if any(field_of(label) in CHECKSUMS or checksum_field_of(label) for label in labels):
         return None
     words = (re.sub("(?<=[a-z])(?=[A-Z])|_", " ", label[:100]).lower() for label in labels)
     return next((label for label, spaced in zip(labels, words, strict=True) if re.search(_LIKE_CHECKSUM, spaced)), None)

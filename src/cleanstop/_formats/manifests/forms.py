@@ -33,6 +33,8 @@ def entries(text: Text) -> Iterator[Entry]:
     header = None if first.startswith("%%%% ") else lists.find_header(text)
     if header:
         return lists.table_entries(text, header)
+    if lists.is_tensorflow_list(text):
+        return lists.list_entries(text)
     from . import downloaders
 
     return (downloaders.parser_for(text) or lists.list_entries)(text)

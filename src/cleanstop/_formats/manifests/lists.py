@@ -5,13 +5,13 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from ..._core.urls import scheme_of
 from ..checksums import BY_LENGTH
 from ..names import MAX_LENGTH
-from .entries import CHECKSUMS, Entry, checksum, columns, field_of, from_fields, names_a_file
+from .entries import CHECKSUMS, Entry, checksum, checksum_field_of, columns, field_of, from_fields, names_a_file
 from .text import WORD, Text, is_comment
 
 _GNU = re.compile(r"(\\?)([0-9a-fA-F]{20,}+)(\s++\*?)(.+)")
@@ -20,6 +20,9 @@ _DIGEST = re.compile(r"(?i:md5|sha|blake|xxh)[\w-]*:\w+|[0-9a-fA-F]{20,}")
 _MORE_COLUMNS = re.compile(
     r"""\t|\s"?[a-z][a-z0-9]+://|[,;]"?https?://|[,;]\s*+"?(?:\w+:)?[0-9a-f]{32,}+"?(?:[,;]|$)"""
 )
+_TENSORFLOW = re.compile(r"(\w+://\S+)[\t ]([0-9]{1,20})[\t ]([0-9a-f]{64})(?:\t([^\t]*))?")
+_NAME_THE_COLUMNS = "in a first line, call the column to fetch url, and any others path, size, and sha256 or md5"
+_SEVERAL_COLUMNS = f"it has several columns, and no header that is known. Give one URL a line, or, {_NAME_THE_COLUMNS}"
 _ONE_WORD = re.compile(WORD)
 _DELIMITERS = "\t,;|"
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
@@ -48,14 +51,31 @@ def list_entries(text: Text) -> Iterator[Entry]:
             continue
         if armour == "BEGIN PGP SIGNATURE" or (armour and line.startswith("Hash: ")) or is_comment(line):
             continue
-        if parts := _with_checksum(line):
-            name, digest, algorithm, url = parts
-            digest = checksum(digest, algorithm)
-            yield Entry(text.line, name, None, digest) if scheme_of(name) else Entry(text.line, url, name, digest)
-        elif has_checksums and not (scheme_of(line) and len(line.split()) == 1):
-            raise ValueError("expected 'HEX  name', 'ALGO (name) = HEX' or 'name HEX', like the other lines")
-        else:
-            yield Entry(text.line, _url(line))
+        try:
+            entry = _list_entry(text.line, line, has_checksums)
+        except ValueError as error:
+            entry = Entry(text.line, None, problem=str(error))
+        yield entry
+
+
+def is_tensorflow_list(text: Text) -> bool:
+    """TensorFlow Datasets' ``checksums.tsv`` has no header. Its columns are the URL, size, SHA-256 and name."""
+    return any(_TENSORFLOW.fullmatch(line) for _, line in text.head)
+
+
+def _list_entry(number: int, line: str, has_checksums: bool) -> Entry:
+    if row := _TENSORFLOW.fullmatch(line):
+        return Entry(number, row[1], row[4] or None, f"sha256:{row[3]}", int(row[2]))
+    if parts := _with_checksum(line):
+        name, digest, algorithm, url = parts
+        if "\t" in name:
+            raise ValueError(_SEVERAL_COLUMNS)
+        digest = checksum(digest, algorithm)
+        return Entry(number, name, None, digest) if scheme_of(name) else Entry(number, url, name, digest)
+    url = _url(line)
+    if has_checksums and not (scheme_of(line) and len(line.split()) == 1):
+        raise ValueError("expected 'HEX  name', 'ALGO (name) = HEX' or 'name HEX', like the other lines")
+    return Entry(number, url)
 
 
 def _with_checksum(line: str) -> tuple[str, str, str | None, str | None] | None:
@@ -98,7 +118,7 @@ def _url(line: str) -> str:
     if len(line) > 2 and line[0] == line[-1] and line[0] in "\"'" and line[0] not in line[1:-1]:
         line = line[1:-1].strip()
     if _MORE_COLUMNS.search(line.partition("?")[0]) or "\t" in line or line.startswith('"'):
-        raise ValueError("it has several columns; give one URL a line, or add a header such as url,path,size,sha256")
+        raise ValueError(_SEVERAL_COLUMNS)
     return line
 
 
@@ -122,7 +142,32 @@ def find_header(text: Text) -> TableHeader | None:
                 labels = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 rank = len(fields) * 2 + (not is_comment(line)) * 100 + (len(labels) > 1)
                 found.append((rank, TableHeader(number, delimiter if len(labels) > 1 else None, labels)))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
+    return max(found, key=lambda pair: pair[0])[1] if found else _own_header(text)
+
+
+def _own_header(text: Text) -> TableHeader | None:
+    """A header in the publisher's own words, above the first row with a URL.
+
+    A link may as well be to a web page, so it counts only if it is the only one and a checksum is named after it.
+    """
+    lines = [(number, line) for number, line in text.head if not is_comment(line)]
+    for (number, line), (_, below) in pairwise(lines):
+        if "://" in line or _is_entry(line):
+            break
+        for delimiter in _DELIMITERS:
+            labels = [label.strip(' "') for label in line.split(delimiter)]
+            cells = next(csv.reader([below], delimiter=delimiter, skipinitialspace=True))
+            if len(labels) == 1 or len(labels) != len(cells):
+                continue
+            links = [label for label, cell in zip(labels, cells, strict=True) if scheme_of(cell)]
+            if not links:
+                continue
+            renamed = ["url" if label == links[0] else checksum_field_of(label, links[0]) or label for label in labels]
+            if len(links) == 1 and not set(renamed).isdisjoint(CHECKSUMS):
+                return TableHeader(number, delimiter, renamed)
+            shown = " and ".join(repr(label[:50]) for label in links[:5])
+            raise text.error(f"it has URLs under {shown}. To say what is meant, {_NAME_THE_COLUMNS}", number)
+    return None
 
 
 def table_entries(text: Text, header: TableHeader) -> Iterator[Entry]:
@@ -178,8 +223,15 @@ class _Table:
             if pattern and (match := pattern.fullmatch(line)):
                 url, path, digits, size = match.group(*groups)
                 yield Entry(text.line, url, path, digits and prefix + digits, int(size) if size else None)
-            elif not is_comment(line) and (entry := self._entry(text.line, self._cells(line))):
-                yield entry
+            elif not is_comment(line):
+                number = text.line
+                cells = self._cells(line)  # after an open quote, nothing tells where the next row begins
+                try:
+                    entry = self._entry(number, cells)
+                except ValueError as error:
+                    entry = Entry(number, None, problem=str(error))
+                if entry is not None:
+                    yield entry
 
     def _cells(self, line: str) -> list[str]:
         """Of the row that begins with ``line``. A quoted cell may hold line breaks."""
@@ -191,17 +243,16 @@ class _Table:
             raise self._text.error("a quote is not closed where its cell ends", start) from None
 
     def _entry(self, number: int, row: list[str]) -> Entry | None:
-        text = self._text
         delimiter = self._delimiter
         width = len(self._labels)
         if list(map(str.strip, row)) == self._labels:
             return None  # files that were joined
         if any(map(str.strip, row[width:])):
             advice = f"put quotes around a value that holds {delimiter!r}"
-            raise text.error(f"it has {len(row)} cells and the header {width}; {advice}", number)
+            raise ValueError(f"it has {len(row)} cells and the header {width}; {advice}")
         if len(row) == 1 and any(mark in row[0] for mark in _DELIMITERS.replace(delimiter, "")):
-            raise text.error(f"its cells are not separated by {delimiter!r}, as the header's are", number)
+            raise ValueError(f"its cells are not separated by {delimiter!r}, as the header's are")
         entry = from_fields(number, {field: row[at] if at < len(row) else "" for field, at in self._places.items()})
         if entry.checksum is None and _TOTAL.fullmatch(entry.url or entry.path or ""):
-            raise text.error("it looks like a row of totals; remove it, or write a file of that name as ./name", number)
+            raise ValueError("it looks like a row of totals; remove it, or write a file of that name as ./name")
         return entry

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..names import quoted, safe_name
-from .entries import Entry, checksum
+from .entries import Content, Entry, checksum
 
 INDEX = "index.json"
 VERSION = 2
@@ -35,8 +35,13 @@ def entries(line: int, shard: dict[str, Any]) -> Iterator[Entry]:
         raw = files.get(f"raw_{kind}")
         packed = files.get(f"zip_{kind}")
         if file := packed or raw:
-            inside = (_checksum(raw), raw["bytes"]) if packed and raw else None
+            inside = Content(_checksum(raw), raw["bytes"]) if packed and raw else None
             yield Entry(line, None, file["basename"], _checksum(file), file["bytes"], shard=True, inside=inside)
+
+
+def forms_of(shard: dict[str, Any]) -> list[tuple[str, int]]:
+    """The names and sizes under which its data may be stored. A reader needs one of them."""
+    return [(file["basename"], file["bytes"]) for key, file in _files(shard).items() if key.endswith("_data")]
 
 
 def parse(content: bytes) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from typing import Any
 from ..._disk.staging import write_file
 from ..._disk.target import StrPath
 from ..names import Shape, safe_name
-from .entries import Entry, from_fields
+from .entries import Content, Entry, Output, checksum, from_fields
 from .text import Text
 
 MARK = "cleanstop_manifest"
@@ -31,6 +31,18 @@ class Record:
     mirrors: tuple[str, ...] = ()
     shape: Shape | None = None
     last: bool = False
+    inside: Content | None = None  # what was decompressed or extracted from it
+
+
+def output_of(shape: Shape) -> Output | None:
+    """None for a file that is kept as it comes."""
+    taken = {
+        "extracted": shape.archive,
+        "decompressed": shape.codec and not shape.archive,
+        "compressed": shape.compress,
+    }
+    steps = tuple(step for step, is_taken in taken.items() if is_taken)
+    return Output(steps, shape.name) if steps else None
 
 
 def encode(records: Iterable[Record]) -> Iterator[bytes]:
@@ -42,8 +54,11 @@ def encode(records: Iterable[Record]) -> Iterator[bytes]:
         fields |= {"path": record.path, "size": record.size, "sha256": record.sha256}
         if record.mirrors:
             fields["mirrors"] = record.mirrors
-        if (shape := record.shape) is not None and (shape.archive or shape.codec):
-            fields["extracted" if shape.archive else "decompressed"] = shape.name
+        output = record.shape and output_of(record.shape)
+        if output:
+            fields |= dict.fromkeys(output.steps, output.name)
+        if output and record.inside:
+            fields["content"] = {"checksum": record.inside.checksum, _unit(output): record.inside.size}
         if record.last:
             fields["last"] = True
         yield _line(fields)
@@ -80,11 +95,23 @@ def _entry(line: int, fields: Any) -> Entry:
     entry = from_fields(
         line, {key: fields[key] for key in ("url", "path", "size", "sha256", "mirrors") if key in fields}
     )
-    became = [(how, safe_name(str(fields[how]))) for how in ("extracted", "decompressed") if how in fields]
-    entry.became = became[0] if became else None
+    steps = tuple(step for step in ("extracted", "decompressed", "compressed") if step in fields)
+    if steps:
+        entry.output = Output(steps, safe_name(str(fields[steps[0]])))
+        entry.inside = _content(fields["content"], _unit(entry.output)) if "content" in fields else None
     entry.exact = True
     entry.last = fields.get("last") is True
     # As they were written: spaces at their ends are part of the name.
     entry.url = fields.get("url")
     entry.path = fields["path"]
     return entry
+
+
+def _unit(output: Output) -> str:
+    return "files" if "extracted" in output.steps else "size"
+
+
+def _content(fields: Any, unit: str) -> Content:
+    if not (isinstance(fields, dict) and isinstance(fields.get("checksum"), str) and type(fields.get(unit)) is int):
+        raise ValueError(f'"content" must be an object with "checksum" and "{unit}"')
+    return Content(checksum(fields["checksum"]), fields[unit])

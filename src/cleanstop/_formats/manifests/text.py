@@ -49,6 +49,7 @@ class Text:
         self.name = name
         self.line = 0
         self.may_be_empty = False
+        self.keeps_going = False  # a line that cannot be read fails alone
         self.files_are_beside = False  # its format says that a relative entry starts at the manifest's folder
         self._warned: set[str] = set()
         start = file.read(_LONGEST_MAGIC)

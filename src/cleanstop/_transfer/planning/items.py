@@ -120,6 +120,8 @@ class SourceExpander:
     def items(self, source: Source) -> Iterator[Item]:
         """The files that a resolved source stands for. Blocks if it is local; never uses the network."""
         try:
+            if source._problem:
+                raise SourceError(source._problem)
             if not braces.is_range(source):
                 yield from self._files(source)
                 return

@@ -67,7 +67,8 @@ def read_manifest(
             defaults to the manifest's folder. Otherwise they stay relative: to the ``base_url`` of the run if it has
             one, else to the current directory.
         keep_paths: Name a remote source that has no path by its URL's whole path.
-        errors: With ``"continue"``, a source whose name is taken is returned too, for the run to fail it alone.
+        errors: With ``"continue"``, a line that cannot be read, or whose name is taken, gives a source too, for the
+            run to fail it alone.
         retry: The policy for reading a URL.
         headers: Sent with the request for a URL.
         store_options: For a manifest in a cloud store.
@@ -104,7 +105,7 @@ def read(
         elif not is_local(name):
             content, url = _download(name, access or Access())
             origin = Origin(content, url)
-            yield from _sources(origin, redact(name), base or _folder_of(url), choice)
+            yield from _sources(origin, redact(name), base or folder_of(url), choice)
         else:
             path = local_path(name)
             with retry_if_locked(lambda: open(path, "rb")) as file:
@@ -115,13 +116,34 @@ def read(
 
 
 def _sources(origin: Origin, name: str, base: str | None, choice: Choice) -> Iterator[tuple[Entry, Source]]:
+    """An index comes last, and knows the files that must be there before it."""
+    files: list[Source] = []
+    indexes: list[tuple[Entry, Source]] = []
+    for entry, source in _listed(origin, name, base, choice):
+        if source._last:
+            indexes.append((entry, source))
+            continue
+        if entry.shard or entry.exact:
+            files.append(source)
+        yield entry, source
+    for entry, index in indexes:
+        yield entry, index._replace(_shards=tuple(files))
+
+
+def _listed(origin: Origin, name: str, base: str | None, choice: Choice) -> Iterator[tuple[Entry, Source]]:
     text, taken, locate = Text(origin, name), names.Names(merge=True), PlainUrls(base).locate
     keep_paths = choice.keep_paths
     origin.may_be_index = forms.is_json(text)
+    text.keeps_going = choice.errors == "continue"
     entry, is_index = None, False
+    strays: list[ManifestError] = []
+    lines = 0
     try:
         for entry in forms.entries(text):
+            lines += 1
             try:
+                if entry.problem:
+                    raise ValueError(entry.problem)
                 ordinary = not (entry.mirrors or entry.shard or entry.last or keep_paths)
                 if ordinary and (found := locate(entry.url or entry.path or "", entry.path)):
                     url, saved = found
@@ -140,7 +162,12 @@ def _sources(origin: Origin, name: str, base: str | None, choice: Choice) -> Ite
                 if other := _claimed(_source(entry, home, origin.is_remote), home, taken, choice):
                     yield entry, other
             except (ValueError, SourceError) as error:
-                raise _blamed(text, error, entry.line) from None
+                strays.append(_blamed(text, error, entry.line))
+                if not text.keeps_going:
+                    raise strays[0] from None
+                yield entry, stray(entry, strays[-1])
+        if strays and len(strays) == lines:  # it is no list at all
+            raise strays[0]
         if is_index and text.codec:
             raise ValueError("it is a compressed MDS index, which a reader of the dataset cannot use; unpack it first")
         if is_index:
@@ -152,6 +179,11 @@ def _sources(origin: Origin, name: str, base: str | None, choice: Choice) -> Ite
         raise _blamed(text, error, text.line) from None
     if entry is None and not text.may_be_empty:
         raise text.error("it lists no sources")
+
+
+def stray(entry: Entry, error: ManifestError) -> Source:
+    """Stands for a line that cannot be read. The line's text is left out, since it may be anything."""
+    return Source(Path(f"line {entry.line}"))._replace(_problem=str(error))
 
 
 def _blamed(text: Text, error: Exception, line: int) -> ManifestError:
@@ -278,7 +310,7 @@ def _download(url: str, access: Access) -> tuple[io.BytesIO, str]:
         raise ManifestError(f"cannot read the manifest: {error}") from error
 
 
-def _folder_of(url: str) -> str:
+def folder_of(url: str) -> str:
     """With the query, which may be a signature for the whole folder."""
     address, mark, query = url.partition("#")[0].partition("?") if scheme_of(url).startswith("http") else (url, "", "")
     return (address.rpartition("/")[0] if address.count("/") > 2 else address) + "/" + mark + query

@@ -129,6 +129,8 @@ class Share:
     def takes(self, item: Item) -> bool:
         if item.error is not None:  # perhaps only here, as when a listing fails: no other rank would report it
             return True
+        if item.source._last:  # an index is written by whichever rank finds all its shards there
+            return True
         self._dealt += 1
         return (self._dealt - 1) % self._ranks == self._rank
 

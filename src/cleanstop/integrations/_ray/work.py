@@ -18,6 +18,7 @@ from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, describe, requiring
 from ..._core.threads import run_io
 from ..._core.urls import scheme_of
+from ..._datasets.index import IndexGate
 from ..._datasets.ingestion import fill
 from ..._disk.target import StrPath
 from ..._transfer.destination.folder import Destination
@@ -73,7 +74,7 @@ async def spreading(
         async with destination.opened(transfers.report):
             try:
                 await crew.open(destination.root, packed, listening=session.listening or settings.progress)
-                await fill(transfers, destination, plan.batches(session), handle)
+                await fill(transfers, destination, plan.batches(session), handle, IndexGate(destination, choice, steps))
             finally:
                 with anyio.CancelScope(shield=True):
                     destination.folders.made |= await crew.close(destination.root)
