@@ -115,7 +115,7 @@ def too_deep_for_json(depth):
         ("https://example.org/x/a?key=hunter2\nhttps://me:hunter2@example.org/y/a", 2, "both need the name 'a'"),
         ("a\nhtps://me:hunter2@example.org/b", 2, "htps:// is not supported"),
         ("https://me:hunter2@/b", 1, "not valid"),
-        (f"a,b,{A}", 1, "add a header"),
+        (f"a,b,{A}", 1, "no header"),
         ("url,size\na,1\n,2", 3, "no url"),
         ("url,size\na,1.2E+09", 2, "exact number"),
         ("url;size\na;1.000", 2, "exact number"),
