@@ -241,6 +241,8 @@ SPDX = {"spdx:algorithm": {"@id": "spdx:checksumAlgorithm_md5"}, "spdx:checksumV
         f"url,file_md5\n{URL},{MD5}",
         f"URL;MD5 (hex)\n{URL};{MD5}",
         f"sample\tBAM\tBAM_MD5\nx\t{URL}\t{MD5}",
+        f"{URL}\t48\t{MD5}\t\t",
+        f'"{URL}","48","{MD5}","a b.csv"',
         f"image_url,image_md5\n{URL},{MD5}",
         [{"url": URL, "fileChecksum": MD5}],
         {"dcat:distribution": [{"dcat:downloadURL": {"@id": URL}, "spdx:checksum": SPDX}]},
@@ -265,6 +267,8 @@ def test_the_checksums_of_tensorflow_datasets_are_read(read, gap, name):
         f"title,homepage\nx,{URL}",
         f"a cat\t{URL}\na dog\t{URL}2",
         f"{URL}\tlabel\t{MD5}",
+        f"{URL}\t48\ta.csv\tlabel",
+        f"{URL}\t48\t{MD5}\ta.csv\tlabel",
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_names_to_use(read, content):

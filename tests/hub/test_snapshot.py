@@ -290,3 +290,10 @@ def test_a_file_that_vanishes_from_local_dir_during_the_call_is_fetched_again(ge
 
     assert FILES.items() <= contents(get(local_dir=tmp_path / "local", on_event=remove_one)).items()
     assert removed
+
+
+def test_a_blob_of_another_client_is_checked_by_its_bytes(get):
+    blob = (get() / "model.bin").resolve()
+    blob.with_name("theirs").write_bytes(bytes(len(FILES["model.bin"])))
+    blob.with_name("theirs").replace(blob)
+    assert contents(get()) == FILES

@@ -37,6 +37,7 @@ from .._stores.hub.replies import HubFile
 from .._transfer.destination import provenance
 from .._transfer.destination.existing import has_checksum
 from .._transfer.destination.folder import remove_leftovers
+from .._transfer.destination.provenance import Provenance
 
 _TREE_FORMAT = 1
 _HEX = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -47,7 +48,7 @@ _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 class Layout:
     """What the cache and ``local_dir`` have in common. ``root`` holds ``trees``, and ``dest`` gets the downloads."""
 
-    trusts_size: bool  # for a file that has no record of its checksum
+    records_any_file: bool  # also one that we did not write, so that it is read only once
 
     def __init__(self, root: str, refs: str, dest: str, *, durable: bool) -> None:
         self.root, self.dest = root, dest
@@ -91,7 +92,7 @@ class Layout:
         return [file for file in files if not self.holds(commit, file)]
 
     def holds(self, commit: str, file: HubFile) -> bool:
-        """The content is read only if neither its record nor ``trusts_size`` can tell."""
+        """The content is read only if its record cannot tell."""
         check_cancelled()
         path = self.path(commit, file)
         try:
@@ -99,8 +100,11 @@ class Layout:
             if info.st_size != file.size or not stat.S_ISREG(info.st_mode):
                 return False
             record = provenance.read(path)
-            if record is None and self.trusts_size:
-                return True
+            if self.records_any_file:
+                if record is None or record.checksum != file.checksum:
+                    record = Provenance("hub", "", file.checksum, file.size)
+                elif provenance.is_untouched(record, info):  # also by a record that is kept apart, as on NFS
+                    return True
             return has_checksum(Target(path, info), file.checksum, record, may_write=record is not None)
         except (FileNotFoundError, NotADirectoryError):
             return False
@@ -168,7 +172,7 @@ class Layout:
 class LocalFolder(Layout):
     """Plain files under their own names. Its refs are its own: in the cache, one without a snapshot is corrupt."""
 
-    trusts_size = False
+    records_any_file = False
 
     def __init__(self, folder: str, repo: str, *, durable: bool) -> None:
         root = os.path.join(folder, ".cache", "huggingface")
@@ -224,7 +228,7 @@ _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# A cache of the Hugging Fa
 class CachedRepo(Layout):
     """``repo`` is the folder's name, such as ``models--OWNER--NAME``. ``space`` limits the copies, if any are made."""
 
-    trusts_size = True  # a blob's name is its checksum, and reading a model on every call would take minutes
+    records_any_file = True  # reading a model on every call would take minutes
 
     def __init__(self, cache: str, repo: str, space: Space, *, symlinks: bool, durable: bool) -> None:
         root = os.path.join(cache, repo)

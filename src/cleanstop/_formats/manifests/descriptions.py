@@ -128,7 +128,7 @@ def _distribution(text: Text, given: dict[str, Any]) -> Iterator[Fields]:
     if not url or form in _SERVICES:
         return _leave_out(text, file, "it has no link to a file")
     stated_size = _literal(file.get("contentSize", file.get("byteSize")))
-    size = re.fullmatch(r"([0-9]{1,20})(?: ?(?:B|bytes))?", str(stated_size))
+    size = re.fullmatch(r"([0-9]{1,20})(?:\.0)?(?: ?(?:B|bytes))?", str(stated_size))
     digest = _checksum(text, file, "sha256", "sha256") or _checksum(text, file, "md5", "md5") or _spdx(text, file)
     if not (digest or file.get("sha256") or file.get("md5")):
         text.warn_of_unused(tuple(key for key in file if key not in ("sha256", "md5")))

@@ -33,7 +33,7 @@ def entries(text: Text) -> Iterator[Entry]:
     header = None if first.startswith("%%%% ") else lists.find_header(text)
     if header:
         return lists.table_entries(text, header)
-    if lists.is_tensorflow_list(text):
+    if lists.is_sized_list(text):
         return lists.list_entries(text)
     from . import downloaders
 

@@ -20,7 +20,10 @@ _DIGEST = re.compile(r"(?i:md5|sha|blake|xxh)[\w-]*:\w+|[0-9a-fA-F]{20,}")
 _MORE_COLUMNS = re.compile(
     r"""\t|\s"?[a-z][a-z0-9]+://|[,;]"?https?://|[,;]\s*+"?(?:\w+:)?[0-9a-f]{32,}+"?(?:[,;]|$)"""
 )
-_TENSORFLOW = re.compile(r"(\w+://\S+)[\t ]([0-9]{1,20})[\t ]([0-9a-f]{64})(?:\t([^\t]*))?")
+_SIZED = re.compile(
+    r'"?(?P<url>\w+://[^\s"]+?)"?(?P<gap>[\t ,;])"?(?P<size>[0-9]{1,20})"?(?P=gap)"?(?P<digest>[0-9a-fA-F]{32,128}+)"?'
+    r'(?:(?P=gap)"?(?P<name>(?:(?!(?P=gap))[^\t"])*+)"?)?(?P=gap)*+'
+)
 _NAME_THE_COLUMNS = "in a first line, call the column to fetch url, and any others path, size, and sha256 or md5"
 _SEVERAL_COLUMNS = f"it has several columns, and no header that is known. Give one URL a line, or, {_NAME_THE_COLUMNS}"
 _ONE_WORD = re.compile(WORD)
@@ -58,14 +61,14 @@ def list_entries(text: Text) -> Iterator[Entry]:
         yield entry
 
 
-def is_tensorflow_list(text: Text) -> bool:
-    """TensorFlow Datasets' ``checksums.tsv`` has no header. Its columns are the URL, size, SHA-256 and name."""
-    return any(_TENSORFLOW.fullmatch(line) for _, line in text.head)
+def is_sized_list(text: Text) -> bool:
+    """A URL, a size, a checksum and perhaps a name, with no header, as in TensorFlow Datasets' ``checksums.tsv``."""
+    return any(_SIZED.fullmatch(line.strip()) for _, line in text.head)
 
 
 def _list_entry(number: int, line: str, has_checksums: bool) -> Entry:
-    if row := _TENSORFLOW.fullmatch(line):
-        return Entry(number, row[1], row[4] or None, f"sha256:{row[3]}", int(row[2]))
+    if row := _SIZED.fullmatch(line):
+        return Entry(number, row["url"], row["name"] or None, checksum(row["digest"]), int(row["size"]))
     if parts := _with_checksum(line):
         name, digest, algorithm, url = parts
         if "\t" in name:
@@ -157,7 +160,7 @@ def _own_header(text: Text) -> TableHeader | None:
         for delimiter in _DELIMITERS:
             labels = [label.strip(' "') for label in line.split(delimiter)]
             cells = next(csv.reader([below], delimiter=delimiter, skipinitialspace=True))
-            if len(labels) == 1 or len(labels) != len(cells):
+            if sum(map(bool, labels)) < 2 or len(labels) != len(cells):  # a title fills one cell
                 continue
             links = [label for label, cell in zip(labels, cells, strict=True) if scheme_of(cell)]
             if not links:
