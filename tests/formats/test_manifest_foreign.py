@@ -274,3 +274,9 @@ def test_the_checksums_of_tensorflow_datasets_are_read(read, gap, name):
 def test_an_ambiguous_table_is_refused_with_the_names_to_use(read, content):
     with pytest.raises(ManifestError, match=r"line 1: .*call the column to fetch url"):
         read(content)
+
+
+def test_a_title_is_no_row_and_a_query_is_no_columns(read):
+    with pytest.raises(ManifestError, match=r"line 1: .*remark"):
+        read(f"Our files\n{URL},48,{MD5}")
+    assert [one.url for one in read(f"{URL}?ids=1,48,{MD5}")] == [f"{URL}?ids=1,48,{MD5}"]

@@ -15,9 +15,7 @@ from .text import Text, is_comment
 _ARIA2_OPTION = r"\s*([a-z][a-z0-9-]*+)=(.*)"
 _CURL_OPTION = r"""\s*(--?[\w:#.-]++|[a-z][\w.-]*+)(?:\s*+[=:]\s*+|\s++|$)(?:"((?:[^"\\]|\\.)*+)"|(\S*+))\s*+(?:#.*)?"""
 _CURL_URL = r"""\s*(?:--)?url(?:\s*+[=:]\s*+|\s++)"?\w+://"""
-_FETCH = (
-    r"(\w+://\S++)\s++([0-9]++|-)\s++(?![0-9a-fA-F]{32,}+(?:\s|$))([^\t]++)\t*+"  # a name, and nothing else
-)
+_FETCH = r"(\w+://\S++)\s++([0-9]++|-)\s++(?![0-9a-fA-F]{32,}+(?:\s|$))([^\t]++)\t*+"  # a name, and nothing else
 _CURL_ESCAPES = {"t": "\t", "n": "\n", "r": "\r", "v": "\v"}
 # Options with which curl would ask for something other than the file.
 _OTHER_REQUEST = r"data.*|form.*|json|request|upload-file|range|config|url-query|variable|expand-.*|[dFXTrK]"

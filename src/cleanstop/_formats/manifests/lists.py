@@ -21,7 +21,8 @@ _MORE_COLUMNS = re.compile(
     r"""\t|\s"?[a-z][a-z0-9]+://|[,;]"?https?://|[,;]\s*+"?(?:\w+:)?[0-9a-f]{32,}+"?(?:[,;]|$)"""
 )
 _SIZED = re.compile(
-    r'"?(?P<url>\w+://[^\s"]+?)"?(?P<gap>[\t ,;])"?(?P<size>[0-9]{1,20})"?(?P=gap)"?(?P<digest>[0-9a-fA-F]{32,128}+)"?'
+    r'"?(?P<url>\w+://[^\s"?]+?(?:\?[^\s"]*+)?)"?'  # a query keeps its commas
+    r'(?P<gap>[\t ,;])"?(?P<size>[0-9]{1,20})"?(?P=gap)"?(?P<digest>[0-9a-fA-F]{32,128}+)"?'
     r'(?:(?P=gap)"?(?P<name>(?:(?!(?P=gap))[^\t"])*+)"?)?(?P=gap)*+'
 )
 _NAME_THE_COLUMNS = "in a first line, call the column to fetch url, and any others path, size, and sha256 or md5"
@@ -41,6 +42,7 @@ def list_entries(text: Text) -> Iterator[Entry]:
     """Of a list that has no columns."""
     # In a list of checksums, a line without one is damaged, and must not pass for a relative URL.
     has_checksums = any(_with_checksum(line.strip()) for _, line in text.head if not is_comment(line))
+    has_checksums |= is_sized_list(text)
     armour = ""  # of a PGP clear signature, which is not checked
     for padded in text.lines():
         if "=" in padded and padded.lstrip().startswith(("out=", "dir=", "checksum=")):
@@ -77,7 +79,7 @@ def _list_entry(number: int, line: str, has_checksums: bool) -> Entry:
         return Entry(number, name, None, digest) if scheme_of(name) else Entry(number, url, name, digest)
     url = _url(line)
     if has_checksums and not (scheme_of(line) and len(line.split()) == 1):
-        raise ValueError("expected 'HEX  name', 'ALGO (name) = HEX' or 'name HEX', like the other lines")
+        raise ValueError("it has no name with a checksum, like the other lines; if it is a remark, begin it with #")
     return Entry(number, url)
 
 
