@@ -47,7 +47,8 @@ def gather(
 
     if not arguments and manifest is None:
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
-    sources, marks = [cleanstop.Source(url) for url in arguments], set()
+    sources = [cleanstop.Source(url) for url in arguments]
+    marks: set[str] = set()
     count_files(sources)  # refuses a bad range
     gc.disable()  # all that is made here lives to the end
     try:
