@@ -55,6 +55,7 @@ async def snapshot_download(
     retry: RetryPolicy | None = None,
     client: Any = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     keep_partial: bool = True,
     quota: Size | None = None,
@@ -92,6 +93,7 @@ async def snapshot_download(
         retry: The policy for each request, such as ``retrying(attempts=3)``.
         client: Your own ``httpx.AsyncClient``, which is left open.
         headers: More headers for the Hub, or a function that gives them. The storage hosts do not get them.
+        trusted_hosts: As for ``cleanstop.ingest``.
         engine: The HTTP library, as for ``ingest``.
         keep_partial: Keep what has come of files over 64 KiB. If false, the next call starts them again.
         quota: The most that this call may download to the disk.

@@ -65,6 +65,7 @@ async def merge_index(
     concurrency: int = 16,
     retry: RetryPolicy | None = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     store_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]: ...
 @overload
@@ -76,6 +77,7 @@ async def merge_index(
     concurrency: int = 16,
     retry: RetryPolicy | None = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     store_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]: ...
 async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
@@ -96,6 +98,7 @@ async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
         concurrency (int): The most indexes to read at once. By default 16.
         retry (RetryPolicy | None): As for ``ingest``.
         headers (UserHeaders | None): As for ``ingest``.
+        trusted_hosts (str | Iterable[str] | None): As for ``ingest``.
         store_options (Mapping[str, Any] | None): As for ``ingest``.
 
     Returns:
@@ -126,6 +129,7 @@ async def _merge(
     concurrency: int = 16,
     retry: RetryPolicy | None = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     store_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     settings = SessionSettings.pick(locals())

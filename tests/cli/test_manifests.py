@@ -8,6 +8,8 @@ import zipfile
 import pytest
 from support.ingestion import contents
 
+from cleanstop.testing import Fault
+
 
 def recorded(path):
     return {row["path"]: (row["size"], row["sha256"]) for row in map(json.loads, path.read_text().splitlines()[1:])}
@@ -196,3 +198,21 @@ def test_an_ordinary_fetch_loads_nothing_that_it_does_not_use(cli, server, tmp_p
     )
     assert (done.returncode, "click" in loaded) == (0, True)
     assert [name for name in loaded if any(part in name for part in unused)] == []
+
+
+def test_a_written_manifest_keeps_what_names_a_file_and_no_secret(cli, server, tmp_path):
+    queries = {"a.csv": "?key=set/a.csv&access_token=hunter2", "b.csv": "?X-Amz-Signature=hunter2&X-Amz-Date=1&v=2"}
+    urls = [server.url(name).replace("//", "//me:hunter2@") + query for name, query in queries.items()]
+    done = cli("fetch", *urls, "-o", "out", "--write-manifest", "lock")
+    rows = map(json.loads, (tmp_path / "lock").read_text().splitlines()[1:])
+    assert [row["url"] for row in rows] == [server.url("a.csv") + "?key=set/a.csv", server.url("b.csv") + "?v=2"]
+    assert "were left out of lock" in done.stderr
+
+
+def test_a_host_in_a_servers_manifest_needs_the_flag_to_get_a_header(cli, server):
+    server.put("list", server.url("a.csv").replace("127.0.0.1", "localhost").encode())
+    server.script("a.csv", Fault(status=401))
+    command = "fetch", "-i", server.url("list"), "-H", "X-Own: hunter2", "-o", "out"
+    assert "name localhost in --trusted-host" in cli(*command).stderr
+    assert cli(*command, "--trusted-host", "localhost").returncode == 0
+    assert [each.headers.get("x-own") for each in server.requests if each.name == "a.csv"] == [None, "hunter2"]

@@ -18,6 +18,8 @@ class Store(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.objects = {}
         self.pause = pause
+        self.heard = []  # each request's target and headers
+        self.moved_to = None  # the server to which it redirects all requests but a bucket's
         self.refusal = None  # 403 for every request, or 503 for each that moves a file's content
 
     def server_bind(self):
@@ -72,6 +74,13 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(size)
         if len(body) < size:
             raise ConnectionResetError
+        self.server.heard.append(f"{self.path}\n{self.headers}")
+        if self.server.moved_to and not path.startswith("/bucket"):
+            self.send_response(307)
+            self.send_header("Location", self.server.moved_to + path)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
         status, content = self.server.answer(self.command, key, dict(parse_qsl(query, keep_blank_values=True)), body)
         head = (
             f'HTTP/1.1 {status} -\r\nContent-Length: {len(content)}\r\nETag: "1"\r\nLast-Modified: {MODIFIED}\r\n\r\n'

@@ -23,9 +23,20 @@ SHOWN = {
     "host=db password=hunter2 port=1": "host=db password=*** port=1",
     "{'Authorization': 'Basic hunter2', 'api_key': 'hunter2'}": "{'Authorization': '***', 'api_key': '***'}",
     "Authorization: Bearer hunter2 was refused": "Authorization: *** was refused",
+    "Server=db;UID=me;PWD=hunter2": "Server=db;UID=me;PWD=***",
+    "UID=me;Pwd={hunter 2};Port=1": "UID=me;Pwd={***};Port=1",
+    "user: me password: hunter2 port: 1": "user: me password: *** port: 1",
+    "db_password:hunter2": "db_password:***",
+    "client_secret = a-hunter2": "client_secret = ***",
+    "sent X-Auth-Token: hunter2 twice": "sent X-Auth-Token: *** twice",
+    "api-key: hunter2": "api-key: ***",
+    "Ocp-Apim-Subscription-Key:hunter2": "Ocp-Apim-Subscription-Key:***",
+    "[(b'x-auth-token', b'hunter2')]": "[(b'x-auth-token', '***')]",
+    "Cookie: a=hunter2; b=hunter2 was sent": "Cookie: *** was sent",
     "a\x1b[2J\r\x9b\u2028\u202e\udc80": "a\\x1b[2J\\r\\x9b\\u2028\\u202e\\udc80",
 }
 HARMLESS = ["Is it there? Ask bob@example.com.", r"C:\a@b\c#1?.csv", "https://host/@scope/a", "no token: it expired"]
+HARMLESS += ["/run/token: Permission denied", "duplicate key: 5"]
 
 
 def failing(error, **policy):

@@ -98,9 +98,8 @@ def netrc(tmp_path_factory, monkeypatch):
     return path
 
 
-@pytest.mark.parametrize("entry", ["machine 127.0.0.1", "default"])
-async def test_netrc_logs_in_at_its_host_only_and_yields_to_headers(get, server, netrc, entry):
-    netrc.write_text(f"{entry} login me password pw\n")
+async def test_netrc_logs_in_at_its_host_only_and_yields_to_headers(get, server, netrc):
+    netrc.write_text("machine 127.0.0.1 login me password pw\ndefault login all password any\n")
     server.put("f.bin", b"data")
     server.script("f.bin", Fault(redirect=server.url("f.bin").replace("127.0.0.1", "localhost")))
     await get()

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -105,6 +105,7 @@ class Cache:
         retry: RetryPolicy | None = None,
         client: Any = None,
         headers: UserHeaders | None = None,
+        trusted_hosts: str | Iterable[str] | None = None,
         engine: EngineName = "auto",
         keep_partial: bool = False,
         allow_placeholders: bool = False,
@@ -127,6 +128,7 @@ class Cache:
             retry: The retry policy.
             client: Your own HTTP client.
             headers: Sent to the source's own origin.
+            trusted_hosts: As for ``cleanstop.ingest``.
             engine: The HTTP library.
             keep_partial: Keep an unfinished download, for the next call to resume.
             allow_placeholders: Accept a web page or a Git LFS pointer that comes in place of the file.

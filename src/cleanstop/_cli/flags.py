@@ -48,6 +48,14 @@ def _headers(lines: tuple[str, ...]) -> dict[str, str] | None:
     return found or None
 
 
+def _hosts(patterns: tuple[str, ...]) -> tuple[str, ...] | None:
+    if not patterns:
+        return None
+    from .._stores.trust import checked_hosts
+
+    return checked_hosts(patterns)
+
+
 def _store_options(pairs: tuple[str, ...]) -> dict[str, Any] | None:
     found: dict[str, Any] = {}
     for pair in pairs:
@@ -139,7 +147,15 @@ header = click.option(
     metavar="'NAME: VALUE'",
     multiple=True,
     callback=headers,
-    help="Send this HTTP header. It is dropped on a redirect to another site. Repeatable.",
+    help="Send this HTTP header. Redirects, mirrors and manifests do not take it to another site. Repeatable.",
+)
+trusted_host = click.option(
+    "--trusted-host",
+    "trusted_hosts",
+    metavar="PATTERN",
+    multiple=True,
+    callback=_checked(_hosts),
+    help="Another host that may have your headers and logins, such as '*.example.com'. Repeatable.",
 )
 attempts = click.option(
     "--attempts",
@@ -199,7 +215,7 @@ def manifest(help: str, *, required: bool = False) -> Callable[[F], F]:
 
 def connection(command: F) -> F:
     """Add the flags that say how to reach a server or a store."""
-    for flag in (store_option, no_sign_request, engine, timeout, attempts, header):
+    for flag in (store_option, no_sign_request, engine, timeout, attempts, trusted_host, header):
         command = flag(command)
     return command
 

@@ -11,18 +11,18 @@ import click
 import cleanstop
 
 from .._core.errors import CleanstopError
-from .._core.redact import redact
 from .._core.run import one_batch, run
 from .._core.units import plural
 from .._core.urls import scheme_of
 from .._formats import checksums
 from .._formats.manifests import stored
+from .._stores.trust import shareable
 from .._transfer.planning import names
 from .._transfer.report import Report, Result
 from . import contents, output
 from .flags import Parts
 
-_STREAM_KEYWORDS = ("headers", "retry", "engine", "max_rate", "store_options", "allow_placeholders")
+_STREAM_KEYWORDS = ("headers", "trusted_hosts", "retry", "engine", "max_rate", "store_options", "allow_placeholders")
 
 
 def check_target(path: str, dest: str) -> None:
@@ -59,8 +59,16 @@ async def record(path: str, report: Report, keywords: dict[str, Any], *, quiet: 
     if gone := await cleanstop.run_in_thread(_first_missing, results):
         raise CleanstopError(f"{gone} vanished during the run; run it again")
     await cleanstop.run_in_thread(stored.write, path, records)
-    if any(redact(url) != url for each in records for url in (each.url or "", *each.mirrors)):
-        output.say(f"note: {path} holds the URLs whole, with any passwords and tokens in them.")
+    if await cleanstop.run_in_thread(_any_secret, results):
+        output.say(
+            f"note: passwords, tokens and signatures were left out of {path}. "
+            "To fetch from it, give the login with -H, --store-option or .netrc."
+        )
+
+
+def _any_secret(results: list[Result]) -> bool:
+    urls = (url for each in results for url in (each.source.url, *each.source.mirrors))
+    return any(shareable(url) not in (url, url.partition("#")[0].removesuffix("?")) for url in urls)
 
 
 def _first_missing(results: list[Result]) -> Path | None:
@@ -86,7 +94,8 @@ def _known(result: Result, parts: Parts) -> tuple[int, str] | None:
 def _record(result: Result, parts: Parts, size: int, checksum: str) -> stored.Record:
     source = result.source
     name = names.name_of(source, parts.choice.base_url, parts.choice.keep_paths)
-    url, *mirrors = (place if scheme_of(place) else os.path.abspath(place) for place in (source.url, *source.mirrors))
+    places = (source.url, *source.mirrors)
+    url, *mirrors = (shareable(place) if scheme_of(place) else os.path.abspath(place) for place in places)
     digits, shape = checksum.removeprefix("sha256:"), parts.steps.shape(name)
     if shape.sniff and result.path is not None and result.path.is_dir():
         shape = shape._replace(archive="any")

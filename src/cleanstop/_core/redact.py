@@ -22,12 +22,22 @@ _FIELD = r"[?&][^?&=]+="
 # torch's heading, or Python's own.
 _TRACEBACK = r"Caught \w+ .*\n(  \| )?Original |( +\+ Exception Group )?Traceback \(most recent call last\):\n"
 _CLOSING = "'`)]},.:;"
-_NAMED_SECRET = r"""(?ix)
-    (   (?:password|passwd|secret|token|(?:api|access|account|secret)[_-]?key) (?:=|['"]:\ ?)
-    |   (?:authorization|x-api-key|cookie) ['"]? [:=]\ ?
-    |   \bbearer\ (?=[\w.~+/-]{8})
+_SECRET_NAME = (
+    r"pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|account|auth|private|secret|subscription)[_-]?key"
+)
+_PROSE = "an?|the|this|it|is|no|not|none|expired|invalid|missing"  # as in "no token: it expired"
+_NAMED_SECRET = rf"""(?ix)
+    (   (?:{_SECRET_NAME}|(?:sharedaccess|amz-|goog-)signature) (?:=|\ =\ |['"]\ ?:\ ?)
+    |   (?<![\w/\\.-]) [\w-]{{0,40}}? (?:{_SECRET_NAME}) :[\ \t]*+  # but not the end of a path, before its error
+        (?!(?:{_PROSE}) [.,]? (?:\s|$))
+    |   \(b?['"] [\w-]{{0,40}}? (?:{_SECRET_NAME}|authorization|cookie) ['"],\ (?=b?['"])  # a header as a pair
+    |   (?<![\w/\\.-]) (?:[a-z]{{1,20}}-){{1,4}} (?:token|secret|key) :[\ \t]*+  # a header
+    |   (?:authorization|cookie) ['"]? [:=]\ ?+
+    |   \bbearer\ (?=[\w.~+/-]{{8}})
     )
-    (?: b?(') [^']* | b?(") [^"]* | (?!\*\*\*) (?:(?:basic|bearer|token)\ )? [^\s'"&]+ )
+    (?: b?(') [^']* | b?(") [^"]* | (\{{) (?:[^}}]|\}}\}})*  # ODBC quotes with braces
+    |   (?!\*\*\*) (?:(?:basic|bearer|token)\ )? [^\s'"&]+ (?:(?<=;)\ [\w.-]+=[^\s'"]+)*  # further cookies too
+    )
     """
 
 
@@ -61,7 +71,7 @@ def scrub_message(text: str) -> str:
 
 def _without_secrets(text: str) -> str:
     text = re.sub(r"\S+", _scrub_word, text)
-    return re.sub(_NAMED_SECRET, lambda match: match[1] + (match[2] or match[3] or "") + _HIDDEN, text)
+    return re.sub(_NAMED_SECRET, lambda match: match[1] + (match[2] or match[3] or match[4] or "") + _HIDDEN, text)
 
 
 def printable(text: str) -> str:

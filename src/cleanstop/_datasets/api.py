@@ -34,6 +34,7 @@ async def ingest(
     retry: RetryPolicy | None = None,
     client: Any = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
@@ -83,7 +84,9 @@ async def ingest(
             it is inherited from the enclosing ``retrying()`` block, or else is the default policy.
         client: Your own ``httpx.AsyncClient`` (or httpx2's), which sends every HTTP request and is left open.
         headers: Request headers, or a function, sync or async, that returns them for each request. They are sent only
-            to each source's own origin, never to a redirect or mirror elsewhere.
+            to the origins that you named, never to where a redirect, a mirror or a server's manifest leads.
+        trusted_hosts: Further hosts that may have ``headers``, the ``client``'s login and that in ``store_options``,
+            as patterns such as ``"*.example.com"``.
         engine: The HTTP library, if there is no ``client``. ``"fast"`` is libcurl, which needs the ``fast`` extra and
             asyncio. ``"auto"`` uses it if it can, and else ``"httpx"``.
         if_exists: What to do with a file that is already in ``dest``. ``"update"`` fetches it unless it is up to date,
@@ -147,6 +150,7 @@ def ingesting(
     retry: RetryPolicy | None = None,
     client: Any = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
@@ -190,6 +194,7 @@ def ingesting(
         retry: As for ``ingest``.
         client: As for ``ingest``.
         headers: As for ``ingest``.
+        trusted_hosts: As for ``ingest``.
         engine: As for ``ingest``.
         if_exists: As for ``ingest``.
         errors: As for ``ingest``.
@@ -239,6 +244,7 @@ async def download(
     retry: RetryPolicy | None = None,
     client: Any = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     keep_partial: bool = False,
@@ -275,6 +281,7 @@ async def download(
         retry: As for ``ingest``.
         client: As for ``ingest``.
         headers: As for ``ingest``.
+        trusted_hosts: As for ``ingest``.
         engine: As for ``ingest``.
         if_exists: As for ``ingest``.
         keep_partial: As for ``ingest``.
@@ -318,6 +325,7 @@ def stream(
     retry: RetryPolicy | None = None,
     client: Any = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     allow_placeholders: bool = False,
     decompress: bool = False,
@@ -342,6 +350,7 @@ def stream(
         retry: As for ``ingest``.
         client: As for ``ingest``.
         headers: As for ``ingest``.
+        trusted_hosts: As for ``ingest``.
         engine: As for ``ingest``.
         allow_placeholders: As for ``ingest``.
         decompress: As for ``ingest``.
@@ -387,6 +396,7 @@ async def upload(
     retry: RetryPolicy | None = None,
     client: Any = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
@@ -420,6 +430,7 @@ async def upload(
         retry: As for ``ingest``.
         client: As for ``ingest``.
         headers: As for ``ingest``.
+        trusted_hosts: As for ``ingest``.
         engine: As for ``ingest``.
         errors: As for ``ingest``.
         min_free: As for ``ingest``.

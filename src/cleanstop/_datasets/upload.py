@@ -175,7 +175,10 @@ class Upload:
         if self._place.local:
             found = await run_io(_names_beneath, folder)
         else:
-            found = [file.name for file in await files_beneath(folder, session, lambda name: True, may_be_absent=True)]
+            found = [
+                file.name
+                for file in await files_beneath(folder, Source(folder), session, lambda name: True, may_be_absent=True)
+            ]
         kept = {self._marker, *(item.name for item in self._items)}
         patterns = NameFilter(self._choice.include, self._choice.exclude)
 

@@ -12,6 +12,7 @@ from .._core.contexts import asynccontextmanager
 from .._core.errors import SourceError
 from .._core.redact import redact
 from .._formats.checksums import Digest
+from .trust import Trust
 
 
 class TransientError(SourceError, ConnectionError):
@@ -231,8 +232,8 @@ class Wanted(NamedTuple):
     """What is known of the file that a reader is for."""
 
     name: str = ""  # what it is saved as
-    home: str = ""  # the source's own URL, if the reader's is a mirror of it
-    headers: Sequence[Any] = ()  # the user's, for the origin of `home` only
+    trust: Trust | None = None  # who may see the user's secrets; by default the reader's own origin
+    headers: Sequence[Any] = ()  # the user's
     size: int | None = None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,12 +18,14 @@ from .._core.urls import scheme_of
 from .._retry.block import inherit
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.settings import Settings
+from .anonymous import AnonymousStore
 from .base import Store
 from .buckets.buckets import SCHEMES, Buckets
 from .http.session import HttpSession, UserHeaders, checked_headers
 from .http.store import HttpStore
 from .local import LocalStore
 from .retries import Retrier
+from .trust import Trust, checked_hosts, origin_of, public_options
 
 if TYPE_CHECKING:  # each is loaded when its first URL comes
     from .buckets.store import BucketStore
@@ -42,6 +44,7 @@ class Access(Keywords):
     retry: RetryPolicy | None = None
     client: Any = None
     headers: UserHeaders | None = None
+    trusted_hosts: str | Iterable[str] | None = None
     engine: EngineName = "auto"
     store_options: Mapping[str, Any] | None = None
     min_rate: units.Size | None = "1KiB"
@@ -55,6 +58,7 @@ class Access(Keywords):
             raise TypeError(f"retry must be a policy, such as retrying(attempts=3), not {self.retry!r}")
         if self.headers is not None and not callable(self.headers):
             self.headers = checked_headers(self.headers)
+        self.trusted_hosts = checked_hosts(self.trusted_hosts)
         if self.client is not None:
             from .http.engines.client import ClientEngine
 
@@ -72,21 +76,32 @@ class Stores:
         self.retrier = Retrier(settings or access.retry_settings(), int(access.min_rate or 0))
         self.headers = [access.headers] if access.headers else []
         self.local = LocalStore()
-        self.http = HttpSession(access.client, access.engine)
+        self.http = HttpSession(access.client, access.engine, checked_hosts(access.trusted_hosts))
         self.http.on_quota_spent(self._hold_off)
         self._http_store = HttpStore(self.http, self.retrier, self.headers)
         self._buckets = Buckets(access.store_options, access.engine)
-        self._store_options = access.store_options
+        self._store_options = dict(access.store_options or {})
+        self._unsigned_buckets = Buckets(self._store_options | {"skip_signature": True}, access.engine)
 
-    def at(self, url: str) -> Store:
+    def at(self, url: str, trust: Trust | None = None) -> Store:
+        """The store for ``url``, with no secret that ``trust`` denies it. Without one, the caller named ``url``."""
         scheme = "http" if url.startswith(("https://", "http://")) else scheme_of(url)
         if scheme in ("http", "https"):
-            return self._http_store
+            return self._http_store  # it asks for each request, since redirects lead anywhere
         if scheme in ("", "file"):
             return self.local
+        if scheme == "hf":
+            return self.hub_at(url, trust)
+        if trust is None or trust.allows(origin_of(url)):
+            return self.bucket_store if scheme in SCHEMES else self._fsspec_store
         if scheme in SCHEMES:
-            return self.bucket_store
-        return self.hub_store if scheme == "hf" else self._fsspec_store
+            # Keys go only to their own endpoint, so a mirror may use them. But a server may not choose what they open.
+            return AnonymousStore(self._unsigned_bucket_store, trust) if trust.second_hand else self.bucket_store
+        has_login = public_options(self._store_options) != self._store_options
+        return AnonymousStore(self._anonymous_fsspec_store, trust) if has_login else self._fsspec_store
+
+    def hub_at(self, url: str, trust: Trust | None) -> HubStore:
+        return self.hub_store if trust is None or trust.allows(origin_of(url)) else self._token_only_hub_store
 
     def check_options(self, url: str) -> None:
         """Raise ``SourceError`` now, with no request, if ``url`` is in a bucket that refuses ``store_options``."""
@@ -112,6 +127,25 @@ class Stores:
 
         return FsspecStore(self._store_options, self.retrier)
 
+    @cached_property
+    def _unsigned_bucket_store(self) -> BucketStore:
+        from .buckets.store import BucketStore
+
+        return BucketStore(self._unsigned_buckets, self.retrier)
+
+    @cached_property
+    def _token_only_hub_store(self) -> HubStore:
+        from .hub.client import Hub
+        from .hub.store import HubStore
+
+        return HubStore(Hub(self.http.without_client_login(), takes_headers=False))
+
+    @cached_property
+    def _anonymous_fsspec_store(self) -> FsspecStore:
+        from .fsspec.store import FsspecStore
+
+        return FsspecStore(public_options(self._store_options), self.retrier)
+
     def _hold_off(self, host: str, seconds: float) -> None:
         self.retrier.host(host).hold_off(seconds)
         self.retrier.host(host, writing=True).hold_off(seconds)
@@ -120,9 +154,10 @@ class Stores:
         """In a child task, where the shield holds."""
         with anyio.CancelScope(shield=True):
             await self._buckets.aclose()
+            await self._unsigned_buckets.aclose()
             await self.http.aclose()
-            if "_fsspec_store" in vars(self):
-                await self._fsspec_store.filesystems.aclose()
+            for name in vars(self).keys() & {"_fsspec_store", "_anonymous_fsspec_store"}:
+                await getattr(self, name).filesystems.aclose()
 
 
 async def with_stores(access: Access, work: Callable[[Stores], Awaitable[T]]) -> T:

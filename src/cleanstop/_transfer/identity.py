@@ -23,14 +23,8 @@ from .._core.threads import run_io
 from .._core.urls import is_local
 from .._disk.staging import write_file
 from .._stores.base import Reader, Version
+from .._stores.trust import SIGNATURES
 
-# The query fields that sign a URL, by the field that shows them to do so: alone, `st` may as well name a state.
-_SIGNATURES = {
-    "x-amz-signature": r"x-amz-[\w-]+",
-    "x-goog-signature": r"x-goog-[\w-]+",
-    "signature": r"signature|expires|policy|key-pair-id|keyname|(aws|oss)accesskeyid|googleaccessid|x-amz-[\w-]+",
-    "sig": r"sig|s[etvprsi]|sip|spr|srt|sk(oid|tid|[etsv])|jwt",
-}
 _TOKEN = re.compile(r"(access_|auth_|private_)?token|api_?key|jwt")
 _FILE_NAME = re.compile(r"://[^/]+/.*\.(?!(php\d?|aspx?|ashx|jsp|cgi|pl|py|do|action|html?)$)\w+$", re.IGNORECASE)
 _SALT_SIZE = 32
@@ -114,7 +108,7 @@ def _parts(url: str) -> _Parts:
         return _Parts(url)
     address = match[1] + match[3]
     fields = [(field.partition("=")[0].lower(), field) for field in match[4].split("&") if field]
-    signatures = [_SIGNATURES[name] for name, _ in fields if name in _SIGNATURES]
+    signatures = [SIGNATURES[name] for name, _ in fields if name in SIGNATURES]
     # In `/download?token=...` the token may be all that names the file.
     has_token = _FILE_NAME.search(address) and any(_TOKEN.fullmatch(name) for name, _ in fields)
     kept = []

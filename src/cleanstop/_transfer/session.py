@@ -19,6 +19,7 @@ from .._stores.base import Reader, Version, Wanted
 from .._stores.registry import Stores
 from .._stores.stall import StallTimer
 from .._stores.stream import StreamReader
+from .._stores.trust import Trust, origins_of
 from .bar import show
 from .progress import Tally
 from .report import Event, Result
@@ -61,6 +62,7 @@ class Session:
             from .._guards.limiter import RateLimiter
 
             self.limiter = RateLimiter(rate, burst=rate / 10)
+        self._base_origins = origins_of(str(settings.base_url or ""))
         self._on_event = settings.on_event
         self._shows_progress = settings.progress
         self._to_close = AsyncExitStack()
@@ -83,7 +85,15 @@ class Session:
             factory, resumable = source._stream
             return StreamReader(source.url, factory, resumable=resumable)
         headers = [*self.stores.headers, source.headers] if source.headers else self.stores.headers
-        return self.stores.at(location).reader(location, Wanted(name, source.url, headers, source.size))
+        trust = self.trust(source)
+        return self.stores.at(location, trust).reader(location, Wanted(name, trust, headers, source.size))
+
+    def trust(self, source: Source) -> Trust:
+        """Who may see this call's secrets while ``source`` is listed or fetched."""
+        hosts = self.stores.http.trust.hosts
+        if source._homes is None:
+            return Trust(origins_of(source.url), hosts)
+        return Trust(source._homes + self._base_origins, hosts, second_hand=True)
 
     async def stat(self, source: Source) -> Version:
         """Ask for the file itself, since listing and HEAD may be forbidden. Raises ``SourceError``."""

@@ -33,6 +33,7 @@ _CODEC = re.compile(rf"(?<=[^/. ])\.({'|'.join(CODEC_OF_SUFFIX)})$", re.IGNORECA
 class SessionSettings(Access):
     """How stores are reached, how fast, and who is told."""
 
+    base_url: object = None  # secrets are for its origin too
     concurrency: int = 16
     segments: Segments = "auto"
     max_rate: units.Size | None = None

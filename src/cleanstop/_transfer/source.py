@@ -16,6 +16,7 @@ from .._formats import checksums
 from .._retry.callables import require_function
 from .._stores.base import Version
 from .._stores.http.session import UserHeaders, checked_headers
+from .._stores.http.url import Origin
 
 
 class _Traits(NamedTuple):
@@ -28,6 +29,7 @@ class _Traits(NamedTuple):
     stream: tuple[Callable[[int], Any], bool] | None = None
     shards: tuple[Source, ...] = ()  # of an index: the files that it vouches for
     problem: str | None = None  # it stands for a manifest's line that cannot be read, and fails with this
+    homes: tuple[Origin, ...] | None = None  # if it leads where the caller did not: what the run's secrets are for
 
 
 _NO_TRAITS, _LOCAL = _Traits(), _Traits(local=True)
@@ -52,7 +54,8 @@ class Source(_Checked):
             the source's own bytes, before any decompression.
         size: The exact size of those bytes.
         mirrors: Other URLs or local files with the same content, tried in order if ``url`` fails.
-        headers: Request headers for this source, or a function that returns them. Only its own origin gets them.
+        headers: Request headers for this source, or a function that returns them. Only its own origin, and the
+            run's ``trusted_hosts``, get them.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -78,6 +81,7 @@ class Source(_Checked):
     _last = property(lambda self: self._traits.last)
     _shards = property(lambda self: self._traits.shards)
     _problem = property(lambda self: self._traits.problem)
+    _homes = property(lambda self: self._traits.homes)
     _stream = property(lambda self: self._traits.stream)
 
     def __init__(

@@ -40,6 +40,7 @@ async def ingest(
     segments: Segments = "auto",
     retry: RetryPolicy | None = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
@@ -86,6 +87,7 @@ async def ingest(
         segments: As for ``cleanstop.ingest``.
         retry: As for ``cleanstop.ingest``.
         headers: As for ``cleanstop.ingest``.
+        trusted_hosts: As for ``cleanstop.ingest``.
         engine: As for ``cleanstop.ingest``.
         if_exists: As for ``cleanstop.ingest``.
         errors: As for ``cleanstop.ingest``.

@@ -46,6 +46,7 @@ def prefetching(
     retry: RetryPolicy | None = None,
     client: Any = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     errors: Errors = "raise",
     allow_placeholders: bool = False,
@@ -88,6 +89,7 @@ def prefetching(
         retry: The policy for each file.
         client: Your own ``httpx.AsyncClient``, which is left open.
         headers: Request headers, or a function that gives them.
+        trusted_hosts: As for ``cleanstop.ingest``.
         engine: Which HTTP library to use.
         errors: With ``"raise"``, a file's error is raised when its turn comes. With ``"continue"`` the file is a
             ``"failed"`` result with no path.

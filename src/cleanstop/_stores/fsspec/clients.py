@@ -8,9 +8,10 @@ import re
 import socket
 import ssl
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,6 +19,7 @@ from ..._core.errors import SourceError, missing_extra
 from ..._core.redact import redact
 from ..._core.urls import scheme_of
 from ..base import Version
+from . import logins
 
 _TIMEOUT = 30  # seconds for making a connection, the one step of FTP and SFTP that cannot be interrupted
 _TAGS = ("ETag", "etag", "sha", "md5", "md5Hash", "content_hash", "generation")
@@ -87,12 +89,26 @@ class Client:
 class _OwnConnection(Client):
     """A filesystem that is not shared, and is known before it has connected so that logging in can be interrupted."""
 
-    def connect(self, location: Location) -> None:
-        self.fs = location.kind.__new__(location.kind)
-        self.fs.__init__(**{"timeout": _TIMEOUT} | location.settings)
+    def _start(self, kind: Any, settings: dict[str, Any], log_in: Callable[[Any], None] | None) -> None:
+        """``log_in(fs)`` takes the place of fsspec's own way to connect."""
+        if log_in is not None and not hasattr(kind, "_connect"):
+            raise ValueError("with this version of fsspec the server cannot be checked; upgrade cleanstop")
+        self.fs = kind.__new__(kind)
+        if log_in is not None:
+            self.fs._connect = partial(log_in, self.fs)
+        try:
+            self.fs.__init__(**{"timeout": _TIMEOUT} | settings)
+        finally:
+            vars(self.fs).pop("_connect", None)  # it makes a cycle
 
 
 class SftpClient(_OwnConnection):
+    def connect(self, location: Location) -> None:
+        settings: dict[str, Any] = dict(location.settings)
+        policy = settings.pop("host_key_policy", None) or "reject"
+        known_hosts = settings.pop("known_hosts", None)
+        self._start(location.kind, settings, partial(logins.log_in_to_sftp, policy=policy, known_hosts=known_hosts))
+
     def identity(self, path: str, info: dict[str, Any]) -> str:
         return str(self.fs.ftp.normalize(path or "/"))
 
@@ -110,10 +126,13 @@ class FtpClient(_OwnConnection):
     """Reads a file in one transfer. fsspec's own file would start and abort one for every block."""
 
     def connect(self, location: Location) -> None:
+        settings: dict[str, Any] = dict(location.settings)
+        log_in = partial(logins.log_in_to_ftps, verify=settings.pop("tls_verify", True))
         try:
-            super().connect(location)
+            self._start(location.kind, settings, log_in if settings.get("tls") else None)
         finally:
-            vars(self.fs).setdefault("ftp", ftplib.FTP())  # its __del__ needs one
+            if self.fs is not None:
+                vars(self.fs).setdefault("ftp", ftplib.FTP())  # its __del__ needs one
 
     def version(self, path: str) -> Version:
         ftp = self.fs.ftp

@@ -16,6 +16,7 @@ from ..._core.threads import ThreadCall, run_io, run_to_completion
 from ..._retry.classify import transient
 from ..base import RestartDownload, TransientError
 from .clients import Client, Location, client_for, server_of
+from .logins import way_out
 
 T = TypeVar("T")
 
@@ -124,9 +125,18 @@ def _as_ours(error: Exception, label: str, location: Location) -> Exception:
         return SourceError(f"{label} is not there. Check the path.", 404)
     if isinstance(error, IsADirectoryError):
         return SourceError(f"{label} is a folder. To fetch its files, end it with a slash.")
+    if advice := way_out(error):
+        return SourceError(f"{label} is on a server that has not proved who it is: {cause}. {advice}")
     if _may_pass(error):
         return TransientError(f"{label}: {cause}")
-    return SourceError(f"{label} cannot be read: {cause}. Check the URL, the login and store_options.")
+    status = 401 if _is_refused_login(error) else None
+    return SourceError(f"{label} cannot be read: {cause}. Check the URL, the login and store_options.", status)
+
+
+def _is_refused_login(error: Exception) -> bool:
+    if isinstance(error, ftplib.error_perm):
+        return str(error).startswith("530")
+    return type(error).__module__.startswith("paramiko") and "authentication" in str(error).lower()
 
 
 def _may_pass(error: Exception) -> bool:

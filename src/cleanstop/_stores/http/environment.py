@@ -71,13 +71,14 @@ def _covers(entry: str, host: str, port: int) -> bool:
 
 
 def netrc_logins() -> dict[str, tuple[str, str]]:
-    """By host; ``default`` is for any."""
+    """By host. A ``default`` entry is left out, since it is bound to no origin."""
     paths = [os.environ["NETRC"]] if "NETRC" in os.environ else map(os.path.expanduser, ("~/.netrc", "~/_netrc"))
     for path in filter(os.path.isfile, paths):
         import netrc
 
         try:
-            return {host.lower(): (entry[0], entry[2] or "") for host, entry in netrc.netrc(path).hosts.items()}
+            hosts = netrc.netrc(path).hosts
+            return {host.lower(): (entry[0], entry[2] or "") for host, entry in hosts.items() if host != "default"}
         except (OSError, ValueError, netrc.NetrcParseError):  # whose text may quote a password
             logger.warning("%s cannot be read as a netrc file, so it is ignored", path)
     return {}

@@ -11,10 +11,11 @@ from ..._formats import placeholders
 from ..._retry.clients import RETRYABLE_STATUSES
 from ..base import Body, NotModified, TransientError, Version, compare
 from ..encoding import ContentEncoding
+from ..trust import Trust
 from . import rules
 from .engines.base import Response
 from .session import HttpSession, UserHeaders, ask_headers, dismiss
-from .url import HttpUrl, Origin
+from .url import HttpUrl
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -26,17 +27,17 @@ class HttpReader:
     label: str
     host: str | None
     name: str  # what the file is saved as
-    home: Origin | None
-    secrets: Sequence[UserHeaders]  # the user's headers, for ``home`` only
+    trust: Trust
+    secrets: Sequence[UserHeaders]  # the user's headers, for where ``trust`` allows
     encoding: ContentEncoding | None = field(default=None, init=False)  # once a reply has shown one
     _target: HttpUrl | None = field(default=None, init=False)
     _accept: str = field(default="identity", init=False)
     _asked: dict[str, str] | None = field(default=None, init=False)  # ``secrets``, until a request has taken them
 
     async def login(self) -> str:
-        if any(self.secrets) and self.home is not None and self.url.may_see_secrets_of(self.home):
+        if any(self.secrets) and self.trust.allows(self.url.origin):
             self._asked = await ask_headers(self.secrets)
-        return await self.session.login(self.url, self.home, self._asked or {})
+        return await self.session.login(self.url, self.trust, self._asked or {})
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         headers = {"accept-encoding": self._accept}
@@ -69,6 +70,9 @@ class HttpReader:
                 await body.decode(self._content_encoding())
             if body.start == 0 and body.may_be_placeholder:
                 await body.look_ahead(self.name)
+        except SourceError as error:
+            await dismiss(response)
+            raise self.session.explain(error, self.url, response, self.trust, self.secrets) from error.__cause__
         except Exception:
             await dismiss(response)
             raise
@@ -106,7 +110,7 @@ class HttpReader:
             self.url,
             headers,
             label=self.label,
-            home=self.home,
+            trust=self.trust,
             secrets=self.secrets,
             asked=asked,
             target=target,

@@ -33,7 +33,7 @@ _ADVICE = {
 _parse_date = functools.lru_cache(maxsize=64)(parse_http_date)  # a dataset's files share few dates
 
 
-def refusal(label: str, status: int, headers: Headers) -> Exception:
+def refusal(label: str, status: int, headers: Headers) -> SourceError:
     """The error for a status that is not what we asked for."""
     phrase = next((f" {known.phrase}" for known in HTTPStatus if known == status), "")
     # GitHub, among others, answers 403 once a rate limit is used up.

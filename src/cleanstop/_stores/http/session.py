@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import re
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,12 +17,13 @@ from ..._core.threads import run_io
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
 from ..base import TransientError
+from ..trust import Trust
 from . import environment
 from .connections import Connections, choose_engine
 from .cookies import CookieJar
 from .engines.base import Response
 from .rules import MAX_REDIRECTS, REDIRECTS
-from .url import HttpUrl, Origin
+from .url import HttpUrl
 
 UserHeaders: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
@@ -45,14 +47,22 @@ def checked_headers(headers: Any) -> dict[str, str]:
 class HttpSession:
     """Requests as a browser would make them. Buckets go around this, since no cookie or login may touch theirs."""
 
-    def __init__(self, client: object, engine: str) -> None:
+    def __init__(self, client: object, engine: str, trusted_hosts: tuple[str, ...] = ()) -> None:
+        self.trust = Trust(hosts=trusted_hosts)  # bound to no origin yet
         self._connections = Connections(choose_engine(engine), client=client)
         self._client = client
         self._has_client = client is not None  # which has its own cookies, logins and default headers
+        self._sends_client_login = self._has_client
         self._netrc: dict[str, tuple[str, str]] | None = {} if self._has_client else None
         self._reading_netrc = anyio.Lock()
         self._cookies: CookieJar | None = None
         self._quota_listeners: list[Callable[[str, float], None]] = []
+
+    def without_client_login(self) -> HttpSession:
+        """The same connections, for a store that has a login of its own and may not see the client's."""
+        other = copy.copy(self)
+        other._sends_client_login = False
+        return other
 
     def on_quota_spent(self, listener: Callable[[str, float], None]) -> None:
         """Call ``listener(host, seconds)`` when a good reply says that a rate limit allows no more for that long."""
@@ -65,7 +75,7 @@ class HttpSession:
         headers: dict[str, str],
         *,
         label: str,
-        home: Origin | None,
+        trust: Trust,
         secrets: Sequence[UserHeaders],
         body: Callable[[], AsyncIterable[bytes]] | None = None,
         asked: dict[str, str] | None = None,
@@ -73,7 +83,7 @@ class HttpSession:
     ) -> Response:
         """The response at the end of any redirects, which start at ``target`` if ``url`` is known to lead there.
 
-        ``secrets`` go to ``home`` only, and are asked again after a 401. ``asked`` is what they gave just now.
+        ``secrets`` go where ``trust`` allows, and are asked again after a 401. ``asked`` is what they gave just now.
         """
         if self._netrc is None:
             await self._read_netrc()
@@ -84,17 +94,20 @@ class HttpSession:
         renewed = asked
         # Only 307 and 308 repeat a body; the others would turn an upload into a GET that seems to succeed.
         followed = REDIRECTS if method == "GET" else (307, 308)
+        # A stranger may not choose what is asked for with the login, which is no part of that file's identity either.
+        starts_trusted = trust.allows(first.origin)
         while True:
-            trusted = home is not None and url.may_see_secrets_of(home)
+            trusted = starts_trusted and trust.allows(url.origin)
+            as_client = trusted and self._sends_client_login
             private = renewed if trusted else None
             if private is None:
                 private = await ask_headers(secrets) if trusted and any(secrets) else {}
-            sent = self._default_headers(url, first, trusted) | private | headers
+            sent = self._default_headers(url, first, trust, as_client) | private | headers
             cookies = self._cookies.cookies_for(url) if self._cookies else None
             if cookies:
                 sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
 
-            response = await self._connections.send(method, url, sent, label, body and body(), trusted=trusted)
+            response = await self._connections.send(method, url, sent, label, body and body(), trusted=as_client)
             self._learn_from(response, url)
 
             if response.status == 401 and may_renew and trusted:
@@ -111,20 +124,27 @@ class HttpSession:
             else:
                 return response
 
-    async def login(self, url: HttpUrl, home: Origin | None, private: dict[str, str]) -> str:
+    async def login(self, url: HttpUrl, trust: Trust, private: dict[str, str]) -> str:
         """What a request for ``url`` with the user's ``private`` headers tells the server of who is asking."""
         if self._netrc is None:
             await self._read_netrc()
         if not (private or self._netrc or self._has_client):
             return ""
-        trusted = home is not None and url.may_see_secrets_of(home)
-        sent = self._default_headers(url, url, trusted) | private
-        if self._has_client and trusted:
+        as_client = self._sends_client_login and trust.allows(url.origin)
+        sent = self._default_headers(url, url, trust, as_client) | private
+        if self._has_client:
             from .engines.client import login_of
 
-            sent = login_of(self._client) | sent
+            sent = login_of(self._client, trusted=as_client) | sent
         lines = (f"{name}: {value}" for name, value in sorted(sent.items()) if name not in _NO_LOGIN)
         return "\n".join(line for line in lines if line != "accept: */*")
+
+    def explain(
+        self, error: SourceError, first: HttpUrl, response: Response, trust: Trust, secrets: Sequence[UserHeaders]
+    ) -> SourceError:
+        """``error``, which ``response`` to a request for ``first`` has caused, with any secrets' part in it."""
+        denied = [url.origin for url in (first, response.request.url) if not trust.allows(url.origin)]
+        return trust.explain(error, denied[0]) if denied and (any(secrets) or self._has_client) else error
 
     async def aclose(self) -> None:
         await self._connections.aclose()
@@ -134,14 +154,14 @@ class HttpSession:
             if self._netrc is None:
                 self._netrc = await run_io(environment.netrc_logins)
 
-    def _default_headers(self, url: HttpUrl, first: HttpUrl, trusted: bool) -> dict[str, str]:
+    def _default_headers(self, url: HttpUrl, first: HttpUrl, trust: Trust, as_client: bool) -> dict[str, str]:
         """With the login from the URL, from the ``first`` URL that led to it, or from ``.netrc``."""
-        headers = {} if self._has_client and trusted else {"user-agent": "cleanstop", "accept": "*/*"}
+        headers = {} if as_client else {"user-agent": "cleanstop", "accept": "*/*"}
         login = url.credentials
-        if not login and first.credentials and url.may_see_secrets_of(first.origin):
+        if not login and first.credentials and Trust((first.origin,)).allows(url.origin):
             login = first.credentials
-        if not login and self._netrc:
-            login = self._netrc.get(url.origin[1]) or (self._netrc.get("default") if trusted else None)
+        if not login and self._netrc and not trust.is_downgrade(url.origin):
+            login = self._netrc.get(url.origin[1])
         if login:
             pair = ":".join(login).encode(errors="surrogateescape")
             headers["authorization"] = "Basic " + base64.b64encode(pair).decode()

@@ -17,7 +17,7 @@ from ..writing import NewBody, RemoteSink
 from .read import HttpReader
 from .rules import refusal
 from .session import HttpSession, UserHeaders, dismiss
-from .url import HttpUrl, Origin
+from .url import HttpUrl
 
 
 class HttpStore(Store):
@@ -30,9 +30,9 @@ class HttpStore(Store):
 
     def reader(self, url: str, wanted: Wanted) -> Reader:
         address = _parsed(url)
-        origin = address.origin if wanted.home in ("", url) else _origin_of(wanted.home)
+        trust = wanted.trust or self._session.trust.at(address.origin)
         label = url if address.is_plain else redact(url)
-        return HttpReader(self._session, address, label, address.host, wanted.name, origin, wanted.headers)
+        return HttpReader(self._session, address, label, address.host, wanted.name, trust, wanted.headers)
 
     def check_writable(self, url: str) -> None:
         _parsed(url)
@@ -79,12 +79,14 @@ class HttpStore(Store):
         """One attempt at a request that changes something."""
         address = _parsed(url)
         label = redact(url)
+        trust = self._session.trust.at(address.origin)
         response = await self._session.request(
-            method, address, headers, label=label, home=address.origin, secrets=self._headers, body=body
+            method, address, headers, label=label, trust=trust, secrets=self._headers, body=body
         )
         await dismiss(response)
         if not 200 <= response.status < 300:
-            raise refusal(label, response.status, response.headers)
+            error = refusal(label, response.status, response.headers)
+            raise self._session.explain(error, address, response, trust, self._headers)
 
 
 class _PutSink(RemoteSink):
@@ -130,10 +132,3 @@ def _parsed(url: str) -> HttpUrl:
         return HttpUrl(url)
     except ValueError as error:
         raise SourceError(f"{redact(url)} cannot be used: {error}.") from None
-
-
-def _origin_of(location: str) -> Origin | None:
-    try:
-        return HttpUrl(location).origin
-    except ValueError:
-        return None

@@ -61,7 +61,3 @@ class HttpUrl:
         self.origin, self.credentials, start = (_plain_site if plain else _site)(site)
         self.host = f"{self.origin[1]}:{self.origin[2]}"
         self.text = start + self.path + query
-
-    def may_see_secrets_of(self, home: Origin) -> bool:
-        """The same origin, or the same host upgraded to TLS."""
-        return self.origin == home or (home[::2] == ("http", 80) and self.origin == ("https", home[1], 443))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote
+
+from ..._core.errors import SourceError
+from ..http.url import HttpUrl
 
 REPO_TYPES = ("model", "dataset", "space", "kernel")
 COMMIT = re.compile("[0-9a-f]{40}")
@@ -74,6 +78,15 @@ class HubPath(NamedTuple):
     @property
     def _prefix(self) -> str:
         return "" if self.repo_type == "model" else f"{self.repo_type}s/"
+
+
+def endpoint_of(given: str | None) -> str:
+    endpoint = (given or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    try:
+        HttpUrl(endpoint + "/")
+    except ValueError as error:
+        raise SourceError(f"The Hub's endpoint cannot be used: {error}. Check HF_ENDPOINT.") from None
+    return endpoint
 
 
 def _quoted(text: str, safe: str = "") -> str:

@@ -43,8 +43,9 @@ class _Listing:
 class Hub:
     """What one run knows of the Hub. Its ``settings`` come from the environment at first use, unless they are set."""
 
-    def __init__(self, session: HttpSession) -> None:
+    def __init__(self, session: HttpSession, *, takes_headers: bool = True) -> None:
         self.session = session
+        self.takes_headers = takes_headers  # the user's, beside its own token
         self.settings: HubSettings | None = None
         self.commits: dict[HubPath, str] = {}
         self.pinning: defaultdict[HubPath, anyio.Lock] = defaultdict(anyio.Lock)
@@ -110,7 +111,8 @@ class HubClient:
     async def login(self) -> str:
         """As a reader's."""
         url = HttpUrl(self.settings.endpoint + "/")
-        return await self._hub.session.login(url, url.origin, await ask_headers(self.secrets))
+        session = self._hub.session
+        return await session.login(url, session.trust.at(url.origin), await ask_headers(self.secrets))
 
     def check_online(self, label: str) -> None:
         if self.settings.offline:
@@ -148,7 +150,7 @@ class HubClient:
             url,
             {"accept-encoding": "identity"},
             label=label,
-            home=HttpUrl(endpoint).origin,
+            trust=self._hub.session.trust.at(HttpUrl(endpoint).origin),
             secrets=self.secrets,
         )
         try:

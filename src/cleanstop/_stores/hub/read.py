@@ -11,9 +11,8 @@ from ..http.read import HttpReader
 from ..http.session import UserHeaders, dismiss
 from ..http.url import HttpUrl
 from . import replies
-from .address import HubPath
+from .address import HubPath, endpoint_of
 from .client import Hub
-from .settings import endpoint_of
 
 T = TypeVar("T")
 
@@ -32,7 +31,7 @@ class HubReader(HttpReader):
         self._pinned = False
         self._endpoint = hub.settings.endpoint if hub.settings else endpoint_of(None)
         url = HttpUrl(self._endpoint + "/")
-        super().__init__(hub.session, url, location, url.host, name, url.origin, secrets)
+        super().__init__(hub.session, url, location, url.host, name, hub.session.trust.at(url.origin), secrets)
 
     async def login(self) -> str:
         client = await self._hub.client(self.secrets, _once)

@@ -9,6 +9,7 @@ from ..._core.errors import SourceError
 from ..base import TransientError
 from ..http import rules
 from ..http.engines.base import Response
+from ..trust import Trust, origins_of
 from .address import COMMIT, HubPath
 
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -85,7 +86,7 @@ def refusal(where: HubPath, label: str, endpoint: str, response: Response) -> Ex
     said = f" The Hub says: {message[:300]}" if message else ""
     has_token = "authorization" in response.request.headers
     general = rules.refusal(label, status, headers)
-    if not response.request.trusted:  # the storage host
+    if not Trust(origins_of(endpoint)).allows(response.request.url.origin):  # the storage host
         return general
     if code == "GatedRepo":
         return gated(where, label, endpoint, status)

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from ..._core.errors import SourceError, describe
 from ..._core.threads import run_io
 from ..http.session import UserHeaders
-from ..http.url import HttpUrl
+from .address import endpoint_of
 
 _LOG_IN = "Set HF_TOKEN, or run `hf auth login`."
 
@@ -57,15 +57,6 @@ def _bearer(token: str | None) -> dict[str, str]:
 
 async def _renewed_headers() -> dict[str, str]:
     return _bearer(await run_io(_from_huggingface_hub))
-
-
-def endpoint_of(given: str | None) -> str:
-    endpoint = (given or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    try:
-        HttpUrl(endpoint + "/")
-    except ValueError as error:
-        raise SourceError(f"The Hub's endpoint cannot be used: {error}. Check HF_ENDPOINT.") from None
-    return endpoint
 
 
 def is_set(switch: str) -> bool:

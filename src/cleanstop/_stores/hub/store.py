@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..._core.errors import SourceError
 from ..._core.redact import redact
-from ..._core.urls import scheme_of
 from ..base import Reader, Store, Wanted
 from .client import Hub
 from .read import HubReader
@@ -15,7 +14,7 @@ class HubStore(Store):
         self.hub = hub
 
     def reader(self, url: str, wanted: Wanted) -> Reader:
-        headers = wanted.headers if scheme_of(wanted.home or url) == "hf" else ()
+        headers = wanted.headers if self.hub.takes_headers else ()
         try:
             return HubReader(self.hub, url, wanted.name, headers, wanted.size)
         except ValueError as error:

@@ -25,8 +25,10 @@ async def connect(session: Session, source: Source | None = None) -> HubClient:
     def retry(host: str, label: str, send: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         return session.retrier.request(session.retrier.host(host), label, lambda _: send())
 
+    stores = session.stores
+    hub = (stores.hub_at(source.url, session.trust(source)) if source else stores.hub_store).hub
     own = [source.headers] if source and source.headers else []
-    return await session.stores.hub_store.hub.client([*session.stores.headers, *own], retry)
+    return await hub.client([*stores.headers, *own] if hub.takes_headers else [], retry)
 
 
 def source_of(pinned: HubPath, file: HubFile) -> Source:
@@ -70,7 +72,7 @@ async def files_beneath(source: Source, glob: Glob | None, session: Session) -> 
         for file in files:
             name = file.path.removeprefix(prefix)
             if glob is None or glob.matches(name):
-                sources.append(source_of(top, file)._replace(path=name, headers=source.headers))
+                sources.append(source_of(top, file)._replace(path=name, headers=source.headers, _homes=source._homes))
             check_cancelled()
         return sources
 

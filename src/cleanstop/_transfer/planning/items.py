@@ -148,6 +148,7 @@ class SourceExpander:
                 if own and "/".join(buckets.split(url)).startswith(own):
                     continue
                 file = _saved_as(url, folder + name)
+                file._set(_homes=source._homes)
                 set_listed(file, version)
                 items += self._named(file, version.size)
             return items
@@ -168,14 +169,14 @@ class SourceExpander:
                 return [item for one in braces.expand(source) for item in await self.listed(one, session)]
             if is_prefix(source):
                 folder = self._folder_for(source)
-                files = await remote.files_beneath(source.url, session, enters, may_be_absent=bool(glob))
+                files = await remote.files_beneath(source.url, source, session, enters, may_be_absent=bool(glob))
                 if files or left_out:
                     return await run_io(name_all, files, folder)
             elif glob is None or await remote.may_exist(source, session):
                 return list(self._named(source))
             if glob is None:
                 raise SourceError(f"{source} holds no objects. Check the prefix.", 404)
-            if not (files := await remote.files_matching(glob, session)):
+            if not (files := await remote.files_matching(glob, source, session)):
                 raise remote.no_match(source)
             return await run_io(name_all, files, self._folder_for(source, glob))
         except (SourceError, ImportError) as error:

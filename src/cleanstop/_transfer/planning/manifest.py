@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ from ..._stores.http.session import UserHeaders
 from ..._stores.http.url import HttpUrl
 from ..._stores.hub.address import HubPath
 from ..._stores.registry import Access
+from ..._stores.trust import Trust, origin_of, origins_of
 from ..fetch import read_whole
 from ..session import Session, with_session
 from ..settings import Choice, Errors, SessionSettings
@@ -50,6 +51,7 @@ def read_manifest(
     errors: Errors = "raise",
     retry: RetryPolicy | None = None,
     headers: UserHeaders | None = None,
+    trusted_hosts: str | Iterable[str] | None = None,
     store_options: Mapping[str, Any] | None = None,
 ) -> list[Source]:
     """The sources that the file or URL ``path`` lists. Its form is recognised from its content.
@@ -58,6 +60,9 @@ def read_manifest(
     Frictionless, Zenodo, figshare, CKAN, a GitHub release), Metalink, another downloader's list, or an MDS index,
     which is itself the last source. It may be compressed. A checksum or an entry that is not used gives a
     ``UserWarning``.
+
+    A run's credentials do not go to other hosts that a manifest on a server names, unless the run's
+    ``trusted_hosts`` has them.
 
     It blocks; under ``run_in_thread`` it stops within 16 KiB when cancelled.
 
@@ -71,6 +76,7 @@ def read_manifest(
             run to fail it alone.
         retry: The policy for reading a URL.
         headers: Sent with the request for a URL.
+        trusted_hosts: As for ``cleanstop.ingest``.
         store_options: For a manifest in a cloud store.
 
     Raises:
@@ -82,7 +88,7 @@ def read_manifest(
         ```
     """
     choice = Choice(keep_paths=keep_paths, errors=errors)
-    access = Access(retry=retry, headers=headers, store_options=store_options)
+    access = Access(retry=retry, headers=headers, trusted_hosts=trusted_hosts, store_options=store_options)
     return [source for _, source in read(os.fsdecode(path), base_url, choice=choice, access=access)]
 
 
@@ -105,7 +111,7 @@ def read(
         elif not is_local(name):
             content, url = _download(name, access or Access())
             origin = Origin(content, url)
-            yield from _sources(origin, redact(name), base or folder_of(url), choice)
+            yield from _bound(_sources(origin, redact(name), base or folder_of(url), choice), url, base)
         else:
             path = local_path(name)
             with retry_if_locked(lambda: open(path, "rb")) as file:
@@ -113,6 +119,15 @@ def read(
                 yield from _sources(Origin(file, os.path.abspath(path) if lasting else None), name, base, choice)
     except OSError as error:
         raise ManifestError(f"cannot read {redact(name)}: {error.strerror or error}") from error
+
+
+def _bound(listed: Iterator[tuple[Entry, Source]], url: str, base: str | None) -> Iterator[tuple[Entry, Source]]:
+    """Mark the sources that the manifest at ``url`` puts elsewhere, so that no run takes its secrets there."""
+    own = Trust(origins_of(url, base))
+    for entry, source in listed:
+        if not all(own.allows(origin_of(location)) for location in (source.url, *source.mirrors)):
+            source._set(_homes=own.homes)
+        yield entry, source
 
 
 def _sources(origin: Origin, name: str, base: str | None, choice: Choice) -> Iterator[tuple[Entry, Source]]:

@@ -18,6 +18,7 @@ from ..._formats.names import (
     quoted,
     safe_name,
 )
+from ..._stores.trust import origins_of
 from ..source import Source
 
 RENAME_ADVICE = "Give it a name with Source(url, path)."
@@ -29,6 +30,8 @@ def resolve(source: Source, base_url: str | None) -> Source:
     if base_url is None or source._local or source._stream:
         return source
     url, mirrors = _join(base_url, source.url), tuple(_join(base_url, mirror) for mirror in source.mirrors)
+    if source.url.startswith("/") and source._homes is None and origins_of(url) != origins_of(base_url):
+        source = source._replace(_homes=origins_of(base_url))  # it is //other-host/name
     return source if (url, mirrors) == (source.url, source.mirrors) else source._replace(url=url, mirrors=mirrors)
 
 

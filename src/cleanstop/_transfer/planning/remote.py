@@ -21,20 +21,20 @@ from ..source import Source
 
 
 async def files_beneath(
-    prefix: str, session: Session, enters: Callable[[str], bool], *, may_be_absent: bool
+    prefix: str, source: Source, session: Session, enters: Callable[[str], bool], *, may_be_absent: bool
 ) -> Sequence[Listed]:
-    """``enters`` spares the listing of subfolders, where a store has real ones."""
+    """``prefix`` is from ``source``. ``enters`` spares the listing of subfolders, where a store has real ones."""
     try:
-        return await session.stores.at(prefix).list(prefix, enters)
+        return await session.stores.at(prefix, session.trust(source)).list(prefix, enters)
     except SourceError as error:
         if may_be_absent and error.status == 404 and needs_fsspec(prefix):  # in a bucket, that is the bucket
             return []
         raise
 
 
-async def files_matching(glob: Glob, session: Session) -> list[Listed]:
+async def files_matching(glob: Glob, source: Source, session: Session) -> list[Listed]:
     start = "" if needs_fsspec(glob.folder) else glob.start  # a prefix may end anywhere
-    files = await files_beneath(glob.folder + start, session, glob.may_match_in, may_be_absent=False)
+    files = await files_beneath(glob.folder + start, source, session, glob.may_match_in, may_be_absent=False)
     named = (file._replace(name=start + file.name) for file in files)
     return await run_io(lambda: [file for file in named if glob.matches(file.name)])
 

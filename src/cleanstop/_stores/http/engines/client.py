@@ -41,7 +41,11 @@ class ClientEngine:
             message.url = url.copy_merge_params(client.params) if client.params else url
         else:
             timeout = {"timeout": client.timeout.as_dict()}
-            message = self._library.Request(request.method, url, cookies=client.cookies, extensions=timeout, **given)
+            cookies = self._library.Cookies()
+            for cookie in client.cookies.jar:
+                if cookie.domain:  # one without would go to every host
+                    cookies.jar.set_cookie(cookie)
+            message = self._library.Request(request.method, url, cookies=cookies, extensions=timeout, **given)
             options["auth"] = None
         body = request.body
         if body is not None:
@@ -58,13 +62,15 @@ class ClientEngine:
         """The client stays open."""
 
 
-def login_of(client: Any) -> dict[str, str]:
+def login_of(client: Any, *, trusted: bool) -> dict[str, str]:
     """What a client adds to each request, as if it were all headers."""
-    added = dict(client.headers)
+    cookies = [f"{each.domain} {each.name}={each.value}" for each in client.cookies.jar if trusted or each.domain]
+    added = {"cookies": "; ".join(sorted(cookies))} if cookies else {}
+    if not trusted:
+        return added | ({"auth": os.urandom(16).hex()} if client.event_hooks["request"] else {})
+    added |= client.headers
     if client.params:
         added["params"] = str(client.params)
-    if cookies := [f"{cookie.domain} {cookie.name}={cookie.value}" for cookie in client.cookies.jar]:
-        added["cookies"] = "; ".join(sorted(cookies))
     if type(client.auth).__name__ == "BasicAuth" and not client.event_hooks["request"]:
         added["auth"] = repr(vars(client.auth))
     elif client.auth is not None or client.event_hooks["request"]:
