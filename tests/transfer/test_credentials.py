@@ -108,6 +108,15 @@ def test_a_server_does_not_choose_what_our_keys_open(server, other, tmp_path, tr
     assert has_secret(other) == bool(trusted)
 
 
+@pytest.mark.parametrize(("mirror", "sent"), [("copy@ours", True), ("copy@theirs", False)])
+def test_a_signature_stays_in_its_azure_account(server, monkeypatch, tmp_path, mirror, sent):
+    monkeypatch.delenv("AZURE_STORAGE_SERVICE_ENDPOINT")
+    options = {"sas_key": f"sig={SECRET}", "endpoint": server.url()}
+    with pytest.raises(SourceError):
+        sync.download(Source("az://set@ours/a", mirrors=[f"az://{mirror}/a"]), tmp_path / "a", store_options=options)
+    assert [SECRET in request.query for request in server.requests] == [True, sent]
+
+
 async def test_the_hub_gets_its_own_token_and_not_a_manifests(server, hub, monkeypatch, tmp_path):
     hub.commit("org/set", {"b.csv": b"b"}, private=True)
     monkeypatch.setenv("HF_TOKEN", hub.token)

@@ -175,10 +175,8 @@ class Upload:
         if self._place.local:
             found = await run_io(_names_beneath, folder)
         else:
-            found = [
-                file.name
-                for file in await files_beneath(folder, Source(folder), session, lambda name: True, may_be_absent=True)
-            ]
+            files = await files_beneath(folder, Source(folder), session, lambda name: True, may_be_absent=True)
+            found = [file.name for file in files]
         kept = {self._marker, *(item.name for item in self._items)}
         patterns = NameFilter(self._choice.include, self._choice.exclude)
 

@@ -95,8 +95,8 @@ class Stores:
         if trust is None or trust.allows(origin_of(url)):
             return self.bucket_store if scheme in SCHEMES else self._fsspec_store
         if scheme in SCHEMES:
-            # Keys go only to their own endpoint, so a mirror may use them. But a server may not choose what they open.
-            return AnonymousStore(self._unsigned_bucket_store, trust) if trust.second_hand else self.bucket_store
+            may_sign = trust.may_sign_for(origin_of(url))
+            return self.bucket_store if may_sign else AnonymousStore(self._unsigned_bucket_store, trust)
         has_login = public_options(self._store_options) != self._store_options
         return AnonymousStore(self._anonymous_fsspec_store, trust) if has_login else self._fsspec_store
 

@@ -61,6 +61,16 @@ class Trust(NamedTuple):
         bare_names = [] if self.is_downgrade(origin) else [host, f"{host}:{port}"]
         return any(fnmatchcase(name, each) for each in self.hosts for name in (names if "://" in each else bare_names))
 
+    def may_sign_for(self, origin: Origin | None) -> bool:
+        """For a bucket that ``allows`` denies. Keys go only to their own endpoint, so the caller's mirror may use them.
+
+        But a server may not choose what they open, and each Azure account is an endpoint of its own.
+        """
+        account = origin[1].partition("@")[2] if origin and origin[0] == "az" else ""
+        own_accounts = [host.partition("@")[2] for scheme, host, _ in self.homes if scheme == "az"]
+        is_elsewhere = account and own_accounts and account not in own_accounts
+        return not (self.second_hand or is_elsewhere)
+
     def is_downgrade(self, origin: Origin) -> bool:
         """Would what was meant for TLS go there in the clear?"""
         return origin[0] == "http" and any(home[0] == "https" for home in self.homes)
