@@ -20,6 +20,7 @@ class Store(ThreadingHTTPServer):
         self.pause = pause
         self.heard = []  # each request's target and headers
         self.moved_to = None  # the server to which it redirects all requests but a bucket's
+        self.etag = '"1"'
         self.refusal = None  # 403 for every request, or 503 for each that moves a file's content
 
     def server_bind(self):
@@ -82,9 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             return
         status, content = self.server.answer(self.command, key, dict(parse_qsl(query, keep_blank_values=True)), body)
-        head = (
-            f'HTTP/1.1 {status} -\r\nContent-Length: {len(content)}\r\nETag: "1"\r\nLast-Modified: {MODIFIED}\r\n\r\n'
-        )
+        head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(content)}\r\n"
+        head += f"ETag: {self.server.etag}\r\nLast-Modified: {MODIFIED}\r\n\r\n"
         reply = head.encode() + (b"" if self.command == "HEAD" else content)
         self.wfile.write(reply[:-1])
         self.server.pause()

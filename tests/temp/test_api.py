@@ -42,17 +42,21 @@ def save(request, naming, tmp_path_factory, monkeypatch):
 
 
 @posix
-async def test_a_replaced_file_keeps_its_mode(save, tmp_path):
+async def test_a_replaced_file_keeps_its_mode_but_a_temp_file_stays_private(save, tmp_path):
     (dest := tmp_path / "a").write_bytes(b"old")
     dest.chmod(0o640)
     await save(dest)
-    assert (dest.read_bytes(), mode_of(dest), names_under(tmp_path)) == (b"new", 0o640, ["a"])
+    assert (dest.read_bytes(), mode_of(dest), names_under(tmp_path)) == (
+        b"new",
+        0o600 if save is by_commit else 0o640,
+        ["a"],
+    )
 
 
 @posix
 async def test_a_new_file_follows_the_umask(save, tmp_path, umask_007):
     await save(tmp_path / "a")
-    assert mode_of(tmp_path / "a") == 0o660
+    assert mode_of(tmp_path / "a") == (0o600 if save is by_commit else 0o660)
 
 
 @posix

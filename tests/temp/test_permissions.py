@@ -34,7 +34,9 @@ async def test_a_chmod_in_the_block_is_kept(dest, naming, mode):
 
 
 @pytest.mark.parametrize("far", [False, True])
-@pytest.mark.parametrize(("permissions", "chmod"), [(None, 0o700), (0o600, None), (0o644, 0o600), (0o666, None)])
+@pytest.mark.parametrize(
+    ("permissions", "chmod"), [(None, 0o700), (None, 0o600), (0o600, None), (0o644, 0o600), (0o666, None)]
+)
 async def test_a_temp_file_is_committed_with_the_mode_that_it_was_given(dest, small_disk, far, permissions, chmod):
     async with temp_file(dir=small_disk() if far else dest.parent, permissions=permissions) as f:
         if chmod:

@@ -82,14 +82,6 @@ async def test_a_source_listed_twice_is_fetched_once(server, tmp_path):
     assert len((await ingest([server.url("a")] * 2, tmp_path)).done) == len(server.requests) == 1
 
 
-def test_names_that_the_disk_folds_together_collide(monkeypatch):
-    monkeypatch.setattr(names, "FOLDS_CASE", True)
-    taken = names.Names()
-    taken.claim("Caf\u00e9", Source("a"))
-    with pytest.raises(SourceError, match="a and b"):
-        taken.claim("cafe\u0301", Source("b"))
-
-
 @pytest.mark.parametrize("checksum", ["sha256:abc", "crc:00", "xyz", "md5:" + "g" * 32, "a" * 33])
 def test_a_malformed_checksum_is_refused_at_once(checksum):
     with pytest.raises(ValueError, match="checksum"):

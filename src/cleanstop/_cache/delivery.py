@@ -140,7 +140,7 @@ def _clone(entry: HeldFile, commit: Commit, record: Provenance) -> None:
         destination = commit.destination
         space = destination.space
         with StagedFile(Space(space), commit.display_name, durable=destination.durable, keeper=space) as file:
-            destination.in_folder(commit.target.folder, partial(file.create_for, commit.target))
+            destination.in_folder(commit.target.folder, partial(file.create_for, commit.limited_target()))
             file.grow(entry.info.st_size)
             try:
                 with open(entry.path, "rb", buffering=0) as cached:

@@ -1,6 +1,6 @@
 """Changes to the local folder: stage a checkpoint, publish it, and remove old ones.
 
-Invariant: a checkpoint gets its name, and loses it, in one rename.
+Invariant: a checkpoint gets its name, and loses it, in one rename. Where that is refused, it loses its marker first.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ from typing import IO, cast
 from .._core.contexts import contextmanager
 from .._core.errors import add_note
 from .._core.tasks import TaskGroup
-from .._core.threads import run_io
+from .._core.threads import cleaning_up, run_io
 from .._disk import leftovers, system
+from .._disk.aside import move_aside
 from .._disk.floor import MinFree, full_disk_as_space_error, parse_floor
 from .._disk.handles import OpenMode
 from .._disk.locks import retry_if_locked
@@ -105,7 +106,7 @@ class RunFolder:
             old = self._occupant(inventory.step)
             if old is not None and old.inventory is None:  # it may not be ours, so it is not deleted
                 aside = f"{final}.unreadable-{os.urandom(4).hex()}"
-                retry_if_locked(os.rename, final, aside, lock_timeout=self.lock_timeout)
+                move_aside(final, aside, lock_timeout=self.lock_timeout)
                 leftovers.warn(f"moved {final} to {aside} to make way: {old.problem}. Delete it if it is not needed.")
             replaces_ours = old is not None and old.inventory is not None
             staged.commit(Target(final, None), overwrite=True if replaces_ours else "empty", durable=True)
@@ -146,7 +147,15 @@ class RunFolder:
         doomed = leftovers.new_path(self.path, spare=leftovers.ROOM_INSIDE)
         self._doomed.append(doomed)
         with suppress(FileNotFoundError):  # another rank was quicker
-            retry_if_locked(os.rename, path, doomed, lock_timeout=self.lock_timeout)
+            try:
+                retry_if_locked(os.rename, path, doomed, lock_timeout=self.lock_timeout)
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # overlayfs, for a folder that came with the image
+                    raise
+                os.unlink(os.path.join(path, MARKER))
+                system.sync_folder(path)
+                with cleaning_up(None, self.lock_timeout):  # what a cancellation left would never be removed
+                    Removal(self.lock_timeout, force=True).run(path)
 
     def close(self, after: BaseException | None) -> None:
         while self._doomed:

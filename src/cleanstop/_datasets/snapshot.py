@@ -22,6 +22,7 @@ from .._transfer.destination.folder import Destination
 from .._transfer.fetch import fetch_file
 from .._transfer.planning.hub import connect, source_of
 from .._transfer.planning.items import Item
+from .._transfer.planning.names import Names
 from .._transfer.report import Result
 from .._transfer.session import Session
 from .._transfer.settings import Placement
@@ -116,7 +117,17 @@ class Snapshot:
         # The largest first, so that the run does not end with one of them alone.
         self._by_name = {layout.name(file): file for file in sorted(self._missing, key=lambda file: -file.size)}
         if self._missing:
+            self._refuse_clashes(files)
             layout.prepare()
+
+    def _refuse_clashes(self, files: list[HubFile]) -> None:
+        """The folder's disk, or a link in it, may make two names one."""
+        taken = Names(self._layout.folder(self._pinned.revision))
+        try:
+            for file in files:
+                taken.claim(file.path, self._source(file))
+        except SourceError as error:
+            raise SourceError(f"{error._problem} Leave one out with ignore_patterns.") from None
 
     def _selected(self, tree: list[HubFile]) -> list[HubFile]:
         files = [file for file in tree if self._wanted.matches(file.path)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -69,6 +69,7 @@ class Upload:
             raise ValueError('marker and if_exists="skip" exclude each other: it would vouch for unchecked files')
         self._items: list[Item] = []
         self._is_folder = False
+        self._place_of: Callable[[str], str] = str  # the same text for all the names of one file in the target
 
     def sending(self) -> AbstractAsyncContextManager[Run]:
         return transferring(self._send_all, self._settings, self._choice.errors, self.placement)
@@ -86,7 +87,11 @@ class Upload:
         destination = None
         if place.local:
             destination = Destination(
-                place.folder, self.placement, follows_links=place.name is not None, may_replace=True
+                place.folder,
+                self.placement,
+                follows_links=place.name is not None,
+                may_replace=True,
+                original=self._source.url if self._is_folder else None,
             )
         async with nullcontext() if destination is None else destination.opened(transfers.report):
             marker = await self._new_marker(session, destination)
@@ -177,12 +182,13 @@ class Upload:
         else:
             files = await files_beneath(folder, Source(folder), session, lambda name: True, may_be_absent=True)
             found = [file.name for file in files]
-        kept = {self._marker, *(item.name for item in self._items)}
+        sent = [self._marker, *(item.name for item in self._items)]
+        kept = await run_io(lambda: {self._place_of(name) for name in sent if name is not None})
         patterns = NameFilter(self._choice.include, self._choice.exclude)
 
         def is_extra(name: str) -> bool:
             check_cancelled()
-            if name in kept or not patterns.matches(name):
+            if self._place_of(name) in kept or not patterns.matches(name):
                 return False
             own = f"{self._source.url}/{name}"  # it may be there in another case, or be new since the plan
             return os.path.isdir(own) or not os.path.lexists(own)
@@ -213,6 +219,7 @@ class Upload:
         if self._delete:
             self.check_delete()
         expander = SourceExpander(self._choice, dest=lambda: place.folder if place.local else "")
+        self._place_of = expander.names.place
         found = []
         if place.name is None:
             found = list(map(_with_advice_for_upload, expander.items(source)))
@@ -226,7 +233,13 @@ class Upload:
         if not files and self._delete:
             problem = f"{source} holds no files, so delete would empty the target. Check the path."
             return [Item(source, None, SourceError(problem))]
-        return files
+        return list(map(self._unless_at_marker, files))
+
+    def _unless_at_marker(self, item: Item) -> Item:
+        if item.name is None or self._marker is None or self._place_of(item.name) != self._place_of(self._marker):
+            return item
+        problem = f"{item.source} and the marker {self._marker!r} are one file in the target. Choose another marker."
+        return Item(item.source, None, SourceError(problem))
 
     def dry_run(self) -> list[Planned]:
         """What would be sent, the marker last. Blocks, makes no request, and changes nothing.
@@ -276,6 +289,8 @@ class Upload:
 def _with_advice_for_upload(item: Item) -> Item:
     if isinstance(item.error, SourceError) and item.error._advice == names.RENAME_ADVICE:
         return item._replace(error=SourceError._advising(item.error._problem, "Rename it."))
+    if isinstance(item.error, SourceError) and item.error._advice == names.CLASH_ADVICE:
+        return item._replace(error=SourceError._advising(item.error._problem, "Rename one, or remove the link."))
     return item
 
 

@@ -13,8 +13,10 @@ from functools import partial
 from pathlib import Path
 
 from .._core import units
+from .._core.errors import add_note
 from .._core.threads import cleaning_up, finish_cleanup
-from . import metadata, system
+from . import access, metadata, system
+from .failures import name_step
 from .floor import BLOCK, FEW, SMALL, MinFree, full_disk_as_space_error, parse_floor, whole_blocks
 from .locks import CLEANUP_GRACE, retry_if_locked
 from .staging import StagedFile, StagedFolder
@@ -69,7 +71,11 @@ class Copier:
 
     def _remove_source(self, source: str, after: BaseException | None) -> None:
         with cleaning_up(after, self._lock_timeout if after is None else CLEANUP_GRACE):
-            Removal(self._lock_timeout, force=True).run(source)
+            try:
+                Removal(self._lock_timeout, force=True).run(source)
+            except OSError as error:
+                add_note(error, "cleanstop: the new content is in place, but the source could not be removed")
+                raise
 
     def _copy_file(self, source: str, target: Target, *, times: bool, durable: bool) -> None:
         mode = retry_if_locked(os.stat, source, lock_timeout=self._lock_timeout).st_mode
@@ -82,9 +88,10 @@ class Copier:
         with staged, retry_if_locked(io.FileIO, source, lock_timeout=self._lock_timeout) as file:
             info = os.fstat(file.fileno())
             self._check_room(target, info.st_size, 1)
+            target = target._replace(original=access.if_private(source))
             staged.create_for(target, private=True)
             staged.fill_from(file.fileno())
-            staged.commit(target, mode=stat.S_IMODE(mode), mtime_ns=info.st_mtime_ns if times else None)
+            staged.commit(target, most=stat.S_IMODE(mode), mtime_ns=info.st_mtime_ns if times else None)
 
     def _copy_through_folder(
         self, source: str, dest: str, copy_function: Callable[[str, str], object] | None, *, durable: bool
@@ -112,11 +119,19 @@ class Copier:
                 else:
                     self._copy_file(path, Target(copy_of(path), None), times=True, durable=False)
                     metadata.copy(path, copy_of(path))
-            if durable:
-                staged.sync()
-            retry_if_locked(os.replace, top, target.path, lock_timeout=self._lock_timeout)
-            if durable:
-                system.sync_folder(target.folder)
+            step = "syncing the copy"
+            try:
+                if durable:
+                    staged.sync()
+                step = "giving the copy its name"
+                retry_if_locked(os.replace, top, target.path, lock_timeout=self._lock_timeout)
+                staged.committed = True
+                if durable:
+                    step = "syncing its folder"
+                    system.sync_folder(target.folder)
+            except OSError as error:
+                name_step(error, target.path, step, in_place=staged.committed)
+                raise
 
     def _check_room(self, target: Target, size: int, entries: int) -> None:
         if self._floor is not None:

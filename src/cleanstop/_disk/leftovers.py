@@ -1,8 +1,9 @@
 """Temp names, the process that owns each, and removing the files and folders that have them.
 
 A temp name (format 1) is ``.cleanstop-1-KIND-STAMP-RANDOM`` and then any suffix. KIND is ``t`` for what may be deleted
-once its owner is dead, ``a`` for a folder that holds another one, set aside under its own name, and ``m`` for a
-marker, which says that the file ``tmpRANDOM`` with the same suffix is unfinished.
+once its owner is dead, ``a`` for a folder that holds another one, set aside under its own name, ``r`` for the same
+while the original is being removed, and ``m`` for a marker, which says that the file ``tmpRANDOM`` with the same
+suffix is unfinished.
 
 A kept partial (format 1) is ``.cleanstop-partial-1-KEY-ID``, with ``-STAMP`` added while a process works on it.
 ``.cleanstop-partial-1-KEY-ID.record`` says what its bytes are. KEY stands for the final name.
@@ -33,7 +34,7 @@ from .._core.signals import logger, notify
 from .._core.threads import cleaning_up, finish_cleanup, stop_threads
 from .locks import CLEANUP_GRACE, retry_if_locked
 from .system import with_room
-from .tree import remove_any
+from .tree import is_within, remove_any
 
 STAMP = "[0-9a-f]{8}_[0-9a-f]{8}_[0-9]{1,9}_[0-9a-f]{1,16}"
 
@@ -128,7 +129,7 @@ def partial_key(path: str) -> str:
 
 PREFIX = ".cleanstop-"
 REPLACED = ".cleanstop-replaced"  # no leftover: it holds the user's files that a run has set aside
-TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[tam])-(?P<owner>{STAMP})-[0-9a-f]{{12}}")
+TEMP_NAME = re.compile(rf"\.cleanstop-1-(?P<kind>[tarm])-(?P<owner>{STAMP})-[0-9a-f]{{12}}")
 
 ROOM_INSIDE = 80
 """How much longer than a temp folder's path those of its contents are expected to be."""
@@ -189,12 +190,14 @@ def dispose(path: str) -> None:
     """Remove a temp file or folder, but first put back what was set aside in it, if its name is free."""
     folder, name = os.path.split(path)
     match = TEMP_NAME.match(name)
-    if match and match["kind"] == "a":
+    if match and match["kind"] in "ar":
         # Its kind is changed first, so that a half-deleted folder is never put back. A repeated call finds it there.
-        doomed = take_over(os.path.join(folder, name.replace("-a-", "-t-", 1)))
+        doomed = take_over(os.path.join(folder, name.replace(f"-{match['kind']}-", "-t-", 1)))
         if os.path.isdir(path) and not os.path.islink(path):
             for child in retry_if_locked(os.listdir, path):
                 home = os.path.join(folder, child)
+                if match["kind"] == "r" and is_within(home, os.path.join(path, child)):
+                    remove_any(home)  # it is what the removal left of the original
                 if not os.path.lexists(home):
                     retry_if_locked(os.rename, os.path.join(path, child), home)
             if retry_if_locked(os.listdir, path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._core.errors import describe
 from .._core.threads import check_cancelled, cleaning_up
-from . import leftovers, metadata, open_file, system
+from . import access, leftovers, open_file, system
 from .floor import full_disk_as_space_error
 from .handles import Handle, OpenMode, RawFile, SpooledFile
 from .leftovers import warn
@@ -94,7 +94,7 @@ class NamedHandle(Handle):
     def _create(self) -> RawFile:
         staged = self.staged
         staged.create_named(self._folder, self._ending)
-        staged.initial = metadata.set_initial(staged.fd, None, self._permissions)
+        staged.initial = access.set_initial(staged.fd, None, self._permissions)
         raw = RawFile(staged, self._open_mode.binary_mode, self._fail)
         raw.name = name = str(staged.path)
         if self._raw is not None:
@@ -215,27 +215,28 @@ class NamedHandle(Handle):
             if not self._rename_to(target, overwrite, info, mode):
                 self._copy_to(target, overwrite, mode)
 
-    def _chosen_mode(self, info: os.stat_result) -> int | None:
-        """The mode that the user asked for, with ``chmod`` or ``permissions``."""
+    def _chosen_mode(self, info: os.stat_result) -> int:
+        """The mode of a ``chmod``, or of ``permissions``. Else it stays private, since a ``chmod`` may not show."""
         initial = self.staged.initial
         assert initial is not None
-        if not os.path.samestat(info, initial):  # another program put its own file there
-            if self._permissions is not None:
-                return self._permissions
-            return metadata.changed_mode(0o666 & ~system.umask(), info.st_mode)
-        changed = metadata.changed_mode(initial.st_mode, info.st_mode)
-        return self._permissions if changed is None else changed
+        if os.path.samestat(info, initial.info):
+            chosen = access.changed_mode(initial.info.st_mode, info.st_mode)
+        elif self._permissions is None:  # another program put its own file there
+            chosen = access.changed_mode(0o666 & ~system.umask(), info.st_mode)
+        else:
+            chosen = None
+        if chosen is not None:
+            return chosen
+        return 0o600 if self._permissions is None else self._permissions
 
-    def _rename_to(self, target: Target, overwrite: bool, info: os.stat_result, mode: int | None) -> bool:
+    def _rename_to(self, target: Target, overwrite: bool, info: os.stat_result, mode: int) -> bool:
         """False if ``target`` is on another filesystem."""
         if not os.path.isdir(target.folder) or info.st_dev != os.stat(target.folder).st_dev:
             return False  # the copy explains a missing folder
-        if mode is None:
-            mode = stat.S_IMODE(target.old.st_mode) if target.old else 0o666 & ~system.umask()
         staged = self.staged
         initial = staged.initial
-        if initial is not None and not os.path.samestat(info, initial):
-            staged.initial = info  # `mode` already allows for the other program's
+        if initial is not None and not os.path.samestat(info, initial.info):
+            staged.initial = access.Initial(info)  # `mode` already allows for the other program's
         try:
             staged.commit(target, overwrite=overwrite, mode=mode)
         except BaseException as error:
@@ -248,12 +249,12 @@ class NamedHandle(Handle):
             staged.initial = initial
         return True
 
-    def _copy_to(self, target: Target, overwrite: bool, mode: int | None) -> None:
+    def _copy_to(self, target: Target, overwrite: bool, mode: int) -> None:
         staged = self.staged
         copy = StagedFile(staged.space.floor_only(), target.path, durable=staged.durable, keeper=staged.keeper)
         try:
             with copy, retry_if_locked(open, self.path, "rb", buffering=0) as source:
-                copy.create_for(target, private=mode is not None)
+                copy.create_for(target, private=True)
                 copy.fill_from(source.fileno())
                 copy.commit(target, overwrite=overwrite, mode=mode)
         finally:

@@ -11,7 +11,8 @@ from functools import partial
 from .._core.threads import check_cancelled
 from .._core.units import Duration
 from . import system
-from .floor import full_disk_as_space_error, raise_if_disk_full
+from .failures import name_step
+from .floor import full_disk_as_space_error
 from .locks import LOCK_TIMEOUT, retry_if_locked
 from .quota import Space
 from .system import identity
@@ -127,7 +128,7 @@ class OpenFile:
                 offset += written  # a filling disk gives a short write first
                 view = view[written:]
         except OSError as error:
-            raise_if_disk_full(error, self.what)
+            name_step(error, self.what, "writing")
             raise
 
     def grow(self, size: int) -> None:

@@ -13,6 +13,8 @@ A file takes one of three routes, and a folder one of three:
 | A folder | is free | rename it |
 | A folder | is taken | exchange the two names in one call |
 | A folder, where there is no such call | is taken | set the old one aside, then rename the new one |
+
+Who can reach the new content is decided in ``access``.
 """
 
 from __future__ import annotations
@@ -30,13 +32,15 @@ from .._core.contexts import contextmanager
 from .._core.signals import notify
 from .._core.threads import check_cancelled
 from .._core.units import Duration
-from . import leftovers, metadata, system
-from .floor import full_disk_as_space_error, raise_if_disk_full
+from . import access, leftovers, metadata, system
+from .aside import move_aside
+from .failures import advise_on_folder_rename, name_step
+from .floor import full_disk_as_space_error
 from .locks import LOCK_TIMEOUT, retry_if_locked
 from .open_file import OpenFile
 from .quota import Space
 from .target import StrPath, Target, exists_error, file_target
-from .tree import open_to_sync, sync_tree
+from .tree import open_to_sync, sync_tree, walk
 
 Annotate: TypeAlias = Callable[[str | int, os.stat_result], bool]
 """Sets a file's extended attributes, given its path or descriptor, and its status. False if it cannot have any."""
@@ -47,8 +51,9 @@ class Staged:
 
     path: str | None = None
     committed = False
-    initial: os.stat_result | None = None  # if a user gets it: a mode or owner changed since then is kept
+    initial: access.Initial | None = None  # if a user gets it: a mode or owner changed since then is kept
     lock_timeout: Duration = LOCK_TIMEOUT
+    _step = ""  # what the commit is doing, for its error
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +88,7 @@ class StagedFile(Staged, OpenFile):
         self.folder = folder = os.path.dirname(target.path)
         self.path = None  # a first try may have failed under a name
         # No more readable while it is written than the file that it will replace.
-        mode = 0o600 if private or target.old is not None else 0o666
+        mode = 0o600 if private or target.limits_access else 0o666
         far_from_floor = self.space.reserve(folder, self.what, entries=1)
         if far_from_floor and system.O_TMPFILE:  # the usual case, kept short since each small file passes here
             try:
@@ -91,8 +96,13 @@ class StagedFile(Staged, OpenFile):
                 return
             except OSError:
                 pass  # not on this filesystem; any other cause comes up again below
-        with full_disk_as_space_error(self.what):
+        try:
             self.space.above_floor(folder, self.what, partial(self._open_unnamed, mode), entries=1)
+        except FileNotFoundError:
+            raise  # it names the folder that is missing
+        except OSError as error:
+            name_step(error, self.what, "creating a temp file in its folder")
+            raise
 
     def create_named(self, folder: str, suffix: str = "") -> None:
         """Open an empty private file with a temp name in ``folder``."""
@@ -126,12 +136,14 @@ class StagedFile(Staged, OpenFile):
         *,
         overwrite: bool = True,
         mode: int | None = None,
+        most: int | None = None,
         mtime_ns: int | None = None,
         sync_folder: bool = True,
         annotate: Annotate | None = None,
     ) -> None:
-        """Give the file its final name. It keeps the old file's owner and, unless given one, its mode.
+        """Give the file its final name. It keeps the old file's owner and lists and, unless given one, its mode.
 
+        ``most`` is the mode of a file that it is a copy of, which the old file's may narrow.
         The last call of ``annotate`` follows all our changes. Whatever is raised, ``committed`` says whether the
         file has its final name.
         """
@@ -139,7 +151,9 @@ class StagedFile(Staged, OpenFile):
             self.space.check_disk(target.folder, 0, self.what)
         check_cancelled()
         try:
-            status = self._finish(target, mode, mtime_ns, annotate)
+            wanted = (target if target.old is None else target.seen_again()).new_access(most)
+            status = self._finish(wanted, mode, mtime_ns, annotate)
+            self._step = "giving the file its name"
             if self.path is None:
                 self._commit_by_link(target, overwrite, annotate, status)
             if not self.committed:
@@ -147,9 +161,10 @@ class StagedFile(Staged, OpenFile):
                 if annotate and status:
                     self.is_annotated |= _annotate_if_still_ours(target.path, annotate, status)
             if self.durable and sync_folder:
+                self._step = "syncing its folder"
                 system.sync_folder(target.folder)  # a name is part of its folder, which the file's sync leaves out
         except OSError as error:
-            raise_if_disk_full(error, self.what)
+            name_step(error, target.path, self._step, in_place=self.committed)
             raise
         finally:
             if self.committed:
@@ -157,19 +172,20 @@ class StagedFile(Staged, OpenFile):
                 self.space.settle(self.keeper, replaced_size, target.path)
 
     def _finish(
-        self, target: Target, mode: int | None, mtime_ns: int | None, annotate: Annotate | None
+        self, wanted: access.Access | None, mode: int | None, mtime_ns: int | None, annotate: Annotate | None
     ) -> os.stat_result | None:
         """Do all that must be done before anyone can see the file. Returns its status, if ``annotate`` needs it."""
+        self._step = "syncing the file"
         if self.fd < 0 and self.path is not None:
             self.fd = open_to_sync(self.path)  # it was closed, and a sync needs a descriptor
         if mtime_ns is not None and sys.platform != "win32":
             metadata.set_mtime(self.fd, mtime_ns)
         # Asked after the time is set, since the filesystem may have rounded it.
         status = None if annotate is None else os.fstat(self.fd)
-        if target.old is not None or mode is not None:
+        if wanted is not None or mode is not None:
             if annotate and status:
                 self.is_annotated = annotate(self.fd, status)  # now, since a read-only mode would prevent it
-            metadata.set_final(self.path or self.fd, target.old, mode, self.initial)  # chown and chmod
+            access.set_final(self.path or self.fd, wanted, mode, self.initial)
         if self.durable:
             system.sync(self.fd)  # or a power cut could keep the name and lose the bytes
         return status
@@ -269,6 +285,22 @@ class StagedFolder(Staged):
             self._filesystem = system.open_filesystem(self.path)
         return self.path
 
+    def create_for(self, target: Target, mode: int | None = None, *, will_sync: bool = True) -> str:
+        """Beside ``target``. While it is filled, it is no more readable than the folder that it will become."""
+        private = sys.platform != "win32" and (target.limits_access or mode is not None)
+        path = self.create(target.folder, 0o700 if private else 0o777, will_sync=will_sync)
+        self.initial = access.set_initial(path, target.new_access(folder=True), mode, extra=0o700)
+        return path
+
+    def keep_private(self, target: Target) -> None:
+        """What was private in the folder that this will replace stays so under the same name."""
+        assert self.path is not None
+        for path, info in walk(self.path) if target.old is not None else ():
+            if path != self.path and not stat.S_ISLNK(info.st_mode):
+                twin = target.path + path[len(self.path) :]
+                if (old := access.if_private(twin)) and os.path.isdir(twin) == stat.S_ISDIR(info.st_mode):
+                    access.apply(path, old._replace(mode=access.within(stat.S_IMODE(info.st_mode), old)))
+
     def sync(self) -> None:
         """Force everything in the folder to the medium."""
         assert self.path is not None
@@ -297,25 +329,40 @@ class StagedFolder(Staged):
     ) -> None:
         """Give the folder its final name. ``discard`` then removes the one that it replaced."""
         assert self.path is not None
-        metadata.set_final(self.path, target.old, mode, self.initial)
-        if mtime_ns is not None:
-            metadata.set_mtime(self.path, mtime_ns)
-        if durable:
-            self.sync()  # or a power cut could keep the name and lose the files
-        self._close()
-        check_cancelled()  # the last moment at which a cancellation leaves the old folder
+        try:
+            self._step = "syncing the folder"
+            access.set_final(self.path, target.new_access(folder=True), mode, self.initial)
+            if mtime_ns is not None:
+                metadata.set_mtime(self.path, mtime_ns)
+            if durable:
+                self.sync()  # or a power cut could keep the name and lose the files
+            self._close()
+            check_cancelled()  # the last moment at which a cancellation leaves the old folder
+            self._step = "giving the folder its name"
+            self._take_name(self.path, target, overwrite, durable)
+        except OSError as error:
+            if not self.committed and error.filename2 is not None:
+                advise_on_folder_rename(error)
+            name_step(error, target.path, self._step, in_place=self.committed)
+            raise
+
+    def _take_name(self, path: str, target: Target, overwrite: bool | Literal["empty"], durable: bool) -> None:
         if overwrite == "empty":
             with suppress(OSError):  # if it holds anything, the rename says so
                 retry_if_locked(os.rmdir, target.path, lock_timeout=self.lock_timeout)
         replaces = overwrite != "empty" and overwrite and os.path.isdir(target.path)
         if not replaces:
-            self._rename(self.path, target, overwrite=False)
-        elif system.exchange(self.path, target.path):  # a rename cannot replace a folder that holds anything
+            self._rename(path, target, overwrite=False)
+        elif system.exchange(path, target.path):  # a rename cannot replace a folder that holds anything
             self.committed = True  # the old folder now has our temp name
         else:
-            return self._replace_in_two_steps(self.path, target, durable)
+            return self._replace_in_two_steps(path, target, durable)
         if durable:
-            system.sync_folder(target.folder)  # a name is part of the folder that it is in
+            self._sync_name(target)
+
+    def _sync_name(self, target: Target) -> None:
+        self._step = "syncing the folder that it is in"
+        system.sync_folder(target.folder)
 
     def commit_entry(self, path: str, target: Target) -> None:
         """Give one file or link inside the folder its final name. Syncing is left to the caller."""
@@ -330,10 +377,10 @@ class StagedFolder(Staged):
                 retry_if_locked(os.mkdir, aside, lock_timeout=self.lock_timeout)
             # It keeps its own name in there, which is how a sweep knows where it belongs.
             old = os.path.join(aside, os.path.basename(target.path))
-            retry_if_locked(os.rename, target.path, old, lock_timeout=self.lock_timeout)
+            move_aside(target.path, old, lock_timeout=self.lock_timeout)
             self._rename(path, target, overwrite=False)
             if durable:  # before the old one goes, or a power cut could take both
-                system.sync_folder(target.folder)
+                self._sync_name(target)
         finally:
             leftovers.discard(aside, sys.exception())  # puts the old one back if the name is still free
 

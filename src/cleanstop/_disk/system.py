@@ -76,7 +76,12 @@ def _rename(source: str, target: str, *, linux: int, macos: int) -> bool:
 
 def exchange(first: str, second: str) -> bool:
     """Swap two names atomically. False if the system cannot."""
-    return _rename(first, second, linux=2, macos=2)
+    try:
+        return _rename(first, second, linux=2, macos=2)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # overlayfs, for a folder of a lower layer
+            raise
+        return False
 
 
 def rename_new(source: str, target: str) -> None:

@@ -6,8 +6,11 @@ import errno
 import os
 import re
 import stat
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
+from . import access
+from .access import Access
 from .locks import retry_if_locked
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -23,10 +26,31 @@ class Target(NamedTuple):
 
     path: str  # absolute, and never a link: the link's target is what gets replaced
     old: os.stat_result | None
+    old_access: Access | None = None  # of what had this name when it was last seen
+    original: Access | None = None  # of the private file that the new content is a copy of
 
     @property
     def folder(self) -> str:
         return os.path.dirname(self.path)
+
+    @property
+    def limits_access(self) -> bool:
+        """Must the new content be private until its commit?"""
+        return not (self.old is None and self.old_access is None and self.original is None)
+
+    def seen_again(self) -> Target:
+        """With the access of what is there now, if anything is. Blocks."""
+        with suppress(OSError):
+            info = os.lstat(self.path)
+            if not stat.S_ISLNK(info.st_mode):
+                return self._replace(old_access=access.of(self.path, info))
+        if self.old is not None and self.old_access is None:  # it has gone, and with it any list that narrowed its mode
+            return self._replace(old_access=Access(self.old.st_uid, self.old.st_gid, self.old.st_mode & 0o704, None))
+        return self
+
+    def new_access(self, most: int | None = None, *, folder: bool = False) -> Access | None:
+        """What the new content gets, where ``most`` is the mode that it comes with. None for the system's default."""
+        return access.for_copy(self.original, self.old_access, most, folder=folder)
 
 
 def local_path(path: StrPath | bytes, argument: str = "path") -> str:
@@ -119,7 +143,7 @@ def _resolve(path: str) -> Target:
             old = retry_if_locked(os.stat, link)
     except FileNotFoundError:
         return Target(path, None)
-    return Target(path, old)
+    return Target(path, old, access.of(path, old))
 
 
 def cloud_url(path: object) -> str | None:

@@ -12,7 +12,6 @@ from .._core.sizes import DECODER_MEMORY
 from .._disk.leftovers import PREFIX
 
 WINDOWS = sys.platform == "win32"
-FOLDS_CASE = sys.platform in ("win32", "darwin")
 
 MAX_LENGTH = 4096  # bytes in a whole name: no Linux system call takes a longer path
 MAX_DEPTH = 256  # parts of a name

@@ -12,6 +12,7 @@ from .._core.errors import SourceError
 from .._core.redact import redact
 from .._core.threads import check_cancelled, run_io, run_to_completion
 from .._core.urls import local_path
+from .._disk.access import Access
 from .._disk.floor import MinFree
 from .._disk.leftovers import PREFIX
 from .._disk.locks import retry_if_locked
@@ -100,6 +101,7 @@ class LocalStore(Store):
         self._durable = durable
         self._min_free = min_free
         self._follows_links = follows_links
+        self._remembered: dict[str, Access | None] = {}
 
     def reader(self, url: str, wanted: Wanted) -> Reader:
         return LocalReader(local_path(url))
@@ -111,7 +113,13 @@ class LocalStore(Store):
         self, url: str, *, overwrite: bool = True, metadata: Metadata | None = None, content: Reader | None = None
     ) -> Sink:
         file = StagedFile(Space(min_free=self._min_free), url, durable=self._durable)
-        return _LocalSink(file, local_path(url), overwrite=overwrite, follows_links=self._follows_links)
+        target = Target(local_path(url), None, self._remembered.get(url))
+        return _LocalSink(file, target, overwrite=overwrite, follows_links=self._follows_links)
+
+    async def remember_access(self, url: str) -> None:
+        """Before a file is deleted that will be written again, so that it comes back no more readable."""
+        target = await run_io(Target(local_path(url), None, self._remembered.get(url)).seen_again)
+        self._remembered[url] = target.old_access
 
     async def find(self, url: str, size: int | None = None) -> Found | None:
         def look(path: str) -> Found | None:
@@ -130,10 +138,10 @@ class LocalStore(Store):
 class _LocalSink(Sink):
     """A plain file, in a folder that is made if need be."""
 
-    def __init__(self, file: StagedFile, path: str, *, overwrite: bool, follows_links: bool) -> None:
+    def __init__(self, file: StagedFile, target: Target, *, overwrite: bool, follows_links: bool) -> None:
         super().__init__()
         self._file = file
-        self._target = Target(path, None)
+        self._target = target
         self._overwrite = overwrite
         self._follows_links = follows_links
         self._chunks: list[tuple[int, bytes]] = []
@@ -147,7 +155,8 @@ class _LocalSink(Sink):
         path = absolute(self._target.path)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         is_replaced = not self._follows_links and os.path.islink(path)
-        self._target = Target(path, None) if is_replaced else file_target(path)
+        found = Target(path, None) if is_replaced else file_target(path)
+        self._target = found._replace(old_access=found.old_access or self._target.old_access)
         self._file.create_for(self._target)
 
     def write(self, offset: int, data: bytes) -> bool:

@@ -94,8 +94,7 @@ def temp_file(
         encoding: For a text mode. UTF-8 by default.
         errors: For a text mode, as in ``open``.
         newline: For a text mode, as in ``open``.
-        permissions: Its mode, also once committed. By default ``0o600``, and once committed that of the file it
-            replaces, or what the umask allows.
+        permissions: Its mode, also once committed. By default ``0o600``.
         spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
         max_bytes: A write past this size raises ``SpaceError``.
         min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.

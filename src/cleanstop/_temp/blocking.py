@@ -16,10 +16,10 @@ from pathlib import Path
 from .._core import units
 from .._core.contexts import contextmanager
 from .._core.units import Size
+from .._disk.access import changed_mode, check_permissions, default_mode, set_initial
 from .._disk.floor import MinFree, full_disk_as_space_error, unmasking_torch_errors
 from .._disk.handles import Handle, OpenMode, name_ending
 from .._disk.locks import retry_if_locked
-from .._disk.metadata import changed_mode, check_permissions, default_mode, set_initial
 from .._disk.named_file import KeepableFile, NamedHandle
 from .._disk.quota import Space, space_at
 from .._disk.staging import StagedFile, StagedFolder
@@ -51,7 +51,7 @@ def atomic_write(
     staged = StagedFile(space, target.path, durable=durable, keeper=keeper)
     with Handle(staged, open_mode) as handle:
         staged.create_for(target, private=permissions is not None)
-        staged.initial = set_initial(staged.fd, target.old, permissions)
+        staged.initial = set_initial(staged.fd, target.old_access, permissions)
         handle.open()
         with unmasking_torch_errors():
             yield handle
@@ -146,13 +146,9 @@ def atomic_path(path: StrPath, *, overwrite: bool, durable: bool, permissions: i
 def atomic_dir(path: StrPath, *, overwrite: bool, durable: bool, permissions: int | None) -> Iterator[Path]:
     check_permissions(permissions)
     target = folder_target(path, overwrite=overwrite)
-    # While it is filled, no more readable than the folder that it will become.
-    private = sys.platform != "win32" and (target.old is not None or permissions is not None)
     with StagedFolder() as staged:
         with full_disk_as_space_error(target.path):
-            folder = staged.create(target.folder, 0o700 if private else 0o777, will_sync=durable)
-        staged.initial = set_initial(folder, target.old, permissions, extra=0o700)
+            folder = staged.create_for(target, permissions, will_sync=durable)
         yield Path(folder)
-        with full_disk_as_space_error(target.path):
-            staged.commit(target, overwrite=overwrite, durable=durable, mode=permissions)
+        staged.commit(target, overwrite=overwrite, durable=durable, mode=permissions)
         staged.discard()

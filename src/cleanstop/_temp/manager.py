@@ -130,7 +130,7 @@ class TempManager:
             encoding: For a text mode. UTF-8 by default.
             errors: For a text mode, as in ``open``.
             newline: For a text mode, as in ``open``.
-            permissions: Its mode. By default ``0o600`` until it is committed.
+            permissions: Its mode, also once committed. By default ``0o600``.
             spool: Keep it in memory until it is larger than this, such as ``"1MiB"``, or until ``rollover()``.
             max_bytes: A write past this size raises ``SpaceError``.
             keep: If its block ends cleanly, keep the file until the manager's block ends.

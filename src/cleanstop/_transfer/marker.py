@@ -19,6 +19,7 @@ from .._formats.manifests import stored
 from .._formats.names import safe_name
 from .._stores.base import Store
 from .._stores.http.session import UserHeaders
+from .._stores.local import LocalStore
 from .._stores.retries import gave_up
 from .destination.existing import in_the_way
 from .fetch import read_whole
@@ -55,6 +56,8 @@ class Marker:
                 if await self._store.find(self._url) is not None:
                     raise in_the_way(redact(self._url))
             else:
+                if isinstance(self._store, LocalStore):
+                    await self._store.remember_access(self._url)
                 try:
                     await self._store.delete(self._url)
                 except SourceError as error:

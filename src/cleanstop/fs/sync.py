@@ -260,6 +260,7 @@ def copy(
 ) -> _PathT | str:
     """Copy a file, like ``shutil.copy``, but atomically: ``dst`` is the old file or the whole new one.
 
+    It gets the mode of ``src``, but never a wider one than a file that it replaces.
     A cancellation stops it at the next chunk, and deletes the partial copy.
 
     Args:

@@ -72,7 +72,7 @@ def shard_writer(
     names = ShardNames(pattern, marker)
     batcher = Batcher(max_bytes, max_records)
     Space(min_free=min_free)
-    local = None if names.in_cloud else LocalStore(durable=durable, min_free=min_free)
+    local = None if names.in_cloud else LocalStore(durable=durable, min_free=min_free, follows_links=False)
     return _writing(names, batcher, local, SessionSettings(store_options=store_options, min_rate=1))
 
 

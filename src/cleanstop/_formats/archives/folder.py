@@ -18,6 +18,7 @@ from functools import partial
 
 from ..._core.errors import CleanstopError, SpaceError
 from ..._core.threads import check_cancelled
+from ..._disk.access import readers
 from ..._disk.locks import retry_if_locked
 from ..._disk.quota import Space
 from ..._disk.system import O_BINARY
@@ -60,6 +61,11 @@ def _set_time(path: str, mtime: float) -> None:
         retry_if_locked(os.utime, path, (time.time(), mtime))
 
 
+def _allowed(member: Member) -> int:
+    """Who cannot read it in the archive gets nothing. An archive from a system with no modes gives 0."""
+    return readers(member.mode) if member.mode & 0o777 else 0o7777
+
+
 class ExtractionFolder:
     """The folder that an archive is extracted into. Call ``add`` for each member, then ``finish``."""
 
@@ -71,6 +77,7 @@ class ExtractionFolder:
         self._left_out: set[int] = set()  # the hashes of their paths, which may be long
         self._entries = 0  # how many were made, to notice if another process removes some
         self._checked: list[str] = []  # the last path found to be all real folders
+        self._listing: tuple[str, set[str]] = ("", set())  # a folder in which a name came twice, and names in it
         # The folder that is being filled. Its time is put back on leaving it, which spares a list of all folders.
         self._current: str | None = None
         self._current_path = ""
@@ -119,10 +126,15 @@ class ExtractionFolder:
         self._current = None
 
     def _add_folder(self, member: Member) -> None:
+        path = self._root
         if member.name.strip("./") or ".." in member.name:  # else it is the root
             self._leave()
             name = member.name.rstrip("/" if member.name.endswith("/") else "/\\")
-            _set_time(self._real_folder("/".join(_split(name)).lstrip("/")), member.mtime)
+            path = self._real_folder("/".join(_split(name)).lstrip("/"))
+            _set_time(path, member.mtime)
+        if _allowed(member) != 0o7777 and sys.platform != "win32":
+            with suppress(OSError):  # FAT has no modes
+                os.chmod(path, os.stat(path).st_mode & _allowed(member))
 
     def _real_folder(self, folder: str, create: bool = True) -> str:
         """The path of ``folder``, after checking that no step of it is a link or a file."""
@@ -160,13 +172,18 @@ class ExtractionFolder:
         parent, name = os.path.split(path)
         if stat.S_ISDIR(info.st_mode):
             raise ValueError("a folder has the same name")
-        if names.FOLDS_CASE and name not in retry_if_locked(os.listdir, parent):
+        if not self._is_spelled_so(parent, name):
             raise ValueError("this disk does not tell its name from an earlier member's")
         retry_if_locked(os.unlink, path)
         self._entries -= 1
         if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
             self._space.take(-max(info.st_size, ENTRY_SIZE), self._display_name)
         return True
+
+    def _is_spelled_so(self, folder: str, name: str) -> bool:
+        if self._listing[0] != folder or name not in self._listing[1]:  # an archive may have every name twice
+            self._listing = folder, set(retry_if_locked(os.listdir, folder))
+        return name in self._listing[1]
 
     def _add_file(self, path: str, member: Member) -> None:
         if sys.platform == "win32":  # there a folder in the way looks like a lock
@@ -225,7 +242,7 @@ class ExtractionFolder:
     def _open(self, path: str, member: Member) -> tuple[int, bool]:
         """Count a file and create it. Returns its descriptor, and whether all of it fits far above the floor."""
         space = self._space
-        mode = 0o666 | member.mode & 0o111  # of the archive's bits, only the executable ones are trusted
+        mode = (0o666 | member.mode & 0o111) & _allowed(member)  # an archive may add only the executable bits
         small = member.size <= SMALL_MEMBER
         total = space.used + max(member.size, ENTRY_SIZE)
         if space.reserve(self._root, self._display_name, total, member.size if small else 0, 1) and small:

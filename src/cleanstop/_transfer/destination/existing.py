@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from ..._core.threads import check_cancelled
 from ..._core.urls import is_local, local_path
+from ..._disk import access
 from ..._disk.locks import retry_if_locked
 from ..._disk.target import Target, file_target, folder_target
 from ..._formats import checksums
@@ -184,7 +185,8 @@ def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, 
         old = folder.content_behind(path, folder=is_folder) if may_stay else None
         if old is None and destination.if_exists in ("skip", "error"):  # nothing there is worth skipping for
             raise in_the_way(str(shown))
-        return Target(path, old), Target(path, None)
+        # Those who could not read through the link must not read what takes its place.
+        return Target(path, old), Target(path, None, original=access.if_private(path))
     found = (folder_target if is_folder else file_target)(path)
     # Only a link is resolved, so that the destination still sees a linked folder on the way.
     return found, found if folder.is_link(path) else Target(path, found.old)

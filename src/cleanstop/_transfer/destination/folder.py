@@ -22,8 +22,10 @@ import anyio
 
 from ..._core.contexts import asynccontextmanager, contextmanager
 from ..._core.errors import CleanstopError
+from ..._core.signals import logger
 from ..._core.threads import check_cancelled, cleaning_up, run_io, run_to_completion
-from ..._disk import leftovers, system
+from ..._disk import access, leftovers, system
+from ..._disk.failures import name_step
 from ..._disk.floor import full_disk_as_space_error
 from ..._disk.leftovers import PARTIAL_NAME
 from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
@@ -57,6 +59,7 @@ class Destination:
         placement: How files are put into it.
         follows_links: The caller named the file, so a link of that name is written through.
         may_replace: The caller named what is written, so a file in the way is replaced, whoever's it is.
+        original: The local folder that this is a copy of.
         around_commit: For a quota that machines share.
     """
 
@@ -67,6 +70,7 @@ class Destination:
         *,
         follows_links: bool = False,
         may_replace: bool = False,
+        original: str | None = None,
         around_commit: CommitHook | None = None,
     ) -> None:
         self.shown = Path(local_path(path, "dest"))
@@ -83,6 +87,7 @@ class Destination:
         self.locks = NameLocks()
         self._follows_links = follows_links
         self._guards_files = self.if_exists == "update" and not may_replace
+        self._original = original
         self._around_commit = around_commit
         self._staged = StagedFolder()  # for all_or_nothing
         self._final: Target | None = None
@@ -99,6 +104,8 @@ class Destination:
             remove_leftovers(os.path.dirname(os.path.realpath(self.root)))  # one may hold the old folder
             self._final = _replaceable_folder(self.root, self.if_exists)
             self.root = self.stage(self._staged, self._final)
+        if self._original is not None:
+            self.folders.originals[self.root] = self._original
         self.make(self.root)
         self.locks.open(self.root)
         with suppress(OSError), os.scandir(self.root) as entries:
@@ -172,7 +179,7 @@ class Destination:
     def stage(self, staged: StagedFolder, target: Target) -> str:
         """Create the folder that will become ``target``."""
         with full_disk_as_space_error(target.path):
-            return self.in_folder(target.folder, partial(staged.create, target.folder))
+            return self.in_folder(target.folder, partial(staged.create_for, target))
 
     def commit_file(self, file: StagedFile, target: Target, name: str, record: Provenance, note: Note) -> None:
         """Give ``file`` the ``name`` that is at ``target``. ``note`` is told of what was set aside for it."""
@@ -182,6 +189,7 @@ class Destination:
             if target.old is None:
                 with suppress(FileExistsError):  # something may have come since the look, if there was one
                     return self._commit_file(file, target, record, overwrite=False)
+            target = target.seen_again()  # before it is set aside
             size = file.space.used
             may_go = ownership.is_ours(target.path, name) or ownership.has_content(
                 target.path, size, record.content_checksum
@@ -263,6 +271,7 @@ class Destination:
 
     def publish(self) -> None:
         assert self._final is not None
+        self._staged.keep_private(self._final)
         self._commit_folder(self._staged, self._final, None, replace=self.if_exists == "overwrite")
 
     @property
@@ -332,9 +341,19 @@ class Subfolders:
         self.made: set[str] = set()
         self.ready: set[str] = set()
         self.root_remade = False  # it went after the run had begun to use it
+        self.originals: dict[str, str] = {}  # the local folders that some are copies of
         self._root_was_there = False
         self._space = space
         self._check = check
+
+    def note_copy(self, original: str, root: str, name: str) -> None:
+        """A local file is copied to ``name``, and so are the folders that both paths end in. Does not block."""
+        folder = name.rpartition("/")[0]
+        original = os.path.dirname(original)
+        while folder and os.path.basename(original) == folder.rpartition("/")[2]:
+            self.originals[os.path.join(root, folder.replace("/", os.sep))] = original
+            folder = folder.rpartition("/")[0]
+            original = os.path.dirname(original)
 
     def make(self, folder: str, root: str) -> None:
         """Create ``folder`` and its parents."""
@@ -355,7 +374,9 @@ class Subfolders:
             self._check(parent)
             self._create(parent, root)
         self.ready.add(parent)
-        mkdir = partial(retry_if_locked, os.mkdir, folder)
+        original = self.originals.get(folder)
+        private = original and access.for_copy(access.if_private(original), None, None, folder=True)
+        mkdir = partial(retry_if_locked, os.mkdir, folder, 0o700 if private else 0o777)
         try:
             with full_disk_as_space_error(folder):
                 if len(folder) > len(root):
@@ -363,6 +384,8 @@ class Subfolders:
                 else:  # the run must start, to report what does not fit
                     mkdir()
             self.made.add(folder)
+            if private:
+                access.apply(folder, private)
         except FileExistsError:
             if not os.path.isdir(folder):
                 raise NotADirectoryError(errno.ENOTDIR, "A file is where a folder should go", folder) from None
@@ -378,8 +401,16 @@ class Subfolders:
                 with suppress(OSError, asyncio.CancelledError):
                     retry_if_locked(os.rmdir, folder)
         for folder in self.ready if durable else ():
-            with suppress(FileNotFoundError):
+            try:
                 system.sync_folder(folder)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                if keep is not None:
+                    name_step(error, folder, "syncing the folder", in_place=True)
+                    raise
+                # The run has failed, and this must not hide why.
+                logger.warning("%s could not be synced (%s)", folder, error.strerror)
 
 
 def remove_leftovers(folder: str) -> None:

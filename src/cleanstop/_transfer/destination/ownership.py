@@ -14,6 +14,7 @@ from itertools import count
 
 from ..._core.contexts import contextmanager
 from ..._disk import system
+from ..._disk.aside import move_aside
 from ..._disk.leftovers import REPLACED
 from ..._disk.locks import retry_if_locked
 from ..._disk.staging import Staged
@@ -122,7 +123,7 @@ def _move(path: str, wanted: str) -> str:
             continue
         with suppress(FileExistsError):  # another run was quicker
             if not (is_file and _link(path, kept)):
-                retry_if_locked(system.rename_new, path, kept)
+                move_aside(path, kept, may_race=True)
             return kept
     raise AssertionError
 

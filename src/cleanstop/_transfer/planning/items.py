@@ -63,7 +63,9 @@ class SourceExpander:
         self._choice = choice
         self._steps = steps = steps or Steps()
         self._dest = dest
-        self._claim = names.Names().claim if unique_names else lambda name, source: True
+        folder = dest()
+        self.names = names.Names(folder if unique_names and folder and not scheme_of(folder) else None)
+        self._claim = self.names.claim if unique_names else lambda name, source: True
         self._plain = PlainUrls(choice.base_url)
         self._renames = steps.renames
 
@@ -88,8 +90,11 @@ class SourceExpander:
             source = source if url == source.url else source._replace(url=url)
         if self.selection.active and not self.selection.takes(name, source):
             return None
+        final = self._steps.shape(name).name if self._renames else name
+        if self.names.must_look(final):
+            return None
         try:
-            is_new = self._claim(self._steps.shape(name).name if self._renames else name, source)
+            is_new = self._claim(final, source)
         except SourceError:
             return None
         return tuple.__new__(Item, (source, name, None, source.size)) if is_new else None
@@ -118,7 +123,7 @@ class SourceExpander:
         return items, later
 
     def items(self, source: Source) -> Iterator[Item]:
-        """The files that a resolved source stands for. Blocks if it is local; never uses the network."""
+        """The files that a resolved source stands for. Never uses the network, but ``may_block``."""
         try:
             if source._problem:
                 raise SourceError(source._problem)
@@ -132,6 +137,15 @@ class SourceExpander:
             yield self._failed(source, error)
         except ValueError as error:
             yield self._failed(source, SourceError(f"{source} cannot be expanded: {error}"))
+
+    def may_block(self, source: Source) -> bool:
+        if is_local_source(source) or braces.is_range(source):
+            return True
+        try:
+            name = names.name_of(source, self._choice.base_url, self._choice.keep_paths)
+            return self.names.must_look(self._steps.shape(name).name)
+        except (SourceError, ValueError):  # ``items`` gives the error
+            return False
 
     def unmatched(self) -> list[Item]:
         """Once every source is expanded: an item with the error, if ``include`` and ``exclude`` left nothing."""
@@ -173,7 +187,7 @@ class SourceExpander:
                 if files or left_out:
                     return await run_io(name_all, files, folder)
             elif glob is None or await remote.may_exist(source, session):
-                return list(self._named(source))
+                return await run_io(list, self._named(source))
             if glob is None:
                 raise SourceError(f"{source} holds no objects. Check the prefix.", 404)
             if not (files := await remote.files_matching(glob, source, session)):
@@ -198,7 +212,7 @@ class SourceExpander:
         glob = remote.remote_glob(source)
         try:
             if file := await hub.as_file(source, session):
-                return list(self._named(file))
+                return await run_io(list, self._named(file))
             glob = None  # a folder has this very name
         except SourceError as error:
             if glob is None or error.status not in (400, 404):

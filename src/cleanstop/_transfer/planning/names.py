@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._core.errors import SourceError
-from ..._core.urls import local_path, scheme_of
-from ..._formats.names import (
-    FOLDS_CASE,
-    PLAIN_NAME,
-    PLAIN_PART,
-    WINDOWS,
-    quoted,
-    safe_name,
-)
+from ..._core.urls import is_local, local_path, scheme_of
+from ..._formats.names import PLAIN_NAME, PLAIN_PART, WINDOWS, quoted, safe_name
 from ..._stores.trust import origins_of
+from ..destination.aliases import Aliases
 from ..source import Source
 
 RENAME_ADVICE = "Give it a name with Source(url, path)."
@@ -108,43 +102,54 @@ def split(location: str) -> tuple[str, str]:
     return f"{scheme}://{bucket}", slash + key
 
 
-def _folded(name: str) -> str:
-    name = unicodedata.normalize("NFC", name)
-    if not WINDOWS or name.isascii():
-        return name.casefold()
-    # Windows compares capitals, letter by letter: it takes both small sigmas for one, but not a sharp s for "ss".
-    return "".join(upper.lower() if len(upper := char.upper()) == 1 else char for char in name)
-
-
 class Names:
-    """The names taken in one run, compared as this system's disks compare them.
+    """The names taken in one run. If they are for a local ``folder``, that decides which of them are one.
 
     With ``merge``, for sources that are ours to change, a repeat adds its checksum and size to the first.
     """
 
-    def __init__(self, *, merge: bool = False) -> None:
+    def __init__(self, folder: str | None = None, *, merge: bool = False) -> None:
+        aliases = None if folder is None else Aliases(folder)
+        self.place: Callable[[str], str] = str if aliases is None else aliases.place
+        self.must_look: Callable[[str], bool] = (lambda name: False) if aliases is None else aliases.must_look
         self._merge = merge
         self._files: dict[str, Source] = {}
         self._folders: dict[str, Source] = {}
+        self._other_names: dict[str, str] = {}  # by a file's place, its name if that is another
 
     def claim(self, name: str, source: Source) -> bool:
-        """False if this very source has the name already."""
-        key = _folded(name) if FOLDS_CASE else name
-        files, folders = self._files, self._folders
-        if key in files and _is_repeat(files[key], source):
-            self._check_repeat(files[key], source)
+        """False if this very source has the name already. Blocks if ``must_look``."""
+        place = self.place(name)
+        first = self._files.get(place)
+        if first is not None:
+            first_name = self._other_names.get(place, place)
+            if first_name != name:
+                if _are_one_file(first, source):  # as when a copy of a folder has the links of its original
+                    return True
+                problem = f"{first} and {source} need the names {first_name!r} and {name!r}, which are one file there"
+                raise SourceError._advising(f"{problem}, through a link or to its disk.", CLASH_ADVICE)
+            if not _is_repeat(first, source):
+                raise _clash(first, source, name)
+            self._check_repeat(first, source)
             return False
-        if key in files or key in folders:
-            raise _clash(files.get(key) or folders[key], source, name)
-        if "/" in key and key.rpartition("/")[0] not in folders:
-            new, folder = [], key
-            while (folder := folder.rpartition("/")[0]) and folder not in folders:
-                if folder in files:
-                    raise _clash(files[folder], source, name)
-                new.append(folder)
-            folders.update(dict.fromkeys(new, source))
-        files[key] = source
+        if place in self._folders:
+            raise _clash(self._folders[place], source, name)
+        if "/" in place:
+            self._claim_folders(place, source)
+        if place != name:
+            self._claim_folders(name, source)  # no file may replace a link on its way
+            self._other_names[place] = name
+        self._files[place] = source
         return True
+
+    def _claim_folders(self, name: str, source: Source) -> None:
+        new = []
+        folder = name
+        while (folder := folder.rpartition("/")[0]) and folder not in self._folders:
+            if folder in self._files:
+                raise _clash(self._files[folder], source, name)
+            new.append(folder)
+        self._folders.update(dict.fromkeys(new, source))
 
     def _check_repeat(self, first: Source, second: Source) -> None:
         for field in ("checksum", "size"):
@@ -163,9 +168,15 @@ def _is_repeat(first: Source, second: Source) -> bool:
         source.url.partition("#")[0] if scheme_of(source.url) in ("http", "https") else source.url
         for source in (first, second)
     )
-    spelled_alike = None in (first.path, second.path) or first.path == second.path  # a disk may fold two into one
+    spelled_alike = None in (first.path, second.path) or first.path == second.path
     read_alike = (first.headers, first._stream, first._last) == (second.headers, second._stream, second._last)
     return one == other and spelled_alike and read_alike
+
+
+def _are_one_file(*sources: Source) -> bool:
+    if not all(source._stream is None and is_local(source.url) for source in sources):
+        return False
+    return len({os.path.realpath(local_path(source.url)) for source in sources}) == 1
 
 
 def _clash(first: Source, second: Source, name: str) -> SourceError:

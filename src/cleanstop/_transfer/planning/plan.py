@@ -16,7 +16,7 @@ from ..session import Session
 from ..settings import Choice, Steps
 from ..source import Source
 from . import braces
-from .items import NAMED_AT_ONCE, Item, SourceExpander, Sources, as_source, is_local_source, needs_listing
+from .items import NAMED_AT_ONCE, Item, SourceExpander, Sources, as_source, needs_listing
 
 
 class Plan:
@@ -68,7 +68,7 @@ class Plan:
                     yield await run_io(self._checked, session, await self._expander.listed(source, session))
                     continue
                 items = filter(self._share.takes, self._expander.items(source))
-                if is_local_source(source) or braces.is_range(source):
+                if self._expander.may_block(source):
                     while batch := await run_io(list, islice(items, NAMED_AT_ONCE)):
                         if resolved and self._expander.selection.active:
                             session.tally.expect(len(batch))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import errno
 import io
 import os
+from contextlib import suppress
 from functools import partial
 from typing import IO
 
 from ..._core import sizes
 from ..._core.threads import check_cancelled
+from ..._core.urls import is_local, local_path
+from ..._disk import access
 from ..._disk.quota import Space
 from ..._disk.staging import StagedFile, StagedFolder
 from ..._disk.target import Target, folder_target
@@ -37,6 +40,19 @@ class Commit:
         self.display_name = destination.label + shape.name  # as the user would write it
         self.delivery = Delivery()
         self._held = held
+        self._unseen_original: str | None = None
+        if source._stream is None and is_local(source.url):
+            with suppress(ValueError):  # reading it gives the error
+                self._unseen_original = local_path(source.url)
+                destination.folders.note_copy(self._unseen_original, destination.root, shape.name)
+
+    def limited_target(self) -> Target:
+        """``target``, which from now on knows who can read a local source."""
+        if self._unseen_original is not None:
+            original = access.if_private(self._unseen_original)
+            self.target = self.target._replace(original=original or self.target.original)
+            self._unseen_original = None
+        return self.target
 
     def __call__(self, file: StagedFile, arrival: Arrival, local_checksum: str | None) -> None:
         """``local_checksum`` is that of ``file``, if stages have made it of the source's bytes."""
@@ -71,7 +87,7 @@ class Commit:
                 self.delivery.status = "done"
 
     def publish(self, file: StagedFile, record: Provenance, version: Version) -> None:
-        self.destination.commit_file(file, self.target, self.shape.name, record, self._note)
+        self.destination.commit_file(file, self.limited_target(), self.shape.name, record, self._note)
 
     def _note(self, note: str) -> None:
         self.delivery.notes += (note,)
@@ -95,12 +111,14 @@ class Commit:
             self.delivery.status = "skipped"
             return
         target = self.target if destination.replaces_link(self.target.path) else folder_target(self.target.path)
+        target = target._replace(original=self.limited_target().original)
         staged = StagedFolder()
         space = Space(destination.space)
         try:
             with staged:
                 folder = destination.stage(staged, target)
                 self._unpack(file, folder, space)
+                staged.keep_private(target)
                 destination.commit_extracted(staged, target, self.shape.name, record.describing(folder), self._note)
         except FileExistsError:
             raise existing.in_the_way(self.display_name) from None

@@ -157,7 +157,7 @@ class FileSink(Sink):
 
     def _create(self) -> StagedFile:
         file = self._new_file()
-        target = self._commit.target
+        target = self._commit.limited_target()
         self._destination.in_folder(target.folder, partial(file.create_for, target))
         return file
 

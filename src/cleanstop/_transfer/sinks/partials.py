@@ -116,7 +116,7 @@ class PartialSink(FileSink):
 
     def _hold(self, file: StagedFile, flags: int = 0) -> None:
         file.path, file.folder = f"{self._base}-{leftovers.stamp()}", self._commit.target.folder
-        mode = 0o666 if self._commit.target.old is None else 0o600
+        mode = 0o600 if self._commit.limited_target().limits_access else 0o666
         file.fd = retry_if_locked(os.open, file.path, os.O_RDWR | system.O_BINARY | flags, mode)
         self._record = retry_if_locked(open, f"{self._base}.record", "a+b", buffering=0)  # type: ignore[assignment]
 
