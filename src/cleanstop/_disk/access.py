@@ -40,7 +40,7 @@ class Access(NamedTuple):
 
 def of(handle: str | int, info: os.stat_result) -> Access:
     """``info`` is its status."""
-    acls = {}
+    acls: dict[str, bytes] = {}
     if sys.platform == "linux":
         for name in (_ACL, _DEFAULT_ACL) if stat.S_ISDIR(info.st_mode) else (_ACL,):
             with suppress(OSError):
