@@ -34,7 +34,7 @@ def interim(*heads):
         raw("200 OK", LENGTH, "Content-Range: rubbish", body=DATA),
         raw("200 OK", LENGTH, "Content-Range: bytes 0-99/5000", body=DATA),
         raw("206 Partial Content", LENGTH, "Content-Range: bytes 0-4999/5000", body=DATA),
-        Fault(raw=b"HTTP/1.0 200 OK\n\n" + DATA),
+        Fault(raw=b"HTTP/1.0 200 OK\nContent-Length: 5000\n\n" + DATA),
         raw("200 OK", LENGTH, LENGTH, 'ETag: "a"', 'ETag: "b"', body=DATA),
         raw("200 OK", "Content-Length: 5000, 5000", 'ETag: "é"', "X-Folded: a", " b", body=DATA),
         raw(

@@ -1,5 +1,7 @@
 """A small store in memory, which takes uploads as S3, GCS and Azure do."""
 
+import base64
+import hashlib
 import re
 import threading
 from collections import defaultdict, deque
@@ -7,7 +9,10 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote
 
+import anycrc
+
 LOSE, HANG = "the store acts, and its reply is lost", "no reply comes"
+DAMAGE = "a byte of the request's body changes on its way"
 
 
 class Store(ThreadingHTTPServer):
@@ -18,6 +23,7 @@ class Store(ThreadingHTTPServer):
         self.objects, self.parts, self.begun = {}, {}, {}
         self.seen, self.faults = defaultdict(list), defaultdict(deque)
         self.over = threading.Event()
+        self.heeds_conditions = True
 
     def options(self, scheme):
         endpoint = f"http://127.0.0.1:{self.server_port}"
@@ -32,6 +38,11 @@ class Store(ThreadingHTTPServer):
         upload_id = query.get("uploadId")
         if upload_id and upload_id not in self.begun:
             return 404, {}, "<Error><Code>NoSuchUpload</Code></Error>"
+        if not matches(headers, body):
+            return 400, {}, f"<Code>{'Md5Mismatch' if 'x-ms-version' in headers else 'BadDigest'}</Code>"
+        if kind == "delete":
+            self.objects.pop(key, None)
+            return 204, {}, ""
         if kind == "head" and key in self.objects:
             return 200, self.objects[key][1] | {"content-length": len(self.objects[key][0])}, ""
         if kind == "head":
@@ -45,12 +56,24 @@ class Store(ThreadingHTTPServer):
         if kind == "abort":
             del self.begun[upload_id]
             return 204, {}, ""
-        if key in self.objects and ("if-none-match" in headers or "x-goog-if-generation-match" in headers):
+        is_conditional = "if-none-match" in headers or "x-goog-if-generation-match" in headers
+        if key in self.objects and is_conditional and self.heeds_conditions:
             return (409, {}, "<Code>BlobAlreadyExists</Code>") if "x-ms-version" in headers else (412, {}, "")
         if kind == "complete":
             body = b"".join(self.parts[name] for name in re.findall('<(?:Latest>|ETag>")([^<"]+)', body.decode()))
         self.objects[key] = body, self.begun.pop(upload_id, metadata)
         return 200, {}, "<CompleteMultipartUploadResult></CompleteMultipartUploadResult>"
+
+
+def matches(headers, body):
+    """Is the body as any checksum in the headers says?"""
+    hashes = {
+        "content-md5": lambda: hashlib.md5(body).digest(),
+        "x-amz-checksum-sha256": lambda: hashlib.sha256(body).digest(),
+        "x-goog-hash": lambda: anycrc.Model("CRC32C").calc(body).to_bytes(4),
+    }
+    stated = {name: headers[name].removeprefix("crc32c=") for name in hashes if name in headers}
+    return all(base64.b64decode(text) == hashes[name]() for name, text in stated.items())
 
 
 def kind_of(method, query):
@@ -68,8 +91,11 @@ class Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): text for name, text in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
         kind = kind_of(self.command, query := dict(parse_qsl(query, keep_blank_values=True)))
-        store.seen[kind].append(headers)
-        fault = store.faults[kind].popleft() if store.faults[kind] else None
+        seen_as = "probe" if ".cleanstop-probe-" in path else kind
+        store.seen[seen_as].append(headers)
+        fault = store.faults[seen_as].popleft() if store.faults[seen_as] else None
+        if fault == DAMAGE:
+            body, fault = bytes([body[0] ^ 1]) + body[1:], None
         if fault == HANG:
             store.over.wait()
             return

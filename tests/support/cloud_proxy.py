@@ -36,7 +36,7 @@ def _kind(method, query):
 class Proxy(ThreadingHTTPServer):
     """A fault is one of the constants above, a status, None, or a function of the request that returns one.
 
-    The kinds of request are get, head, put, delete, list, create, part, complete, abort and uploads.
+    The kinds of request are get, head, put, delete, list, create, part, complete, abort, uploads and probe.
     """
 
     request_queue_size = 128
@@ -80,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         path, _, query = self.path.partition("?")
         headers = {name.lower(): value for name, value in self.headers.items()}
-        kind = _kind(self.command, parse_qs(query, keep_blank_values=True))
+        kind = "probe" if ".cleanstop-probe-" in path else _kind(self.command, parse_qs(query, keep_blank_values=True))
         fault = self.server.fault_for(Seen(kind, unquote(path[1:].partition("/")[2]), headers))
         if isinstance(fault, int):
             return self.refuse(fault)

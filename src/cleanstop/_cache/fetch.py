@@ -174,7 +174,7 @@ class CachedSource:
         self.record = None
         if record is None or record.checksum is None or not self.entry.find(record.checksum, source.url):
             return
-        if source.size in (None, self.entry.info.st_size):
+        if source._required_size in (None, self.entry.info.st_size):
             self.record = record._replace(size=self.entry.info.st_size)
             self._origin = origin_of(record, source)
 

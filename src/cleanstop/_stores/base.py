@@ -43,6 +43,8 @@ class Version:
     cached: bool = False  # the destination has all of it, so the whole file is wanted only if it has changed
     disposition: str | None = field(default=None, compare=False)  # its Content-Disposition, unparsed
     cache_control: str = field(default="", compare=False)
+    checksum: str | None = field(default=None, compare=False)  # of the whole file, as the store states it
+    label: str | None = field(default=None, compare=False)  # a SHA-256 from its metadata, which may be stale
 
 
 def compare(held: Version, seen: Version) -> Literal["same", "changed", "unproven"]:
@@ -126,6 +128,13 @@ class Arrival(Protocol):
     version: Version | None
     received: int
     checksum: str | None  # once they are verified
+
+    @property
+    def is_checked(self) -> bool:
+        """Is a checksum or a size known, by which ``verify`` would notice a cut?"""
+
+    def new_digest(self) -> Digest:
+        """For the bytes of ``version``, to be given to ``verify``."""
 
     def verify(self, digest: Digest) -> None:
         """Raise ``ChecksumError`` unless these are the source's bytes."""

@@ -128,10 +128,9 @@ class _Peeked(_Wrapper):
 class _Decoded(_Wrapper):
     def __init__(self, label: str, body: Body, codecs: list[str]) -> None:
         super().__init__(body)
-        # Offsets count the encoded bytes, which we do not keep.
-        self.version = replace(body.version, size=None, proof=None, resumable=False)
+        # Offsets and checksums are of the encoded bytes, which we do not keep.
+        self.version = replace(body.version, size=None, proof=None, resumable=False, checksum=None, label=None)
         self.end = None
-        self.final = True
         self.divisible = False
         self._label = label
         read = body.read

@@ -15,6 +15,7 @@ import hmac
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._core.errors import SpaceError
@@ -60,7 +61,7 @@ class Identity(NamedTuple):
         if login == self.login:
             return version
         strong = version.tag if version.tag == version.proof else None
-        return Version(version.size, None, strong, strong, version.resumable, version.cached)
+        return replace(version, mtime_ns=None, tag=strong, proof=strong)
 
 
 async def identify(reader: Reader, location: str) -> Identity:

@@ -52,7 +52,7 @@ class Source(_Checked):
         path: The name to save it under, relative to the destination. By default it comes from ``url``.
         checksum: ``"algorithm:hex"``, such as ``"sha256:9f86..."``, or the bare hex of MD5, SHA-1 or SHA-2. It is of
             the source's own bytes, before any decompression.
-        size: The exact size of those bytes.
+        size: The exact size of those bytes. If ``checksum`` matches, another size is no error.
         mirrors: Other URLs or local files with the same content, tried in order if ``url`` fails.
         headers: Request headers for this source, or a function that returns them. Only its own origin, and the
             run's ``trusted_hosts``, get them.
@@ -137,6 +137,11 @@ class Source(_Checked):
         source = cls(f"stream:{_location(path, 'path')}", path, checksum=checksum, size=size)
         source._set(_stream=(factory, resumable))
         return source
+
+    @property
+    def _required_size(self) -> int | None:
+        """The size that the file must have. A checksum outranks it, but for Git's, of which it is a part."""
+        return self.size if self.checksum is None or self.checksum.startswith(checksums.GIT) else None
 
     def _set(self, **values: Any) -> None:
         for name, value in values.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import AsyncIterable, Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar, NamedTuple, Self
 from urllib.parse import quote, urljoin
 
@@ -51,6 +51,7 @@ class Bucket:
         self.signed = not settings.flag("skip_signature")
         self.create_headers: dict[str, str] = {}  # for a request that creates an object
         self.customer_key: dict[str, str] = {}  # for the other requests that touch its content
+        self.heeds_conditions: bool | None = True  # does it refuse to overwrite if told so? None until it is tested
         self._region = ""  # where the bucket is thought to be, in a store that has regions
         self._base = ""  # the bucket's URL, with no final slash
         own = {key: os.fsdecode(value) for key, value in dict(settings.value("default_headers") or {}).items()}
@@ -61,6 +62,11 @@ class Bucket:
             raise ValueError("its endpoint is http://, and allow_http is off")
         self._credentials = self._open_credentials() if self.signed else None
         self._first_base = self._base
+
+    @cached_property
+    def probing(self) -> anyio.Lock:
+        """Held for the test that sets ``heeds_conditions``."""
+        return anyio.Lock()
 
     async def login(self, label: str) -> str:
         """As a reader's. One name is another bucket at another endpoint."""

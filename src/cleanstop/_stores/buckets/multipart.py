@@ -6,13 +6,12 @@ Only an upload whose id the store gave to us is ever aborted: nothing in a listi
 from __future__ import annotations
 
 import base64
-import hashlib
 import html
 import math
 import os
 import re
 from collections.abc import AsyncIterable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Protocol, Self, TypeAlias
 
@@ -22,11 +21,12 @@ from ..._core.errors import SourceError
 from ..._core.signals import logger, notify
 from ..._core.threads import run_io
 from ..._disk.leftovers import warn
+from ..._formats.checksums import new_hasher
 from ..._retry import loop
 from ..._retry.backoff import Backoff
 from ..._retry.classify import transient
 from ..._retry.settings import Settings
-from ..base import AlreadyExists, RestartDownload, TransientError
+from ..base import AlreadyExists, Reader, RestartDownload, TransientError
 from ..stall import StallTimer
 from ..writing import NewBody
 from .client import Bucket, Reply
@@ -116,7 +116,7 @@ class _Pieces:
         return bytes(piece)
 
 
-_INSIST = Settings(transient, math.inf, Backoff(0.05, cap=0.5), name="aborting a multipart upload")
+_INSIST = Settings(transient, math.inf, Backoff(0.05, cap=0.5), name="cleaning up after an upload")
 _HASHED_IN_PLACE = 64 << 10  # quicker than a trip to a thread
 _WAY_OUT = "Abort it with the store's own tools, or by a lifecycle rule."
 _STATUS_OF = {"PreconditionFailed": 412, "NoSuchUpload": 404, "ConditionalRequestConflict": 409}
@@ -138,7 +138,8 @@ class MultipartUpload:
             self.condition = {"if-none-match": "*"} if is_s3 else {"x-goog-if-generation-match": "0"}
         self._requests = requests
         self._signs_content = is_s3 and bucket.signed and not bucket.settings.flag("unsigned_payload")
-        self._keeps_checksums = is_s3 and bool(bucket.settings.get("checksum_algorithm"))
+        # On S3 the hash for the signature also serves as the checksum. Some of its imitators know only Content-MD5.
+        self._keeps_checksums = is_s3 and str(bucket.settings.get("checksum_algorithm")).lower() != "md5"
         self._parts: dict[int, str] = {}  # each as the request to complete must describe it
         self._unanswered = 0  # requests to begin that may have had their effect
 
@@ -149,10 +150,10 @@ class MultipartUpload:
         except SourceError as error:
             raise self.put_error(error) from None
 
-    async def put_streamed(self, size: int | None, body: NewBody) -> None:
-        """``put`` for an object of any size, whose bytes are read as they go out."""
+    async def put_streamed(self, size: int | None, crc32c: str, body: NewBody) -> None:
+        """``put`` for an object of any size on GCS, whose bytes are read as they go out."""
         requests = self._requests
-        headers = self.headers | self.condition | {"content-length": str(size)}
+        headers = self.headers | self.condition | {"content-length": str(size), "x-goog-hash": f"crc32c={crc32c}"}
         try:
             await requests.bucket.send("PUT", requests.key, requests.label, headers=headers, body=body)
         except SourceError as error:
@@ -224,12 +225,15 @@ class MultipartUpload:
 
     async def _digests(self, part: Part) -> dict[str, str]:
         """The headers by which the store checks what arrives."""
-        if not (self._signs_content or self._keeps_checksums):
-            return {}
-        digest = _sha256(part) if size_of(part) <= _HASHED_IN_PLACE else await run_io(_sha256, part)
-        headers = {"x-amz-content-sha256": digest.hex()} if self._signs_content else {}
-        if self._keeps_checksums:
-            headers["x-amz-checksum-sha256"] = base64.b64encode(digest).decode()
+        if not self._keeps_checksums:
+            headers = await _content_md5(part)
+            if self._signs_content:
+                headers["x-amz-content-sha256"] = (await digest_of(part, "sha256")).hex()
+            return headers
+        digest = await digest_of(part, "sha256")
+        headers = {"x-amz-sdk-checksum-algorithm": "SHA256", "x-amz-checksum-sha256": base64.b64encode(digest).decode()}
+        if self._signs_content:
+            headers["x-amz-content-sha256"] = digest.hex()
         return headers
 
     async def clean_up(self, completed: bool, seconds: float) -> None:
@@ -240,21 +244,11 @@ class MultipartUpload:
             await self._report_unknown(deadline)
 
     async def _abort(self, upload_id: str, deadline: float) -> None:
-        label = self._requests.label
-
-        async def attempt() -> None:
-            try:
-                await self._requests.send("DELETE", {"uploadId": upload_id})
-            except SourceError as error:
-                if error.status != 404:
-                    raise
-
-        with anyio.CancelScope(deadline=deadline), suppress(Exception):
-            await loop.run(loop.begin(_INSIST, label), attempt)
+        if await insist(self._requests, {"uploadId": upload_id}, deadline):
             notify("cleanup", outcome="removed")
             return
         notify("cleanup", outcome="left")
-        warn(f"could not abort the multipart upload {upload_id} to {label}. {_WAY_OUT}")
+        warn(f"could not abort the multipart upload {upload_id} to {self._requests.label}. {_WAY_OUT}")
 
     async def _report_unknown(self, deadline: float) -> None:
         """Name the uploads that a lost reply may have left. One of ours holds no parts, so it costs nothing."""
@@ -272,11 +266,43 @@ class MultipartUpload:
         logger.warning("%s: if a request that got no reply began a multipart upload, it is left empty", label)
 
 
-def _sha256(part: Part) -> bytes:
-    digest = hashlib.sha256()
-    for chunk in part:
-        digest.update(chunk)
-    return digest.digest()
+async def insist(requests: ObjectRequests, query: Mapping[str, str], deadline: float) -> bool:
+    """Repeat a DELETE while it fails in a way that may pass. False if what it names may still be there."""
+
+    async def attempt() -> None:
+        try:
+            await requests.send("DELETE", query)
+        except SourceError as error:
+            if error.status != 404:
+                raise
+
+    with anyio.CancelScope(deadline=deadline), suppress(Exception):
+        await loop.run(loop.begin(_INSIST, requests.label), attempt)
+        return True
+    return False
+
+
+async def digest_of(part: Part, algorithm: str) -> bytes:
+    def digest() -> bytes:
+        hasher = new_hasher(algorithm)
+        for chunk in part:
+            hasher.update(chunk)
+        return bytes(hasher.digest())
+
+    return digest() if size_of(part) <= _HASHED_IN_PLACE else await run_io(digest)
+
+
+async def _content_md5(part: Part) -> dict[str, str]:
+    return {"content-md5": base64.b64encode(await digest_of(part, "md5")).decode()}
+
+
+async def crc32c_of(content: Reader) -> str:
+    """In Base64. It costs one more reading, since a header goes out before the body."""
+    hasher = await run_io(new_hasher, "crc32c")
+    async with aclosing(await content.open(0, None, None)) as body:
+        while chunk := await body.read():
+            await run_io(hasher.update, chunk)
+    return base64.b64encode(hasher.digest()).decode()
 
 
 class BlockUpload:
@@ -299,7 +325,8 @@ class BlockUpload:
 
     async def send_part(self, number: int, part: Part, timer: StallTimer) -> None:
         query = {"comp": "block", "blockid": self._id(number)}
-        await self._requests.send_bytes("PUT", query, self._requests.bucket.customer_key, part, timer)
+        headers = self._requests.bucket.customer_key | await _content_md5(part)
+        await self._requests.send_bytes("PUT", query, headers, part, timer)
         self._count = max(self._count, number)
 
     async def complete(self, timer: StallTimer) -> None:
@@ -317,7 +344,7 @@ class BlockUpload:
     async def _store(self, query: dict[str, str], headers: dict[str, str], content: Part, timer: StallTimer) -> None:
         requests = self._requests
         try:
-            await requests.send_bytes("PUT", query, headers, content, timer)
+            await requests.send_bytes("PUT", query, headers | await _content_md5(content), content, timer)
         except SourceError as error:
             if not self._overwrite and error.code in ("BlobAlreadyExists", "ConditionNotMet"):
                 raise AlreadyExists from None

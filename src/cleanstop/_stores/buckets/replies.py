@@ -16,6 +16,14 @@ TRANSIENT_CODES = frozenset(
     """RequestTimeout IncompleteBody SlowDown InternalError Throttling ThrottlingException RequestLimitExceeded
     TooManyRequestsException IDPCommunicationError ServerBusy OperationTimedOut temporarily_unavailable""".split()  # noqa: SIM905
 )
+# The bytes that arrived do not match the checksum that came with them.
+_DAMAGE_CODES = (
+    "BadDigest",
+    "InvalidDigest",
+    "XAmzContentSHA256Mismatch",
+    "XAmzContentChecksumMismatch",
+    "Md5Mismatch",
+)
 _MAX_TEXT = 64 << 20
 _ENTITY = re.compile(r"&(?:#([0-9]{1,7})|#x([0-9a-fA-F]{1,6})|(amp|lt|gt|quot|apos));")
 _ENTITIES = {"amp": "&", "lt": "<", "gt": ">", "quot": '"', "apos": "'"}
@@ -93,6 +101,9 @@ def refusal(label: str, status: int, headers: Mapping[str, str], text: str, *, s
     error: SourceError
     if retryable_reply(status, headers) or code in TRANSIENT_CODES:
         error = TransientError(cause, status, parse_retry_after(headers, status))
+    elif code in _DAMAGE_CODES:
+        error = TransientError(f"{cause}: the bytes were damaged on their way", status)
+        error.outage = False
     else:
         advice = _advice(status, code, signed=signed) or " ".join(field(text, "Message").split())[:300]
         error = SourceError(f"{cause}. {advice}".strip(), status)

@@ -22,7 +22,7 @@ from ..._core.threads import run_io, run_to_completion
 from ..._disk.staging import write_file
 from ..base import AlreadyExists, RestartDownload, TransientError
 from ..stall import StallTimer
-from .multipart import MultipartUpload, ObjectRequests, Part
+from .multipart import MultipartUpload, ObjectRequests, Part, digest_of
 from .replies import elements, field
 
 _MARK, _VERSION = "cleanstop_upload", 1
@@ -44,9 +44,10 @@ class ResumableUpload(MultipartUpload):
 
     async def begin(self, timer: StallTimer) -> None:
         if earlier := await run_io(self._read):
-            upload_id, made_with = earlier
+            upload_id, made_with, keeps_checksums = earlier
             if made_with == self._made_with and await self._list_parts(upload_id):
                 self.id, self._kept = upload_id, True
+                self._keeps_checksums = keeps_checksums  # the store wants each part as the upload was begun
                 return
             await self._abort(upload_id, anyio.current_time() + REMOTE_GRACE)
         await super().begin(timer)
@@ -70,7 +71,7 @@ class ResumableUpload(MultipartUpload):
 
     async def send_part(self, number: int, part: Part, timer: StallTimer) -> None:
         etag = self._etags.pop(number, None)
-        if etag and etag.strip('"') == await run_io(_md5, part):
+        if etag and etag.strip('"') == (await digest_of(part, "md5")).hex():
             self._note_part(number, etag, await self._digests(part))
         else:
             await super().send_part(number, part, timer)
@@ -86,15 +87,18 @@ class ResumableUpload(MultipartUpload):
         if self.id is not None and (completed or not self._kept):
             await run_to_completion(self._forget)
 
-    def _read(self) -> tuple[str, str] | None:
+    def _read(self) -> tuple[str, str, bool] | None:
         with suppress(OSError, RuntimeError, ValueError, KeyError, TypeError):
             fields = json.loads(self._record.read_bytes())
             if fields[_MARK] == _VERSION and fields["id"]:
-                return str(fields["id"]), str(fields["made_with"])
+                # In 0.2.0 that took an option, and its records do not say.
+                by_option = self._keeps_checksums and bool(self._requests.bucket.settings.get("checksum_algorithm"))
+                return str(fields["id"]), str(fields["made_with"]), bool(fields.get("checksums", by_option))
         return None
 
     def _write(self) -> None:
-        content = json.dumps({_MARK: _VERSION, "id": self.id, "made_with": self._made_with}).encode()
+        fields = {_MARK: _VERSION, "id": self.id, "made_with": self._made_with, "checksums": self._keeps_checksums}
+        content = json.dumps(fields).encode()
         try:
             self._record.parent.mkdir(parents=True, exist_ok=True)
             write_file(self._record, content, mode=0o600)
@@ -114,10 +118,3 @@ class ResumableUpload(MultipartUpload):
 
 def _hashed(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def _md5(part: Part) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    for chunk in part:
-        digest.update(chunk)
-    return digest.hexdigest()

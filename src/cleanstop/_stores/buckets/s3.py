@@ -50,6 +50,10 @@ class S3Bucket(Bucket):
         if settings.flag("request_payer"):
             self._headers["x-amz-request-payer"] = "requester"
         self._configure_encryption()
+        if settings.get("conditional_put"):
+            self.heeds_conditions = settings.get("conditional_put") != "disabled"
+        elif self._endpoint and not _AMAZON.fullmatch(self._base):
+            self.heeds_conditions = None
 
     def _configure_encryption(self) -> None:
         settings = self.settings

@@ -21,7 +21,8 @@ from ..retries import Retrier
 from ..stall import StallTimer
 from ..writing import STEP_GRACE, RemoteSink
 from .buckets import split
-from .multipart import BlockUpload, MultipartUpload, ObjectRequests, Part, Upload
+from .conditions import require_conditions
+from .multipart import BlockUpload, MultipartUpload, ObjectRequests, Part, Upload, crc32c_of
 from .resumable import ResumableUpload
 
 MIN_PART = 8 << 20
@@ -79,6 +80,8 @@ class ObjectSink(RemoteSink):
         await self.abort(None)
         await super().restart(version)
         requests = await self._connect()
+        if not self._overwrite:
+            await require_conditions(requests, partial(self._request, moves_bytes=False))
         self._upload = self._new_upload(requests)
         self._part_size = part_size(self.size)
         if self.size is None and self.most_bytes is not None:
@@ -93,11 +96,6 @@ class ObjectSink(RemoteSink):
 
     def _new_upload(self, requests: ObjectRequests) -> Upload:
         bucket = requests.bucket
-        if not self._overwrite and bucket.settings.get("conditional_put") == "disabled":
-            raise SourceError(
-                f"{self.label} was not sent: with conditional_put disabled, this store cannot be told not to "
-                'overwrite. Use if_exists="update" or "overwrite".'
-            )
         if bucket.scheme == "az":
             return BlockUpload(requests, self.metadata, overwrite=self._overwrite)
         if self.resumes is not None:
@@ -128,7 +126,8 @@ class ObjectSink(RemoteSink):
         self._raise_failure()
         if ended_early:
             assert self._content is not None and isinstance(self._upload, MultipartUpload)
-            return await self._publish_whole(self._content, partial(self._upload.put_streamed, self.size))
+            crc = await crc32c_of(self._content)
+            return await self._publish_whole(self._content, partial(self._upload.put_streamed, self.size, crc))
         try:
             await self.drain()
             if not self._parts:

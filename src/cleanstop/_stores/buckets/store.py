@@ -133,6 +133,8 @@ class ObjectReader:
         ranged = held is not None and not held.cached
         if ranged:
             headers["range"] = f"bytes={start}-{'' if end is None else end - 1}"
+        elif bucket.scheme == "s3":
+            headers["x-amz-checksum-mode"] = "ENABLED"
         if held is not None and held.tag and held.tag.isascii() and (held.cached or held.tag == held.proof):
             headers["if-none-match" if held.cached else "if-match"] = held.tag
         try:
@@ -159,7 +161,7 @@ class _ObjectBody(Body):
         self.version = rules.version_of(headers, total)
         self.partial = "content-range" in headers and (ranged or self.end != total)
         self.divisible = total is not None
-        self.final = total is not None or self.end is None
+        self.final = rules.is_final(self.end, total, framed=response.is_framed)
         self.content = response.content
 
     async def read(self) -> bytes:

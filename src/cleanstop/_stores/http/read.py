@@ -161,10 +161,7 @@ class _HttpBody(Body):
         self.version = rules.version_of(headers, total)
         self.partial = "content-range" in headers and (ranged or self.end != total)
         self.divisible = response.status == 206 or "bytes" in headers.get("accept-ranges", "").lower()
-        if total is None and self.end is not None:
-            self.final = False  # a part of a file of unknown size
-        elif total is None and "transfer-encoding" not in headers:
-            self.final = not (self.divisible and self.version.proof)  # else we can ask whether it was cut
+        self.final = rules.is_final(self.end, total, framed=response.is_framed)
         if self._read is None:
             return
         if response.content is not None:

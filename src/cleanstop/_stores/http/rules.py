@@ -15,6 +15,7 @@ from ..._core.errors import SourceError
 from ..._retry.backoff import parse_http_date, parse_retry_after
 from ..._retry.clients import retryable_reply
 from ..base import RestartDownload, TransientError, Version
+from . import digests
 
 Headers = Mapping[str, str]  # with lower-case names and stripped values
 
@@ -64,6 +65,11 @@ def place(
     raise RestartDownload(f"{label}: HTTP {status} came with no Content-Range that fits its body")
 
 
+def is_final(end: int | None, total: int | None, *, framed: bool) -> bool:
+    """Is the end of a reply, which ``place`` has placed, known to be the end of the file?"""
+    return total is not None or (end is None and framed)
+
+
 def unsatisfied_size(headers: Headers) -> int | None:
     """The size in a 416's ``Content-Range: bytes */size``."""
     match = _RANGE.fullmatch(headers.get("content-range", ""))
@@ -90,6 +96,8 @@ def version_of(headers: Headers, total: int | None) -> Version:
         proof,
         disposition=headers.get("content-disposition"),
         cache_control=headers.get("cache-control", ""),
+        checksum=digests.stated(headers, total, whole="content-range" not in headers),
+        label=digests.label(headers),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
@@ -75,8 +76,8 @@ class HttpStore(Store):
 
         await self._retrier.request(self._retrier.host(_parsed(url).host, writing=True), redact(url), send)
 
-    async def send(self, method: str, url: str, headers: dict[str, str], body: NewBody | None) -> None:
-        """One attempt at a request that changes something."""
+    async def send(self, method: str, url: str, headers: dict[str, str], body: NewBody | None) -> int:
+        """One attempt at a request that changes something. Returns its status."""
         address = _parsed(url)
         label = redact(url)
         trust = self._session.trust.at(address.origin)
@@ -87,6 +88,7 @@ class HttpStore(Store):
         if not 200 <= response.status < 300:
             error = refusal(label, response.status, response.headers)
             raise self._session.explain(error, address, response, trust, self._headers)
+        return response.status
 
 
 class _PutSink(RemoteSink):
@@ -119,12 +121,21 @@ class _PutSink(RemoteSink):
         await self._publish_whole(self._content, self._put)
 
     async def _put(self, body: NewBody) -> None:
+        headers = {"content-length": str(self.size)} | self._condition
+        if "sha256" in self.metadata:  # RFC 9530. Content-MD5 would break some signed URLs.
+            headers["content-digest"] = f"sha-256=:{b64encode(bytes.fromhex(self.metadata['sha256'])).decode()}:"
         try:
-            await self._send({"content-length": str(self.size)} | self._condition, body)
+            status = await self._send(headers, body)
         except SourceError as error:
             if error.status == 412 and self._condition:
                 raise AlreadyExists from None
             raise
+        if status == 204 and self._condition:  # a new file gets a 201 (RFC 9110, 9.3.4), or from a bucket a 200
+            raise SourceError(
+                f"{self.label} was stored, but the server's 204 says that it replaced a file, though it was told not "
+                'to. With this server, use if_exists="update".',
+                status,
+            )
 
 
 def _parsed(url: str) -> HttpUrl:

@@ -115,7 +115,7 @@ class Segmenter:
                 await self._host.wait()
                 began = session.now()
                 with self._timers[span]:
-                    body = await self._reader.open(span.start, None, state.version)
+                    body = await self._reader.open(span.start, None, state.held)
                 self._ramp.saw_latency(session.now() - began)
             if body is not None:
                 state.on_segment_reply(span, body)

@@ -7,7 +7,7 @@ Invariants:
   attempt, and attempts are given back only for getting further than ever before.
 
 A reply to a range request is never taken for another version, since some servers send the range with nothing to mark
-it as one. An end that only a closed connection marks is doubted wherever it can be checked.
+it as one. An end that only a closed connection marks is confirmed: by a range, a checksum, a size or a second reply.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from ..._stores.base import Body, CannotRestart, Kept, NotModified, RestartDownl
 from ..identity import Identity
 from ..report import Result
 from ..source import Source
+from .ends import ADVICE, OpenEnd
 from .spans import OPEN_END, Span, Spans
 
 
@@ -76,6 +77,9 @@ class CopyState:
     _furthest = 0
     _placeholder: str | None = None
     _at_edge = False  # the last reply stopped where our bytes do, and named no size
+    _on_network = False
+    _open_end: OpenEnd | None = None  # if only another whole reply can confirm the end of the bytes that we hold
+    _unlike_label: str | None = None  # the checksum of earlier bytes that did not match their object's label
 
     def __init__(self, source: Source, existing: Held | None = None, refetch: bool = True) -> None:
         self.source = source
@@ -84,6 +88,7 @@ class CopyState:
         self.spans = Spans([], [])
         self._existing = existing
         self._refetch = refetch
+        self._required_size = source._required_size
 
     @property
     def size(self) -> int | None:
@@ -100,7 +105,22 @@ class CopyState:
         """What to tell the reader that we have."""
         if self.version is None and self._existing is not None:
             return self._existing.cached(self.identity)
+        if self.version is None or self._confirming:
+            return None
+        if self.source.checksum and self._on_network:
+            # The servers behind one name may each have validators of their own, and the checksum reveals a mix.
+            return Version(self.version.size, resumable=self.version.resumable)
         return self.version
+
+    @property
+    def is_checked(self) -> bool:
+        stated = self.version and self.version.checksum
+        return (self.source.checksum, self.source.size, stated) != (None, None, None)
+
+    @property
+    def _confirming(self) -> bool:
+        """The whole file is asked for again, to see where it ends."""
+        return self._open_end is not None and self._open_end.closed > 0
 
     @property
     def has_untried_mirror(self) -> bool:
@@ -113,7 +133,9 @@ class CopyState:
     def is_mismatch(self, step: Step, error: Exception) -> bool:
         """Does ``error`` say that the bytes are not the expected ones, while others could still take their place?"""
         ours = error is self._mismatch if step is Step.VERIFY else step is Step.REQUEST
-        return ours and self._refetch and isinstance(error, ChecksumError) and not self._placeholder
+        if not (ours and self._refetch and isinstance(error, ChecksumError)) or self._placeholder:
+            return False
+        return error.expected in (self.source.checksum, str(self.source.size))  # a store's checksum is of this form
 
     def start_over(self) -> Step:
         """The same location will now give other bytes."""
@@ -138,6 +160,11 @@ class CopyState:
     def next_request(self, label: str, on_network: bool) -> tuple[Span, int, int | None]:
         """The span for the first connection, and the range to ask for. With no ``version``, that is the whole file."""
         self.label, held = label, self.version
+        self._on_network = on_network
+        if self._confirming:
+            self.spans = Spans([], [span := Span(self.received, OPEN_END)])
+            return span, 0, None
+        self._open_end = None
         if held is not None and not (self.received and can_prove(held, self.source)):
             self._forget()
         if held is None or self.version is None:
@@ -154,7 +181,12 @@ class CopyState:
         if isinstance(body, NotModified):
             self.skipped = True
             return Step.SKIP
-        held, step = self.version, Step.RECEIVE
+        if self._confirming:
+            if body.start != 0 or body.partial or (body.placeholder and not self.allow_placeholders):
+                raise RestartDownload(f"{self.label}: the second reply is not the file. {ADVICE}")
+            span.position = 0
+            return Step.RECEIVE
+        held, step = self.version and self.held, Step.RECEIVE
         if held is not None and not ignores_range(body, held):
             self.on_segment_reply(span, body)
         else:
@@ -169,6 +201,8 @@ class CopyState:
             self.version, step = body.version, Step.RESTART
             span.start, span.position = 0, 0
             span.end = OPEN_END if body.version.size is None else body.version.size
+            if not (body.final or body.partial or self.server.can_ask_for_more(body) or self.is_checked):
+                self._open_end = OpenEnd(self.label)
         assert self.version is not None
         if self._existing is not None:
             self.skipped = self._existing.is_current(self.identity, self.version)
@@ -178,12 +212,12 @@ class CopyState:
 
     def on_segment_reply(self, span: Span, body: Body) -> None:
         """Raise unless ``body`` holds ``span`` of the version that we hold."""
-        held = self.version
-        assert held is not None
+        held = self.held
+        assert held is not None and self.version is not None
         check_next(self.label, body, held, span.start, self.source)
         span.position = body.start
         if held.size is None and body.version.size is not None:
-            self.version, span.end = replace(held, size=body.version.size), body.version.size
+            self.version, span.end = replace(self.version, size=body.version.size), body.version.size
 
     def on_chunk(self, span: Span, body: Body, chunk: bytes) -> bytes:
         """The part of ``chunk`` that is new. It ends at ``span.start``, which has moved."""
@@ -196,11 +230,13 @@ class CopyState:
             self._placeholder = kind
             if not self.source.checksum:
                 raise placeholder_error(self.label, kind)
+        if self._open_end is not None:
+            self._open_end.on_chunk(offset, chunk, self.received)
         while position >= span.end != body.end and self.spans.extend(span):
             pass
         if offset < span.start or position > span.end:
             chunk = chunk[span.start - offset : span.end - offset]
-        if self.source.size is not None and self.received + len(chunk) > self.source.size:
+        if self._required_size is not None and self.received + len(chunk) > self._required_size:
             raise size_error(self.label, self.source.size, f"more than {self.source.size}")
         span.start += len(chunk)
         span.received += len(chunk)
@@ -213,13 +249,19 @@ class CopyState:
         position = span.position
         if body.end is not None and position < body.end:
             raise TransientError(f"{self.label}: the connection closed after {position:,} of {body.end:,} bytes")
+        if self._open_end is not None and position < span.start:
+            if body.final:
+                raise RestartDownload(f"{self.label} changed its size while it was read", changed=True)
+            self._open_end.on_doubt(position, span.start)
         if self.version.size is not None or position < span.start:
             stuck = span.start < span.end and not span.received
         else:
             if body.partial:
                 ended = body.final or (self._at_edge and body.start == position == span.start)
             else:
-                ended = self.server.is_the_end(self.label, body, position)
+                ended = self.server.is_the_end(self.label, body, position, checked=self.is_checked)
+                if self._open_end is not None and not ended:
+                    self._open_end.on_doubt(position, span.start)
             if ended:
                 self.version, span.end = replace(self.version, size=span.start), span.start
             at_edge = body.partial and not span.received
@@ -227,11 +269,17 @@ class CopyState:
         if stuck:
             raise RestartDownload(f"{self.label}: the server keeps sending bytes that we have")
 
+    def new_digest(self) -> Digest:
+        """For the sink. A given checksum says all that the store's could, so that one is then left out."""
+        if self.source.checksum or self.version is None:
+            return Digest(self.source.checksum, self.source.size)
+        return Digest(None, also=self.version.checksum)
+
     def verify(self, digest: Digest) -> None:
         """For the sink, once it has hashed all the bytes."""
         assert digest.size == self.received, "the sink has a hole"
         expected, actual = self.source.checksum, digest.checksum
-        if self.source.size not in (None, digest.size):
+        if self._required_size not in (None, digest.size):
             self._mismatch = size_error(self.label, self.source.size, digest.size)
         elif expected not in (None, actual):
             self._mismatch = ChecksumError(
@@ -240,10 +288,29 @@ class CopyState:
                 expected,
                 actual,
             )
+        elif expected is None and (damage := self._damage(digest)):
+            self._mismatch = damage
         else:
             self.checksum = actual
             return
         raise self._mismatch
+
+    def _damage(self, digest: Digest) -> ChecksumError | None:
+        """The error for bytes that are not as their store describes them."""
+        version = self.version or Version()
+        stated, actual = version.checksum or version.label, digest.second_checksum
+        if stated in (None, actual):
+            return None
+        if version.checksum is None:
+            if actual == self._unlike_label:  # the same bytes came twice, so it is the label that is wrong
+                return None
+            self._unlike_label = actual
+        return ChecksumError(
+            f"{self.label} has the checksum {actual}, but its server states {stated}. It was damaged on its way or "
+            "where it is stored. If it is the server that is wrong, give the file's checksum.",
+            stated,
+            actual,
+        )
 
     def on_failure(self, step: Step, error: Exception) -> Step:
         """What follows an ``error`` in ``step``. One in RETRY means that the policy has given up."""
@@ -251,6 +318,8 @@ class CopyState:
         if step is Step.VERIFY and not isinstance(error, RestartDownload):  # which is a store that lost our parts
             return self._after_mismatch(error) if error is self._mismatch and self._refetch else Step.FAIL
         if step is Step.RETRY:
+            if self._confirming and isinstance(error, SourceError) and ADVICE not in str(error):
+                add_note(error, ADVICE)
             if self._refetched and self.source._stream is not None:  # it may be one that can be read only once
                 self.error = self._errors[0]
             elif isinstance(error, SourceError | SourceChanged | ChecksumError):
@@ -296,6 +365,7 @@ class CopyState:
             return Step.FAIL
         self.location = locations[self._mirror]
         self.login = None
+        self._open_end = None
         self._mirror += 1
         self.server, self._refetched, self._restarted, self._furthest = ServerCapabilities(), False, False, 0
         if self.version is not None:  # the next mirror's validators say nothing about this one's
@@ -306,6 +376,7 @@ class CopyState:
         if self.version is not None:
             self.server.saw(self.version, self.received)
         self.version, self.spans, self.received = None, Spans([], []), 0
+        self._open_end = None
 
 
 def _main_error(errors: tuple[Exception, ...]) -> Exception:
@@ -333,13 +404,20 @@ class ServerCapabilities:
             known = self._least if version.proof == self._proof else 0
             self._proof, self._least = version.proof, max(known, received, version.size or 0)
 
-    def is_the_end(self, label: str, body: Body, position: int) -> bool:
-        """Is a whole reply of no stated size over at ``position``? False asks for another request."""
+    def can_ask_for_more(self, body: Body) -> bool:
+        return self.ranges_work and body.divisible and body.version.proof is not None
+
+    def is_the_end(self, label: str, body: Body, position: int, *, checked: bool) -> bool:
+        """Is a whole reply of no stated size over at ``position``? False asks for another request.
+
+        A file that is ``checked`` afterwards needs none, but a range is cheaper than a mismatch.
+        """
         if self._proof is not None and body.version.proof == self._proof and position < self._least:
             raise TransientError(f"{label}: the connection closed after {position:,} of at least {self._least:,} bytes")
         again, self._closed_at = position == self._closed_at, position
-        # Where no range can be asked for, the best evidence is a second reply that ends at the same byte.
-        return body.final or (again and not (self.ranges_work and position))
+        if position and self.can_ask_for_more(body):
+            return body.final
+        return body.final or checked or again
 
 
 def can_prove(version: Version, source: Source) -> bool:
@@ -353,7 +431,7 @@ def check_first(label: str, body: Body, source: Source) -> None:
         raise RestartDownload(f"{label}: the server sent only a part of the file, and no way to get the rest")
     if body.placeholder and not source.checksum:
         raise placeholder_error(label, body.placeholder)
-    if None not in (source.size, version.size) and source.size != version.size:
+    if None not in (source._required_size, version.size) and source.size != version.size:
         raise size_error(label, source.size, version.size)
 
 

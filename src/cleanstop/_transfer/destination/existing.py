@@ -141,7 +141,8 @@ def look(destination: Destination, source: Source, shape: Shape, shown: Path) ->
         if holds_archive(found.path, shape.memory):
             return Finding(target)
     if not steps and source.checksum:
-        if source.size in (None, old.st_size) and has_checksum(found, source.checksum, record, target.old is not None):
+        may_match = source._required_size in (None, old.st_size)
+        if may_match and has_checksum(found, source.checksum, record, target.old is not None):
             return Finding(target, skipped=Result(source, shown, "skipped", old.st_size, source.checksum))
         return Finding(target)
 
@@ -151,7 +152,7 @@ def look(destination: Destination, source: Source, shape: Shape, shown: Path) ->
         existing.needs_checking = shape.transform is not None or source.checksum is not None
         return Finding(target, existing)
     is_intact = _has_its_members(found.path, record) if is_folder else _is_intact(found, record, target.old is not None)
-    fits = shape.transform is None and record.steps == steps and not _differ(record.size, source.size)
+    fits = shape.transform is None and record.steps == steps and not _differ(record.size, source._required_size)
     if is_intact and fits and source.checksum is not None and source.checksum == record.checksum:
         return Finding(target, skipped=existing.result(source, shown, source.size))
     existing.needs_checking = not (is_intact and fits) or source.checksum is not None

@@ -173,8 +173,7 @@ class FileSink(Sink):
         """``catch_up`` is the most that is read back for the hash."""
         file = self._file if self._file is not None and self._file.fd >= 0 else self._create()
         if self._digest is None:
-            source = self._commit.source
-            self._digest = Digest(source.checksum, source.size) if self._verifies else Digest(None)
+            self._digest = self._arrival.new_digest() if self._verifies else Digest(None)
         digest = self._digest
         while self._queue:
             offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled

@@ -12,7 +12,6 @@ from ..._core.errors import ManifestError
 from ..._core.tasks import Changes, as_failure, raise_from_iterator, reraise
 from ..._core.threads import run_io
 from ..._core.units import format_size
-from ..._formats.checksums import Digest
 from ..._stores.base import Arrival, Sink, Version
 from ..source import Source
 
@@ -118,7 +117,7 @@ class WholeFile(Sink):
     async def commit(self) -> None:
         if self.ended_early:
             raise ManifestError(f"{self._source} is larger than {format_size(self._limit)}; is it really a manifest?")
-        digest = Digest(self._source.checksum, self._source.size)
+        digest = self._arrival.new_digest()
         await run_io(digest.update, bytes(self.content))
         self._arrival.verify(digest)
         self.delivery.status = "done"

@@ -5,7 +5,8 @@ file, so each file only ever gets the bytes of one version.
 
 Its resume record says what the bytes are of, and which of them are there. It is text, only ever appended to.
 The first line is JSON: ``format``, ``source`` (its checksum, or else its place), ``login``, and the version's ``size``,
-``mtime_ns``, ``tag`` and ``proof``. Each later line is ``OFFSET LENGTH CRC32`` for one write.
+``mtime_ns``, ``tag``, ``proof``, and any ``checksum`` and ``label``.
+Each later line is ``OFFSET LENGTH CRC32`` for one write.
 Nothing is synced: after a crash or a power cut, bytes that do not match their line are fetched again.
 """
 
@@ -20,7 +21,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ..._core import sizes
 from ..._core.errors import ChecksumError
@@ -33,6 +34,7 @@ from ..._disk.staging import StagedFile
 from ..._disk.workers import DiskWorkers
 from ..._formats.names import ARCHIVE_SUFFIX
 from ..._stores.base import Arrival, Kept, Sink, Version, writing
+from ..._stores.http import digests
 from ..identity import Identity, place_of
 from ..source import Source
 from .commit import Commit
@@ -222,6 +224,7 @@ def _remove(base: str, after: BaseException | None) -> None:
 
 FORMAT = 2
 _TYPES = {"size": int, "mtime_ns": int, "tag": str, "proof": str}
+_CHECKSUMS = ("checksum", "label")  # the reply to a range request may not repeat them
 # What format 1 left out of a URL.
 _UNSIGNED_IN_1 = re.compile(
     r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|se|st|skt|ske)=",
@@ -231,6 +234,7 @@ _UNSIGNED_IN_1 = re.compile(
 
 def header(source: Source, version: Version, login: str) -> bytes:
     fields = {"format": FORMAT, "source": source.checksum or place_of(source.url), "login": login}
+    fields |= {name: checksum for name in _CHECKSUMS if (checksum := getattr(version, name))}
     return json.dumps(fields | {name: getattr(version, name) for name in _TYPES}).encode() + b"\n"
 
 
@@ -248,7 +252,8 @@ def read_header(file: BinaryIO, source: Source) -> tuple[Version, str] | None:
         known = {name: fields[name] for name, kind in _TYPES.items() if isinstance(fields[name], kind | None)}
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    return (Version(**known), str(fields.get("login", ""))) if len(known) == len(_TYPES) else None
+    stated: dict[str, Any] = {name: fields[name] for name in _CHECKSUMS if digests.is_known(fields.get(name))}
+    return (Version(**known, **stated), str(fields.get("login", ""))) if len(known) == len(_TYPES) else None
 
 
 def _source_in_format_1(source: Source) -> str:

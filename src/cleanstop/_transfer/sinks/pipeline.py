@@ -14,7 +14,6 @@ from ..._core.errors import SourceError
 from ..._core.task_state import Position
 from ..._core.tasks import Child, TaskGroup, reraise
 from ..._core.threads import on_spare_core, run_io
-from ..._formats.checksums import Digest
 from ..._formats.codecs import DecodeError, decoding
 from ..._formats.compressors import compressing
 from ..._formats.names import Shape
@@ -55,7 +54,7 @@ class Pipeline(Sink):
         if self._has_bytes and not self.can_restart:
             raise CannotRestart
         await self._stop_stages()
-        size = self._source.size if version.size is None else version.size
+        size = self._source._required_size if version.size is None else version.size
         await self._last.restart(replace(version, size=None if self._shape.changes_bytes else size))
         self._input = Channel()
         self._stages = Child(self._run, on_end=self._stages_ended, parent=self._position)
@@ -104,7 +103,7 @@ class Pipeline(Sink):
             await self._pass_on(self._hashing() if self._verifies else self._input.read)
 
     def _hashing(self) -> Read:
-        digest = Digest(self._source.checksum, self._source.size)
+        digest = self._arrival.new_digest()
 
         async def read() -> bytes:
             data = await self._input.read()
@@ -152,7 +151,7 @@ class Pipeline(Sink):
         await _copy(read if self._shape.compress is None else compressing(read, self._shape.compress), self._last)
 
     async def _read_to_verify(self, read: Read) -> None:
-        checkable = self._verifies and (self._source.checksum, self._source.size) != (None, None)
+        checkable = self._verifies and self._arrival.is_checked
         while checkable and await read():
             pass
 

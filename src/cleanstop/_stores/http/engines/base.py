@@ -59,6 +59,8 @@ class Response:
             if len(values) == 1:
                 length = values.pop()
         self.length = int(length) if length.isascii() and length.isdigit() and len(length) < 20 else None
+        # Otherwise only a closed connection marks its end, and a cut looks the same.
+        self.is_framed = self.length is not None or "chunked" in headers.get("transfer-encoding", "").lower()
 
     async def read(self) -> bytes:
         """The next bytes as they were sent, or ``b""`` at the end."""

@@ -55,8 +55,12 @@ class ClientEngine:
         errors = (self._library.TransportError,)
         response = await send_through(request, message, lambda message: client.send(message, **options), errors)
         if response.is_stream_consumed:
-            return _already_read(request, response)
-        return CoreResponse(request, response, response.status_code, response.headers.raw, errors, lambda: None)
+            ours = _already_read(request, response)
+        else:
+            ours = CoreResponse(request, response, response.status_code, response.headers.raw, errors, lambda: None)
+        if not response.http_version.startswith("HTTP/1"):
+            ours.is_framed = True
+        return ours
 
     async def aclose(self) -> None:
         """The client stays open."""

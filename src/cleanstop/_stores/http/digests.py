@@ -1,0 +1,71 @@
+"""The checksums that replies state in their headers. No I/O happens here."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+
+# With their sizes in bytes, the cheapest first: SHA-256 is taken of every download anyway.
+_SIZES = {"sha256": 32, "crc64nvme": 8, "crc32c": 4, "crc32": 4, "sha1": 20, "sha512": 64, "md5": 16}
+_S3 = {f"x-amz-checksum-{algorithm}": algorithm for algorithm in _SIZES}
+_HEADERS = frozenset(
+    {"repr-digest", "content-digest", "digest", "content-md5", "x-goog-hash", "x-ms-blob-content-md5", *_S3}
+)
+_LISTED = re.compile(r"([\w-]+) *= *:?([\w+/=]+)")
+_LABELS = ("x-amz-meta-sha256", "x-goog-meta-sha256", "x-ms-meta-sha256")
+
+
+def stated(headers: Mapping[str, str], size: int | None, *, whole: bool) -> str | None:
+    """The checksum of a file of ``size`` bytes, as a reply with all of it, or else with a range, states it."""
+    if _HEADERS.isdisjoint(headers) or _was_transcoded(headers, size):
+        return None
+    found = {}
+    for algorithm, text in _candidates(headers, whole=whole):
+        try:
+            digest = base64.b64decode(text, validate=True)
+        except ValueError:  # such as S3's checksum of the parts' checksums, which ends in their number
+            continue
+        if len(digest) == _SIZES.get(algorithm):
+            found[algorithm] = digest.hex()
+    return next((f"{algorithm}:{found[algorithm]}" for algorithm in _SIZES if algorithm in found), None)
+
+
+def label(headers: Mapping[str, str]) -> str | None:
+    """The SHA-256 in an object's metadata, where ``upload`` puts it. No store checks that, so it may be stale."""
+    for name in _LABELS:
+        if name in headers and re.fullmatch("[0-9a-f]{64}", headers[name]):
+            return f"sha256:{headers[name]}"
+    return None
+
+
+def is_known(checksum: object) -> bool:
+    """Could it have come from here?"""
+    return isinstance(checksum, str) and checksum.partition(":")[0] in _SIZES
+
+
+def _candidates(headers: Mapping[str, str], *, whole: bool) -> Iterator[tuple[str, str]]:
+    yield from _listed(headers.get("digest", ""))
+    yield from _listed(headers.get("repr-digest", ""))
+    if whole:  # else these are of the range
+        yield from _listed(headers.get("content-digest", ""))
+        yield "md5", headers.get("content-md5", "")
+    if headers.get("etag", "").startswith("W/"):  # no store sends that: a cache has changed the bytes
+        return
+    yield from _listed(headers.get("x-goog-hash", ""))
+    yield "md5", headers.get("x-ms-blob-content-md5", "")
+    if whole and headers.get("x-amz-checksum-type") != "COMPOSITE":
+        yield from ((algorithm, headers.get(name, "")) for name, algorithm in _S3.items())
+
+
+def _listed(header: str) -> Iterator[tuple[str, str]]:
+    for name, text in _LISTED.findall(header):
+        algorithm = name.lower().replace("-", "")
+        yield "sha1" if algorithm == "sha" else algorithm, text
+
+
+def _was_transcoded(headers: Mapping[str, str], size: int | None) -> bool:
+    """Google states the checksum of what it has stored, even as it sends something else."""
+    if size is not None and headers.get("x-goog-stored-content-length", str(size)) != str(size):
+        return True
+    return headers.get("x-goog-stored-content-encoding") == "gzip" and "content-encoding" not in headers
