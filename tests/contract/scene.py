@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import cached_property
 from types import SimpleNamespace
@@ -39,6 +40,7 @@ class Scene:
 
     Attributes:
         count: How many items a row with `many=True` gets.
+        damage: How many times each file has a byte changed on its way to or from a server.
         faults: What went wrong in a thread or task whose errors do not reach the test.
         clean_up: What the user's `finally` does. It always awaits under a shield. With "awaits" it then awaits without
             one and must get to its end, and with "is cancelled" that wait must be cancelled.
@@ -52,6 +54,7 @@ class Scene:
         self.blocking = blocking
         self.place = place
         self.count = 2
+        self.damage = 0
         self.faults = []
         self.clean_up = "shielded"
         self.sibling_fails = False
@@ -112,6 +115,7 @@ class Scene:
     def store(self):
         store = self._servers.enter_context(serving(self._hold_server))
         self._ports.append(store.server_port)
+        store.damage = self.damage
         if self.place in POLICY_HOOKS:
             store.refusal = 503
         if self.place == "refusal":
@@ -151,8 +155,15 @@ class Scene:
         self._ports += [int(url.rpartition(":")[2]) for url in (hub.url, hub.storage_url)]
         gate = SimpleNamespace(wait=self._hold_server, set=self.released.set)
         status = 503 if self.place in POLICY_HOOKS else 403 if self.place == "refusal" else None
+        for number in range(self.count if self.damage else 0):
+            hub.fail("resolve", match=f"/{number}.csv", times=self.damage, corrupt=True)
         hub.fail("resolve", times=float("inf"), cut=1, hold=gate, reply=status and Reply(status))
         return hub
+
+    def transfers(self):
+        """With `damage`, how often each file has been sent."""
+        from_hub = self._hub.seen("resolve") if "_hub" in vars(self) else []
+        return self.store.transfers + Counter(request.target for request in from_hub)
 
     def repo(self):
         """The keywords for a new repository on the Hub, with a file for each item."""

@@ -1,11 +1,19 @@
 """One server that is both a web server and an S3 bucket, and tells a scene of each request."""
 
+import base64
+import hashlib
 import threading
+from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote
 
 MODIFIED = "Mon, 01 Jan 2024 00:00:00 GMT"
+DAMAGE = b"~"  # in place of a file's third byte
+
+
+def checksum(content):
+    return base64.b64encode(hashlib.sha256(content).digest()).decode()
 
 
 class Store(ThreadingHTTPServer):
@@ -22,6 +30,20 @@ class Store(ThreadingHTTPServer):
         self.moved_to = None  # the server to which it redirects all requests but a bucket's
         self.etag = '"1"'
         self.refusal = None  # 403 for every request, or 503 for each that moves a file's content
+        self.damage = 0  # how many times each file is damaged on its way, down or up
+        self.transfers = Counter()  # by method and key
+        self.damaged = set()
+
+    def carry(self, method, key, content):
+        """A file's content as it arrives at the other end."""
+        if not (self.damage and content):
+            return content
+        self.transfers[method, key] += 1
+        if self.transfers[method, key] > self.damage:
+            return content
+        content = content[:2] + DAMAGE + content[3:]
+        self.damaged.add(content)
+        return content
 
     def server_bind(self):
         self.socket.bind(self.server_address)  # the base class also looks the host's name up
@@ -82,9 +104,22 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Length", "0")
             self.end_headers()
             return
-        status, content = self.server.answer(self.command, key, dict(parse_qsl(query, keep_blank_values=True)), body)
+        body = self.server.carry(self.command, key, body)
+        stated = self.headers.get("x-amz-checksum-sha256") or self.headers.get("content-digest")
+        if stated and checksum(body) not in stated:
+            status, content = 400, b"<Error><Code>BadDigest</Code></Error>"
+        else:
+            fields = dict(parse_qsl(query, keep_blank_values=True))
+            status, content = self.server.answer(self.command, key, fields, body)
         head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(content)}\r\n"
-        head += f"ETag: {self.server.etag}\r\nLast-Modified: {MODIFIED}\r\n\r\n"
+        head += f"ETag: {self.server.etag}\r\nLast-Modified: {MODIFIED}\r\n"
+        if self.command == "GET" and key in self.server.objects and status == 200:
+            if not path.startswith("/bucket"):
+                head += f"Repr-Digest: sha-256=:{checksum(content)}:\r\n"
+            elif self.headers.get("x-amz-checksum-mode") == "ENABLED":
+                head += f"x-amz-checksum-sha256: {checksum(content)}\r\n"
+            content = self.server.carry(self.command, key, content)
+        head += "\r\n"
         reply = head.encode() + (b"" if self.command == "HEAD" else content)
         self.wfile.write(reply[:-1])
         self.server.pause()

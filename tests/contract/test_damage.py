@@ -35,7 +35,7 @@ def run_with_damage(scene, row, loop_name, times):
     error = loop.run(loop_name, main)
     assert scene.transfers(), "the row has moved nothing that could be damaged"
     kept = [path.read_bytes() for path in scene.folder.rglob("*") if path.is_file()]
-    assert not scene.damaged() & {*kept, *scene.store.objects.values()}
+    assert not scene.store.damaged & {*kept, *scene.store.objects.values()}
     assert not any(DAMAGE in content for content in scene.store.objects.values())
     return error
 

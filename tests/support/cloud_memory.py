@@ -2,14 +2,13 @@
 
 import base64
 import hashlib
+import importlib
 import re
 import threading
 from collections import defaultdict, deque
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote
-
-import anycrc
 
 LOSE, HANG = "the store acts, and its reply is lost", "no reply comes"
 DAMAGE = "a byte of the request's body changes on its way"
@@ -70,7 +69,7 @@ def matches(headers, body):
     hashes = {
         "content-md5": lambda: hashlib.md5(body).digest(),
         "x-amz-checksum-sha256": lambda: hashlib.sha256(body).digest(),
-        "x-goog-hash": lambda: anycrc.Model("CRC32C").calc(body).to_bytes(4),
+        "x-goog-hash": lambda: importlib.import_module("anycrc").Model("CRC32C").calc(body).to_bytes(4),
     }
     stated = {name: headers[name].removeprefix("crc32c=") for name in hashes if name in headers}
     return all(base64.b64decode(text) == hashes[name]() for name, text in stated.items())
