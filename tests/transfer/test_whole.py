@@ -60,6 +60,7 @@ async def test_a_stated_checksum_is_checked(server, tmp_path, headers):
     [
         Fault(headers={"x-amz-checksum-sha256": b64("sha256") + "-2"}),
         Fault(headers={"x-amz-checksum-sha256": b64("sha256"), "x-amz-checksum-type": "COMPOSITE"}),
+        Fault(headers={"x-amz-checksum-sha256": b64("sha256"), "etag": '"9f86-3"'}),
         Fault(headers={"x-amz-checksum-sha256": b64("sha256"), "etag": 'W/"recoded"'}),
         Fault(headers={"x-goog-hash": f"md5={b64('md5')}", "x-goog-stored-content-length": "9"}),
         Fault(headers={"x-goog-hash": f"md5={b64('md5')}", "x-goog-stored-content-encoding": "gzip"}),

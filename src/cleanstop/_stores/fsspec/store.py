@@ -51,7 +51,7 @@ class _FileReader:
             if held is not None and held.cached and version.tag is not None and version.tag == held.tag:
                 connection.release()
                 return NotModified(held)
-            if start and held is not None and (held.tag, held.size) != (version.tag, version.size):
+            if start and held is not None and (held.tag not in (None, version.tag) or held.size != version.size):
                 connection.release()
                 raise RestartDownload(f"{self.label} changed while it was read", changed=True)
             position = await connection.call(lambda client, path: client.open(path, start))

@@ -54,8 +54,15 @@ def _candidates(headers: Mapping[str, str], *, whole: bool) -> Iterator[tuple[st
         return
     yield from _listed(headers.get("x-goog-hash", ""))
     yield "md5", headers.get("x-ms-blob-content-md5", "")
-    if whole and headers.get("x-amz-checksum-type") != "COMPOSITE":
+    if whole and _s3_covers_the_bytes(headers):
         yield from ((algorithm, headers.get(name, "")) for name, algorithm in _S3.items())
+
+
+def _s3_covers_the_bytes(headers: Mapping[str, str]) -> bool:
+    """An object that was sent in parts may have a checksum of their checksums. On Garage only its ETag shows that."""
+    if "x-amz-checksum-type" in headers:
+        return headers["x-amz-checksum-type"] == "FULL_OBJECT"
+    return not re.search(r'-\d+"?$', headers.get("etag", ""))
 
 
 def _listed(header: str) -> Iterator[tuple[str, str]]:
