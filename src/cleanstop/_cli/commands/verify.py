@@ -138,9 +138,11 @@ def _check_file(path: str, source: Source, steps: tuple[str, ...], inside: Conte
     if expected is None:
         return "unchecked", f"it was decompressed, {_ONLY_THE_SOURCE}"
     size = os.path.getsize(path)
+    actual = expected.checksum and contents.of_file(path, expected.checksum, codec).checksum
+    if actual is not None and actual == expected.checksum:  # which outranks the size, as in a download
+        return "ok", None
     if codec is None and expected.size not in (None, size):
         return "wrong", f"it has {size:,} bytes, not {expected.size:,}"
     if expected.checksum is None:
         return "unchecked", "it is there, but the manifest has no checksum for it"
-    actual = contents.of_file(path, expected.checksum, codec).checksum
-    return ("ok", None) if actual == expected.checksum else ("wrong", f"it has {actual}, not {expected.checksum}")
+    return "wrong", f"it has {actual}, not {expected.checksum}"
