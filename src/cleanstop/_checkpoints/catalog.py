@@ -1,4 +1,4 @@
-"""List and verify the checkpoints in a folder or under a URL. Nothing here changes anything."""
+"""List and verify the checkpoints in a folder or under a URL. Nothing here changes one."""
 
 from __future__ import annotations
 
@@ -6,33 +6,48 @@ import errno
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, NamedTuple, TypeVar, cast
 
 from .._core.errors import ChecksumError, ManifestError, SourceError
+from .._core.redact import redact
 from .._core.run import one_batch, run
 from .._core.tasks import reraise
 from .._core.threads import run_io
 from .._core.urls import is_local, local_path
+from .._disk.handles import OpenMode
 from .._disk.locks import retry_if_locked
+from .._disk.tree import is_real_folder, walk
 from .._formats import checksums
 from .._formats.manifests.stored import Record
 from .._stores.base import Sink, Version
+from .._temp.blocking import atomic_write
 from .._transfer.copy.job import copy
 from .._transfer.marker import Marker
 from .._transfer.session import Session, with_session
 from .._transfer.settings import SessionSettings
 from .._transfer.source import Source
 from ..fs._cloud import BucketFolders
-from .layout import MARKER, NAME, Inventory, StepFolder, step_of
+from .changes import Stamp, Suspects, mismatch, plain_change
+from .layout import MARKER, NAME, RECORD, Inventory, RunRecord, StepFolder, step_of
 
 T = TypeVar("T")
 
 NO_MARKER = f"it has no {MARKER}"
+GONE = "it is no longer there"
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+class Contents(NamedTuple):
+    entries: list[StepFolder]
+    record: RunRecord
 
 
 class Catalog:
     """The checkpoints in one place."""
+
+    def __init__(self, location: str, suspects: Suspects | None) -> None:
+        self.location = location
+        self.suspects = suspects or Suspects()
 
     def join(self, name: str) -> str:
         raise NotImplementedError
@@ -42,6 +57,23 @@ class Catalog:
         raise NotImplementedError
 
     async def entry(self, name: str) -> StepFolder:
+        raise NotImplementedError
+
+    async def contents(self) -> Contents:
+        return Contents(await self.entries(), await self.record())
+
+    async def record(self) -> RunRecord:
+        return RunRecord.decode(await self.read(RECORD), redact(self.join(RECORD)))
+
+    async def read(self, name: str) -> bytes | None:
+        """A small file of ours, or None if it is not there."""
+        raise NotImplementedError
+
+    async def write(self, name: str, content: bytes) -> None:
+        raise NotImplementedError
+
+    async def change_in(self, entry: StepFolder, *, read_all: bool = False) -> str | None:
+        """How it differs from what we wrote, if at all. Only files that look touched are read, unless ``read_all``."""
         raise NotImplementedError
 
     async def names(self) -> list[str]:
@@ -75,7 +107,8 @@ class Catalog:
 
 
 class FolderCatalog(Catalog):
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, suspects: Suspects | None = None) -> None:
+        super().__init__(location, suspects)
         self._path = local_path(location)
 
     def join(self, name: str) -> str:
@@ -87,6 +120,19 @@ class FolderCatalog(Catalog):
     async def entry(self, name: str) -> StepFolder:
         return await run_io(local_entry, self.join(name), step_of(name))
 
+    async def read(self, name: str) -> bytes | None:
+        try:
+            return await run_io(lambda: retry_if_locked(Path(self.join(name)).read_bytes))
+        except _MISSING:
+            return None
+
+    async def write(self, name: str, content: bytes) -> None:
+        await run_io(write_small_file, self.join(name), content)
+
+    async def change_in(self, entry: StepFolder, *, read_all: bool = False) -> str | None:
+        change = await run_io(local_change, entry, self.suspects)
+        return await self.verify(entry) if read_all and not change else change
+
     async def _list(self, folder: str) -> list[str]:
         return await run_io(lambda: retry_if_locked(os.listdir, folder))
 
@@ -97,7 +143,8 @@ class FolderCatalog(Catalog):
 class BucketCatalog(Catalog):
     """Every request goes through ``session``, and so follows its retry policy."""
 
-    def __init__(self, url: str, session: Session) -> None:
+    def __init__(self, url: str, session: Session, suspects: Suspects | None = None) -> None:
+        super().__init__(url, suspects)
         self.folders = BucketFolders(session.stores.bucket_store)
         self._url = url.rstrip("/")
         self._session = session
@@ -118,12 +165,32 @@ class BucketCatalog(Catalog):
     async def entry(self, name: str) -> StepFolder:
         location = self.join(name)
         try:
-            content = await Marker(self._session, f"{location}/{MARKER}").read()
+            content = await self.read(f"{name}/{MARKER}")
         except (ChecksumError, ManifestError):
             content = b""  # damaged
         if content is None:
             return StepFolder(location, step_of(name), None, NO_MARKER)
         return _decoded(location, step_of(name), content)
+
+    async def read(self, name: str) -> bytes | None:
+        return await Marker(self._session, self.join(name)).read()
+
+    async def write(self, name: str, content: bytes) -> None:
+        await Marker(self._session, self.join(name)).write(content)
+
+    async def change_in(self, entry: StepFolder, *, read_all: bool = False) -> str | None:
+        listed = await self._session.stores.bucket_store.list(f"{entry.location}/")
+        stamps = {name: Stamp(seen.size, seen.mtime_ns or 0, tag=seen.tag) for _, name, seen in listed}
+        if MARKER not in stamps:
+            return GONE
+        if change := _marker_change(entry, await self.entry(entry.name)) or plain_change(entry, stamps):
+            return change
+        if read_all:
+            return await self.verify(entry)
+        for file in self.suspects.among(entry, stamps, stamps[MARKER].modified_ns):
+            if change := await self._check(entry.location, file):
+                return change
+        return None
 
     async def _list(self, folder: str) -> list[str]:
         return await self.folders.listdir(folder)
@@ -168,13 +235,20 @@ class _HashingSink(Sink):
         self.delivery.status = "done"
 
 
-def catalog_at(location: str, session: Session) -> Catalog:
-    return FolderCatalog(location) if is_local(location) else BucketCatalog(location, session)
+def catalog_at(location: str, session: Session, suspects: Suspects | None = None) -> Catalog:
+    return FolderCatalog(location, suspects) if is_local(location) else BucketCatalog(location, session, suspects)
 
 
 async def with_catalog(location: str, settings: SessionSettings, work: Callable[[Catalog], Awaitable[T]]) -> T:
     """Await ``work``, in a session that is closed afterwards."""
     return await with_session(settings, lambda session: work(catalog_at(location, session)))
+
+
+def write_small_file(path: str, content: bytes) -> None:
+    """Atomic, since others watch for it. No floor: on a full disk, it takes a marker to remove anything. Blocks."""
+    mode = OpenMode("wb")
+    with atomic_write(path, mode, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
+        cast(IO[bytes], handle.file).write(content)
 
 
 def local_entries(folder: str) -> list[StepFolder]:
@@ -198,10 +272,35 @@ def local_entry(path: str, step: int) -> StepFolder:
         return StepFolder(path, step, None, f"its {MARKER} cannot be read ({error.strerror})")
 
 
-def mismatch(file: Record, size: int | None, checksum: str | None) -> str | None:
-    if size != file.size:
-        return f"{file.path} is missing" if size is None else f"{file.path} has {size:,} bytes, not {file.size:,}"
-    return None if checksum == f"sha256:{file.sha256}" else f"{file.path} does not have the checksum it was saved with"
+def local_change(entry: StepFolder, suspects: Suspects) -> str | None:
+    """``Catalog.change_in`` for a disk. Blocks."""
+    if os.path.islink(entry.location):
+        return "it is a link"
+    stamps = local_stamps(entry.location)
+    if MARKER not in stamps:
+        return GONE
+    if change := _marker_change(entry, local_entry(entry.location, entry.step)) or plain_change(entry, stamps):
+        return change
+    # A copy of the whole folder has a later marker, which says nothing of edits before the copy.
+    for file in suspects.among(entry, stamps, min(stamps[MARKER].modified_ns, entry.saved)):
+        if change := _check_file(entry.location, file):
+            return change
+    return None
+
+
+def local_stamps(folder: str) -> dict[str, Stamp]:
+    """All beneath it but folders, by name. Blocks."""
+    return {
+        path[len(folder) + 1 :].replace(os.sep, "/"): Stamp(info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+        for path, info in walk(folder)
+        if not is_real_folder(info)
+    }
+
+
+def _marker_change(entry: StepFolder, now: StepFolder) -> str | None:
+    if now.inventory == entry.inventory:
+        return None
+    return GONE if now.problem in (None, NO_MARKER) else now.problem
 
 
 def _decoded(location: str, step: int, content: bytes) -> StepFolder:

@@ -7,46 +7,36 @@ from __future__ import annotations
 
 import errno
 import os
-import stat
-import time
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, cast
 
 from .._core.contexts import contextmanager
 from .._core.errors import add_note
-from .._core.tasks import TaskGroup
-from .._core.threads import cleaning_up, run_io
+from .._core.threads import cleaning_up
 from .._disk import leftovers, system
-from .._disk.aside import move_aside
 from .._disk.floor import MinFree, full_disk_as_space_error, parse_floor
-from .._disk.handles import OpenMode
 from .._disk.locks import retry_if_locked
 from .._disk.staging import StagedFolder
+from .._disk.sweep import sweep_folder
 from .._disk.target import Target
-from .._disk.tree import Removal, is_real_folder, walk
-from .._formats import checksums
-from .._formats.manifests.stored import Record
-from .._temp.blocking import atomic_write
-from .catalog import NO_MARKER, local_entries, local_entry
+from .._disk.tree import Removal, is_real_folder
+from .._transfer.destination import ownership
+from .catalog import NO_MARKER, FolderCatalog, local_change, local_entries, local_entry, write_small_file
 from .layout import MARKER, Inventory, StepFolder, name_of
-from .retention import Retention
+from .lineage import is_of
 
-_HASHERS = 4
+_DAY = 24 * 3600
 
 
 class RunFolder:
     """The folder of a run. Its methods block."""
 
-    def __init__(self, path: str, retention: Retention, min_free: MinFree, lock_timeout: float) -> None:
+    def __init__(self, path: str, min_free: MinFree, lock_timeout: float) -> None:
         self.path = path
-        self.min_free = min_free
+        self.catalog = FolderCatalog(path)
         self.lock_timeout = lock_timeout
-        self._last_saved = 0
-        self._was_read = False
-        self._leaders: list[StepFolder] = []
-        self._retention = retention
         self._floor = parse_floor(min_free)
         self._doomed: list[str] = []  # renamed, but not yet deleted
 
@@ -63,40 +53,6 @@ class RunFolder:
         with full_disk_as_space_error(final):
             return Path(staged.create(self.path, suffix=suffix))
 
-    def entries(self) -> list[StepFolder]:
-        entries = local_entries(self.path)
-        self.saw(entries)
-        self._was_read = True
-        return entries
-
-    def saw(self, entries: Collection[StepFolder]) -> None:
-        """The next save must count as later than these, whatever the clock of the machine that made them said."""
-        self._last_saved = max([self._last_saved, *(entry.saved for entry in entries)])
-
-    def next_saved(self) -> int:
-        """A value of ``saved`` that is later than every one seen."""
-        if not self._was_read:
-            self.entries()
-        self._last_saved = max(time.time_ns(), self._last_saved + 1)
-        return self._last_saved
-
-    def leaders(self, step: int) -> tuple[StepFolder, StepFolder | None] | None:
-        """The newest whole checkpoint and the best, now that ``step`` is published. None if there is none."""
-        retention = self._retention
-        if retention.keeps_all and self._leaders and all(map(self._still_counts, self._leaders)):
-            # Only the new one can have overtaken them, so the thousands of others need no reading.
-            whole = retention.whole([*self._leaders, local_entry(self.path_of(step), step)])
-        else:
-            whole = retention.whole(self.entries())
-        if not whole:
-            return None
-        best = retention.best(whole)
-        self._leaders = [whole[0], best] if best else [whole[0]]
-        return whole[0], best
-
-    def _still_counts(self, entry: StepFolder) -> bool:
-        return entry.key not in self._retention.damaged and local_entry(entry.location, entry.step) == entry
-
     def publish(self, staged: StagedFolder, inventory: Inventory) -> None:
         """Write the marker and give the folder its name. Discarding ``staged`` then removes the one it replaced."""
         assert staged.path is not None
@@ -104,12 +60,20 @@ class RunFolder:
         with full_disk_as_space_error(final):
             write_marker(staged.path, inventory)
             old = self._occupant(inventory.step)
-            if old is not None and old.inventory is None:  # it may not be ours, so it is not deleted
-                aside = f"{final}.unreadable-{os.urandom(4).hex()}"
-                move_aside(final, aside, lock_timeout=self.lock_timeout)
-                leftovers.warn(f"moved {final} to {aside} to make way: {old.problem}. Delete it if it is not needed.")
-            replaces_ours = old is not None and old.inventory is not None
-            staged.commit(Target(final, None), overwrite=True if replaces_ours else "empty", durable=True)
+            reason = old and self._reason_to_keep(old, inventory)
+            aside = ownership.setting_aside(final, self.path, name_of(inventory.step), staged, durable=True)
+            with aside if reason else nullcontext() as kept:
+                staged.commit(Target(final, None), overwrite=True if old and not reason else "empty", durable=True)
+        if kept:
+            leftovers.warn(f"moved {final} to {kept} to make way: {reason}. Delete it if it is not needed.")
+
+    def publish_download(self, staged: StagedFolder, inventory: Inventory, *, read_only: bool) -> None:
+        assert staged.path is not None
+        for file in inventory.files:  # dated before the save, they need not be read again to be found unchanged
+            with suppress(OSError):
+                path = os.path.join(staged.path, file.path)
+                os.utime(path, ns=(os.stat(path).st_atime_ns, inventory.saved - 1))
+        self.publish(staged, replace(inventory, name=None, fetched_by="reader" if read_only else "writer"))
 
     def _occupant(self, step: int) -> StepFolder | None:
         """What has the step's name. Raises ``FileExistsError`` if that was never a checkpoint."""
@@ -124,22 +88,43 @@ class RunFolder:
             return entry
         raise FileExistsError(errno.EEXIST, "In the way, and not a checkpoint of cleanstop's: move or delete it", final)
 
-    def rotate(self, in_use: Collection[int]) -> None:
-        """Remove the expired checkpoints, except the steps ``in_use``. One that fails does not hold back the rest."""
-        if self._retention.keeps_all:
+    def _reason_to_keep(self, old: StepFolder, new: Inventory) -> str | None:
+        if old.inventory is None:
+            return old.problem
+        if new.fetched_by and not old.fetched_by:
+            return local_change(old, self.catalog.suspects) or "the remote has a later save of the step"
+        if not new.fetched_by and not is_of(new.run, old):
+            return "it is another run's"
+        return local_change(old, self.catalog.suspects)
+
+    def set_aside(self, entries: Iterable[StepFolder]) -> None:
+        for entry in entries:
+            if entry.has_our_name and local_entry(entry.location, entry.step) == entry:
+                ownership.set_aside(entry.location, self.path, entry.name)
+
+    def trim_downloads(self, keep: int | None, in_use: StepFolder) -> None:
+        """Remove what readers fetched longest ago, and what killed ones left."""
+        sweep_folder(self.path, recursive=False, age=_DAY, partials=False, dry_run=False)
+        if keep is None:
             return
+        downloads = [entry for entry in local_entries(self.path) if entry.fetched_by == "reader" and entry.has_our_name]
+        others = sorted((entry for entry in downloads if entry.key != in_use.key), key=_fetched_at, reverse=True)
+        self.remove(entry for entry in others[keep - 1 :] if local_change(entry, self.catalog.suspects) is None)
+
+    def remove(self, entries: Iterable[StepFolder]) -> None:
+        """One that fails does not hold back the rest."""
         errors: list[OSError] = []
-        for entry in self._retention.expired(self.entries()):
-            if entry.step not in in_use and not os.path.islink(entry.location):
-                with _collecting(errors):
-                    self._retire(entry.location)
+        for entry in entries:
+            with _collecting(errors):
+                self._retire(entry.location)
+            self.catalog.suspects.forget(entry)
         for path in list(self._doomed):
             with _collecting(errors):
                 Removal(self.lock_timeout, force=True).run(path)
                 leftovers.forget(path)
                 self._doomed.remove(path)
         if errors:
-            add_note(errors[0], "cleanstop: the new checkpoint is saved, but an old one could not be removed")
+            add_note(errors[0], "cleanstop: the new checkpoint is in place, but an old one could not be removed")
             raise errors[0]
 
     def _retire(self, path: str) -> None:
@@ -179,44 +164,12 @@ def _collecting(errors: list[OSError]) -> Iterator[None]:
         errors.append(error)
 
 
+def _fetched_at(entry: StepFolder) -> tuple[int, int]:
+    with suppress(FileNotFoundError):
+        return os.stat(os.path.join(entry.location, MARKER)).st_mtime_ns, entry.saved
+    return 0, 0
+
+
 def write_marker(folder: str, inventory: Inventory) -> None:
-    """Into a staged folder, in the thread call that publishes it. Atomic, since other ranks watch for it. Blocks."""
-    path = os.path.join(folder, MARKER)
-    mode = OpenMode("wb")
-    with atomic_write(path, mode, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
-        cast(IO[bytes], handle.file).write(inventory.encode())
-
-
-async def sync_and_hash(staged: StagedFolder) -> tuple[Record, ...]:
-    """Hash the staged files while the disk writes them, which hides the shorter of the two."""
-    assert staged.path is not None
-    folder = staged.path
-    records: list[Record] = []
-    names = await run_io(_file_names, folder)
-
-    def hash_files(share: list[str]) -> None:
-        for name in share:
-            digest = checksums.of_file(os.path.join(folder, name))
-            records.append(Record(None, name, digest.size, digest.checksum.removeprefix("sha256:")))
-
-    async with TaskGroup() as group:
-        group.start_soon(run_io, staged.sync)
-        for first in range(min(_HASHERS, len(names))):
-            group.start_soon(run_io, hash_files, names[first::_HASHERS])
-    return tuple(sorted(records, key=lambda record: record.path))
-
-
-def _file_names(folder: str) -> list[str]:
-    """Largest first."""
-    sizes = {}
-    for path, info in walk(folder):
-        name = Path(path).relative_to(folder).as_posix()
-        if name.upper() == MARKER:
-            raise ValueError(f"{MARKER} is the name of a checkpoint's marker: give your file another")
-        if "\\" in name or leftovers.TEMP_NAME.match(os.path.basename(name)):
-            raise ValueError(f"{name!r} cannot be in a checkpoint: it has a backslash, or is an unfinished temp file")
-        if stat.S_ISREG(info.st_mode):
-            sizes[name] = info.st_size
-        elif not is_real_folder(info):
-            raise ValueError(f"{name!r} is a link or a special file, which a checkpoint cannot hold: write a copy")
-    return sorted(sizes, key=sizes.__getitem__, reverse=True)
+    """Into a staged folder. Blocks."""
+    write_small_file(os.path.join(folder, MARKER), inventory.encode())

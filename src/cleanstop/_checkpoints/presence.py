@@ -19,6 +19,8 @@ from .._disk.sweep import sweep_folder
 
 _LOCK_NAME = re.compile(rf"\.cleanstop-run-1-(?P<owner>{owners.STAMP})-[0-9a-f]{{12}}-rank-(?P<rank>[0-9]+)")
 _DAY = 24 * 3600
+VOTES = ".votes"
+"""Ends the name of the file in which a rank answers ``should_stop``, beside its lock file."""
 
 
 class Presence:
@@ -33,6 +35,10 @@ class Presence:
         self.alone = True
         """No other run had the folder open as this rank."""
         self._rank = rank
+
+    @property
+    def path(self) -> str:
+        return self._lock.path
 
     def open(self) -> None:
         name = f".cleanstop-run-1-{owners.stamp()}-{os.urandom(6).hex()}-rank-{self._rank}"
@@ -68,25 +74,38 @@ class Presence:
                     only = chosen.__contains__
                     sweep_folder(self._folder, recursive=False, age=age, partials=False, dry_run=False, only=only)
             for lock in locks:  # last, since it is the proof
+                _remove_votes(lock)
                 lock.release(remove=True)
         self.alone = self._rank not in self._seen
 
-    def ended_ranks(self) -> set[int]:
-        """The ranks that have had the folder open since we opened it, and no longer do."""
-        alive = set()
+    def live_ranks(self) -> dict[int, str]:
+        """The lock file of each rank that has the folder open."""
+        alive = {}
         for match in filter(None, map(_LOCK_NAME.fullmatch, retry_if_locked(os.listdir, self._folder))):
             lock = FileLock(os.path.join(self._folder, match[0]), shared=True)
             try:
                 if lock.path == self._lock.path or _state(lock, match["owner"]) != "dead":
-                    alive.add(int(match["rank"]))
+                    alive[int(match["rank"])] = lock.path
             finally:
                 lock.release()
             self._seen.add(int(match["rank"]))
-        return self._seen - alive
+        return alive
+
+    def ended_ranks(self) -> set[int]:
+        """The ranks that have had the folder open since we opened it, and no longer do."""
+        alive = self.live_ranks()
+        return self._seen - alive.keys()
 
     def close(self, *, leave_trace: bool) -> None:
         """With ``leave_trace`` the file stays, unlocked, to tell ranks that never saw this one not to wait for it."""
+        if self._lock.held:
+            _remove_votes(self._lock)
         self._lock.release(remove=not leave_trace)
+
+
+def _remove_votes(lock: FileLock) -> None:
+    with suppress(OSError):
+        os.unlink(lock.path + VOTES)
 
 
 def _state(lock: FileLock, owner: str) -> str:

@@ -90,7 +90,9 @@ class Ranks:
                         )
             require_files(files, step)
             saved = max(part.saved for part in parts)
-            self._folder.publish(staged, Inventory(step, saved, metrics, tuple(files[name] for name in sorted(files))))
+            listed = tuple(files[name] for name in sorted(files))
+            # Each rank of a new run has made up an id, and rank 0's holds.
+            self._folder.publish(staged, Inventory(step, saved, metrics, listed, parts[0].run))
 
     def _move(self, source: str, target: str, name: str) -> None:
         path = os.path.join(target, name)

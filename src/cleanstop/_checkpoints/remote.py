@@ -3,29 +3,30 @@
 A bucket has no rename. So ``NAME.cleanstop-pending`` lies beside a folder while that is filled or emptied, and proves
 it ours though it has no marker. Invariant: no file changes in a folder that has a marker.
 
+One writer at a time may change it: the one that its record names. A later writer takes over by writing its own name.
+
 Each operation has a session of its own, since hours of training may lie between two.
 """
 
 from __future__ import annotations
 
-import os
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import anyio
 
 from .. import fs
-from .._core.errors import ChecksumError, SourceError, explain
+from .._core.errors import ChecksumError, CleanstopError, ManifestError, SourceError, explain
+from .._core.redact import redact
 from .._core.run import one_batch
 from .._core.tasks import reraise
 from .._core.threads import run_io
 from .._core.urls import is_local
 from .._disk.locks import CLEANUP_GRACE
 from .._formats.names import Shape
-from .._stores.local import LocalStore
 from .._stores.retries import gave_up
 from .._transfer.destination.folder import Destination
 from .._transfer.fetch import fetch_file
@@ -36,28 +37,65 @@ from .._transfer.report import IngestError, Result
 from .._transfer.settings import Placement
 from .._transfer.source import Source
 from .._transfer.transfers import Transfers, finish, transferring
-from .catalog import NO_MARKER, BucketCatalog, FolderCatalog, catalog_at, with_catalog
+from .catalog import NO_MARKER, BucketCatalog, Contents, FolderCatalog, catalog_at, with_catalog
+from .changes import Suspects
 from .folder import create_folder
-from .layout import MARKER, NAME, StepFolder, name_of, step_of
-from .retention import Retention
+from .holdings import Holdings
+from .layout import MARKER, NAME, RECORD, Inventory, Rollback, RunRecord, StepFolder, name_of, new_writer
+from .lineage import Membership, is_of
 from .settings import CheckpointSettings
 
 _PENDING = ".cleanstop-pending"
 
 
 class Remote:
-    """The bucket or folder that a run's checkpoints are copied to. It has no other writer."""
+    """The bucket or folder that a run's checkpoints are copied to."""
 
-    def __init__(self, location: str, settings: CheckpointSettings, retention: Retention) -> None:
+    def __init__(self, location: str, settings: CheckpointSettings) -> None:
         self.location = location
         self.settings = settings
-        self.retention = retention
+        self.membership = Membership(settings)
         self.placement = Placement(if_exists="overwrite", min_free=settings.min_free)
-        # The names that each step has had. None until the remote is known to hold nothing unfinished.
-        self.names_by_step: defaultdict[int, set[str]] | None = None
+        self.holdings = Holdings(settings.retention)
+        self.suspects = Suspects()
+        self.is_surveyed = False  # ``holdings`` is up to date, and nothing is unfinished
+        self.distrusted: set[str] = set()  # folders that the writer before us may still have been filling
+        self.rollbacks: frozenset[Rollback] = frozenset()  # the local folder's, which the remote must learn of
+        self.may_claim = False  # the block has saved. Until then it only adds what the remote lacks
+        self.may_delete = False
+        self.writer = new_writer()
+        self.has_claimed = False
+        self._first_record: RunRecord | None = None
 
-    async def entries(self) -> list[StepFolder]:
-        return await with_catalog(self.location, self.settings.session, lambda catalog: catalog.entries())
+    async def contents(self) -> Contents:
+        contents = await with_catalog(self.location, self.settings.session, lambda catalog: catalog.contents())
+        self._first_record = self._first_record or contents.record
+        return contents
+
+    async def entry(self, name: str) -> StepFolder:
+        return await with_catalog(self.location, self.settings.session, lambda catalog: catalog.entry(name))
+
+    def check_turn(self, record: RunRecord) -> None:
+        """Raise if a later writer has the remote. The one that had it when we first looked is earlier, by any clock."""
+        self._first_record = self._first_record or record
+        if record.writer in (None, self.writer):
+            return
+        if self.has_claimed or (record.writer != self._first_record.writer and str(record.writer) > self.writer):
+            raise CleanstopError(
+                f"Another job has taken over {redact(self.location)}, or rolled it back, so this one uploads no more. "
+                "Stop this one if it is a leftover; give each experiment a remote of its own."
+            )
+
+    def needs(self, local: StepFolder) -> bool:
+        return not self.is_surveyed or (not self.holdings.has(local) and self.holdings.would_keep(local))
+
+    async def roll_back(self, target: StepFolder, rollback: Rollback) -> None:
+        """Record it, in one write. The remote gets ``target`` first, if it lacks that."""
+
+        async def record(transfers: Transfers) -> None:
+            await _RemoteUpdate(self, transfers, target).roll_back(rollback)
+
+        await self._transfer(record)
 
     async def fetch(self, entry: StepFolder, folder: Path) -> str | None:
         """Put its files, verified, in ``folder``. Returns what is wrong with it, or None."""
@@ -74,11 +112,11 @@ class Remote:
             return problem
         reraise(cause)
 
-    async def send(self, local: StepFolder, *, only_if_best: bool, hurried: Callable[[], bool]) -> None:
-        """Upload a local checkpoint unless it is there, and then remove the expired ones."""
+    async def send(self, local: StepFolder, *, hurried: Callable[[], bool]) -> None:
+        """Upload a local checkpoint if the remote needs it, and then remove the expired ones."""
 
         async def update(transfers: Transfers) -> None:
-            await _RemoteUpdate(self, transfers, local).run(only_if_best=only_if_best, hurried=hurried)
+            await _RemoteUpdate(self, transfers, local).run(hurried)
 
         try:
             await self._transfer(update)
@@ -96,72 +134,87 @@ class _RemoteUpdate:
 
     def __init__(self, remote: Remote, transfers: Transfers, local: StepFolder) -> None:
         self._remote = remote
-        self._retention = remote.retention
+        self._holdings = remote.holdings
         self._lock_timeout = remote.settings.lock_timeout
         self._transfers = transfers
         self._session = transfers.session
-        self._catalog = catalog_at(remote.location, transfers.session)
+        self._catalog = catalog_at(remote.location, transfers.session, remote.suspects)
         self._is_folder = is_local(remote.location)
         self._local = local
-        self._names: set[str] = set()  # that its step has had in the remote
 
-    async def run(self, *, only_if_best: bool, hurried: Callable[[], bool]) -> None:
-        names_by_step = self._remote.names_by_step
-        self._remote.names_by_step = None  # a failure may leave something unfinished
-        if names_by_step is None:
-            names_by_step = await self._survey()
-        self._names = names_by_step[self._local.step]
-        await self._update(only_if_best=only_if_best, hurried=hurried)
-        self._remote.names_by_step = names_by_step
-
-    async def _survey(self) -> defaultdict[int, set[str]]:
-        if self._is_folder:
-            await run_io(create_folder, self._remote.location, self._lock_timeout)
-        names_by_step = defaultdict[int, set[str]](set)
-        names = await self._catalog.names()
-        await self._remove_unfinished(names)
-        for name in filter(NAME.fullmatch, names):
-            names_by_step[step_of(name)].add(name)
-        return names_by_step
-
-    async def _update(self, *, only_if_best: bool, hurried: Callable[[], bool]) -> None:
+    async def run(self, hurried: Callable[[], bool]) -> None:
+        await self._begin()
         local = self._local
-        rivals = await self._rivals()
-        if only_if_best and self._retention.best([*rivals, local]) != local:
-            return
-        if not any(entry.inventory == local.inventory for entry in self._retention.whole(rivals)):
-            name = await self._upload()
-            usual = name_of(local.step)
-            if name != usual:
-                # An earlier save of the step has the usual name. Once that is gone, a second copy can take it.
-                await self._remove_expired()
-                if not hurried() and await self._catalog.is_free(usual):
-                    await self._upload()
+        is_needed = self._remote.needs(local)
+        self._remote.is_surveyed = False  # a failure may leave something unfinished
+        name = await self._upload() if is_needed else None
         await self._remove_expired()
+        # An earlier save of the step had the usual name. Once that is gone, a second copy can take it.
+        if name not in (None, name_of(local.step)) and not hurried() and await self._is_free(name_of(local.step)):
+            await self._upload()
+            await self._remove_expired()
+        self._remote.is_surveyed = True
 
-    async def _rivals(self) -> list[StepFolder]:
-        """The remote's checkpoints that this one may replace, or be replaced by."""
-        if self._retention.keeps_all:
-            return [await self._catalog.entry(name) for name in sorted(self._names)]
-        return await self._catalog.entries()
+    async def roll_back(self, rollback: Rollback) -> None:
+        await self._begin()
+        self._remote.is_surveyed = False
+        if not self._holdings.has(self._local):
+            await self._upload()
+        await self._claim(await self._catalog.record(), rollback)
+
+    async def _is_free(self, name: str) -> bool:
+        return self._remote.may_delete and await self._catalog.is_free(name)
+
+    async def _begin(self) -> None:
+        remote = self._remote
+        record = await self._catalog.record()
+        if remote.is_surveyed and (record.writer == remote.writer or not remote.may_claim):
+            return
+        remote.is_surveyed = False
+        entries = await self._catalog.entries()
+        run = remote.membership.to_read([self._local], entries)
+        if self._is_folder:
+            await run_io(create_folder, remote.location, self._lock_timeout)
+        if remote.may_claim:
+            record = await self._claim(record)
+        await self._remove_unfinished(await self._catalog.names())
+        self._holdings.reset(entry for entry in entries if is_of(run, entry) and not record.undoes(entry))
+        remote.is_surveyed = True
+
+    async def _claim(self, record: RunRecord, *rollbacks: Rollback) -> RunRecord:
+        self._remote.check_turn(record)
+        claimed = RunRecord(self._remote.writer, record.rollbacks.union(self._remote.rollbacks, rollbacks))
+        if claimed != record:
+            await self._catalog.write(RECORD, claimed.encode())
+        self._remote.has_claimed = True
+        return claimed
+
+    async def _check_turn(self) -> None:
+        if self._remote.has_claimed:
+            self._remote.check_turn(await self._catalog.record())
 
     async def _upload(self) -> str:
         """Returns the name that it got."""
+        assert self._local.inventory is not None
         name = await self._free_name()
-        self._names.add(name)
         location = self._catalog.join(name)
+        unusual_name = None if name == name_of(self._local.step) else name
+        inventory = replace(self._local.inventory, name=unusual_name, fetched_by=None)
         try:
-            await self._write_marker(location + _PENDING)
+            await self._catalog.write(name + _PENDING, inventory.encode())
             if isinstance(self._catalog, BucketCatalog):
                 await self._transfers.run(one_batch(_items(self._local)), partial(self._put, location))
             else:
                 await _copy_to_folder(self._transfers, self._local, Path(location), self._remote.placement)
-            await self._write_marker(f"{location}/{MARKER}")
+            await self._check_turn()
+            await self._catalog.write(f"{name}/{MARKER}", inventory.encode())
             await self._remove_marker(location + _PENDING)
         except BaseException:
             with anyio.move_on_after(CLEANUP_GRACE, shield=True), suppress(Exception):  # or the next upload does it
+                await self._check_turn()  # the writer after us may be filling that very folder
                 await self._remove_unfinished([name + _PENDING])
             raise
+        self._holdings.add_afresh(StepFolder(location, inventory.step, inventory))
         return name
 
     async def _free_name(self) -> str:
@@ -189,13 +242,18 @@ class _RemoteUpdate:
             raise _damaged(self._local, problem)
 
     async def _remove_expired(self) -> None:
-        for entry in self._retention.expired(await self._rivals()):
-            if self._is_folder and await run_io(os.path.islink, entry.location):
-                continue  # the user made it
-            await self._write_marker(entry.location + _PENDING)  # only its name matters
+        if not self._remote.may_delete:
+            return
+        expired = await self._holdings.expired(self._catalog, self._local.step, self._remote.distrusted)
+        if expired:
+            await self._check_turn()
+        for entry in expired:
+            await self._catalog.write(entry.name + _PENDING, b"\n")  # only its name matters
             await self._remove_marker(f"{entry.location}/{MARKER}")
             await self._remove_folder(entry.location)
             await self._remove_marker(entry.location + _PENDING)
+            self._holdings.drop(entry)
+            self._remote.suspects.forget(entry)
 
     async def _remove_unfinished(self, names: list[str]) -> None:
         """Remove what an upload or a removal left, for each pending marker among ``names``."""
@@ -203,16 +261,19 @@ class _RemoteUpdate:
             name = pending.removesuffix(_PENDING)
             if name == pending or not NAME.fullmatch(name):
                 continue
+            if not await self._is_of_this_save(pending):
+                if not self._remote.may_claim:  # its writer may be alive
+                    continue
+                self._remote.distrusted.add(name)
             entry = await self._catalog.entry(name)
             if entry.problem == NO_MARKER:
                 await self._remove_folder(entry.location)
             await self._remove_marker(self._catalog.join(pending))
 
-    async def _write_marker(self, url: str) -> None:
-        assert self._local.inventory is not None
-        # No floor for free space: on a full disk, it takes a marker to remove anything.
-        store = LocalStore(min_free=None) if self._is_folder else None
-        await Marker(self._session, url, store=store).write(self._local.inventory.encode())
+    async def _is_of_this_save(self, pending: str) -> bool:
+        with suppress(ManifestError):
+            return Inventory.decode(await self._catalog.read(pending) or b"", self._local.step) == self._local.inventory
+        return False
 
     async def _remove_marker(self, url: str) -> None:
         if self._is_folder:

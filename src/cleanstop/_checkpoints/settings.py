@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._core import units
@@ -12,7 +13,7 @@ from .._disk.floor import MinFree, parse_floor
 from .._disk.target import absolute
 from .._stores.buckets.buckets import SCHEMES
 from .._transfer.settings import SessionSettings
-from .retention import Best
+from .retention import Best, Retention
 
 
 class CheckpointSettings:
@@ -20,8 +21,12 @@ class CheckpointSettings:
         if scheme_of(os.fspath(given["dir"])):
             raise ValueError("dir must be a local folder; give the URL as remote=")
         self.dir = absolute(given["dir"], "dir")
-        self.keep = None if given["keep"] is None else units.count(given["keep"], "keep")
-        self.best = _best(given["best"])
+        keep = None if given["keep"] is None else units.count(given["keep"], "keep")
+        keep_every = None if given["keep_every"] is None else units.count(given["keep_every"], "keep_every")
+        self.retention = Retention(keep, keep_every, _best(given["best"]))
+        self.run_id = _run_id(given["run_id"])
+        self.read_only = bool(given["read_only"])
+        self.signals = _signals(given["signals"])
         self.grace = units.seconds(given["grace"], "grace")
         self.world_size = units.count(given["world_size"], "world_size")
         self.rank = units.count(given["rank"], "rank", 0)
@@ -57,6 +62,22 @@ def _best(best: object) -> Best | None:
         case (str(name), "max"):
             return name, "max"
     raise ValueError(f'best must be a metric and "min" or "max", such as ("loss", "min"), not {best!r}')
+
+
+def _run_id(run_id: object) -> str | None:
+    if run_id is None or (isinstance(run_id, str) and run_id):
+        return run_id
+    raise ValueError(f'run_id must be text, such as "bert-large-7", not {run_id!r}')
+
+
+def _signals(numbers: Iterable[int]) -> set[signal.Signals]:
+    try:
+        chosen = {signal.Signals(number) for number in numbers}
+    except (TypeError, ValueError):
+        raise ValueError(f"signals must be a list such as [signal.SIGTERM, signal.SIGUSR1], not {numbers!r}") from None
+    if any(each.name in ("SIGKILL", "SIGSTOP") for each in chosen):
+        raise ValueError("signals cannot hold SIGKILL or SIGSTOP, which no program can handle")
+    return chosen
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:

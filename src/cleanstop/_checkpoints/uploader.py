@@ -1,18 +1,18 @@
-"""Uploads behind training: one at a time, the newest first, and within the grace after SIGTERM."""
+"""Uploads behind training: one at a time, the newest first, and within the grace after a signal."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 import anyio
 
 from .._core.contexts import asynccontextmanager
-from .._core.errors import add_note
+from .._core.errors import ChecksumError, add_note, explain
 from .._core.tasks import TaskGroup
 from .._disk.leftovers import warn
-from .layout import StepFolder
+from .layout import StepFolder, newest_first
 from .remote import Remote
-from .sigterm import POLL_SECONDS, Sigterm
+from .stopping import POLL_SECONDS, StopRequest
 
 
 class Uploader:
@@ -21,56 +21,74 @@ class Uploader:
     def __init__(
         self,
         remote: Remote,
-        sigterm: Sigterm,
+        stop: StopRequest,
         failed: Callable[[Exception], None],
         after: Callable[[], Awaitable[None]],
     ) -> None:
         self._remote = remote
-        self._sigterm = sigterm
+        self._stop = stop
         self._failed = failed
         self._after = after
-        self._newest: StepFolder | None = None
-        self._best: StepFolder | None = None
+        self._waiting: dict[int, StepFolder] = {}  # by step, the newest last. One stays here until it is sent
         self._current: StepFolder | None = None
-        self._settled: set[tuple[str, int]] = set()  # sent, or reported
-        self._replacing: int | None = None
+        self._own: set[tuple[str, int]] = set()  # those of them that this block saved
+        self._has_failed = False  # so nothing is tried until the next save
+        self._holds = 0
         self._closing = False
         self._scope = anyio.CancelScope()
         self._changed = anyio.Event()
 
     @property
-    def in_use(self) -> set[int]:
-        return {entry.step for entry in (self._current, self._next()) if entry}
+    def is_busy(self) -> bool:
+        return bool(self._waiting) and not self._has_failed
 
-    def offer(self, newest: StepFolder, best: StepFolder | None) -> None:
-        """These take the place of any that are waiting."""
-        self._newest = newest
-        self._best = best
-        self._settled &= {entry.key for entry in (newest, best) if entry}
+    @property
+    def waiting(self) -> list[StepFolder]:
+        return list(self._waiting.values())
+
+    def offer(self, entries: Iterable[StepFolder], *, just_saved: bool = False) -> None:
+        for entry in reversed(newest_first(entries)):
+            self._waiting.pop(entry.step, None)
+            self._waiting[entry.step] = entry
+            if just_saved:
+                self._own.add(entry.key)
+        self._has_failed = False
         self._notify()
 
-    def close(self) -> None:
+    def withdraw(self, entries: Iterable[StepFolder]) -> list[StepFolder]:
+        """These need no upload any more. Returns those that are not being read."""
+        unused = [entry for entry in entries if entry != self._current]
+        for entry in unused:
+            self._settle(entry)
+        return unused
+
+    def close(self, *, try_again: bool) -> None:
         """Let ``run`` end once nothing is waiting."""
         self._closing = True
+        self._has_failed &= not try_again
         self._notify()
 
     @asynccontextmanager
-    async def replacing(self, step: int) -> AsyncIterator[None]:
-        """Keep away from ``step``, whose files are about to change. An upload of it starts again afterwards."""
-        self._replacing = step
+    async def held(self, step: int | None = None) -> AsyncIterator[None]:
+        """Begin no upload in the block. One of ``step``, or with None any, is stopped, and starts again afterwards."""
+        self._holds += 1
         try:
-            while self._current is not None and self._current.step == step:
+            while self._current is not None and step in (None, self._current.step):
                 self._scope.cancel()
                 await self._changed.wait()
             yield
         finally:
-            self._replacing = None
+            self._holds -= 1
             self._notify()
 
     async def run(self) -> None:
-        while (entry := self._next()) or not self._closing:
-            if entry is None or entry.step == self._replacing:
+        while self.is_busy or not self._closing:
+            if not self.is_busy or self._holds:
                 await self._changed.wait()
+                continue
+            entry = self._newest()
+            if entry.key not in self._own and not self._remote.needs(entry):
+                self._settle(entry)
                 continue
             self._current = entry
             try:
@@ -84,9 +102,13 @@ class Uploader:
             except Exception as error:
                 self._failed(error)
 
-    def _next(self) -> StepFolder | None:
-        wanted = [self._newest] if self._sigterm.received else [self._newest, self._best]
-        return next((entry for entry in wanted if entry and entry.key not in self._settled), None)
+    def _newest(self) -> StepFolder:
+        return next(reversed(self._waiting.values()))
+
+    def _settle(self, entry: StepFolder) -> None:
+        self._own.discard(entry.key)
+        if self._waiting.get(entry.step) == entry:
+            del self._waiting[entry.step]
 
     def _notify(self) -> None:
         self._changed.set()
@@ -96,21 +118,28 @@ class Uploader:
         try:
             async with TaskGroup() as group:
                 group.start_soon(self._watch, entry)
-                await self._remote.send(
-                    entry, only_if_best=entry != self._newest, hurried=lambda: self._sigterm.received
-                )
-                self._settled.add(entry.key)
+                await self._remote.send(entry, hurried=lambda: self._stop.received)
+                self._settle(entry)
                 group.cancel()
         except Exception as error:
-            self._settled.add(entry.key)
-            add_note(error, f"cleanstop: while updating the remote with step {entry.step}, saved in {entry.location}")
-            self._failed(error)
+            is_damaged = isinstance(error, ChecksumError)
+            if is_damaged and entry.key not in self._own:  # an old one that somebody edited must not end training
+                warn(f"did not upload step {entry.step}: {explain(error)}")
+            else:
+                add_note(error, f"cleanstop: while updating the remote with step {entry.step}, in {entry.location}")
+                self._failed(error)
+            if is_damaged:
+                self._settle(entry)
+            else:
+                self._has_failed = True
 
     async def _watch(self, entry: StepFolder) -> None:
-        """A signal handler cannot safely wake the loop, so look now and then."""
-        while not self._sigterm.received or (entry == self._newest and not self._sigterm.grace_is_over):
+        """After a signal, give way to a newer one. A handler cannot safely wake the loop, so look now and then."""
+        while not self._stop.grace_is_over:
             await anyio.sleep(POLL_SECONDS)
-        if entry == self._newest:
-            self._settled.add(entry.key)
-            warn(f"stopped uploading step {entry.step}: the grace after SIGTERM is over. It is in {entry.location}.")
+            if self._stop.received and self._waiting and self._newest() != entry:
+                return self._scope.cancel()
+        steps = ", ".join(map(str, self._waiting))
+        warn(f"did not upload step {steps}: the grace after the signal is over. The next run in this folder will.")
+        self._waiting.clear()
         self._scope.cancel()

@@ -1,4 +1,4 @@
-"""A writer and a reader for ``torch.distributed.checkpoint``."""
+"""A writer and a reader for ``torch.distributed.checkpoint``, and a guard for a DataLoader's workers."""
 
 from __future__ import annotations
 
@@ -12,10 +12,27 @@ from typing import Any
 from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, filesystem
 
 from .. import ChecksumError, CleanstopError, MinFree
+from .._core.loader_workers import outlive_signals
 from . import _torch_files as folders
 from ._torch_files import Streams
 
-__all__ = ["CheckpointReader", "CheckpointWriter"]
+__all__ = ["CheckpointReader", "CheckpointWriter", "worker_init_fn"]
+
+
+def worker_init_fn(worker_id: int) -> None:
+    """Keep a DataLoader's worker alive when the whole job is signalled, until ``checkpoints`` has saved. For Linux.
+
+    A dataset that uses ``prefetching`` does not need it.
+
+    Args:
+        worker_id: The worker's number, which torch passes.
+
+    Examples:
+        ```python
+        loader = torch.utils.data.DataLoader(range(8), num_workers=1, worker_init_fn=worker_init_fn)
+        ```
+    """
+    outlive_signals()
 
 
 class CheckpointWriter(FileSystemWriter):  # type: ignore[misc]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import builtins
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -22,8 +24,12 @@ def checkpoints(
     dir: StrPath,
     *,
     keep: int | None = 3,
+    keep_every: int | None = None,
     best: tuple[str, Literal["min", "max"]] | None = None,
     remote: StrPath | None = None,
+    run_id: str | None = None,
+    read_only: bool = False,
+    signals: Iterable[int] = (signal.SIGTERM,),
     grace: Duration = 25,
     rank: int = 0,
     world_size: int = 1,
@@ -37,7 +43,7 @@ def checkpoints(
 
     The blocking form of ``cleanstop.checkpoints``, which explains the parameters and errors.
     Leaving the block waits for the saves and uploads under way. Ctrl-C stops them instead, and removes what is
-    unfinished. In the main thread, the block handles SIGTERM.
+    unfinished. In the main thread, the block handles ``signals``.
 
     Examples:
         ```python
@@ -50,15 +56,15 @@ def checkpoints(
     given = dict(locals())
     from .._checkpoints.api import open_run
     from .._checkpoints.settings import CheckpointSettings
-    from .._checkpoints.sigterm import Sigterm
+    from .._checkpoints.stopping import StopRequest
 
     settings = CheckpointSettings(given)
-    sigterm = Sigterm(settings.grace)
+    stop = StopRequest(settings.signals, settings.grace)
 
     @contextmanager
     def block() -> Iterator[CheckpointRun]:
         # The handler is set here, since the run's loop is not in the main thread.
-        with sigterm.handling(), blocking_block(open_run(settings, sigterm), CheckpointRun) as run:
+        with stop.handling(), blocking_block(open_run(settings, stop), CheckpointRun) as run:
             yield run
 
     return block()
@@ -67,9 +73,10 @@ def checkpoints(
 class CheckpointRun:
     """An open folder of checkpoints, from ``sync.checkpoints``.
 
-    Each method first waits for any ``save_later``, and raises the error of any background save or upload.
+    Each method that reads or saves first waits for any save in the background, and raises the error of any such
+    save or upload.
 
-    After SIGTERM such an error is raised only when the block ends, so that it does not prevent the last save.
+    After a signal such an error is raised only when the block ends, so that it does not prevent the last save.
     """
 
     def __init__(self, portal: Portal, run: cleanstop.CheckpointRun) -> None:
@@ -78,20 +85,74 @@ class CheckpointRun:
 
     @property
     def stopping(self) -> bool:
-        """Whether SIGTERM was received. If so, save once more and leave the block."""
+        """Whether this process got one of ``signals``. If so, save once more and leave the block."""
         return self._run.stopping
 
+    def should_stop(self) -> bool:
+        """Whether any rank got one of ``signals``. All get the same answer, so each must call it equally often.
+
+        It waits for the other ranks: through ``torch.distributed`` where that is initialised, which blocks like any
+        collective, and otherwise through ``dir``.
+
+        Raises:
+            CleanstopError: Another rank has ended, or did not answer within ``rank_timeout``.
+        """
+        from .._checkpoints.votes import through_torch
+
+        answer = through_torch(self.stopping)
+        return self._run._told(self._portal.call(self._run._agree) if answer is None else answer)
+
+    def list(self) -> builtins.list[cleanstop.Checkpoint]:
+        """Return the checkpoints here and in ``remote``, oldest first. None is verified or fetched.
+
+        The ``path`` of one that is only in ``remote`` is ``None``.
+        """
+        return self._portal.call(self._run.list)
+
     def latest(self) -> cleanstop.Checkpoint | None:
-        """Return the last saved checkpoint that is undamaged, or ``None``. If it is only in ``remote``, download it.
+        """Return the last saved checkpoint that verifies, or ``None`` if there is none. It is fetched if need be.
 
         It reads every file, and gives a ``RuntimeWarning`` for each damaged one that it skips. Ctrl-C leaves
         no partial download.
 
         Raises:
+            ChecksumError: There are checkpoints, and none verifies.
+            CleanstopError: ``dir`` and ``remote`` belong to different runs.
             SourceError: The remote cannot be read, so the newest is not known.
             OSError: A file stays locked or may not be read, or there is no room for the download.
         """
         return self._portal.call(self._run.latest)
+
+    def get(self, step: int) -> cleanstop.Checkpoint:
+        """Return the checkpoint of a step, verified and fetched if need be. It fails as ``latest`` does.
+
+        Args:
+            step: The step that it was saved as.
+
+        Raises:
+            FileNotFoundError: There is none.
+        """
+        return self._portal.call(partial(self._run.get, step))
+
+    def best(self) -> cleanstop.Checkpoint | None:
+        """Return the best checkpoint that verifies, fetched if need be, or ``None`` if none has the metric.
+
+        It fails as ``latest`` does.
+
+        Raises:
+            ValueError: ``checkpoints`` was given no ``best``.
+        """
+        return self._portal.call(self._run.best)
+
+    def rollback(self, step: int) -> cleanstop.Checkpoint:
+        """Go back to a step, and return its checkpoint. The later ones are set aside, here and in ``remote``.
+
+        ``latest`` then gives this step, on any machine. Nothing is deleted. It fails as ``get`` does.
+
+        Args:
+            step: The step to go on from.
+        """
+        return self._portal.call(partial(self._run.rollback, step))
 
     @contextmanager
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> Iterator[Path]:
@@ -107,6 +168,7 @@ class CheckpointRun:
         Raises:
             SpaceError: The disk is full.
             PermissionError: A lock outlasted ``lock_timeout``. A note says so if the checkpoint was saved all the same.
+            CleanstopError: A file was still being written, or the save would mix two runs.
             FileExistsError: Something that is not a checkpoint has the step's name.
             ValueError: The folder was left empty, or holds a link or a file named ``DONE``.
         """
@@ -128,3 +190,16 @@ class CheckpointRun:
             TypeError: ``write`` is not a plain function.
         """
         self._portal.call(partial(self._run.save_later, step, write, metrics))
+
+    def publish_after(self, future: object) -> None:
+        """Inside the block of ``save``: let a background writer finish before the checkpoint appears.
+
+        The block then ends at once, and the rest is done as for ``save_later``.
+
+        Args:
+            future: A ``concurrent.futures.Future``, or what torch's ``dcp.async_save`` returns.
+
+        Raises:
+            TypeError: It is neither.
+        """
+        self._run.publish_after(future)

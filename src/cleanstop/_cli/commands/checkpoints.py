@@ -26,9 +26,9 @@ _location = click.argument("location", metavar="DIR_OR_URL", shell_complete=flag
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per checkpoint on stdout.")
 
 
-@click.group(short_help="List or verify a run's checkpoints.")
+@click.group(short_help="List, verify or roll back a run's checkpoints.")
 def checkpoints() -> None:
-    """Look at the checkpoints in a folder or under a cloud prefix. Nothing is changed, so training may go on."""
+    """Work on the checkpoints in a folder or under a cloud prefix. Training may go on during ls and verify."""
 
 
 @checkpoints.command(short_help="List the checkpoints.")
@@ -68,6 +68,23 @@ def verify(location: str, step: int | None, as_json: bool, quiet: bool, **store_
     return 0 if set(statuses) == {"ok"} else 1
 
 
+@checkpoints.command(short_help="Go back to a step, and set the later ones aside.")
+@_location
+@click.argument("step", type=click.IntRange(min=0))
+@click.option("--remote", metavar="URL", help="The folder's remote, if not the one that it was last saved with.")
+@flags.store_option
+@flags.no_summary
+def rollback(location: str, step: int, remote: str | None, quiet: bool, **store_flags: Any) -> int:
+    """Make STEP the latest checkpoint, in a folder and its remote, or in a remote alone. Nothing is deleted."""
+    from ..._checkpoints.rollback import roll_back
+
+    options = flags.keywords(store_flags).get("store_options")
+    places = _with_catalog(location, store_flags, lambda catalog: roll_back(catalog, step, remote, options))
+    if not quiet:
+        output.say(f"Step {step} is now the latest in {' and '.join(map(redact, places))}. Later ones are set aside.")
+    return 0
+
+
 def _with_catalog(location: str, store_flags: dict[str, Any], work: Callable[[Catalog], Awaitable[T]]) -> T:
     from ..._checkpoints.catalog import with_catalog
     from ..._core.urls import is_local, local_path, scheme_of
@@ -85,7 +102,8 @@ def _with_catalog(location: str, store_flags: dict[str, Any], work: Callable[[Ca
 
 
 async def _oldest_first(catalog: Catalog) -> list[StepFolder]:
-    return sorted(await catalog.entries(), key=lambda entry: (entry.saved, entry.step))
+    entries, record = await catalog.contents()
+    return sorted((entry for entry in entries if not record.undoes(entry)), key=lambda entry: (entry.saved, entry.step))
 
 
 async def _verify(catalog: Catalog, step: int | None, as_json: bool) -> list[str]:
@@ -114,10 +132,11 @@ def _size(entry: StepFolder) -> int:
 def _show(entry: StepFolder, status: str, problem: str | None, as_json: bool) -> None:
     inventory, name = entry.inventory, os.path.basename(entry.location)
     if as_json:
-        fields: dict[str, Any] = dict.fromkeys(("saved", "files", "size", "metrics"))
+        fields: dict[str, Any] = dict.fromkeys(("saved", "files", "size", "metrics", "run"))
         if inventory:
             metrics = {key: _for_json(value) for key, value in inventory.metrics.items()}
             fields.update(saved=inventory.saved / 1e9, files=len(inventory.files), size=_size(entry), metrics=metrics)
+            fields.update(run=inventory.run and inventory.run.id)
         head = {"step": entry.step, "location": redact(entry.location), "status": status, "detail": problem}
         output.emit(json.dumps(head | fields))
     elif inventory and status == "unchecked":

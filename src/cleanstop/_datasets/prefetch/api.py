@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core import units
+from ..._core.loader_workers import outlive_signals
 from ..._core.run import Batches
 from ..._core.tasks import reraise
 from ..._core.threads import check_cancelled, run_io
@@ -128,6 +129,7 @@ def prefetching(
         batches = checked(plan.batches(session), strict=errors == "raise")
         return share(batches if seed is None else shuffled(batches, seed), first, world_size)
 
+    outlive_signals()
     return prefetch(listing, room, dir, settings, steps, placement, choice.errors)
 
 
