@@ -14,30 +14,12 @@ from pathlib import Path
 
 import anyio
 import pytest
+from support.checkpoints import listed, names, restored, save
 
 import cleanstop
 from cleanstop import sync
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-
-
-def save(run, step, content=None, **metrics):
-    with run.save(step, metrics) as folder:
-        (folder / "model.pt").write_text(content or f"weights {step}")
-
-
-def names(*steps):
-    return [f"step-{step:08d}" for step in steps]
-
-
-def listed(folder):
-    return sorted(os.listdir(folder))
-
-
-def restored(folder, **options):
-    with sync.checkpoints(folder, **options) as run:
-        found = run.latest()
-    return found and (found.step, (found.path / "model.pt").read_text())
 
 
 def beneath(folder):
@@ -51,7 +33,7 @@ def test_the_newest_and_the_best_are_kept_in_both_places(tmp_path):
             save(run, step, loss=loss)
         assert run.latest() == cleanstop.Checkpoint(4, tmp_path / "a" / "step-00000004", {"loss": 3})
     assert listed(tmp_path / "a") == names(1, 3, 4)
-    assert set(names(1, 4)) <= set(listed(tmp_path / "r")) <= set(names(0, 1, 2, 3, 4))
+    assert listed(tmp_path / "r") == names(1, 3, 4)
     assert restored(tmp_path / "b", remote=tmp_path / "r") == (4, "weights 4")
     assert listed(tmp_path / "b") == names(4)
 
@@ -107,16 +89,17 @@ def test_a_damaged_checkpoint_is_not_uploaded(tmp_path, disk_faults):
     assert listed(tmp_path / "r") == []
 
 
-def test_version_1_is_written_and_read(tmp_path):
+def test_version_2_is_written_and_read(tmp_path):
     body = json.dumps({"path": "model.pt", "size": 1, "sha256": hashlib.sha256(b"w").hexdigest()}) + "\n"
 
     def marker(saved):
-        head = '{"cleanstop_manifest": 1, "count": 1, "cleanstop_checkpoint": 1, "step": 7, '
-        head += f'"saved": {saved}, "metrics": {{"loss": 0.5}}'
+        head = '{"cleanstop_manifest": 1, "count": 1, "cleanstop_checkpoint": 2, "step": 7, '
+        head += f'"saved": {saved}, "metrics": {{"loss": 0.5}}, '
+        head += '"run": {"id": "a", "remote": null, "adopted": false, "turns": []}'
         checksum = hashlib.sha256(f"{head}}}\n{body}".encode()).hexdigest()
         return f'{head}, "checksum": "sha256:{checksum}"}}\n{body}'.encode()
 
-    with sync.checkpoints(tmp_path) as run:
+    with sync.checkpoints(tmp_path, run_id="a") as run:
         save(run, 7, "w", loss=0.5)
     done = tmp_path / "step-00000007" / "DONE"
     assert done.read_bytes() == marker(json.loads(done.read_text().splitlines()[0])["saved"])
@@ -200,7 +183,10 @@ def test_the_next_run_finishes_an_upload_and_removes_its_remains(tmp_path):
     (tmp_path / "r" / "step-00000001" / "model.pt").touch()
     (tmp_path / "r" / "step-00000001.cleanstop-pending").touch()
     restored(tmp_path / "a", remote=tmp_path / "r")
-    assert listed(tmp_path / "r") == names(2)
+    assert names(2)[0] in listed(tmp_path / "r")
+    with sync.checkpoints(tmp_path / "a", remote=tmp_path / "r") as run:
+        save(run, 3)
+    assert listed(tmp_path / "r") == names(2, 3)
 
 
 def test_opening_removes_what_a_dead_container_left_but_not_live_work(tmp_path):
@@ -315,7 +301,7 @@ def test_sigterm_lets_the_save_finish_and_reaches_the_old_handler(tmp_path):
 
 
 @posix
-def test_after_sigterm_only_the_newest_is_uploaded(tmp_path, disk_faults):
+def test_after_sigterm_an_upload_gives_way_to_the_newest(tmp_path, disk_faults):
     held = hold_upload(disk_faults, tmp_path / "r" / "step-00000001" / "model.pt")
     with sync.checkpoints(tmp_path / "a", keep=1, remote=tmp_path / "r") as run:
         save(run, 1)
@@ -324,6 +310,7 @@ def test_after_sigterm_only_the_newest_is_uploaded(tmp_path, disk_faults):
         save(run, 3)
         assert listed(tmp_path / "a")[1:] == names(1, 3)
         signal.raise_signal(signal.SIGTERM)
+        assert run.stopping
     assert listed(tmp_path / "a") == listed(tmp_path / "r") == names(3)
 
 
@@ -336,6 +323,7 @@ def test_an_upload_that_outlasts_the_grace_leaves_nothing(tmp_path, disk_faults)
             save(run, 1)
             assert held.wait(30)
             signal.raise_signal(signal.SIGTERM)
+            assert run.stopping
 
     with pytest.warns(RuntimeWarning, match="grace"):
         train()

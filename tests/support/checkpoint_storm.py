@@ -52,8 +52,10 @@ def newest_whole(place):
     return next((step for step in sorted(steps, reverse=True) if is_whole(steps[step], step)), 0)
 
 
-def count_entries(place):
-    return sum(len(folders) + len(files) for _, folders, files in os.walk(place))
+def count_entries(place, damaged=()):
+    """Damaged checkpoints stay, where they are or set aside."""
+    inside = (path.relative_to(place).parts for path in place.rglob("*"))
+    return sum(parts[0] not in (".cleanstop-replaced", *damaged) for parts in inside)
 
 
 class Storm:
@@ -65,6 +67,7 @@ class Storm:
         self.life = self.saved = self.uploaded = 0
         self.counts = Counter()
         self.entries = None
+        self.damaged = set()
         modules = self.live(saves=KEEP + 1, prepare=self._tell_modules_at_end)["modules"]
         for name in modules:  # once, and not in each victim
             importlib.import_module(name)
@@ -159,7 +162,9 @@ class Storm:
         for place, usual in (self.entries or {}).items():
             # A life that is cut short may add to what the last ones left; one that ends well removes it all.
             most = usual if "left" in told and "fault" not in told else 6 * usual
-            assert count_entries(place) <= most, f"the disk grew: {where}, {sorted(map(str, place.rglob('*')))}"
+            assert count_entries(place, self.damaged) <= most, (
+                f"the disk grew: {where}, {sorted(map(str, place.rglob('*')))}"
+            )
 
     def damage(self, rng):
         """Spoil the newest local checkpoint, if an older one is there to go back to."""
@@ -169,6 +174,7 @@ class Storm:
         data = (path := whole[-1] / "shards/0.bin").read_bytes()
         path.write_bytes(rng.choice([data[:-1], bytes([data[0] ^ 1]) + data[1:]]))
         self.saved = min(self.saved, max(map(newest_whole, self.places)))
+        self.damaged.add(whole[-1].name)
         self.counts["damaged"] += 1
 
     def lose_disk(self):

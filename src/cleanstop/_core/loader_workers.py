@@ -20,6 +20,9 @@ from .contexts import contextmanager
 
 _HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
 _announcements: set[socket.socket] = set()
+_PID_NAMESPACE = 0  # containers that share a network have process ids of their own
+with suppress(OSError):
+    _PID_NAMESPACE = os.stat("/proc/self/ns/pid").st_ino
 
 
 @contextmanager
@@ -69,8 +72,7 @@ def _socket() -> socket.socket:
 
 
 def _address(pid: int, number: int) -> str:
-    # Containers that share a network have process ids of their own.
-    return f"\0cleanstop-holds-{os.readlink('/proc/self/ns/pid')}-{pid}-{int(number)}"
+    return f"\0cleanstop-holds-{_PID_NAMESPACE}-{pid}-{int(number)}"
 
 
 def _close_in_child() -> None:
