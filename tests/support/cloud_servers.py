@@ -82,6 +82,11 @@ class Bucket:
         endpoint = f"http://127.0.0.1:{port or self.port}"
         return {"endpoint": endpoint, "region": "us-east-1", "access_key_id": KEY, "secret_access_key": SECRET} | more
 
+    def environment(self):
+        """The same as `options`, for a program that takes none."""
+        names = {"endpoint": "ENDPOINT_URL"}
+        return {f"AWS_{names.get(name, name.upper())}": value for name, value in self.options().items()}
+
     def call(self, method, key="", query="", body=b""):
         path, stamp = (
             quote(f"/{self.name}/{key}" if key else f"/{self.name}"),

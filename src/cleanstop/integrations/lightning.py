@@ -5,12 +5,15 @@ from __future__ import annotations
 import copy
 import importlib
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .. import MinFree, StrPath, sync
+from .._core.contexts import contextmanager
 from .._core.signals import logger
 from .._core.urls import scheme_of
 from .._disk.target import cloud_url
@@ -28,7 +31,7 @@ class CheckpointIO:
     Args:
         background: Copy the tensors, then write in a thread while training goes on. A save waits for the one before
             it, so there is one copy at most. A failure is logged at once, and raised by the next save, load or
-            ``teardown``.
+            ``teardown``. The saves of a ``ModelCheckpoint`` with ``save_last="link"`` stay in the foreground.
         min_free: A save that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
         store_options: For cloud URLs, the store's endpoint and credentials, as in ``ingest``.
 
@@ -51,6 +54,7 @@ class CheckpointIO:
         self._thread: ThreadPoolExecutor | None = None
         self._queued: list[Future[None]] = []
         self._save_failed = False
+        self._last_saved: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_thread": None, "_queued": []}
@@ -72,7 +76,16 @@ class CheckpointIO:
             raise TypeError("A save takes no storage_options. Use CheckpointIO(store_options=...) for a cloud store.")
         self._wait()
         self._save_failed = True  # until it is written
-        self._run(self._save, _snapshot(checkpoint) if self._background else checkpoint, _resolve(path))
+        name = _resolve(path)
+        saver = _calling_model_checkpoint()
+        # A resumed run may save to the link to its best checkpoint, which must not be overwritten through it.
+        save = self._save_over_link if saver and os.path.islink(name) else self._save
+        if not self._background or _links_last(saver):  # Lightning links to the file as soon as we return
+            save(checkpoint, name)
+            return
+        if saver:
+            saver.file_exists = partial(self._file_exists, saver)
+        self._run(save, _snapshot(checkpoint), name)
 
     def load_checkpoint(self, path: StrPath, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
         """Wait for any background save, then read a checkpoint and return it.
@@ -106,13 +119,21 @@ class CheckpointIO:
         Args:
             path: A file or a folder, local or in a bucket. It need not exist.
         """
-        self._run(self._remove, _resolve(path))
+        name = _resolve(path)
+        saver = _calling_model_checkpoint()
+        if not _links_last(saver):
+            self._run(self._remove, name)
+            return
+        if self._last_saved:  # Lightning moves the link only after the removal, and a kill may come between
+            _move_link(_resolve(saver.last_model_path), name, self._last_saved)
+        self._remove(name)
 
     def teardown(self) -> None:
         """Wait for queued work, and raise its failure. The plugin can be used again afterwards."""
         try:
             self._wait()
         finally:
+            _forget_listings()  # on the ranks that did not save, too
             if self._thread is not None and not self._queued:
                 self._thread.shutdown()
                 self._thread = None
@@ -132,17 +153,32 @@ class CheckpointIO:
         if errors:
             raise errors[0]
 
+    def _file_exists(self, saver: Any, *args: Any, **kwargs: Any) -> Any:
+        """``ModelCheckpoint`` would take the name of a save under way for free, and overwrite one of its top k."""
+        wait(self._queued)
+        return type(saver).file_exists(saver, *args, **kwargs)
+
     def _save(self, checkpoint: dict[str, Any], path: str) -> None:
         if not scheme_of(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._write(checkpoint, path)
         elif cloud_url(path):
             self._write(checkpoint, path)
+            _forget_listings()
         else:  # an HTTP PUT has to know its size, and is sent again whole
             with sync.temp_dir() as folder:
                 self._write(checkpoint, folder / "checkpoint", durable=False)
                 sync.upload(folder / "checkpoint", path)
+        self._saved(path)
+
+    def _save_over_link(self, checkpoint: dict[str, Any], link: str) -> None:
+        with _replacing(link) as new:
+            self._write(checkpoint, new)
+        self._saved(link)
+
+    def _saved(self, path: str) -> None:
         self._save_failed = False
+        self._last_saved = path
 
     def _write(self, checkpoint: dict[str, Any], path: StrPath, *, durable: bool = True) -> None:
         options = self._store_options
@@ -159,6 +195,43 @@ class CheckpointIO:
             fs.remove(path, missing_ok=True, store_options=self._store_options)
         except IsADirectoryError:  # in a bucket
             fs.rmtree(path, missing_ok=True, store_options=self._store_options)
+        if cloud_url(path):
+            _forget_listings()
+
+
+def _calling_model_checkpoint() -> Any:
+    """None for a direct call. Lightning gives a plugin no way to its callbacks but the stack."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").endswith(".callbacks.model_checkpoint"):
+            return frame.f_locals.get("self")
+    return None
+
+
+def _links_last(saver: Any) -> bool:
+    return saver is not None and saver.save_last == "link" and saver.save_top_k != 0
+
+
+def _move_link(link: str, old: str, new: str) -> None:
+    if os.path.islink(link) and os.path.realpath(link) == os.path.realpath(old) and link not in (old, new):
+        with _replacing(link) as staged:
+            os.symlink(os.path.relpath(new, os.path.dirname(link)), staged)
+
+
+@contextmanager
+def _replacing(link: str) -> Iterator[str]:
+    """Give a path whose content then takes the place of the link itself, in one step."""
+    with sync.temp_dir(dir=os.path.dirname(link)) as folder:
+        new = os.path.join(folder, os.path.basename(link))
+        yield new
+        os.replace(new, link)
+
+
+def _forget_listings() -> None:
+    """Lightning looks at a bucket through fsspec, which keeps its listings and knows nothing of our changes."""
+    for scheme, kind in list(importlib.import_module("fsspec").registry.items()):
+        if cloud_url(f"{scheme}://"):
+            for filesystem in list(kind._cache.values()):  # asking fsspec would give this thread a new one
+                filesystem.invalidate_cache()
 
 
 def _register() -> None:
