@@ -1,14 +1,17 @@
-"""Read a sharded JSON Lines dataset that is larger than the disk with a torch DataLoader, and resume where it stopped.
+"""Train on JSON Lines shards that are larger than the disk. Rank 0 saves, and all load.
 
-torchrun --nproc-per-node 2 torch_loader.py 'https://example.com/part-{000..999}.jsonl' STATE_DIR --budget 5000000000
+torchrun --nproc-per-node 2 train_replicated.py 'https://example.com/part-{000..999}.jsonl' DIR s3://bucket/run STEPS
+
+A line is {"x": [four numbers], "y": a number}, and there must be enough of them for STEPS. After SIGTERM it saves and
+ends. Run it again, here or on another machine, and it goes on from the very sample where it stopped.
 """
 
-import argparse
 import json
-import os
+import sys
 from itertools import islice
-from pathlib import Path
 
+import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from cleanstop import sync
@@ -19,55 +22,69 @@ WORKERS = 2
 class Shards(IterableDataset):
     """Each sample, with the position that follows it. `positions` has a (shard, line) for each worker to start from."""
 
-    def __init__(self, sources, positions, *, rank, world_size, budget, dir, seed):
-        self.sources, self.positions = sources, positions
+    def __init__(self, sources, positions, step, *, rank, world_size, budget="5GB", dir=None):
+        self.sources, self.positions, self.step = sources, list(positions), step
         self.rank, self.world_size = rank, world_size
-        self.budget, self.dir, self.seed = budget, dir, seed
+        self.budget, self.dir = budget, dir  # of each worker
 
     def __iter__(self):
-        worker = get_worker_info()
-        first_shard, first_line = self.positions[worker.id]
+        # Workers take turns, and a new loader begins with its first. So that one gets the share whose turn it is.
+        share = (get_worker_info().id + self.step) % WORKERS
+        first_shard, first_line = self.positions[share]
         with sync.prefetching(
             self.sources,
-            budget=self.budget // worker.num_workers,
+            budget=self.budget,
             dir=self.dir,
-            shuffle=self.seed,
+            shuffle=0,
             start=first_shard,
-            rank=self.rank * worker.num_workers + worker.id,
-            world_size=self.world_size * worker.num_workers,
+            rank=self.rank * WORKERS + share,
+            world_size=self.world_size * WORKERS,
         ) as files:
             for shard, result in enumerate(files, first_shard):
                 with result.path.open("rb") as lines:
                     for number, line in islice(enumerate(lines, 1), first_line, None):
-                        yield json.loads(line), worker.id, shard, number
+                        sample = json.loads(line)
+                        yield torch.tensor(sample["x"]), torch.tensor([sample["y"]]), torch.tensor([shard, number])
                 first_line = 0
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sources")
-    parser.add_argument("state", type=Path, help="the folder for each rank's position")
-    parser.add_argument("--budget", type=int, required=True, help="bytes of disk for each rank")
-    parser.add_argument("--dir", help="where shards wait")
-    parser.add_argument("--steps", type=int, help="stop after this many batches")
-    parser.add_argument("--start-method", choices=["fork", "forkserver", "spawn"])
-    given = parser.parse_args()
-    rank, world_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+def main(sources, folder, remote, steps):
+    dist.init_process_group("gloo")
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
-    given.state.mkdir(parents=True, exist_ok=True)
-    state = given.state / f"rank-{rank}.json"
-    positions = json.loads(state.read_text()) if state.exists() else [(0, 0)] * WORKERS
-    shards = Shards(
-        given.sources, list(positions), rank=rank, world_size=world_size, budget=given.budget, dir=given.dir, seed=0
-    )
-    loader = DataLoader(shards, batch_size=6, num_workers=WORKERS, multiprocessing_context=given.start_method)
-    for batch, workers, shard_numbers, line_numbers in islice(loader, given.steps):
-        print(*batch["id"].tolist())  # the training step goes here
-        # Workers read ahead, so only the batch that was used tells how far training has got.
-        positions[int(workers[-1])] = int(shard_numbers[-1]), int(line_numbers[-1])
-    with sync.atomic_write(state, "w") as file:  # in real training, with each checkpoint of the model
-        json.dump(positions, file)
+    with sync.checkpoints(folder, keep=2, remote=remote, read_only=rank != 0) as run:
+        step, positions = 0, [(0, 0)] * WORKERS
+        if found := run.latest():
+            state = torch.load(found.path / "state.pt")
+            model.module.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
+            step, positions = found.step, state["positions"][rank]
+        print(f"Rank {rank} starts from step {step}", flush=True)
+
+        shards = Shards(sources, positions, step, rank=rank, world_size=world_size)
+        for x, y, places in islice(DataLoader(shards, batch_size=6, num_workers=WORKERS), steps - step):
+            torch.nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            positions[step % WORKERS] = places[-1].tolist()  # workers read ahead, so only the batch can tell
+            step += 1
+
+            stop = run.should_stop()
+            if step % 10 == 0 or step == steps or stop:
+                everyones = [None] * world_size
+                dist.all_gather_object(everyones, positions)
+                if rank == 0:
+                    state = {"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}
+                    with run.save(step) as staging:
+                        torch.save(state | {"positions": everyones}, staging / "state.pt")
+            if stop:
+                break
+    print(f"Rank {rank} ended at step {step}", flush=True)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:4], int(sys.argv[4]))

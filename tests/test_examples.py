@@ -1,7 +1,6 @@
 import asyncio
 import gzip
 import os
-import pickle
 import runpy
 import sqlite3
 import subprocess
@@ -90,12 +89,3 @@ async def test_the_service_stops_a_job_at_its_quota(server, tmp_path):
     async with job(server, tmp_path, quota="300kB") as (_, until):
         assert "quota" in (await until(lambda status: status["state"] == "failed"))["error"]
         assert names_under(tmp_path) == []
-
-
-def test_checkpoints_goes_on_from_the_newest_and_keeps_two(tmp_path):
-    run("checkpoints.py", tmp_path, "20")
-    first = (tmp_path / "step-00000020" / "DONE").read_bytes()
-    run("checkpoints.py", tmp_path, "30")
-    saved = {name: pickle.loads(data) for name, data in contents(tmp_path).items() if name.endswith(".pkl")}
-    assert saved == {"step-00000020/model.pkl": {"step": 20}, "step-00000030/model.pkl": {"step": 30}}
-    assert (tmp_path / "step-00000020" / "DONE").read_bytes() == first

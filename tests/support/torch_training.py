@@ -3,9 +3,10 @@
 import json
 import os
 import signal
+import sys
 import time
 
-from cleanstop import sync
+from cleanstop import CleanstopError, sync
 
 STEPS, EVERY = 9, 3
 
@@ -73,3 +74,81 @@ def save_and_load_sharded(rank, folder):
         state = {"shard0": torch.zeros(4), "shard1": torch.zeros(4)}
         dcp.load(state, checkpoint_id=run.latest().path)
     assert [each.tolist() for each in state.values()] == [[1] * 4, [2] * 4]
+
+
+def saves_in_the_background(rank, folder, executor, port):
+    import pytest
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+    def start(step, into, planner=None):
+        kind = AsyncCheckpointerType[executor]
+        state = {"weights": torch.full((4,), step)}
+        return dcp.async_save(state, checkpoint_id=into, planner=planner, async_checkpointer_type=kind)
+
+    def assert_only(step):
+        state = {"weights": torch.full((4,), -1)}
+        dcp.load(state, checkpoint_id=run.latest().path)
+        assert state["weights"].tolist() == [step] * 4
+        assert [name for name in os.listdir(folder) if "cleanstop-run" not in name] == [f"step-{step:08}"]
+
+    with sync.checkpoints(folder, keep=1) as run:
+        for step in range(1, 4):
+            with run.save(step) as into:
+                start(step, into).result()
+            assert_only(step)
+        for other_file in False, True:
+            with pytest.raises(CleanstopError, match="publish_after"), run.save(4) as into:
+                if other_file:
+                    (into / "config.json").write_text("{}")
+                forgotten = start(4, into, _slow_planner())
+            forgotten.exception()  # whatever it was going to write is there by now
+            assert_only(3)
+        with run.save(5) as into:
+            run.publish_after(start(5, into, _slow_planner()))
+        assert_only(5)
+
+
+def _slow_planner():
+    """It lets the block end before the first file is opened. Another process can unpickle it."""
+    import torch.distributed.checkpoint as dcp
+
+    planner = dcp.DefaultSavePlanner()
+    planner.finish_plan = _after_a_while
+    return planner
+
+
+def _after_a_while(plan):
+    time.sleep(0.5)
+    return plan
+
+
+def exits_after_saving(rank, folder, bucket, first):
+    """The rank `first` calls sys.exit() before the other has begun to write."""
+    import torch
+
+    remote = {"remote": bucket.url("run/"), "store_options": bucket.options()}
+    with sync.checkpoints(folder, rank=rank, world_size=2, **remote) as run:
+        if rank != first:
+            torch.distributed.barrier()
+        with run.save(1) as into:
+            torch.save(rank, into / f"rank{rank}.pt")
+        if rank == first:
+            torch.distributed.barrier()
+        sys.exit(3 + rank)
+
+
+def exits_while_saving_in_the_background(rank, folder, bucket, first):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    remote = {"remote": bucket.url("run/"), "store_options": bucket.options()}
+    with sync.checkpoints(folder, rank=rank, world_size=2, **remote) as run:
+        with run.save(1) as into:
+            planner = None if rank == first else _slow_planner()
+            run.publish_after(dcp.async_save({f"shard{rank}": torch.ones(4)}, checkpoint_id=into, planner=planner))
+        sys.exit(3 + rank)

@@ -1,5 +1,6 @@
 """Runs the manual's examples that need torch. They are fenced as `py`, which tests/test_docs.py leaves alone."""
 
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,7 @@ def examples(page):
     ("page", "saved"),
     [
         ("lightning.md", ["run/last.ckpt"]),
-        ("torch-distributed.md", ["run/step-00000001/DONE", "checkpoint/.metadata"]),
+        ("torch-distributed.md", ["run/step-00000003/DONE", "checkpoint/.metadata"]),
     ],
 )
 def test_the_examples_save_and_then_resume(page, saved, tmp_path):
@@ -26,3 +27,41 @@ def test_the_examples_save_and_then_resume(page, saved, tmp_path):
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert [name for name in saved if not (tmp_path / name).exists()] == []
+
+
+# Runs the example three times in one process, since importing transformers takes seconds.
+STOP_AND_RESUME = """
+import itertools, os, shutil, signal, sys
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def train(folder, signal_at=None):
+    os.makedirs(folder, exist_ok=True)
+    os.chdir(folder)
+    steps = itertools.count(1)
+    def count(*_):
+        if next(steps) == signal_at:
+            signal.raise_signal(signal.SIGTERM)
+    with register_optimizer_step_post_hook(count):
+        exec(sys.argv[1], names := {})
+    shutil.rmtree("scratch")
+    print("took", next(steps) - 1, "steps and kept", *sorted(os.listdir("run")))
+    os.chdir("..")
+    return names["model"].state_dict()
+
+unbroken = train("unbroken")
+train("stopped", signal_at=7)
+torch.testing.assert_close(train("stopped"), unbroken, rtol=0, atol=0)
+"""
+
+
+def test_the_callback_for_transformers_stops_on_sigterm_and_resumes(tmp_path):
+    command = [sys.executable, "-c", STOP_AND_RESUME, *examples("checkpoints.md")]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.findall("took .*", done.stdout) == [
+        "took 20 steps and kept step-00000015 step-00000020",
+        "took 7 steps and kept step-00000005 step-00000007",
+        "took 13 steps and kept step-00000015 step-00000020",
+    ]
