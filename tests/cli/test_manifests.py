@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from support.ingestion import contents
 
-from cleanstop.testing import Fault
+from cleanstop.testing import Fault, FlakyServer
 
 
 def recorded(path):
@@ -216,3 +216,16 @@ def test_a_host_in_a_servers_manifest_needs_the_flag_to_get_a_header(cli, server
     assert "name localhost in --trusted-host" in cli(*command).stderr
     assert cli(*command, "--trusted-host", "localhost").returncode == 0
     assert [each.headers.get("x-own") for each in server.requests if each.name == "a.csv"] == [None, "hunter2"]
+
+
+def test_a_replay_withholds_credentials_where_the_first_run_did(cli, server, tmp_path):
+    login = ("-H", "Authorization: secret")
+    with FlakyServer({"theirs": b"2"}) as other:
+        server.put("ours", b"1")
+        server.put("list.txt", f"ours\n{other.url('theirs')}\n".encode())
+        cli("fetch", "-i", server.url("list.txt"), *login, "-o", "first", "--write-manifest", "one")
+        cli("fetch", "-i", "one", *login, "-o", "second", "--write-manifest", "two")
+        cli("fetch", "-i", "two", *login, "-o", "third")
+        cli("fetch", "-i", "two", *login, "-o", "fourth", "--trusted-host", "127.0.0.1")
+        assert [each.headers.get("authorization") for each in other.requests] == [None, None, None, "secret"]
+    assert {each.headers.get("authorization") for each in server.requests} == {"secret"}

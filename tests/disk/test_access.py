@@ -10,7 +10,7 @@ import tarfile
 import pytest
 from support.archives import entry, tar
 
-from cleanstop import fs, sync
+from cleanstop import Cache, fs, sync
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX modes and access lists")
 
@@ -153,3 +153,27 @@ def test_a_folder_that_replaces_a_private_one_is_private_while_it_is_filled(sour
     disk_faults.before("write", lambda call: modes.extend(map(mode_of, dest.parents[1].glob(".cleanstop-1-*"))))
     sync.ingest(source, dest.parent, all_or_nothing=True, if_exists="overwrite")
     assert (set(modes), mode_of(dest.parent), mode_of(dest)) == ({0o700}, 0o700, 0o640)
+
+
+@pytest.fixture
+def closed(tmp_path):
+    (tmp_path / "closed/sub").mkdir(parents=True)
+    made(tmp_path / "closed/sub/a", 0o644)
+    (tmp_path / "closed").chmod(0o700)
+    return tmp_path / "closed"
+
+
+@pytest.mark.parametrize("copy", [sync.ingest, sync.upload])
+def test_a_private_folder_guards_its_copy_or_else_the_files_do(tmp_path, closed, copy):
+    copy(closed, tmp_path / "new")
+    assert (mode_of(tmp_path / "new"), mode_of(tmp_path / "new/sub/a")) == (0o700, 0o644)
+    (tmp_path / "open").mkdir()
+    copy(closed, tmp_path / "open")
+    assert (mode_of(tmp_path / "open"), mode_of(tmp_path / "open/sub/a")) == (0o755, 0o600)
+
+
+def test_a_private_folder_is_not_opened_by_all_or_nothing_or_a_cache(tmp_path, closed):
+    sync.ingest(closed, tmp_path / "whole", all_or_nothing=True)
+    assert mode_of(tmp_path / "whole/sub/a") == 0o600
+    sync.ingest(closed / "sub", tmp_path / "out", cache=Cache(tmp_path / "cache"))
+    assert [mode_of(path) for path in tmp_path.glob("cache/*/files/*") if not path.suffix] == [0o400]

@@ -224,3 +224,29 @@ def test_version_1_is_read_and_keys_of_later_releases_are_ignored(read):
         (BASE + "d/%20%C3%A9%25", "d/ é%", 3, f"sha256:{A}", ()),
     ]
     assert read('{"cleanstop_manifest": 1, "count": 0}') == []
+
+
+@pytest.mark.parametrize(
+    ("table", "names"),
+    [
+        ('id,url\n#1,{0}a\n# a remark, no more\n#N/A,b\n"# 3",{0}c\n#id,url\n', "abc"),
+        ('id,note,url\n#1,"two\nlines",{0}a\n', "a"),
+        ('url,note\n#{0}gone,x\n{0}a,"see\n{0}doc\nand, more"\n', "a"),
+        (f"path,md5\n#1,{MD5}\n", ["#1"]),
+    ],
+)
+def test_a_row_may_begin_as_a_remark_does(read, table, names):
+    assert [source.path for source in read(table.format(BASE))] == list(names)
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("id,url\n# 1,{0}a\n2,{0}b\n", "begins as a remark"),
+        ('url\tnote\n{0}a\t"about\n{0}b\t5"\n', "down to line 3"),
+        ('note\turl\n"about\ta\nok\tb\n5"\tc\n', "down to line 4"),
+    ],
+)
+def test_no_row_vanishes_into_a_remark_or_a_quote(read, table, cause):
+    with pytest.raises(ManifestError, match=f"line 2: .*{cause}"):
+        read(table.format(BASE))

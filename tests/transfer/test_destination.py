@@ -76,7 +76,7 @@ def test_a_link_that_leads_outside_is_replaced(server, tmp_path, cache, dest, be
         sync.ingest(server.url("a"), dest, **keywords)
     assert (dest / "a").read_bytes() == b"newer" and not (dest / "a").is_symlink()
     assert (dest / "a").stat().st_mode & 0o200
-    was_named = keywords is None or "if_exists" in keywords
+    was_named = "if_exists" in (keywords or {})
     assert (dest / ".cleanstop-replaced/a").is_symlink() != was_named
 
 

@@ -105,3 +105,24 @@ async def test_a_field_is_no_part_of_a_signature_where_there_is_none(server, tmp
     await leave_partial(server, lambda: download(url + "CA", tmp_path / "a", keep_partial=True, retry=ONCE))
     await download(url + "NY", tmp_path / "a", keep_partial=True)
     assert (tmp_path / "a").read_bytes() == b"B" * 200_000
+
+
+@pytest.mark.parametrize("through", ["record", "cache"])
+async def test_a_login_that_only_a_redirect_picks_up_counts(server, tmp_path, monkeypatch, through):
+    cache = Cache(tmp_path / "cache") if through == "cache" else None
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    server.always("front", Fault(redirect=server.url("a.csv")))
+    for user in ("ann", "bob"):
+        (tmp_path / "netrc").write_text(f"machine 127.0.0.1 login {user} password secret\n")
+        server.put("a.csv", user.encode(), modified=DATE, etag=None)
+        path = tmp_path / (user if cache else "shared")
+        await download(server.url("front").replace("127.0.0.1", "localhost"), path, cache=cache)
+        assert path.read_text() == user
+
+
+@pytest.mark.parametrize("query", ["sig={}", "signature={}", "sig=1&st={}", "signature=1&policy={}"])
+async def test_a_field_that_is_only_named_like_a_signature_tells_files_apart(server, tmp_path, query):
+    for user in ("ann", "bob"):
+        server.put("export", user.encode(), modified=DATE, etag=None)
+        await download(f"{server.url('export')}?{query.format(user)}", tmp_path / user, cache=Cache(tmp_path / "cache"))
+        assert (tmp_path / user).read_text() == user

@@ -6,13 +6,14 @@ import hashlib
 import os
 import shutil
 import tarfile
+import time
 
 import pytest
-from support.archives import tar
+from support.archives import entry, tar
 from support.ingestion import QUICK, contents
 from support.platforms import WINDOWS
 
-from cleanstop import IngestError, Source, download, ingest, sweep
+from cleanstop import IngestError, Source, download, ingest, sweep, upload
 
 ASIDE = ".cleanstop-replaced"
 
@@ -147,3 +148,31 @@ async def test_a_folder_is_extracted_again_with_another_name_encoding(server, tm
     await ingest(server.url("f.tar"), tmp_path, extract=True, name_encoding="cp437")
     await ingest(server.url("f.tar"), tmp_path, extract=True, name_encoding="latin-1")
     assert contents(tmp_path) == {"f/Größe": b"1"}
+
+
+@pytest.mark.skipif(WINDOWS, reason="needs a status change time")
+@pytest.mark.parametrize("data", [b"ours", b"edit"])
+async def test_the_bytes_decide_for_an_extracted_file_that_keeps_its_size_and_time(server, tmp_path, data):
+    archive = tar(entry("a", content=b"ours"))
+    server.put("x.tar", archive)
+    source = Source(server.url("x.tar"), checksum=hashlib.sha256(archive).hexdigest())
+    await ingest(source, tmp_path, extract=True)
+    extracted_ns = time.time_ns()
+    while (tmp_path / "x/a").stat().st_ctime_ns <= extracted_ns:  # the disk's clock has coarse ticks
+        edit_in_secret(tmp_path / "x/a", data)
+    await ingest(source, tmp_path, extract=True)
+    assert (tmp_path / "x/a").read_bytes() == b"ours"
+    assert len(server.requests) == (1 if data == b"ours" else 2)
+
+
+@pytest.mark.skipif(WINDOWS, reason="needs links")
+@pytest.mark.parametrize("leads_to", ["../outside", "nowhere"])
+async def test_an_upload_sets_a_link_aside(tmp_path, leads_to):
+    for name in ("from", "to"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "from/a").write_text("new")
+    (tmp_path / "outside").write_text("theirs")
+    (tmp_path / "to/a").symlink_to(leads_to)
+    await upload(tmp_path / "from", tmp_path / "to", delete=True)
+    assert os.readlink(tmp_path / "to" / ASIDE / "a") == leads_to
+    assert [(tmp_path / name).read_text() for name in ("to/a", "outside")] == ["new", "theirs"]

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 import anyio
@@ -92,6 +93,10 @@ class _CacheCommit(Commit):
         super().__init__(cache.folder, Target(cache.folder.path(cached.key), None), cached.source, Shape(cached.key))
         self._cache = cache
         self._cached = cached
+
+    def _guards(self, original: str) -> list[Path]:
+        """All of them, since nobody asked for this copy to be where others look."""
+        return list(Path(os.path.realpath(original)).parents)
 
     def publish(self, file: StagedFile, record: Provenance, version: Version) -> None:
         cache = self._cache

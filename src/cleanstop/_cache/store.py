@@ -122,7 +122,7 @@ class HeldFile:
 
     def find(self, checksum: str, url: str) -> bool:
         """Hold the file with this checksum, if the cache has it and it is intact."""
-        if os.path.lexists(self._path_for(checksum, url)):
+        if os.access(self._path_for(checksum, url), os.R_OK):  # another user's private copy is a miss
             self._hold(checksum, url)
             if self._is_intact():
                 self._touch()

@@ -16,7 +16,7 @@ from .._core.units import plural
 from .._core.urls import scheme_of
 from .._formats import checksums
 from .._formats.manifests import stored
-from .._stores.trust import shareable
+from .._stores.trust import Trust, origin_of, origins_of, shareable
 from .._transfer.planning import names
 from .._transfer.report import Report, Result
 from . import contents, output
@@ -104,7 +104,11 @@ def _record(result: Result, parts: Parts, size: int, checksum: str) -> stored.Re
         inside = contents.made_from({checksum, result.checksum, source.checksum}, str(result.path), shape)
         if inside is None:
             output.say(f"note: {result.path} may not be as it was fetched, so verify will not be able to check it.")
+    trusted = None
+    if source._homes is not None:
+        trust = Trust(source._homes + origins_of(parts.choice.base_url))
+        trusted = tuple(place for place in (url, *mirrors) if trust.allows(origin_of(place)))
     # An index that came from stdin has no URL.
     return stored.Record(
-        None if source._stream else url, name, size, digits, tuple(mirrors), shape, source._last, inside
+        None if source._stream else url, name, size, digits, tuple(mirrors), shape, source._last, inside, trusted
     )

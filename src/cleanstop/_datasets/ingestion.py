@@ -9,11 +9,12 @@ import errno
 import io
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeGuard
 
 from .._cache.api import Cache
+from .._core import urls
 from .._core.contexts import asynccontextmanager
 from .._core.errors import ManifestError, SourceError
 from .._core.redact import redact
@@ -52,7 +53,7 @@ def ingestion(
     placement = Placement.pick(keywords)
     if placement.all_or_nothing and choice.world_size > 1:
         raise ValueError("all_or_nothing needs world_size=1: each rank would publish only its own share")
-    destination = None if is_bucket(dest) else Destination(dest, placement)
+    destination = None if is_bucket(dest) else Destination(dest, placement, original=_lone_path(sources, choice))
     fetching = _fetching(dest, destination, steps, placement, keywords)
 
     def plan(sources: Sources) -> Plan:
@@ -72,6 +73,18 @@ def ingestion(
             await fill(transfers, destination, batches(transfers.session), handle, gate)
 
     return transferring(work, SessionSettings.pick(keywords), choice.errors, placement, steps)
+
+
+def _lone_path(sources: Sources, choice: Choice) -> str | None:
+    """The path of the only source, if that is local and has no name of its own in the destination."""
+    only = sources[0] if isinstance(sources, list | tuple) and len(sources) == 1 else sources
+    if not isinstance(only, str | os.PathLike | Source):
+        return None
+    with suppress(ValueError):  # the plan gives the error
+        source = names.resolve(as_source(only), choice.base_url)
+        if source.path is None and source._stream is None and urls.is_local(source.url):
+            return urls.local_path(source.url)
+    return None
 
 
 def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) -> AbstractAsyncContextManager[Run]:

@@ -12,6 +12,7 @@ import os
 import stat
 import struct
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -57,6 +58,35 @@ def if_private(path: str) -> Access | None:
     return found if found.is_private and sys.platform != "win32" else None
 
 
+def if_private_behind(path: str, folders: Iterable[str]) -> Access | None:
+    """``if_private``, less those whom one of ``folders`` keeps away from ``path``."""
+    try:
+        found = of(path, os.stat(path))
+        for folder in folders:
+            gate = of(folder, os.stat(folder))
+            if gate.mode & 0o011 != 0o011:
+                admits_group = gate.mode & 0o010 and _same_group(gate, found)
+                found = found._replace(mode=found.mode & (0o7770 if admits_group else 0o7700))
+    except (OSError, ValueError):
+        return None
+    return found if found.is_private and sys.platform != "win32" else None
+
+
+def keeps_out_as(folder: str, original: str) -> bool:
+    """Does ``folder`` let in nobody whom the folder ``original`` keeps out?"""
+    try:
+        ours = of(folder, os.stat(folder))
+        theirs = of(original, os.stat(original))
+    except OSError:
+        return False
+    return not ours.mode & 0o011 & ~(theirs.mode if _same_group(ours, theirs) else 0)
+
+
+def _same_group(one: Access, other: Access) -> bool:
+    """The group's bits mean the same people only under the same group and list."""
+    return one.gid == other.gid and (one.acls or {}).get(_ACL) == (other.acls or {}).get(_ACL)
+
+
 def readers(mode: int) -> int:
     """All the bits of the owner, and of the group and the others if ``mode`` lets them read."""
     return 0o7700 | (0o070 if mode & 0o040 else 0) | (0o007 if mode & 0o004 else 0)
@@ -73,9 +103,7 @@ def for_copy(original: Access | None, old: Access | None, mode: int | None, *, f
         old = old if mode is None else old._replace(mode=within(mode, old))
         if original is None:
             return old
-        # The group's bits mean the same people only under the same group and list.
-        is_alike = old.gid == original.gid and (old.acls or {}).get(_ACL) == (original.acls or {}).get(_ACL)
-        return old._replace(mode=old.mode & (readers(original.mode) if is_alike else 0o7700))
+        return old._replace(mode=old.mode & (readers(original.mode) if _same_group(old, original) else 0o7700))
     if original is None:
         return None if mode is None else Access(-1, -1, mode, None)
     if mode is None:

@@ -25,13 +25,15 @@ _HOST_PATTERN = re.compile(r"([a-z][a-z0-9+.-]*://)?[^\s/,]+")
 # A filesystem may take a login under any name, so these are the options that are known to hold none.
 _PUBLIC_OPTIONS = {"block_size", "encoding", "host_key_policy", "known_hosts", "port", "timeout", "tls", "tls_verify"}
 
-# The query fields that sign a URL, by the field that shows them to do so: alone, `st` may as well name a state.
-SIGNATURES = {
-    "x-amz-signature": r"x-amz-[\w-]+",
-    "x-goog-signature": r"x-goog-[\w-]+",
-    "signature": r"signature|expires|policy|key-pair-id|keyname|(aws|oss)accesskeyid|googleaccessid|x-amz-[\w-]+",
-    "sig": r"sig|s[etvprsi]|sip|spr|srt|sk(oid|tid|[etsv])|jwt",
-}
+# The known kinds of signature: the field that holds it, one that must come with it, and all of its fields.
+# Alone, `sig` may as well name a signal, and `st` a state.
+_SIGNER = r"key-pair-id|keyname|(aws|oss)accesskeyid|googleaccessid"
+_SIGNATURES = (
+    ("x-amz-signature", r"x-amz-signature", r"x-amz-[\w-]+"),
+    ("x-goog-signature", r"x-goog-signature", r"x-goog-[\w-]+"),
+    ("signature", _SIGNER, rf"signature|expires|policy|{_SIGNER}|x-amz-[\w-]+"),
+    ("sig", r"sv", r"sig|s[etvprsi]|sip|spr|srt|sk(oid|tid|[etsv])|jwt"),
+)
 _SECRET_FIELD = (
     r"(token|secret|passw(or)?d|passphrase|signature|credentials?|key|key_?id|authorization|session_?id)[_\]]*$"
     r"|(^|[_.-])(auth|pass|pwd?|sig|sign|jwt|hmac|session|sid|ticket|hdnts)$"
@@ -135,6 +137,15 @@ def public_options(store_options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in store_options.items() if name in _PUBLIC_OPTIONS}
 
 
+def signature_fields(names: list[str]) -> set[str]:
+    """Those of a query's field ``names``, in lower case, that make up a signature of a known kind."""
+    found: set[str] = set()
+    for holder, companion, members in _SIGNATURES:
+        if holder in names and any(re.fullmatch(companion, name) for name in names):
+            found.update(name for name in names if re.fullmatch(members, name))
+    return found
+
+
 def shareable(url: str) -> str:
     """``url`` as a file may hold it: without its password, tokens and signature, but with what names the file."""
     if is_local(url):
@@ -144,12 +155,8 @@ def shareable(url: str) -> str:
     address, _, query = url.partition("#")[0].partition("?")
     address = re.sub(r"^([^/]*//)[^/]*@", r"\1", address)  # a token often stands in for the user
     fields = [(unquote(field.partition("=")[0]).lower(), field) for field in query.split("&")]
-    signatures = [SIGNATURES[name] for name, _ in fields if name in SIGNATURES]
-    kept = "&".join(
-        field
-        for name, field in fields
-        if not (_is_secret(name, field) or any(re.fullmatch(pattern, name) for pattern in signatures))
-    )
+    signature = signature_fields([name for name, _ in fields])
+    kept = "&".join(field for name, field in fields if not (name in signature or _is_secret(name, field)))
     return f"{address}?{kept}" if kept else address
 
 

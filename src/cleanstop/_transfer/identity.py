@@ -3,8 +3,8 @@
 Two requests are for the same thing only if they have one checksum, or one place and one login.
 
 - A place is a URL without its password, its tokens, and a signature of a known kind.
-- A login is all that may make the server answer one caller differently from another: headers, passwords, tokens, and
-  a store's endpoint and keys. Only a salted hash of it is kept.
+- A login is all that may make the server answer one caller differently from another: headers, passwords, tokens, all
+  of ``.netrc``, and a store's endpoint and keys. Only a salted hash of it is kept.
 - What was seen under one login holds for another only once the server has confirmed its strong ETag.
 """
 
@@ -24,7 +24,7 @@ from .._core.threads import run_io
 from .._core.urls import is_local
 from .._disk.staging import write_file
 from .._stores.base import Reader, Version
-from .._stores.trust import SIGNATURES
+from .._stores.trust import signature_fields
 
 _TOKEN = re.compile(r"(access_|auth_|private_)?token|api_?key|jwt")
 _FILE_NAME = re.compile(r"://[^/]+/.*\.(?!(php\d?|aspx?|ashx|jsp|cgi|pl|py|do|action|html?)$)\w+$", re.IGNORECASE)
@@ -109,19 +109,19 @@ def _parts(url: str) -> _Parts:
         return _Parts(url)
     address = match[1] + match[3]
     fields = [(field.partition("=")[0].lower(), field) for field in match[4].split("&") if field]
-    signatures = [SIGNATURES[name] for name, _ in fields if name in SIGNATURES]
+    signature = signature_fields([name for name, _ in fields])
     # In `/download?token=...` the token may be all that names the file.
     has_token = _FILE_NAME.search(address) and any(_TOKEN.fullmatch(name) for name, _ in fields)
     kept = []
     login = [match[2]] if match[2] else []
     for name, field in fields:
-        if any(re.fullmatch(pattern, name) for pattern in signatures):
+        if name in signature:
             continue
         if has_token and (_TOKEN.fullmatch(name) or name == "expires"):
             login.append(field)
         else:
             kept.append(field)
-    return _Parts(f"{address}?{'&'.join(kept)}" if kept else address, "&".join(login), bool(signatures))
+    return _Parts(f"{address}?{'&'.join(kept)}" if kept else address, "&".join(login), bool(signature))
 
 
 def _load_salt(path: str) -> bytes:

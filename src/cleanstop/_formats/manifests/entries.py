@@ -61,6 +61,7 @@ class Entry:
     shard: bool = False  # of an MDS index, so by default it lies beside the manifest
     inside: Content | None = None  # what it decompresses or is extracted to
     last: bool = False  # an index, to be fetched after the rest
+    trusted: tuple[str, ...] | None = None  # if a server chose its URLs: those that may see the caller's secrets
     problem: str | None = None  # why this line cannot be read; it then says nothing else
 
 

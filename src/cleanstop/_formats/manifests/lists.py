@@ -27,6 +27,8 @@ _SIZED = re.compile(
 )
 _NAME_THE_COLUMNS = "in a first line, call the column to fetch url, and any others path, size, and sha256 or md5"
 _SEVERAL_COLUMNS = f"it has several columns, and no header that is known. Give one URL a line, or, {_NAME_THE_COLUMNS}"
+_REMARK = re.compile(r"#+\s|// |```")
+_ROW_OR_REMARK = "it begins as a remark, but has a row's cells and URL; put quotes around its first cell, or remove it"
 _ONE_WORD = re.compile(WORD)
 _DELIMITERS = "\t,;|"
 _TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?", re.IGNORECASE)
@@ -217,6 +219,7 @@ class _Table:
         self._labels = [label.strip() for label in labels]
         self._delimiter = delimiter
         self._places = columns(tuple(labels))
+        self._main = next((self._places[field] for field in ("url", "path", "name") if field in self._places), 0)
         text.warn_of_unused(tuple(labels))
         self._padding = re.compile(rf'" ++(?={re.escape(delimiter)})')
 
@@ -228,7 +231,9 @@ class _Table:
             if pattern and (match := pattern.fullmatch(line)):
                 url, path, digits, size = match.group(*groups)
                 yield Entry(text.line, url, path, digits and prefix + digits, int(size) if size else None)
-            elif not is_comment(line):
+            elif _REMARK.match(line) and self._is_row(line):
+                yield Entry(text.line, None, problem=_ROW_OR_REMARK)
+            elif not is_comment(line) or self._is_row(line):
                 number = text.line
                 cells = self._cells(line)  # after an open quote, nothing tells where the next row begins
                 try:
@@ -238,14 +243,44 @@ class _Table:
                 if entry is not None:
                     yield entry
 
+    def _is_row(self, line: str) -> bool:
+        """For a line that begins as a comment does, as a first cell such as ``#1`` or ``#N/A`` makes it."""
+        cells = next(csv.reader([line + "\n"], delimiter=self._delimiter, skipinitialspace=True))
+        main = cells[self._main].strip() if self._main < len(cells) else ""
+        if _REMARK.match(line.lstrip('"')) or not line.lstrip('"').startswith("#"):
+            return bool(scheme_of(main)) and len(cells) <= len(self._labels)
+        if self._places.get("url") == 0:  # no URL begins so
+            return False
+        goes_on = cells[-1].endswith("\n")
+        names_one = bool(main) and not field_of(main) and len(cells) == len(self._labels)
+        return bool(scheme_of(main)) or goes_on or names_one
+
     def _cells(self, line: str) -> list[str]:
         """Of the row that begins with ``line``. A quoted cell may hold line breaks."""
         start = self._text.line
-        lines = (self._padding.sub('"', each) + "\n" for each in chain([line], self._lines))
+        taken = []
+
+        def lines() -> Iterator[str]:
+            for each in chain([line], self._lines):
+                taken.append(each)
+                yield self._padding.sub('"', each) + "\n"
+
         try:
-            return next(csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True))
+            cells = next(csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True))
         except csv.Error:
             raise self._text.error("a quote is not closed where its cell ends", start) from None
+        if len(taken) > 1 and self._are_several_rows(taken):
+            cause = f"a quote opens a cell that takes in the rows down to line {self._text.line}"
+            raise self._text.error(f'{cause}; remove it, or put the cell in quotes and write its own as ""', start)
+        return cells
+
+    def _are_several_rows(self, lines: list[str]) -> bool:
+        """Would more than one of them name a file, if quotes meant nothing?"""
+        rows = [line.split(self._delimiter) for line in lines]
+        mains = [(row[self._main].strip(' "'), len(row)) for row in rows if len(row) > max(self._main, 1)]
+        urls = sum(bool(scheme_of(main)) for main, _ in mains)
+        names = sum(bool(main) and width >= len(self._labels) for main, width in mains)
+        return (urls or names) > 1
 
     def _entry(self, number: int, row: list[str]) -> Entry | None:
         delimiter = self._delimiter

@@ -32,6 +32,7 @@ class Record:
     shape: Shape | None = None
     last: bool = False
     inside: Content | None = None  # what was decompressed or extracted from it
+    trusted: tuple[str, ...] | None = None  # as of an ``Entry``
 
 
 def output_of(shape: Shape) -> Output | None:
@@ -54,6 +55,8 @@ def encode(records: Iterable[Record]) -> Iterator[bytes]:
         fields |= {"path": record.path, "size": record.size, "sha256": record.sha256}
         if record.mirrors:
             fields["mirrors"] = record.mirrors
+        if record.trusted is not None:
+            fields["trusted"] = record.trusted
         output = record.shape and output_of(record.shape)
         if output:
             fields |= dict.fromkeys(output.steps, output.name)
@@ -99,6 +102,10 @@ def _entry(line: int, fields: Any) -> Entry:
     if steps:
         entry.output = Output(steps, safe_name(str(fields[steps[0]])))
         entry.inside = _content(fields["content"], _unit(entry.output)) if "content" in fields else None
+    if "trusted" in fields:
+        if not isinstance(fields["trusted"], list):
+            raise ValueError('"trusted" must be a list of URLs')
+        entry.trusted = tuple(fields["trusted"])
     entry.exact = True
     entry.last = fields.get("last") is True
     # As they were written: spaces at their ends are part of the name.

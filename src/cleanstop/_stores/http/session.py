@@ -125,7 +125,7 @@ class HttpSession:
                 return response
 
     async def login(self, url: HttpUrl, trust: Trust, private: dict[str, str]) -> str:
-        """What a request for ``url`` with the user's ``private`` headers tells the server of who is asking."""
+        """What a request for ``url`` with the user's ``private`` headers may tell any server of who is asking."""
         if self._netrc is None:
             await self._read_netrc()
         if not (private or self._netrc or self._has_client):
@@ -136,7 +136,12 @@ class HttpSession:
             from .engines.client import login_of
 
             sent = login_of(self._client, trusted=as_client) | sent
-        lines = (f"{name}: {value}" for name, value in sorted(sent.items()) if name not in _NO_LOGIN)
+        lines = [f"{name}: {value}" for name, value in sorted(sent.items()) if name not in _NO_LOGIN]
+        # Where a redirect leads is known only afterwards, so every login that one could pick up counts.
+        if self._netrc:
+            lines.append(f"netrc {sorted(self._netrc.items())}")
+        if trust.hosts and (private or as_client):
+            lines.append(f"also for {sorted(trust.hosts)}")
         return "\n".join(line for line in lines if line != "accept: */*")
 
     def explain(

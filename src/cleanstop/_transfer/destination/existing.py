@@ -197,8 +197,19 @@ def _has_its_members(path: str, record: Provenance) -> bool:
     """A user may add files to an extracted folder. Most are newer than its own, and the rest raise the count."""
     if record.local_checksum is None:  # of format 1
         return len(retry_if_locked(os.listdir, path)) >= record.local_size
-    found = provenance.survey(os.path.realpath(path), until_ns=record.local_mtime_ns)
-    return found.checksum == record.local_checksum or found.members > record.members
+    real = os.path.realpath(path)
+    found = provenance.survey(real, until_ns=record.local_mtime_ns, since_ns=record.written_ns)
+    if found.checksum != record.local_checksum and found.members <= record.members:
+        return False
+    if found.members - found.touched >= record.members:
+        return True
+    # An edit can keep a size and a time, and a chmod or a copy is no edit: only the bytes can tell.
+    content = provenance.content_of(real, until_ns=record.local_mtime_ns)
+    if content is None or content != record.members_checksum:
+        return False
+    if not folder.is_link(path):  # that spares the next run the reading
+        record._replace(written_ns=found.newest_ctime_ns).write_on_folder(path)
+    return True
 
 
 def _is_intact(file: Target, record: Provenance, may_write: bool) -> bool:

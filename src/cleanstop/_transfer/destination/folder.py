@@ -59,7 +59,7 @@ class Destination:
         placement: How files are put into it.
         follows_links: The caller named the file, so a link of that name is written through.
         may_replace: The caller named what is written, so a file in the way is replaced, whoever's it is.
-        original: The local folder that this is a copy of.
+        original: The local path that this is a copy of, if that is a folder.
         around_commit: For a quota that machines share.
     """
 
@@ -104,7 +104,7 @@ class Destination:
             remove_leftovers(os.path.dirname(os.path.realpath(self.root)))  # one may hold the old folder
             self._final = _replaceable_folder(self.root, self.if_exists)
             self.root = self.stage(self._staged, self._final)
-        if self._original is not None:
+        if self._original is not None and os.path.isdir(self._original):
             self.folders.originals[self.root] = self._original
         self.make(self.root)
         self.locks.open(self.root)
@@ -184,7 +184,8 @@ class Destination:
     def commit_file(self, file: StagedFile, target: Target, name: str, record: Provenance, note: Note) -> None:
         """Give ``file`` the ``name`` that is at ``target``. ``note`` is told of what was set aside for it."""
         try:
-            if not self._guards_files:
+            # A link is no earlier version of the file, so naming the folder does not give it up.
+            if not (self._guards_files or (self.if_exists == "update" and self.replaces_link(target.path))):
                 return self._commit_file(file, target, record, overwrite=self.overwrites)
             if target.old is None:
                 with suppress(FileExistsError):  # something may have come since the look, if there was one

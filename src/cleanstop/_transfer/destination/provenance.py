@@ -1,6 +1,6 @@
 """The record of where a file or an extracted folder came from, and of how we left it. All of it blocks.
 
-It is the fields of ``Provenance`` and ``"format": 2``, as JSON; format 1 lacks the last four. A record that is damaged
+It is the fields of ``Provenance`` and ``"format": 2``, as JSON; format 1 lacks the last five. A record that is damaged
 or of another format counts as none. It holds no URL, header or login.
 
 It is kept in an extended attribute. Where the filesystem has none, it is kept in the user's state folder, so that a
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from ..._core.state import state_path
 from ..._disk import metadata
 from ..._disk.tree import walk
+from ..._formats import checksums
 from ..._stores.base import Version
 
 ATTRIBUTE = "user.cleanstop"
@@ -52,6 +53,7 @@ class Provenance(NamedTuple):
     name: str = ""  # a hash of the name that we gave it, which a user's copy does not have
     local_checksum: str | None = None  # of what the steps made; for a folder, of the list of its files
     members: int = 0  # how many files a folder had
+    members_checksum: str | None = None  # of their names and bytes. A record may lack it
     is_attached: bool = True  # it was read from the file itself. Not stored
 
     @property
@@ -90,12 +92,14 @@ class Provenance(NamedTuple):
     def describing(self, folder: str) -> Provenance:
         """With what ``folder`` holds now."""
         found = survey(folder)
+        content = content_of(folder)
         return self._replace(
             local_size=len(os.listdir(folder)),
             local_mtime_ns=found.newest_mtime_ns,
             written_ns=max(time.time_ns(), found.newest_ctime_ns),
             local_checksum=found.checksum,
             members=found.members,
+            members_checksum=content,
         )
 
     def attach_to_folder(self, folder: str) -> bool:
@@ -120,14 +124,14 @@ _KEYS = ("format", *Provenance._fields[:-1])
 _FIELDS_BY_FORMAT = {1: _KEYS[1:11], 2: _KEYS[1:]}
 _TEXT = (str, type(None))
 _NUMBER = (int, type(None))
-_TYPES: tuple[Any, ...] = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int, str, str, _TEXT, int)
+_TYPES: tuple[Any, ...] = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int, str, str, _TEXT, int, _TEXT)
 
 
 def read(path: str) -> Provenance | None:
     attached = metadata.get_attribute(path, ATTRIBUTE)
     value = _read_apart(_apart(path))[0] if attached is None else attached
     try:
-        fields = json.loads(value.decode())
+        fields = {"members_checksum": None} | json.loads(value.decode())
         values = [fields[name] for name in _FIELDS_BY_FORMAT[fields["format"]]]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
@@ -160,11 +164,12 @@ class Survey(NamedTuple):
     checksum: str  # of their names, sizes and times, in any order
     newest_mtime_ns: int
     newest_ctime_ns: int
+    touched: int  # how many have had their status changed since a given time
 
 
-def survey(folder: str, *, until_ns: int | None = None) -> Survey:
-    """``until_ns`` leaves out the files that were modified later."""
-    members = total = mtime_ns = ctime_ns = 0
+def survey(folder: str, *, until_ns: int | None = None, since_ns: int = 0) -> Survey:
+    """``until_ns`` leaves out the files that were modified later. ``since_ns`` is for ``touched``."""
+    members = touched = total = mtime_ns = ctime_ns = 0
     for path, info in walk(folder):
         if stat.S_ISDIR(info.st_mode):
             continue
@@ -172,12 +177,34 @@ def survey(folder: str, *, until_ns: int | None = None) -> Survey:
         modified = 0 if stat.S_ISLNK(info.st_mode) else info.st_mtime_ns
         if until_ns is not None and modified > until_ns:
             continue
-        line = f"{path[len(folder) :].replace(os.sep, '/')} {info.st_size} {modified // (2 * 10**9)}"
-        total += int.from_bytes(hashlib.sha256(line.encode(errors="surrogatepass")).digest()[:16])
+        total += _hash_of_member(path[len(folder) :], f"{info.st_size} {modified // (2 * 10**9)}")
         members += 1
+        touched += info.st_ctime_ns > since_ns
         mtime_ns = max(mtime_ns, modified)
         ctime_ns = max(ctime_ns, info.st_ctime_ns)
-    return Survey(members, f"{total % (1 << 128):032x}", mtime_ns, ctime_ns)
+    return Survey(members, f"{total % (1 << 128):032x}", mtime_ns, ctime_ns, touched)
+
+
+def content_of(folder: str, *, until_ns: int | None = None) -> str | None:
+    """One hash of the names and bytes of what ``survey`` counts. None if any of it cannot be read."""
+    total = 0
+    try:
+        for path, info in walk(folder):
+            if stat.S_ISLNK(info.st_mode):
+                held = os.readlink(path)
+            elif stat.S_ISREG(info.st_mode) and (until_ns is None or info.st_mtime_ns <= until_ns):
+                held = checksums.of_file(path).checksum
+            else:
+                continue
+            total += _hash_of_member(path[len(folder) :], held)
+    except OSError:
+        return None
+    return f"{total % (1 << 128):032x}"
+
+
+def _hash_of_member(name: str, facts: str) -> int:
+    line = f"{name.replace(os.sep, '/')} {facts}"
+    return int.from_bytes(hashlib.sha256(line.encode(errors="surrogatepass")).digest()[:16])
 
 
 # In the state folder, a record's file is named by the hash of the path that it is for. Its second line is that path.

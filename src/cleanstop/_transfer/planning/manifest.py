@@ -159,7 +159,7 @@ def _listed(origin: Origin, name: str, base: str | None, choice: Choice) -> Iter
             try:
                 if entry.problem:
                     raise ValueError(entry.problem)
-                ordinary = not (entry.mirrors or entry.shard or entry.last or keep_paths)
+                ordinary = entry.trusted is None and not (entry.mirrors or entry.shard or entry.last or keep_paths)
                 if ordinary and (found := locate(entry.url or entry.path or "", entry.path)):
                     url, saved = found
                     source = plain_source(url, saved, entry.path if base is None else saved, entry.checksum, entry.size)
@@ -226,6 +226,8 @@ def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
     url = entry.url or names.url_for(base, (entry.path or "").removeprefix("./"))
     source = Source(url, size=entry.size, mirrors=entry.mirrors)
     source._set(path=path, checksum=entry.checksum, _literal=entry.url is None and base is None, _last=entry.last)
+    if entry.trusted is not None:  # only its own URLs count, so that the key can narrow trust but never widen it
+        source._set(_homes=origins_of(*(each for each in (url, *entry.mirrors) if each in entry.trusted)))
     source = names.resolve(source, base)
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)

@@ -7,6 +7,7 @@ import io
 import os
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import IO
 
 from ..._core import sizes
@@ -49,10 +50,28 @@ class Commit:
     def limited_target(self) -> Target:
         """``target``, which from now on knows who can read a local source."""
         if self._unseen_original is not None:
-            original = access.if_private(self._unseen_original)
+            original = access.if_private_behind(self._unseen_original, self._folders_left(self._unseen_original))
             self.target = self.target._replace(original=original or self.target.original)
             self._unseen_original = None
         return self.target
+
+    def _folders_left(self, original: str) -> list[str]:
+        """The folders that guard a local source, and will not guard its copy."""
+        shared = Path(os.path.realpath(self.target.path)).parents
+        return [str(folder) for folder in self._guards(original) if folder.resolve() not in shared]
+
+    def _guards(self, original: str) -> list[Path]:
+        """As many as the copy has in the destination, but for those whose counterpart there is as closed."""
+        destination = self.destination
+        destination.in_folder(self.target.folder, lambda: None)  # the counterparts must be there
+        levels = self.shape.name.count("/") + 1
+        twins = Path(self.target.path).parents[: levels - destination.all_or_nothing]  # that root is not final yet
+        guards = []
+        for path in {os.path.abspath(original), os.path.realpath(original)}:
+            for level, folder in enumerate(Path(path).parents[:levels]):
+                if level >= len(twins) or not access.keeps_out_as(str(twins[level]), str(folder)):
+                    guards.append(folder)
+        return guards
 
     def __call__(self, file: StagedFile, arrival: Arrival, local_checksum: str | None) -> None:
         """``local_checksum`` is that of ``file``, if stages have made it of the source's bytes."""
