@@ -47,8 +47,8 @@ if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pa
     from ._datasets.api import stream as stream
     from ._datasets.api import upload as upload
     from ._datasets.prefetch.api import prefetching as prefetching
+    from ._datasets.shards.api import shard_writer as shard_writer
     from ._datasets.shards.writer import ShardWriter as ShardWriter
-    from ._datasets.shards.writer import shard_writer as shard_writer
     from ._disk.floor import MinFree as MinFree
     from ._disk.handles import BinaryFile as BinaryFile
     from ._disk.handles import BinaryMode as BinaryMode

@@ -7,6 +7,7 @@ from functools import partial
 
 from .._core.tasks import reraise
 from .._disk.target import Target
+from .._formats.checksums import Digest
 from .._formats.names import Shape
 from .._stores.base import Reader, Sink, Version
 from .copy.job import copy
@@ -19,7 +20,7 @@ from .report import Result
 from .session import Session
 from .sinks.commit import Commit
 from .sinks.file import FileSink
-from .sinks.memory import WholeFile
+from .sinks.memory import HashingSink, WholeFile
 from .sinks.partials import PartialSink
 from .source import Source
 
@@ -95,3 +96,13 @@ async def read_whole(session: Session, source: Source, limit: int) -> bytes:
     if result.error is not None:
         reraise(result.error)
     return bytes(sink.content)
+
+
+async def checksum_of(session: Session, url: str) -> Digest:
+    """The size and SHA-256 of a file, of which nothing is kept."""
+    sink = HashingSink()
+    source = Source(url)
+    result = await copy(session, source, sink, name=own_name(source), quiet=True)
+    if result.error is not None:
+        reraise(result.error)
+    return sink.digest

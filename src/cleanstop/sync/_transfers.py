@@ -6,9 +6,9 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import IO, Any, ParamSpec, Self, TypeVar
 
 import cleanstop
 
@@ -58,8 +58,8 @@ class ShardWriter:
     """What ``sync.shard_writer`` gives. Several threads may write at once.
 
     Attributes:
-        paths: The shards that are whole so far, in order: each a ``Path``, or in a bucket its URL.
-            It is still right after Ctrl-C.
+        paths: The shards that are whole so far, an earlier run's too, in order: each a ``Path``, or in a bucket its
+            URL. It is still right after Ctrl-C.
     """
 
     def __init__(self, portal: Portal, writer: cleanstop.ShardWriter) -> None:
@@ -69,24 +69,58 @@ class ShardWriter:
         self._lock = threading.RLock()
         self._pid = os.getpid()
 
-    def write(self, record: bytes | bytearray | memoryview | str) -> None:
+    @property
+    def state(self) -> Any:
+        """Where the source goes on: the state of the last whole shard, or ``None``. See ``cleanstop.ShardWriter``."""
+        return self._writer.state
+
+    @property
+    def finished(self) -> bool:
+        """Whether the dataset is complete, so that nothing more can be written."""
+        return self._writer.finished
+
+    def write(self, record: bytes | bytearray | memoryview | str, state: Any = None) -> None:
         """Add a record, which is never split between shards. Ctrl-C while it waits for room adds nothing.
 
         Args:
             record: Bytes, or text to be encoded as UTF-8. Nothing is added to it, so end a line with ``\\n`` yourself.
+            state: Any JSON value but ``None``, which says where the source goes on after this record.
 
         Raises:
-            TypeError: ``record`` is neither bytes nor text.
+            TypeError: ``record`` is neither bytes nor text, or ``state`` is not JSON.
+            ValueError: The shard is far over its limit, and has had no state at which it could end.
             OSError: An earlier record could not be written. Later calls, and the block's end, raise it too.
-            RuntimeError: The block has ended, or belongs to the process that this one was forked from.
+            RuntimeError: The block has ended or is a parent process's, or the dataset is finished.
         """
+        self._add(self._writer._batcher.add, record, state)
+
+    def write_many(self, records: Iterable[bytes | bytearray | memoryview | str], state: Any = None) -> None:
+        """Add all of ``records`` or, if it raises, none. It fails as ``write`` does.
+
+        Args:
+            records: Each as for ``write``. There may be none.
+            state: Any JSON value but ``None``, which says where the source goes on after them.
+        """
+        self._add(self._writer._batcher.add_many, records, state)
+
+    def shard(self, state: Any = None) -> AbstractContextManager[IO[bytes]]:
+        """Give an ordinary, seekable file, in which a library writes one whole shard: tar, Parquet, npz.
+
+        An error in the block adds nothing.
+
+        Args:
+            state: Any JSON value but ``None``, which says where the source goes on after this shard.
+        """
+        return self._portal.enter(self._writer.shard(state))
+
+    def _add(self, add: Callable[[Any, Any], bool], records: Any, state: Any) -> None:
         if os.getpid() != self._pid:  # the record would be dropped without a word
             raise RuntimeError("a shard writer cannot be used in a forked process: open one there, with its own names")
         with self._lock:
             writer = self._writer
             if writer._full and not writer._closed:  # only a whole batch is worth the trip to the loop
                 self._portal.call(writer._make_room)
-            if writer._add(record):
+            if writer._add(add, records, state):
                 self._portal.soon(writer._changes.notify)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from itertools import count
 
+from ..._core.redact import redact
 from ..._disk.target import StrPath, absolute, cloud_url, local_path
 from ..._formats.names import CODEC_OF_SUFFIX, safe_name
 
@@ -36,6 +37,9 @@ class ShardNames:
         if suffix in _UNWRITTEN:
             raise ValueError(f"shards cannot be compressed as .{suffix}; end the pattern in .gz, .zst, .xz or .bz2")
         self.codec = CODEC_OF_SUFFIX.get(suffix)
+        self.label = redact(self._pattern)
+        self.pattern = self._pattern[len(self.shown.replace("{", "{{").replace("}", "}}")) :].replace(os.sep, "/")
+        self.prefix = self.pattern.partition("{")[0]
         self.marker = None if marker is None else self._marker_name(marker)
 
     def _marker_name(self, marker: str) -> str:
@@ -52,3 +56,9 @@ class ShardNames:
         if name == self.marker:
             raise ValueError(f"marker must not have the name of a shard, {name!r}")
         return name
+
+    def url_of(self, name: str) -> str:
+        return self.folder + name if self.in_cloud else os.path.join(self.folder, name)
+
+    def shown_as(self, number: int) -> str:
+        return redact(self.shown + self.shard(number))

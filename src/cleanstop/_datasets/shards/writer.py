@@ -1,4 +1,4 @@
-"""``shard_writer``: records in, numbered files out.
+"""What ``shard_writer`` gives.
 
 One child task does all the writing, so a cancelled ``write`` cannot leave half a record, and the caller makes the next
 records while the last are compressed.
@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+import io
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,77 +21,29 @@ import anyio
 
 from ..._core.cancel import may_be_cancelled, stop_if_cancelled
 from ..._core.contexts import asynccontextmanager
-from ..._core.tasks import Changes, Child, in_background, reraise
-from ..._core.threads import run_io
-from ..._core.units import Size
+from ..._core.tasks import Changes, Child, TaskGroup, in_background, reraise
+from ..._core.threads import run_io, run_to_completion
 from ..._disk.floor import MinFree
+from ..._disk.handles import BinaryFile, Handle, OpenMode
 from ..._disk.quota import Space
-from ..._disk.target import StrPath
-from ..._formats.compressors import Compressor
-from ..._stores.base import Sink, Store, writing
-from ..._stores.local import LocalStore
+from ..._disk.staging import StagedFile
+from ..._disk.target import Target
+from ..._formats.compressors import BATCH_BYTES, Compressor
+from ..._stores.base import AlreadyExists, Sink, writing
+from ..._temp.blocking import temp_root
 from ..._transfer.session import Session
-from ..._transfer.settings import SessionSettings
-from .batches import Batch, Batcher
+from .batches import Batcher, Position, Record, as_state
 from .folder import ShardFolder
+from .journal import Note, Shard
 from .names import ShardNames
 
 
-def shard_writer(
-    pattern: StrPath,
-    *,
-    max_bytes: Size | None = None,
-    max_records: int | None = None,
-    marker: str | None = None,
-    durable: bool = True,
-    min_free: MinFree = "auto",
-    store_options: Mapping[str, Any] | None = None,
-) -> AbstractAsyncContextManager[ShardWriter]:
-    """Write records to numbered files. Each gets its name only when it is whole, and replaces any file of that name.
-
-    An error or a cancellation keeps the whole shards, removes the unfinished one, and writes no marker. A clean end
-    removes the shards of an earlier run that were not replaced.
-
-    Args:
-        pattern: The shards' path, with a ``str.format`` field for their number, which counts from 0. Missing folders
-            are made. The suffixes ``.gz``, ``.zst``, ``.xz``, ``.bz2``, ``.br`` and ``.sz`` compress.
-        max_bytes: The most bytes in a shard, before compression. A larger record gets a shard of its own.
-        max_records: The most records in a shard. With neither limit there is one shard.
-        marker: The name of a manifest of the shards' sizes and checksums, written beside them when the block ends
-            cleanly. An earlier one is removed before the first shard is replaced.
-        durable: Sync each file before it gets its name, and its folder afterwards.
-        min_free: A write that would leave less free on the disk raises ``SpaceError``. ``None`` turns this off.
-        store_options: If ``pattern`` is a cloud URL, the store's endpoint and credentials, as in ``ingest``.
-
-    Raises:
-        ValueError: ``pattern`` has no field for the number, or another argument is wrong.
-        ImportError: The suffix needs the ``codecs`` extra.
-        OSError: A shard or the marker could not be written.
-        SourceError: The store does not take ``store_options``, or refused a request.
-
-    Example:
-        >>> async with shard_writer("out/part-{:05}.jsonl.gz", max_bytes="256MB", marker="DONE") as out:
-        ...     await out.write('{"text": "hello"}\\n')
-    """
-    names = ShardNames(pattern, marker)
-    batcher = Batcher(max_bytes, max_records)
-    Space(min_free=min_free)
-    local = None if names.in_cloud else LocalStore(durable=durable, min_free=min_free, follows_links=False)
-    return _writing(names, batcher, local, SessionSettings(store_options=store_options, min_rate=1))
-
-
 @asynccontextmanager
-async def _writing(
-    names: ShardNames, batcher: Batcher, local: LocalStore | None, settings: SessionSettings
-) -> AsyncIterator[ShardWriter]:
-    if names.codec is not None:
-        await run_io(Compressor, names.codec)  # a missing library should not wait for the first batch
-    session = Session(settings)
-    if names.in_cloud:
-        await run_io(session.stores.check_options, names.folder)
-    writer = ShardWriter(names, batcher, session, local or session.stores.bucket_store)
+async def open_writer(make: Callable[[], ShardWriter]) -> AsyncIterator[ShardWriter]:
+    writer = make()
     async with in_background(writer._run, writer._ended) as writer._child:
         try:
+            await writer._until(lambda: writer._has_begun)
             yield writer
         except (Exception, SystemExit) as error:
             if not isinstance(error, TimeoutError):  # after which nobody wants to wait
@@ -104,65 +60,153 @@ class ShardWriter:
     """What ``shard_writer`` gives. Several tasks may write at once.
 
     Attributes:
-        paths: The shards that are whole so far, in order: each a ``Path``, or in a bucket its URL.
-            It is still right after a cancellation.
+        paths: The shards that are whole so far, an earlier run's too, in order: each a ``Path``, or in a bucket its
+            URL. It is still right after a cancellation.
     """
 
     _child: Child[None]
 
-    def __init__(self, names: ShardNames, batcher: Batcher, session: Session, store: Store) -> None:
+    def __init__(
+        self, names: ShardNames, batcher: Batcher, session: Session, folder: ShardFolder, min_free: MinFree
+    ) -> None:
         self.paths: list[Any] = []
         self._names = names
         self._batcher = batcher
         self._session = session
-        self._folder = ShardFolder(names, session, store)
+        self._folder = folder
+        self._min_free = min_free
         self._loop = asyncio._get_running_loop()
         self._changes = Changes()
+        self._has_begun = False
         self._closed = False
         self._finishing = False
+        self._last_number: int | None = None  # of the shard that only the block's end has ended
         self._full = False  # a batch was made, so the next record must wait for room
 
-    async def write(self, record: bytes | bytearray | memoryview | str) -> None:
+    @property
+    def state(self) -> Any:
+        """Where the source goes on: the state of the last whole shard, or ``None``. A tuple comes back as a list.
+
+        Raises:
+            ValueError: An append would repeat records, since the last run wrote some after its last state.
+        """
+        text, is_behind = self._folder.position
+        if text is not None and is_behind and self._batcher.at_states and not (self.finished or self._finishing):
+            raise ValueError(
+                f"{self._names.label} ends with records that were written after its last state, {text}, so going on "
+                "from there would repeat them. For appends, give the last write a state too."
+            )
+        return text and json.loads(text)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the dataset is complete, so that nothing more can be written."""
+        return self._folder.is_finished
+
+    async def write(self, record: Record, state: Any = None) -> None:
         """Add a record, which is never split between shards. A call that raises or is cancelled has added nothing.
 
         Args:
             record: Bytes, or text to be encoded as UTF-8. Nothing is added to it, so end a line with ``\\n`` yourself.
+            state: Any JSON value but ``None``, which says where the source goes on after this record.
 
         Raises:
-            TypeError: ``record`` is neither bytes nor text.
+            TypeError: ``record`` is neither bytes nor text, or ``state`` is not JSON.
+            ValueError: The shard is far over its limit, and has had no state at which it could end.
             OSError: An earlier record could not be written. Later calls, and the block's end, raise it too.
-            RuntimeError: The block has ended.
+            RuntimeError: The block has ended, or the dataset is finished.
         """
         if may_be_cancelled(self._loop):
             await stop_if_cancelled()
         if self._full:
             await self._make_room()
-        if self._add(record):  # no await may follow, or a cancelled call would have added its record
+        if self._add(self._batcher.add, record, state):  # no await may follow, or a cancelled call would have added
             self._changes.notify()
 
-    def _add(self, record: bytes | bytearray | memoryview | str) -> bool:
+    async def write_many(self, records: Iterable[Record], state: Any = None) -> None:
+        """Add all of ``records`` or, if it raises or is cancelled, none. It fails as ``write`` does.
+
+        Args:
+            records: Each as for ``write``. There may be none.
+            state: Any JSON value but ``None``, which says where the source goes on after them.
+        """
+        await stop_if_cancelled()
+        await self._make_room()
+        if self._add(self._batcher.add_many, records, state):
+            self._changes.notify()
+
+    @asynccontextmanager
+    async def shard(self, state: Any = None) -> AsyncIterator[BinaryFile]:
+        """Give an ordinary, seekable file, in which a library writes one whole shard: tar, Parquet, npz.
+
+        Its calls block, so make large ones with ``run_in_thread``. An error in the block adds nothing.
+
+        Args:
+            state: Any JSON value but ``None``, which says where the source goes on after this shard.
+        """
+        text = as_state(state)
+        self._require_open()
+        self._batcher.require_boundary()
+        handle = Handle(StagedFile(Space(min_free=self._min_free), self._names.label, durable=False), OpenMode("w+b"))
+        try:
+            yield await run_io(self._open_scratch, handle)
+            await run_io(handle.finish)
+            await self._make_room()
+            self._require_open()
+            self._batcher.add_file(handle, text)
+            await self._wait_for_file(handle)
+        finally:
+            await run_to_completion(handle.discard)
+
+    def _open_scratch(self, handle: Handle) -> BinaryFile:
+        folder = temp_root(None) if self._names.in_cloud else self._names.folder
+        handle.staged.create_for(Target(f"{folder}/shard", None), private=True)
+        handle.open()
+        assert isinstance(handle.file, BinaryFile)
+        return handle.file
+
+    async def _wait_for_file(self, handle: Handle) -> None:
+        def is_read() -> bool:
+            return all(batch.file is not handle for batch in tuple(self._batcher.ready)) and self._has_room()
+
+        try:
+            await self._until(is_read)
+        except BaseException:
+            self._child.cancel()  # or the shard would arrive after its block had failed, and a repeat would double it
+            await self._child.wait_out()
+            raise
+
+    def _add(self, add: Callable[[Any, Any], bool], records: Any, state: Any) -> bool:
         """True if the child must be woken. It needs no loop."""
         if self._closed:
+            self._require_open()
+        has_news = add(records, state)
+        self._full |= has_news
+        return has_news
+
+    def _require_open(self) -> None:
+        if self._closed:
             self._raise_error()
+            if self.finished and not self._finishing:
+                raise RuntimeError(
+                    f'{self._names.label} is finished. Look at `finished` first, or pass if_exists="append".'
+                )
             raise RuntimeError("the shard writer is closed: write inside its block")
-        made_batch = self._batcher.add(record)
-        self._full |= made_batch
-        return made_batch
+
+    def _has_room(self) -> bool:
+        """The shards that are full have their names, and at most one batch is still to be written."""
+        return len(self._batcher.ready) <= 1 and len(self.paths) >= self._batcher.shards_ended
 
     async def _make_room(self) -> None:
-        """Wait until the shards that are full have their names, and at most one batch is still to be written."""
-        batcher = self._batcher
-
-        def has_room() -> bool:
-            return len(batcher.ready) <= 1 and len(self.paths) >= batcher.shards_ended
-
         while self._full and not self._closed:
-            await self._until(has_room)
-            self._full = not has_room()  # another task may have taken it
+            await self._until(self._has_room)
+            self._full = not self._has_room()  # another task may have taken it
 
     async def _finish(self) -> None:
         self._closed = self._finishing = True
-        self._batcher.end_shard()
+        ended = self._batcher.shards_ended
+        self._batcher.finish()
+        self._last_number = ended if self._batcher.shards_ended > ended else None
         await self._until(lambda: False)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -182,16 +226,61 @@ class ShardWriter:
         if self._child.error is not None:
             reraise(self._child.error)
         if self._child.done and not self._child.returned:
-            raise RuntimeError("the shard writer is closed: write inside its block")
+            raise RuntimeError("the shard writer is closed, since it was stopped while it stored a shard")
 
     # The rest runs in the child.
 
     async def _run(self) -> None:
-        async with self._session:
-            while await self._has_batch():
-                await self._write_shard()
+        try:
+            await run_io(self._prepare)
+            async with self._session, TaskGroup() as group:
+                await self._begin()
+                if self._batcher.max_seconds < math.inf:
+                    group.start_soon(self._end_old_shards)
+                if not self.finished:
+                    await self._write_all()
+                group.cancel()
+        finally:
+            await run_to_completion(self._folder.unlock)
+
+    def _prepare(self) -> None:
+        if self._names.codec is not None:
+            Compressor(self._names.codec)  # a missing library should not wait for the first batch
+        if self._names.in_cloud:
+            self._session.stores.check_options(self._names.folder)
+        else:
+            self._folder.lock()
+
+    async def _begin(self) -> None:
+        await self._folder.begin()
+        self.paths += [self._path_of(shard.number) for shard in self._folder.shards]
+        self._batcher.resume_at(len(self.paths), self._folder.position)
+        self._closed |= self.finished
+        self._has_begun = True
+        self._changes.notify()
+
+    def _path_of(self, number: int) -> Path | str:
+        name = self._names.shard(number)
+        return self._names.shown + name if self._names.in_cloud else Path(self._names.shown, name)
+
+    async def _write_all(self) -> None:
+        while await self._has_batch():
+            await self._write_shard()
+            self._changes.notify()
+        await self._folder.finish(Note(self._names.pattern, self._batcher.position, is_last=True))
+        self._folder.position = self._batcher.position
+        self._folder.is_finished = True
+
+    async def _end_old_shards(self) -> None:
+        """Also while the source gives nothing."""
+        batcher = self._batcher
+        while True:
+            await self._changes.until(lambda: batcher.began not in (None, -math.inf))
+            number = batcher.shards_ended
+            await anyio.sleep(max(0, (batcher.began or 0) + batcher.max_seconds - time.monotonic()))
+            if batcher.expire(number):
+                self._full = True
                 self._changes.notify()
-            await self._folder.finish()
 
     async def _has_batch(self) -> bool:
         """Wait for one. It stays in the queue until it is written."""
@@ -199,46 +288,59 @@ class ShardWriter:
         return bool(self._batcher.ready)
 
     async def _write_shard(self) -> None:
-        names = self._names
-        name = names.shard(len(self.paths))
-        content = _Content(names)
-        sink = self._folder.create(name)
+        folder = self._folder
+        number = len(self.paths)
+        content = _Content(self._names.codec)
+        sink = folder.create(number)
         try:
             async with writing(sink):
-                await self._fill(sink, content)
-                await self._folder.unmark()
+                position = await self._fill(sink, content)
+                shard = Shard(number, content.size, content.sha256.hexdigest())
+                await folder.prepare(shard, Note(self._names.pattern, position, number == self._last_number))
+        except AlreadyExists:
+            raise folder.name_is_taken(number) from None
         except anyio.get_cancelled_exc_class():
             if sink.delivery.status is None:  # else it came just after the commit, and the next wait raises it
                 raise
-        self.paths.append(names.shown + name if names.in_cloud else Path(names.shown, name))
-        await self._folder.add(name, content.size, f"sha256:{content.sha256.hexdigest()}")
+        folder.shards.append(shard)
+        folder.position = position
+        self.paths.append(self._path_of(number))
+        await folder.confirm(shard)
 
-    async def _fill(self, sink: Sink, content: _Content) -> None:
-        while await self._has_batch():
+    async def _fill(self, sink: Sink, content: _Content) -> Position:
+        while True:
+            await self._changes.until(lambda: self._batcher.ready)
             batch = self._batcher.ready[0]
-            offset = content.size
-            data = await run_io(content.encode, batch)
-            if data and sink.write(offset, data):
-                await sink.drain()
+            if batch.file is not None:
+                with io.FileIO(batch.file.staged.fd, closefd=False) as file:
+                    file.seek(0)
+                    while chunk := await run_io(file.read, 2 * BATCH_BYTES):
+                        await content.send(sink, [chunk], last=False)
+            await content.send(sink, batch.records, last=batch.end is not None)
             self._batcher.ready.popleft()
-            if batch.ends_shard:
-                return
+            if batch.end is not None:
+                return batch.end
             self._changes.notify()
 
 
 class _Content:
     """One shard's bytes as they are stored, and what the marker says of them."""
 
-    def __init__(self, names: ShardNames) -> None:
+    def __init__(self, codec: str | None) -> None:
         self.size = 0
         self.sha256 = hashlib.sha256()
-        self._compressor = None if names.codec is None else Compressor(names.codec)
+        self._compressor = None if codec is None else Compressor(codec)
 
-    def encode(self, batch: Batch) -> bytes:
-        """Blocks."""
-        data = b"".join(batch.records)
+    async def send(self, sink: Sink, pieces: list[bytes], *, last: bool) -> None:
+        offset = self.size
+        data = await run_io(self._encode, pieces, last)
+        if data and sink.write(offset, data):
+            await sink.drain()
+
+    def _encode(self, pieces: list[bytes], last: bool) -> bytes:
+        data = b"".join(pieces)
         if self._compressor is not None:
-            data = self._compressor.compress(data, last=batch.ends_shard)
+            data = self._compressor.compress(data, last=last)
         self.size += len(data)
         self.sha256.update(data)
         return data

@@ -12,6 +12,7 @@ from ..._core.errors import ManifestError
 from ..._core.tasks import Changes, as_failure, raise_from_iterator, reraise
 from ..._core.threads import run_io
 from ..._core.units import format_size
+from ..._formats import checksums
 from ..._stores.base import Arrival, Sink, Version
 from ..source import Source
 
@@ -120,4 +121,32 @@ class WholeFile(Sink):
         digest = self._arrival.new_digest()
         await run_io(digest.update, bytes(self.content))
         self._arrival.verify(digest)
+        self.delivery.status = "done"
+
+
+class HashingSink(Sink):
+    """Keeps nothing of the bytes but their size and checksum."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.digest = checksums.Digest(None)
+        self._chunks: list[bytes] = []
+
+    async def restart(self, version: Version) -> None:
+        self.digest = checksums.Digest(None)
+        self._chunks.clear()
+
+    def write(self, offset: int, data: bytes) -> bool:
+        self._chunks.append(data)
+        return True
+
+    async def drain(self) -> None:
+        await run_io(self._hash)
+
+    def _hash(self) -> None:
+        while self._chunks:
+            self.digest.update(self._chunks.pop(0))
+
+    async def commit(self) -> None:
+        await self.drain()
         self.delivery.status = "done"
