@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -99,15 +100,18 @@ class RetryPolicy:
         require_repeatable(fn)
         return await loop.run(loop.begin(self._settings, fn), fn, args, kwargs)  # type: ignore[no-any-return]
 
-    def iterate(self, factory: Factory[T], /) -> AbstractAsyncContextManager[AsyncIterator[T]]:
+    def iterate(self, factory: Factory[T], /, *, start: Any = None, cursor: Callable[[T], Any] | None = None) -> AbstractAsyncContextManager[AsyncIterator[T]]:
         """Iterate over a stream of items, and after a failure resume where it stopped.
 
-        The whole iteration shares ``attempts`` and ``timeout``; ``attempt_timeout`` bounds the wait for one item.
+        The whole iteration shares ``timeout`` and, without ``cursor``, ``attempts``. ``attempt_timeout`` is for one item.
         Leaving the block, also by cancellation, closes the iterator.
 
         Args:
-            factory: Called with the number of items delivered so far, at first 0. It returns an iterable, async or
-                plain, of the items after those.
+            factory: Called with ``start``, and after a failure with the position after the last item. It returns an
+                iterable, async or plain, of the items from there.
+            start: The first position. By default ``None`` with ``cursor``, and else 0.
+            cursor: Gives the position after an item, or ``None`` after the last. Each item then starts the count of
+                attempts again. Without it, a position is a count of items.
 
         Raises:
             Exception: The last attempt's error, from the iteration.
@@ -120,7 +124,15 @@ class RetryPolicy:
             ```
         """
         require_function(factory, "factory")
-        return Iteration(self._settings, factory)
+        if cursor is not None:
+            require_function(cursor, "cursor")
+            if inspect.iscoroutinefunction(cursor):
+                raise TypeError("cursor must be a plain function, such as lambda page: page.next")
+        elif isinstance(start, int | None):
+            start = start or 0
+        else:
+            raise TypeError(f"without cursor=, start is a count of items, not {type(start).__name__}")
+        return Iteration(self._settings, factory, start, cursor)
 
     def __call__(self, fn: F, /) -> F:
         """Decorate ``fn``. A plain function stays sync, unless it returns an awaitable."""

@@ -21,16 +21,17 @@ from .loop import shorten_traceback
 from .settings import Settings
 
 T = TypeVar("T")
-Factory: TypeAlias = Callable[[int], AsyncIterable[T] | Iterable[T] | Awaitable[AsyncIterable[T] | Iterable[T]]]
+Factory: TypeAlias = Callable[[Any], AsyncIterable[T] | Iterable[T] | Awaitable[AsyncIterable[T] | Iterable[T]]]
 
 _END: Any = object()
 
 
 class Items(Generic[T]):
-    def __init__(self, settings: Settings, factory: Factory[T]) -> None:
+    def __init__(self, settings: Settings, factory: Factory[T], start: Any, cursor: Callable[[T], Any] | None) -> None:
         self._schedule = loop.begin(replace(settings, until=None), factory)
         self._factory = factory
-        self._delivered = 0
+        self._cursor = cursor
+        self._position = start  # without a cursor, a count of items
         self._ended = False
         self.iterator: AsyncIterator[T] | Iterator[T] | None = None
 
@@ -48,12 +49,23 @@ class Items(Generic[T]):
         if item is _END:
             self._ended = True
             raise StopAsyncIteration
-        self._delivered += 1
+        if self._cursor is None:
+            self._position += 1
+            return item
+        self._position = self._cursor(item)
+        self._ended = self._position is None
+        self._start_afresh()
         return item
+
+    def _start_afresh(self) -> None:
+        """An export may have any number of pages, so only ``timeout`` is for them all."""
+        deadline = self._schedule.deadline
+        self._schedule = loop.begin(self._schedule.settings, self._factory)
+        self._schedule.deadline = deadline
 
     async def _next(self) -> T:
         if self.iterator is None:
-            made: Any = self._factory(self._delivered)
+            made: Any = self._factory(self._position)
             if isawaitable(made) and not isinstance(made, AsyncIterable):  # a database cursor may be both
                 made = await made
             self.iterator = aiter(made) if isinstance(made, AsyncIterable) else iter(made)
@@ -71,14 +83,13 @@ class Items(Generic[T]):
 
 
 class Iteration(Generic[T]):
-    def __init__(self, settings: Settings, factory: Factory[T]) -> None:
-        self._settings = settings
-        self._factory = factory
+    def __init__(self, settings: Settings, factory: Factory[T], start: Any, cursor: Callable[[T], Any] | None) -> None:
+        self._begin = partial(Items, settings, factory, start, cursor)
 
     async def __aenter__(self) -> AsyncIterator[T]:
         if hasattr(self, "_items"):
             raise RuntimeError("the result of policy.iterate() can be entered once. Call iterate again.")
-        self._items = Items(self._settings, self._factory)
+        self._items = self._begin()
         # A generator that is dropped is closed by another task, which cannot leave a scope of this one.
         self._close = close_iterator if holding_generator(sys._getframe(1)) else IteratorScope().close
         return self._items
