@@ -12,7 +12,9 @@ def cut(data, size):
 
 
 @pytest.mark.parametrize("size", [1, 3, 1000])
-@pytest.mark.parametrize(("saved", "given"), [("utf-16",) * 2, ("utf-32",) * 2, ("utf-8-sig", "utf-8"), ("gb18030",) * 2])
+@pytest.mark.parametrize(
+    ("saved", "given"), [("utf-16",) * 2, ("utf-32",) * 2, ("utf-8-sig", "utf-8"), ("gb18030",) * 2]
+)
 def test_text_comes_in_its_lines_however_it_is_cut(saved, given, size):
     assert list(lines(cut("".join(TEXT).encode(saved), size), encoding=given)) == TEXT
 

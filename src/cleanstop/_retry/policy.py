@@ -100,10 +100,12 @@ class RetryPolicy:
         require_repeatable(fn)
         return await loop.run(loop.begin(self._settings, fn), fn, args, kwargs)  # type: ignore[no-any-return]
 
-    def iterate(self, factory: Factory[T], /, *, start: Any = None, cursor: Callable[[T], Any] | None = None) -> AbstractAsyncContextManager[AsyncIterator[T]]:
+    def iterate(
+        self, factory: Factory[T], /, *, start: Any = None, cursor: Callable[[T], Any] | None = None
+    ) -> AbstractAsyncContextManager[AsyncIterator[T]]:
         """Iterate over a stream of items, and after a failure resume where it stopped.
 
-        The whole iteration shares ``timeout`` and, without ``cursor``, ``attempts``. ``attempt_timeout`` is for one item.
+        All items share ``timeout`` and, without ``cursor``, ``attempts``. ``attempt_timeout`` is per item.
         Leaving the block, also by cancellation, closes the iterator.
 
         Args:

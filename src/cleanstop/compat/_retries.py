@@ -67,7 +67,7 @@ class Resuming(Generator[T, None, None]):
             raise StopAsyncIteration
         if self._items is None:
             factory = self._factory
-            self._items = Items(self._settings, lambda delivered: _after_async(factory, delivered))
+            self._items = Items(self._settings, lambda delivered: _after_async(factory, delivered), 0, None)
         try:
             return await anext(self._items)
         except BaseException:
