@@ -27,7 +27,7 @@ def enter(block):
 
 @pytest.mark.parametrize("url", URLS, ids=repr)
 def test_every_blocking_function_refuses_a_url(here, url):
-    one = ["open", "remove", "rmdir", "rmtree", "makedirs", "listdir", "stat", "wait_for_file"]
+    one = ["open", "remove", "rmdir", "rmtree", "makedirs", "listdir", "stat", "exists", "wait_for_file"]
     two = ["copy", "move", "rename", "replace"]
     assert sorted(one + two) == fs.sync.__all__
     calls = [(getattr(fs.sync, name), url) for name in one]
@@ -37,7 +37,9 @@ def test_every_blocking_function_refuses_a_url(here, url):
     with sync.temp_file(dir=".") as file:
         if url == "s3://b/k":  # these take a cloud URL
             del calls[-5]
-            calls = [each for each in calls if each[0].__name__ not in ("remove", "rmtree", "listdir", "stat")]
+            calls = [
+                each for each in calls if each[0].__name__ not in ("remove", "rmtree", "listdir", "stat", "exists")
+            ]
         for call, *arguments in [*calls, (file.commit, url)]:
             with pytest.raises(ValueError, match="use upload") as caught:
                 call(*arguments)

@@ -208,6 +208,12 @@ class Cache:
         return OpenCache(session, self._store, self._limit, placement).opened()
 
 
+def checked_cache(cache: object) -> Cache | None:
+    if not isinstance(cache, Cache | None):
+        raise TypeError(f"cache must be a Cache, such as Cache() or Cache(folder), not {cache!r}")
+    return cache
+
+
 class CachedFile:
     """What ``Cache.open`` returns: a context manager, async or not, that gives the path of a cached file."""
 

@@ -39,6 +39,8 @@ _FICLONE = 0x40049409
 
 async def fetch_through(cache: OpenCache, destination: Destination, source: Source, shape: Shape, name: str) -> Result:
     """``fetch_file`` by way of the cache."""
+    if source._stream is not None and not source.checksum:  # nothing would tell it from another
+        return await fetch_file(cache.session, destination, source, shape, name=name)
     cached = CachedSource(cache, source, name)
     try:
         return await _Delivery(cache.session, cached, destination, shape, name).run()

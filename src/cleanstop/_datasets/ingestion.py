@@ -13,7 +13,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppr
 from functools import partial
 from typing import Any, TypeAlias, TypeGuard
 
-from .._cache.api import Cache
+from .._cache.api import Cache, checked_cache
 from .._core import urls
 from .._core.contexts import asynccontextmanager
 from .._core.errors import ManifestError, SourceError
@@ -155,9 +155,7 @@ def _fetching(
     dest: StrPath, destination: Destination | None, steps: Steps, placement: Placement, keywords: Mapping[str, Any]
 ) -> Callable[[Transfers], AbstractAsyncContextManager[Fetch]]:
     """Check now that the destination suits the keywords, and return what opens it."""
-    cache = keywords.get("cache")
-    if not isinstance(cache, Cache | None):
-        raise TypeError(f"cache must be a Cache, such as Cache() or Cache(folder), not {cache!r}")
+    cache = checked_cache(keywords.get("cache"))
     if destination is not None:
         return partial(_into_folder, destination, placement, cache, steps.transform is not None)
     for name in _NEED_A_DISK:
@@ -188,7 +186,7 @@ async def _into_folder(
     ):
 
         def fetch(source: Source, shape: Shape, name: str) -> Awaitable[Result]:
-            if cached is not None and (source._stream is None or source.checksum):
+            if cached is not None:
                 return fetch_through(cached, destination, source, shape, name)
             if waits and source._stream is None:
                 return flights.fetch_file(source, shape, name=name)

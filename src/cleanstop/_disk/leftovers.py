@@ -145,6 +145,11 @@ _listed: set[str] = set()
 _folder_list = os.environ.get(FOLDER_LIST)
 
 
+def is_hidden(name: str) -> bool:
+    """Is any part of a relative ``name`` one of ours? No listing gives those."""
+    return f"/{PREFIX}" in f"/{name}"
+
+
 def new_path(folder: str, suffix: str = "", *, kind: str = "t", spare: int = 0) -> str:
     """Return a new temp path, registered for removal at exit before anything is created there."""
     path = os.path.join(folder, f"{PREFIX}1-{kind}-{stamp()}-{os.urandom(6).hex()}{suffix}")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._async import (
         Opening,
         copy,
+        exists,
         listdir,
         makedirs,
         move,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Opening",
     "copy",
+    "exists",
     "listdir",
     "makedirs",
     "move",

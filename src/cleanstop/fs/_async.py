@@ -44,6 +44,7 @@ def _here_or_in_cloud(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, A
 
 
 copy = _in_thread(sync.copy)
+exists = _here_or_in_cloud(sync.exists)
 listdir = _here_or_in_cloud(sync.listdir)
 makedirs = _in_thread(sync.makedirs)
 move = _in_thread(sync.move)

@@ -35,6 +35,10 @@ async def stat(path: str, *, store_options: Options = None, **local: object) -> 
     return await _with_folders(store_options, lambda folders: folders.stat(path))
 
 
+async def exists(path: str, *, store_options: Options = None, **local: object) -> bool:
+    return await _with_folders(store_options, lambda folders: folders.exists(path))
+
+
 async def remove(path: str, *, missing_ok: bool = False, store_options: Options = None, **local: object) -> None:
     with suppress(FileNotFoundError) if missing_ok else nullcontext():
         await _with_folders(store_options, lambda folders: folders.remove(path))
@@ -101,6 +105,14 @@ class BucketFolders:
         if await self._is_folder(url):
             return _stat_result(S_IFDIR | 0o755, Version())
         raise _missing(url)
+
+    async def exists(self, url: str) -> bool:
+        try:
+            return await self._file(url) is not None or await self._is_folder(url)
+        except FileNotFoundError as error:
+            if not isinstance(error.__cause__, SourceError):  # not the bucket, but a file such as a login's
+                raise
+            return False
 
     async def remove(self, url: str) -> None:
         if await self._file(url) is not None:  # S3 reports success for what was never there

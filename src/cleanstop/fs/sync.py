@@ -2,7 +2,7 @@
 
 Each takes the standard library's arguments, and waits up to ``lock_timeout`` while another process holds the
 file. Any other error is raised at once. Under ``run_in_thread`` they notice a cancellation.
-``listdir``, ``stat``, ``remove`` and ``rmtree`` also take a cloud URL. Any other URL raises ``ValueError``.
+``exists``, ``listdir``, ``stat``, ``remove`` and ``rmtree`` also take a cloud URL. Any other URL raises ``ValueError``.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from .._disk.tree import Removal, is_real_folder
 
 __all__ = [
     "copy",
+    "exists",
     "listdir",
     "makedirs",
     "move",
@@ -398,6 +399,31 @@ def stat(
     if not isinstance(path, int):
         local_path(path)
     return retry_if_locked(os.stat, path, dir_fd=dir_fd, follow_symlinks=follow_symlinks, lock_timeout=lock_timeout)
+
+
+def exists(
+    path: StrPath, *, lock_timeout: Duration = LOCK_TIMEOUT, store_options: Mapping[str, Any] | None = None
+) -> bool:
+    """Whether a file or folder is there. Unlike ``os.path.exists``, it raises if it cannot tell.
+
+    A broken link does not exist. In a bucket, a folder exists while an object is beneath it.
+
+    Args:
+        path: A local path, or an ``s3://``, ``gs://`` or ``az://`` URL.
+        lock_timeout: How long to wait for a local file that another process holds.
+        store_options: For a cloud URL, the store's endpoint and credentials, as in ``ingest``.
+
+    Raises:
+        OSError: It cannot be looked for, such as in a folder that may not be entered.
+        SourceError: The store refused, or could not be reached.
+    """
+    if cloud_url(path):
+        return cast(bool, _in_cloud("exists", path, store_options=store_options))
+    try:
+        stat(path, lock_timeout=lock_timeout)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def wait_for_file(path: StrPath, *, timeout: Duration | None = None) -> None:

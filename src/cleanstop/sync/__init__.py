@@ -9,6 +9,7 @@ from ._bulk import concurrently, run_in_process
 from ._checkpoints import CheckpointRun, checkpoints
 from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
 from ._transfers import (
+    PrefetchedFiles,
     Run,
     ShardWriter,
     download,
@@ -23,6 +24,7 @@ from ._transfers import (
 
 __all__ = [
     "CheckpointRun",
+    "PrefetchedFiles",
     "Run",
     "ShardWriter",
     "atomic_dir",

@@ -162,13 +162,30 @@ class Run:
         return self._portal.call(self._run.wait)
 
 
+class PrefetchedFiles:
+    """What ``sync.prefetching`` gives. Iterate over it for each file's ``Result``."""
+
+    def __init__(self, portal: Portal, files: cleanstop.PrefetchedFiles) -> None:
+        self._files = files
+        self._results = portal.iterate(files)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> cleanstop.Result:
+        return next(self._results)
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """A JSON value for ``start=``, which counts the finished files. See ``cleanstop.PrefetchedFiles``."""
+        return self._files.position
+
+
 download = blocking_function(cleanstop.download)
 ingest = blocking_function(cleanstop.ingest)
 snapshot_download = blocking_function(hub.snapshot_download)
 upload = blocking_function(cleanstop.upload)
 
 ingesting = blocking_manager(cleanstop.ingesting, Run, AbstractContextManager[Run])
-prefetching = blocking_manager(
-    cleanstop.prefetching, Portal.iterate, AbstractContextManager[Iterator[cleanstop.Result]]
-)
+prefetching = blocking_manager(cleanstop.prefetching, PrefetchedFiles, AbstractContextManager[PrefetchedFiles])
 stream = blocking_manager(cleanstop.stream, Portal.iterate, AbstractContextManager[Iterator[bytes]])

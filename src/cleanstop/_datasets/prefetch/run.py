@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
+from ..._cache.api import Cache
 from ..._core.contexts import asynccontextmanager
-from ..._core.errors import CleanstopError, SpaceError, add_way_out
+from ..._core.errors import CleanstopError, SourceError, SpaceError, add_way_out
 from ..._core.run import Batches, run
 from ..._core.signals import notify, observers
 from ..._core.tasks import Changes, Child, in_background, raise_from_iterator, reraise
@@ -25,34 +26,58 @@ from ..._formats.names import Shape
 from ..._temp.blocking import temp_dir, temp_root
 from ..._transfer.destination.folder import Destination, remove_leftovers
 from ..._transfer.fetch import fetch_file
-from ..._transfer.planning.items import Item
 from ..._transfer.progress import FileProgress
 from ..._transfer.report import Result
 from ..._transfer.session import Session
 from ..._transfer.settings import Errors, Placement, SessionSettings, Steps
 from .budget import Budget, Reservation
+from .markers import is_marker
+from .order import Order, Turn
+
+if TYPE_CHECKING:
+    from ..._cache.fetch import OpenCache
 
 _MOST_AHEAD = 256  # files, however small, so that memory does not depend on the budget
 
-Listing = Callable[[Session, Destination], Batches[Item]]
+
+class PrefetchedFiles:
+    """What ``prefetching`` gives. Iterate over it for each file's ``Result``."""
+
+    def __init__(self, files: _Prefetcher) -> None:
+        self._files = files
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        return await self._files.take()
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """A JSON value for ``start=``, with the number of finished files under ``"files"``.
+
+        A file is finished once the next is asked for, so the one in hand comes again. It stays right after the block.
+        """
+        return self._files.position.to_json()
 
 
 @asynccontextmanager
 async def prefetch(
-    listing: Listing,
+    order: Order,
     budget: Budget,
     dir: StrPath | None,
+    cache: Cache | None,
     settings: SessionSettings,
     steps: Steps,
     placement: Placement,
     errors: Errors,
-) -> AsyncIterator[AsyncIterator[Result]]:
+) -> AsyncIterator[PrefetchedFiles]:
     parent = await run_io(_prepare, dir)
     async with entered_in_thread(temp_dir(parent)) as root:
-        files = _Prefetcher(budget, str(root), settings, steps, placement, errors)
-        async with in_background(partial(files.fetch_all, listing), files.changes.notify) as files.fetcher:
+        files = _Prefetcher(order, budget, str(root), settings, steps, placement, errors)
+        async with in_background(partial(files.fetch_all, cache), files.changes.notify) as files.fetcher:
             try:
-                yield files
+                yield PrefetchedFiles(files)
             finally:
                 files.closed = True
         files.raise_error()
@@ -64,14 +89,23 @@ def _prepare(dir: StrPath | None) -> str:
     return parent
 
 
-class _Prefetcher(AsyncIterator[Result]):
+class _Prefetcher:
     fetcher: Child[None]
 
     def __init__(
-        self, budget: Budget, root: str, settings: SessionSettings, steps: Steps, placement: Placement, errors: Errors
+        self,
+        order: Order,
+        budget: Budget,
+        root: str,
+        settings: SessionSettings,
+        steps: Steps,
+        placement: Placement,
+        errors: Errors,
     ) -> None:
         self.changes = Changes()
         self.closed = False
+        self.position = order.start
+        self._order = order
         self._budget = budget
         self._root = root
         self._steps = steps
@@ -83,9 +117,10 @@ class _Prefetcher(AsyncIterator[Result]):
         self._failure: list[Exception] = []  # raised at once
         self._listing_errors: list[Exception] = []  # raised after the files that came before
 
-    async def __anext__(self) -> Result:
+    async def take(self) -> Result:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        if self._current is not None:
+        if self._current is not None and not self.closed:
+            self.position = self._current.turn.after
             self._current.used.set()
         await self.changes.until(self._can_answer)
         if self.closed:
@@ -102,6 +137,7 @@ class _Prefetcher(AsyncIterator[Result]):
                 raise_from_iterator(self._listing_errors.pop())
             raise StopAsyncIteration
         self._current = self._ahead.popleft()
+        self.position = self._current.turn.before
         self.changes.notify()
         result = self._current.result
         assert result is not None
@@ -126,29 +162,29 @@ class _Prefetcher(AsyncIterator[Result]):
             self._failure.append(error)
             self.fetcher.cancel()
 
-    async def fetch_all(self, listing: Listing) -> None:
+    async def fetch_all(self, cache: Cache | None) -> None:
         most = max(_MOST_AHEAD, self._session.concurrency)
-        async with self._session:
+        lasting = replace(self._placement, durable=True)  # unlike our own files, those of a cache outlive a power cut
+        async with self._session, nullcontext() if cache is None else cache._opened(self._session, lasting) as cached:
             # A file has a task until it is deleted. The budget decides how many of them download.
-            await run(self._files(listing, most), PrefetchedFile.run, concurrency=2 * most)
+            await run(self._files(cached, most), PrefetchedFile.run, concurrency=2 * most)
 
-    async def _files(self, listing: Listing, most: int) -> Batches[PrefetchedFile]:
-        positions = count()
+    async def _files(self, cache: OpenCache | None, most: int) -> Batches[PrefetchedFile]:
         try:
-            async with aclosing(listing(self._session, Destination(self._root, self._placement))) as batches:
+            async with aclosing(self._order.turns(self._session, Destination(self._root, self._placement))) as batches:
                 async for batch in batches:
                     await anyio.lowlevel.checkpoint()
-                    for item in batch:
-                        yield [self._add(item, next(positions))]
+                    for turn in batch:
+                        yield [self._add(turn, cache)]
                         await self.changes.until(lambda: not self._budget.waiting and len(self._ahead) < most)
         except Exception as error:
             add_way_out(error)
             self._listing_errors.append(error)
 
-    def _add(self, item: Item, position: int) -> PrefetchedFile:
-        destination = partial(Destination, os.path.join(self._root, str(position)), self._placement)
-        shape = self._steps.shape(item.name or "")
-        file = PrefetchedFile(self._session, item, shape, position, destination, self._budget, self.changes.notify)
+    def _add(self, turn: Turn, cache: OpenCache | None) -> PrefetchedFile:
+        destination = partial(Destination, os.path.join(self._root, str(turn.before.files)), self._placement)
+        shape = self._steps.shape(turn.item.name or "")
+        file = PrefetchedFile(self._session, cache, turn, shape, destination, self._budget, self.changes.notify)
         self._ahead.append(file)
         file.request()
         return file
@@ -160,9 +196,9 @@ class PrefetchedFile:
     def __init__(
         self,
         session: Session,
-        item: Item,
+        cache: OpenCache | None,
+        turn: Turn,
         shape: Shape,
-        position: int,
         new_destination: Callable[[], Destination],
         budget: Budget,
         changed: Callable[[], None],
@@ -170,7 +206,9 @@ class PrefetchedFile:
         self.result: Result | None = None
         self.used = anyio.Event()  # set by the consumer
         self.gone = False  # its path no longer exists
-        self._item = item
+        self.turn = turn
+        self._item = turn.item
+        self._cache = cache
         self._new_destination = new_destination
         self._folder = str(new_destination().shown)
         self._session = session
@@ -181,7 +219,9 @@ class PrefetchedFile:
         self._started = anyio.Event()
         self._scope = anyio.CancelScope()
         self._refused = 0  # the size that it last could not grow to
-        self._room = Reservation(position, item.size if self._verbatim else None, self._start, self._evict)
+        self._room = Reservation(
+            turn.before.files, turn.item.size if self._verbatim else None, self._start, self._evict
+        )
 
     def request(self) -> None:
         """Join the queue for room, or fail at once."""
@@ -231,8 +271,7 @@ class PrefetchedFile:
 
     async def _download(self) -> Result | None:
         """None if it ran out of room, and must try again with more."""
-        item, room, budget = self._item, self._room, self._budget
-        assert item.name is not None
+        room, budget = self._room, self._budget
         destination = self._new_destination()
         space, self._refused = destination.space, 0
 
@@ -247,7 +286,7 @@ class PrefetchedFile:
         space.limit, space.on_full = 0, grow
         try:
             await run_io(destination.open)
-            result = await fetch_file(self._session, destination, item.source, self._shape, name=item.name)
+            result = await self._fetch(destination)
         finally:
             destination.locks.close()
         if result.error is None:
@@ -256,6 +295,21 @@ class PrefetchedFile:
         if self._refused > budget.limit:
             return replace(result, path=None, error=self._too_large(self._refused))
         return None if self._refused else replace(result, path=None)
+
+    async def _fetch(self, destination: Destination) -> Result:
+        source, name = self._item.source, self._item.name
+        assert name is not None
+        if self._cache is None:
+            result = await fetch_file(self._session, destination, source, self._shape, name=name)
+        else:
+            from ..._cache.delivery import fetch_through
+
+            result = await fetch_through(self._cache, destination, source, self._shape, name)
+        if result.error is None and await run_io(is_marker, destination.path(self._shape.name)):
+            # It has been counted, so to pass over it would leave this rank's count of results one short.
+            problem = f"{source} is a marker, not data. Give its name as marker=, or leave it out with exclude=."
+            return replace(result, status="failed", error=SourceError(problem))
+        return result
 
     async def _report(self, result: Result) -> None:
         if result.error is not None:

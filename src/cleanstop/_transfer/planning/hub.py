@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ..._core.errors import SourceError
 from ..._core.threads import check_cancelled, run_io
+from ..._disk.leftovers import is_hidden
 from ..._stores.hub.address import HubPath
 from ..._stores.hub.client import HubClient
 from ..._stores.hub.replies import HubFile
@@ -71,7 +72,7 @@ async def files_beneath(source: Source, glob: Glob | None, session: Session) -> 
         sources = []
         for file in files:
             name = file.path.removeprefix(prefix)
-            if glob is None or glob.matches(name):
+            if not is_hidden(name) and (glob is None or glob.matches(name)):
                 sources.append(source_of(top, file)._replace(path=name, headers=source.headers, _homes=source._homes))
             check_cancelled()
         return sources

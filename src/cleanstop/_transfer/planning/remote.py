@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from ..._core.errors import SourceError
 from ..._core.threads import run_io
 from ..._core.urls import is_local, local_path, scheme_of
+from ..._disk.leftovers import is_hidden
 from ..._stores.base import Listed
 from ..._stores.buckets.buckets import SCHEMES
 from ..._stores.fsspec import needs_fsspec
@@ -25,18 +26,19 @@ async def files_beneath(
 ) -> Sequence[Listed]:
     """``prefix`` is from ``source``. ``enters`` spares the listing of subfolders, where a store has real ones."""
     try:
-        return await session.stores.at(prefix, session.trust(source)).list(prefix, enters)
+        files = await session.stores.at(prefix, session.trust(source)).list(prefix, enters)
     except SourceError as error:
         if may_be_absent and error.status == 404 and needs_fsspec(prefix):  # in a bucket, that is the bucket
             return []
         raise
+    return await run_io(lambda: [file for file in files if not is_hidden(file.name)])
 
 
 async def files_matching(glob: Glob, source: Source, session: Session) -> list[Listed]:
     start = "" if needs_fsspec(glob.folder) else glob.start  # a prefix may end anywhere
     files = await files_beneath(glob.folder + start, source, session, glob.may_match_in, may_be_absent=False)
     named = (file._replace(name=start + file.name) for file in files)
-    return await run_io(lambda: [file for file in named if glob.matches(file.name)])
+    return await run_io(lambda: [file for file in named if glob.matches(file.name) and not is_hidden(file.name)])
 
 
 async def may_exist(source: Source, session: Session) -> bool:
