@@ -63,7 +63,7 @@ def test_other_options_are_refused(take, urls, change):
 
 
 @pytest.mark.parametrize("shuffle", [None, 1])
-def test_another_list_is_refused_before_any_request(take, urls, server, shuffle):
+def test_another_list_is_refused_before_any_request(take, urls, shuffle):
     _, position = take(urls, 3, shuffle=shuffle)
     for other in (urls[1:], urls[:-1], [*urls, urls[0]], [url + "?page=2" for url in urls]):
         with pytest.raises(ValueError, match="list of files has changed"):
@@ -126,8 +126,8 @@ def test_skipping_along_an_endless_source_takes_no_memory(take):
         finally:
             tracemalloc.stop()
 
-    take([])  # the imports
-    assert peak(200) + 100_000 > peak(2000)
+    peak(2500)  # imports, and Python's own lists of spare objects
+    assert peak(2500) + 100_000 > peak(7500)
 
 
 async def test_a_failed_file_is_not_finished_and_a_cancelled_wait_counts_nothing_twice(urls, server, tmp_path):

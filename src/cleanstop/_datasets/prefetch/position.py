@@ -15,7 +15,7 @@ from typing import Any
 from ..._core import units
 from ..._core.threads import check_cancelled
 from ..._transfer.identity import place_of
-from ..._transfer.planning.items import Item
+from ..._transfer.planning.items import Item, is_local_source
 from ..._transfer.source import Source
 
 _VERSION = 1
@@ -64,8 +64,8 @@ def fingerprint(sources: Iterable[Source]) -> str:
 
 
 def _identity(source: Source) -> str:
-    """It outlasts a renewed signature, and holds no secret."""
-    return source.checksum or place_of(source.url)
+    """It outlasts a renewed signature, and a relative path another working folder."""
+    return source.checksum or (source.url if is_local_source(source) else place_of(source.url))
 
 
 def _hash(text: str) -> str:
