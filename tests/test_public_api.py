@@ -41,6 +41,7 @@ HANDED_OUT = {
     "BulkheadStatistics",
     "CircuitBreakerStatistics",
     "Opening",
+    "PrefetchedFiles",
     "RateLimiterStatistics",
     "RetryBlock",
     "SyncRetryBlock",

@@ -1,8 +1,9 @@
 """Positions, markers and the cache of `prefetching`."""
 
+import gc
 import itertools
 import json
-import tracemalloc
+import sys
 
 import anyio
 import pytest
@@ -27,7 +28,7 @@ def take(tmp_path):
 
 @pytest.fixture
 def urls(server):
-    for number in range(9):
+    for number in range(5):
         server.put(f"{number}.bin", noise(100, number))
     return [server.url(name) for name in server.files]
 
@@ -72,7 +73,7 @@ def test_another_list_is_refused_before_any_request(take, urls, shuffle):
 
 def test_a_generator_must_begin_as_it_did(take, urls):
     _, position = take(iter(urls), 4)
-    assert take(iter([*urls[:3], urls[8]]), start=position)[0] == ["8.bin"]
+    assert take(iter([*urls[:3], urls[0]]), start=position)[0] == ["0.bin"]
     for other in (urls[1:], urls[:2], [urls[1], urls[0], *urls[2:]]):
         with pytest.raises(ValueError, match="start does not fit"):
             take(iter(other), start=position)
@@ -113,21 +114,17 @@ def test_a_stored_position_still_fits(take):
 
 
 def test_skipping_along_an_endless_source_takes_no_memory(take):
-    def peak(start):
-        tracemalloc.start()
-        try:
-            take(
-                (Source.from_stream(chunks_of(b"x"), str(number)) for number in itertools.count()),
-                1,
-                start=start,
-                budget=1,
-            )
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+    blocks = {}
 
-    peak(2500)  # imports, and Python's own lists of spare objects
-    assert peak(2500) + 100_000 > peak(7500)
+    def endless():
+        for number in itertools.count():
+            if number in (1000, 3000):
+                gc.collect()
+                blocks[number] = sys.getallocatedblocks()
+            yield Source.from_stream(chunks_of(b"x"), str(number))
+
+    assert take(endless(), 1, start=3000, budget=1)[0] == ["3000"]
+    assert blocks[3000] - blocks[1000] < 500
 
 
 async def test_a_failed_file_is_not_finished_and_a_cancelled_wait_counts_nothing_twice(urls, server, tmp_path):

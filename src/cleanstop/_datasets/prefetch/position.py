@@ -32,7 +32,7 @@ class Position:
     def read(cls, start: object, order: str) -> Position:
         """From the ``start`` of a call whose seed and ranks are ``order``."""
         if not isinstance(start, Mapping):
-            return cls(units.count(start, "start (a position, or a number of files)", 0), order)  # type: ignore[arg-type]
+            return cls(units.count(start, "start (a position, or a number of files)", 0), order)
         if start.get("version") != _VERSION or not start.keys() >= set(cls.__slots__):
             raise ValueError(f"start is not a files.position of version {_VERSION}, which this cleanstop reads")
         position = cls(units.count(start["files"], 'start["files"]', 0), order, start["list"], start["finished"])
