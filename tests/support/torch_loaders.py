@@ -1,8 +1,8 @@
 """Jobs with DataLoader workers, for `torch_jobs.run`."""
 
 import json
+import multiprocessing.forkserver
 import os
-import signal
 import subprocess
 import sys
 from itertools import islice
@@ -54,6 +54,7 @@ def is_signalled(rank, scratch, start_method, persistent, guard):
 
     from cleanstop.integrations.torch import worker_init_fn
 
+    os.setpgid(0, 0)
     (file := scratch / "sample").write_text("sample")
     loader = DataLoader(
         Pids(file if guard == "prefetching" else None),
@@ -62,14 +63,15 @@ def is_signalled(rank, scratch, start_method, persistent, guard):
         persistent_workers=persistent,
         worker_init_fn=worker_init_fn if guard == "worker_init_fn" else None,
     )
-    if persistent:  # its worker is then older than the block
+    if start_method == "forkserver":  # one of its own, and not that of the tests
+        multiprocessing.forkserver._forkserver.__init__()
+    elif persistent:  # its worker is then older than the block
         list(loader)
     with sync.checkpoints(scratch / "run") as run:
         batches = iter(loader)
         worker = next(batches).item()
-        subprocess.run(
-            f"kill -{signal.SIGTERM:d} {worker} {os.getpid()}", shell=True, check=True
-        )  # as a scheduler does
+        command = ["bash", "-c", f"kill -TERM -- -{os.getpid()}"]  # from outside, since torch minds who sent it
+        subprocess.run(command, process_group=0, check=True)
         assert [batch.item() for batch in islice(batches, 5)] == [worker] * 5  # more than it had read ahead
         assert run.should_stop()
         with run.save(1) as folder:

@@ -39,7 +39,7 @@ def test_two_ranks_of_two_workers_read_each_sample_once_across_a_restart(server,
         ("fork", True, "worker_init_fn"),
         ("fork", True, "prefetching"),
         ("spawn", True, "worker_init_fn"),
-        ("spawn", False, "prefetching"),
+        ("forkserver", False, "prefetching"),
     ],
 )
 def test_workers_outlive_a_signal_to_each_process_and_then_end(start_method, persistent, guard, tmp_path):

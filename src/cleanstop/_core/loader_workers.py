@@ -7,6 +7,7 @@ says so with an abstract socket, which needs no file and goes with its process. 
 
 from __future__ import annotations
 
+import importlib
 import os
 import signal
 import socket
@@ -15,6 +16,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from .contexts import contextmanager
 
@@ -30,6 +32,7 @@ def announcing(number: int) -> Iterator[None]:
     if not _HAS_ABSTRACT_SOCKETS:
         yield
         return
+    _prepare_fork_server()
     with _socket() as announcement:
         _announcements.add(announcement)
         try:
@@ -49,14 +52,43 @@ def outlive_signals() -> None:
         return
     parent = sys.modules["multiprocessing"].parent_process()  # not ``getppid``, which may be a fork server
 
+    _pass_over_announced(parent.pid)
+
+
+def _prepare_fork_server() -> None:
+    """Workers end with their fork server, which is the default from Python 3.14. So it has to stay alive too."""
+    if "torch" not in sys.modules:
+        return
+    server = importlib.import_module("multiprocessing.forkserver")
+    modules = server._forkserver._preload_modules  # there is no public way to add one
+    if (ours := f"{__package__}.fork_server") not in modules:
+        server.set_forkserver_preload([*modules, ours])
+
+
+def outlive_signals_as_fork_server() -> None:
+    """Its children get the old handlers back, since they need not be a DataLoader's."""
+    previous = _pass_over_announced(os.getppid())
+
+    def restore() -> None:
+        while previous:
+            signal.signal(*previous.popitem())
+
+    os.register_at_fork(after_in_child=restore)
+
+
+def _pass_over_announced(pid: int) -> dict[int, Any]:
+    """Return the handlers that were there."""
+
     def handle(number: int, frame: FrameType | None) -> None:
-        if not _is_announced(parent.pid, number):
+        if not _is_announced(pid, number):
             os._exit(0)  # as torch's own handler does for its parent
 
+    previous: dict[int, Any] = {}
     for number in signal.Signals:
-        is_wanted = number == signal.SIGTERM or _is_announced(parent.pid, number)
+        is_wanted = number == signal.SIGTERM or _is_announced(pid, number)
         if is_wanted and signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, handle)
+            previous[number] = signal.signal(number, handle)
+    return previous
 
 
 def _is_announced(pid: int, number: int) -> bool:
