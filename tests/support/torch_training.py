@@ -1,7 +1,9 @@
 """A small training job, as a user would write it, that can be stopped on the way."""
 
 import json
+import multiprocessing
 import os
+import runpy
 import signal
 import sys
 import time
@@ -152,3 +154,11 @@ def exits_while_saving_in_the_background(rank, folder, bucket, first):
             planner = None if rank == first else _slow_planner()
             run.publish_after(dcp.async_save({f"shard{rank}": torch.ones(4)}, checkpoint_id=into, planner=planner))
         sys.exit(3 + rank)
+
+
+def runs_example(rank, path, *arguments):
+    import torch
+
+    torch.distributed.init_process_group = lambda backend: None  # there is one already
+    multiprocessing.set_start_method("fork", force=True)
+    runpy.run_path(str(path))["main"](*arguments)

@@ -14,11 +14,14 @@ from pathlib import Path
 
 import pytest
 from support.cloud_servers import free_ports
+from support.torch_jobs import run
+from support.torch_training import runs_example
 
 from cleanstop import sync
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = 30
+LAST = f"step-{STEPS:08}"
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -36,10 +39,10 @@ class Job:
         self.output = ""
 
     @contextmanager
-    def running(self, disk, remote):
+    def running(self, disk):
         (port,) = free_ports(1)
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
-        command = [*torchrun, "--master-addr=127.0.0.1", *self.command, disk, self.bucket.url(remote), str(STEPS)]
+        command = [*torchrun, "--master-addr=127.0.0.1", *self.command, disk, self.bucket.url("run"), str(STEPS)]
         env = os.environ | self.bucket.environment() | {"GLOO_SOCKET_IFNAME": "lo"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         self.output = ""
@@ -66,17 +69,20 @@ class Job:
         assert first == second
         return int(first)
 
-    def finish(self, disk, remote, first):
-        with self.running(disk, remote):
-            pass
-        assert (self.process.returncode, self.step("starts from"), self.step("ended at")) == (0, first, STEPS)
-        assert "RuntimeWarning" not in self.output
-        return self.scratch / disk / f"step-{STEPS:08}"
+    def unbroken(self):
+        """In forked ranks, which start seconds sooner than torchrun's."""
+        disk = self.scratch / "unbroken"
+        assert run(runs_example, *self.command, disk, None, STEPS, ranks=2, scratch=self.scratch) == [0, 0]
+        return disk / LAST
 
     def resume(self):
         stopped_at = self.step("ended at")
         assert 10 < stopped_at <= 13
-        last = self.finish("empty", "run", stopped_at)
+        with self.running("empty"):
+            pass
+        assert (self.process.returncode, self.step("starts from"), self.step("ended at")) == (0, stopped_at, STEPS)
+        assert "RuntimeWarning" not in self.output
+        last = self.scratch / "empty" / LAST
         kept = sorted(path.name for path in last.parent.iterdir())
         assert len(kept) == 2
         assert [name.split("/")[1] for name in self.bucket.names() if re.fullmatch("run/.*/DONE", name)] == kept
@@ -90,13 +96,13 @@ def test_rank_0_saves_and_all_load(server, bucket, tmp_path):
     job = Job("train_replicated.py", sources := server.url("") + "{00..63}.jsonl", bucket, tmp_path)
     for shard in range(64):
         server.put(f"{shard:02}.jsonl", "".join(sample(shard * 8 + line) for line in range(8)).encode())
-    unbroken = job.finish("unbroken", "unbroken", 0)
+    unbroken = job.unbroken()
 
     with sync.prefetching(sources, budget="1MB", shuffle=0, start=20) as files:
         needed_for_step_13 = next(files).path.name
     signalled = threading.Event()
     server.always(needed_for_step_13, lambda request: signalled.wait(60) and None)
-    with job.running("lost", "run"):
+    with job.running("lost"):
         job.signal_after_step_10()
         signalled.set()
 
@@ -113,12 +119,12 @@ def test_each_rank_saves_its_shard_in_the_background(bucket, tmp_path):
     for number in range(STEPS * 4):
         (samples / f"{number:03}.json").write_text(sample(number))
     job = Job("train_sharded.py", samples, bucket, tmp_path)
-    unbroken = job.finish("unbroken", "unbroken", 0)
+    unbroken = job.unbroken()
 
     needed_for_step_13 = samples / "048.json"
     original = needed_for_step_13.rename(tmp_path / "original")
     os.mkfifo(needed_for_step_13)
-    with job.running("lost", "run"), needed_for_step_13.open("w") as pipe:
+    with job.running("lost"), needed_for_step_13.open("w") as pipe:
         job.signal_after_step_10()
         pipe.write(original.read_text())
     original.replace(needed_for_step_13)
