@@ -75,3 +75,25 @@ def test_verify_reads_a_remote_manifest_with_the_options_of_fetch(cli, server):
     done = cli("verify", ".", "-i", server.url("a.csv"), "-H", "X-Key: k", "--attempts", 1)
     assert done.returncode == 2
     assert [request.headers["x-key"] for request in server.requests] == ["k"]
+
+
+def test_a_mirror_does_what_its_dry_run_says(cli, server, tmp_path):
+    server.put("c.csv", b"id\n4\n")
+    mirror = ["fetch", "--base-url", server.url(), "-o", "out", "--delete"]
+    assert cli(*mirror, "a.csv", "b.csv", "c.csv").returncode == 0
+    server.put("b.csv", b"id\n5\n")
+    a, b, c = (os.path.join("out", f"{name}.csv") for name in "abc")
+    planned = cli(*mirror, "a.csv", "b.csv", "--dry-run")
+    assert planned.stdout.splitlines() == [f"skip {a}", f"{b} <- {server.url('b.csv')}", f"delete {c}"]
+    assert (tmp_path / c).exists()
+    done = cli(*mirror, "a.csv", "b.csv")
+    assert "Deleted 1 file" in done.stderr and "1 already there" in done.stderr
+    assert not (tmp_path / c).exists()
+
+
+def test_a_dry_run_shows_the_names_that_a_clash_offers(cli, server):
+    for name in "ab":
+        server.put(f"{name}/get", b"1", headers={"Content-Disposition": f"attachment; filename={name}.bin"})
+    urls = [server.url("a/get"), server.url("b/get")]
+    assert "--server-names" in cli("fetch", *urls, "--dry-run").stderr
+    assert cli("fetch", *urls, "-J", "--dry-run").stdout.splitlines() == [f"a.bin <- {urls[0]}", f"b.bin <- {urls[1]}"]

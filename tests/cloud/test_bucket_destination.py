@@ -95,3 +95,15 @@ async def test_a_destination_beneath_the_source_is_left_out(bucket, via, source)
         report = await ingest(bucket.url(source), bucket.url("u/bak"), **via)
         assert sorted(result.path.as_posix() for result in report.done + report.skipped) == ["a", "bak2/b"]
     assert len((await ingest(bucket.url("u/bak/"), bucket.url("u/"), **via)).done) == 2
+
+
+async def test_a_mirror_deletes_only_the_objects_that_it_wrote(bucket, via, tmp_path):
+    folder = folder_of(tmp_path / "a", {"kept": b"1", "edited": b"2", "é.gz": gzip.compress(b"3")})
+    await ingest(folder, bucket.url(), decompress=True, **via)
+    await ingest(folder_of(tmp_path / "b", {"other": b"4"}), bucket.url(), **via)
+    bucket.put("edited", b"mine")
+    (folder / "edited").unlink()
+    (folder / "é.gz").unlink()
+    assert not (await ingest(folder, bucket.url(), decompress=True, delete=True, exclude="*.gz", **via)).deleted
+    assert (await ingest(folder, bucket.url(), decompress=True, delete=True, **via)).deleted == [bucket.url("é")]
+    assert [bucket.get(name) for name in ("kept", "edited", "other")] == [b"1", b"mine", b"4"]

@@ -158,6 +158,13 @@ _TOKEN = r"""(?x)
 _command: click.Command | None = None
 
 
+def deletion(path: str, *, as_json: bool) -> str:
+    """A dry run's line for what ``--delete`` would remove."""
+    import json
+
+    return json.dumps({"delete": path}) if as_json else f"delete {printable(path)}"
+
+
 def use_flags_of(command: click.Command) -> None:
     global _command
     _command = command

@@ -28,6 +28,7 @@ from .._transfer.session import with_session
 from .._transfer.source import Source
 from . import output
 from .flags import Parts
+from .outlook import Outlook, look_ahead
 
 if TYPE_CHECKING:
     from .._datasets.upload import Upload
@@ -40,10 +41,12 @@ class _Plan:
 
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
-        self._files = self._failed = self._unsized = self._size = 0
+        self._files = self._failed = self._unsized = self._size = self._skipped = self._deleted = 0
         self._lines: list[str] = []
 
-    def add(self, source: Source, path: str | None, size: int | None, error: Exception | None) -> None:
+    def add(
+        self, source: Source, path: str | None, size: int | None, error: Exception | None, *, skipped: bool = False
+    ) -> None:
         shown, lines = str(source), self._lines
         if error is not None or len(lines) == _BATCH:
             output.emit(*lines)
@@ -51,6 +54,8 @@ class _Plan:
         if error is not None:
             self._failed += 1
             output.complain(error, shown)
+        elif skipped:
+            self._skipped += 1
         else:
             self._files += 1
             if size is None:
@@ -58,19 +63,32 @@ class _Plan:
             else:
                 self._size += size
         if self._as_json:
-            record = {"source": shown, "path": path, "status": "failed" if error else "planned"}
+            record = {
+                "source": shown,
+                "path": path,
+                "status": "failed" if error else "skipped" if skipped else "planned",
+            }
             known = {"size": size, "checksum": source.checksum, "attempts": 0}
             lines.append(json.dumps({**record, **known, "error": error and output.explained(error)}))
         elif error is None:
-            lines.append(f"{path} <- {shown}")
+            lines.append(f"skip {path}" if skipped else f"{path} <- {shown}")
+
+    @property
+    def fails(self) -> bool:
+        return self._failed > 0
+
+    def delete(self, path: str) -> None:
+        self._deleted += 1
+        self._lines.append(output.deletion(path, as_json=self._as_json))
 
     def finish(self, dest: str, closing: str, *, quiet: bool) -> int:
         """Print the summary, and return the exit status."""
         output.emit(*self._lines)
         if not quiet:
             amount = f" ({'at least ' if self._unsized else ''}{format_size(self._size)})" if self._size else ""
-            trouble = f"; {self._failed:,} would fail" if self._failed else ""
-            output.say(f"Planned {plural(self._files, 'file')}{amount} for {dest}{trouble}. {closing}")
+            others = {"be skipped": self._skipped, "be deleted": self._deleted, "fail": self._failed}
+            rest = "".join(f"; {count:,} would {fate}" for fate, count in others.items() if count)
+            output.say(f"Planned {plural(self._files, 'file')}{amount} for {dest}{rest}. {closing}")
         return 1 if self._failed else 0
 
 
@@ -87,7 +105,11 @@ def preview(
     folder = dest.removesuffix("/") + "/" if "://" in dest else str(Path(dest, "x")).removesuffix("x")
     renames = parts.steps.renames
     items: Iterable[tuple[Source, str | None, Exception | None, int | None]]
-    if path is not None:
+    outlook = Outlook()
+    if parts.choice.delete or parts.choice.server_names:
+        outlook = run_blocking(partial(with_session, parts.session, partial(look_ahead, sources, dest, parts)))
+        items = outlook.items
+    elif path is not None:
         items = [Item(names.resolve(source, parts.choice.base_url), None, None, source.size) for source in sources]
     elif distinct and _names_are_final(parts) and all(map(_is_remote_file, sources)):
         items = _named(sources, parts)
@@ -96,9 +118,12 @@ def preview(
     for source, name, error, size in items:
         if error is None and not hasattr(source, "_plain_name"):
             error = _obstacle(source, stores)
+        skipped = name in outlook.skipped
         if name and renames:
             name = parts.steps.shape(name).name
-        plan.add(source, path or (name and folder + name.replace("/", os.sep)), size, error)
+        plan.add(source, path or (name and folder + name.replace("/", os.sep)), size, error, skipped=skipped)
+    for extra in () if plan.fails else outlook.deleted:
+        plan.delete(extra)
     return plan.finish(path or dest, "Nothing was fetched or written.", quiet=quiet)
 
 

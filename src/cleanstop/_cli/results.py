@@ -70,9 +70,11 @@ class Results:
             output.emit(json.dumps(result.to_dict() | {"path": path, "error": error}))
 
     def show_rest(self) -> None:
-        """Print the results that a stop kept from being handed out."""
+        """Print the results that a stop kept from being handed out, and the run's own notes."""
         for result in self._all():
             self.show(result)
+        for note in () if self._verbose or self.report is None else self.report._notes:  # the log has them too
+            output.say(with_flags(f"note: {note}"))
 
     def summary(self, dest: str) -> str:
         """The line that closes a run which reached its end."""

@@ -108,7 +108,8 @@ if TYPE_CHECKING:
     from cleanstop import Source
 
 _FILE_SUFFIX = r"(?i)[^/\\.]\.(?!v\d+$|d$)(\d?[a-z][a-z0-9]{0,6}|safetensors)$"
-_NOT_WITH_A_NAME = {"all_or_nothing", "include", "exclude", "keep_paths", "rank", "world_size", "ray", "write_manifest"}
+_NOT_WITH_A_NAME = {"all_or_nothing", "include", "exclude", "keep_paths", "server_names", "delete", "write_manifest"}
+_NOT_WITH_A_NAME |= {"rank", "world_size", "ray"}
 _NOT_WITH_A_STREAM = {"as_json", "extract", "keep_going", "keep_partial", "quota"}
 
 

@@ -40,6 +40,9 @@ async def ingest(
     errors: Errors = "raise",
     keep_partial: bool = False,
     keep_paths: bool = False,
+    server_names: bool = False,
+    delete: bool = False,
+    write_manifest: StrPath | None = None,
     all_or_nothing: bool = False,
     allow_placeholders: bool = False,
     decompress: bool = False,
@@ -95,6 +98,13 @@ async def ingest(
             fetches the others, and lists the failure in ``report.failed``.
         keep_partial: Keep unfinished files under hidden names, for the next run with this option to resume.
         keep_paths: Save each remote source under its URL's whole path, and not only the last part.
+        server_names: Name each HTTP source that has no ``path`` by its ``Content-Disposition``, or else by the URL
+            that it redirects to. That takes one more request for each, before any is fetched.
+        delete: Once every file is in, remove what an earlier run fetched from these sources and they no longer have,
+            within ``include`` and ``exclude``. What you added or changed stays. It cannot be combined with
+            ``all_or_nothing`` or several ranks.
+        write_manifest: A local file in which to record each source's URL, name, size and SHA-256, once every file is
+            in. ``read_manifest`` reads it. It needs a local ``dest`` and one rank.
         all_or_nothing: Download into a temp folder, and rename it to ``dest`` once every file has arrived. It cannot be
             combined with ``keep_partial`` or several ranks.
         allow_placeholders: Accept a web page, an error message or a Git LFS pointer that arrives in place of a file.
@@ -156,6 +166,9 @@ def ingesting(
     errors: Errors = "raise",
     keep_partial: bool = False,
     keep_paths: bool = False,
+    server_names: bool = False,
+    delete: bool = False,
+    write_manifest: StrPath | None = None,
     all_or_nothing: bool = False,
     allow_placeholders: bool = False,
     decompress: bool = False,
@@ -200,6 +213,9 @@ def ingesting(
         errors: As for ``ingest``.
         keep_partial: As for ``ingest``.
         keep_paths: As for ``ingest``.
+        server_names: As for ``ingest``.
+        delete: As for ``ingest``.
+        write_manifest: As for ``ingest``.
         all_or_nothing: As for ``ingest``.
         allow_placeholders: As for ``ingest``.
         decompress: As for ``ingest``.

@@ -35,6 +35,7 @@ from .._transfer.settings import Choice, Placement, SessionSettings, Steps
 from .._transfer.single_flight import Flights
 from .._transfer.source import Source, is_unchecked_on_hub
 from .._transfer.transfers import Handle, Run, Transfers, transferring
+from .ending import Ending
 from .index import IndexGate
 from .place import Place
 
@@ -56,14 +57,20 @@ def ingestion(
     destination = None if is_bucket(dest) else Destination(dest, placement, original=_lone_path(sources, choice))
     fetching = _fetching(dest, destination, steps, placement, keywords)
 
+    ending = Ending(destination or str(dest), keywords)
+    plans: list[Plan] = []  # with a marker, it is made only once that has been read
+
     def plan(sources: Sources) -> Plan:
-        return Plan(sources, choice, steps, destination, prefix=dest if is_bucket(dest) else "", keeps_all=keeps_all)
+        prefix = dest if is_bucket(dest) else ""
+        plans.append(Plan(sources, choice, steps, destination, prefix=prefix, keeps_all=keeps_all))
+        return plans[0]
 
     batches = plan(sources).batches if marker is None else Marked(sources, marker, choice, placement).planned_by(plan)
 
     gate = IndexGate(destination or str(dest), choice, steps)
 
     async def work(transfers: Transfers) -> None:
+        await ending.check()
         async with fetching(transfers) as fetch:
 
             def handle(item: Item) -> Awaitable[Result]:
@@ -71,6 +78,8 @@ def ingestion(
                 return fetch(item.source, steps.shape(item.name), item.name)
 
             await fill(transfers, destination, batches(transfers.session), handle, gate)
+            if plans:
+                await ending.run(transfers, plans[0])
 
     return transferring(work, SessionSettings.pick(keywords), choice.errors, placement, steps)
 
@@ -216,9 +225,10 @@ def _split(path: StrPath) -> tuple[str, str]:
 def _chosen_shape(source: Source, name: str, steps: Steps) -> tuple[Shape, str]:
     """What becomes of a source under a ``name`` that the caller chose, and what the source calls itself."""
     if not steps.renames:
-        return steps.shape(name), name
+        return steps.shape(name)._replace(source_name=""), name
     own = names.own_name(source)  # its suffix tells the codec, which the final name no longer does
-    return steps.shape(own)._replace(name=name, archive="any" if steps.extract else None, sniff=False), own
+    archive = "any" if steps.extract else None
+    return steps.shape(own)._replace(name=name, archive=archive, sniff=False, source_name=""), own
 
 
 class Marked:

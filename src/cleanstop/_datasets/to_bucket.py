@@ -5,15 +5,19 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from .._core.redact import redact
 from .._core.urls import is_local
 from .._formats.names import Shape
 from .._stores.base import AlreadyExists, Found, Version
+from .._stores.buckets.store import problem_with
 from .._transfer.copy.job import copy
 from .._transfer.destination.existing import in_the_way
+from .._transfer.destination.provenance import name_hash
 from .._transfer.identity import Identity
 from .._transfer.planning import hub
+from .._transfer.planning.names import home_of
 from .._transfer.put import refusal_of
 from .._transfer.report import Result
 from .._transfer.session import Session
@@ -22,6 +26,7 @@ from .._transfer.sinks.pipeline import Pipeline
 from .._transfer.source import Source
 
 _ORIGIN = "cleanstopsource"  # in an object's metadata: a version, a colon, and a hash of what it was made from
+_HOME = "cleanstophome"  # also there: "1", its home, a hash of its name, and any former name, with colons between
 
 
 async def fetch_object(
@@ -48,6 +53,28 @@ async def fetch_object(
     if if_exists == "skip":
         return Result(source, path, "skipped", source.size)
     return replace(result, error=refusal_of(result.error, url))
+
+
+async def would_skip(session: Session, prefix: str, if_exists: IfExists, source: Source, shape: Shape) -> bool:
+    """Whether ``fetch_object`` would leave the object that is there."""
+    found = None if if_exists == "overwrite" else await session.stores.bucket_store.find(prefix + shape.name)
+    if found is None:
+        return False
+    if if_exists == "error":
+        raise in_the_way(redact(prefix + shape.name))
+    origin = _Origin(source, shape, found)
+    if if_exists == "skip" or origin.is_current(Identity(source.url), Version()):
+        return True
+    return source._stream is None and origin.is_current(*await session.current(source))
+
+
+async def fetched_from(session: Session, prefix: str, name: str) -> tuple[str, str] | None:
+    """The home and the former name of an object that we wrote as ``name``. Any other write drops the metadata."""
+    found = None if problem_with(prefix + name) else await session.stores.bucket_store.find(prefix + name)
+    match [] if found is None else found.metadata.get(_HOME, "").split(":"):
+        case ["1", home, given, former_name] if given == name_hash(name):  # a copy has the metadata, not the name
+            return home, unquote(former_name, errors="replace")
+    return None
 
 
 async def holds_object(session: Session, prefix: str, source: Source, shape: Shape) -> bool:
@@ -98,6 +125,10 @@ class _Origin:
 
     def metadata(self, version: Version) -> dict[str, str]:
         metadata = {} if self._origin is None else {_ORIGIN: self._origin}
+        shape = self._shape
+        former_name = quote(shape.former_name, errors="replace")
+        if home := home_of(self._source, shape.source_name):
+            metadata[_HOME] = f"1:{home}:{name_hash(shape.name)}:{former_name}"
         algorithm, _, digits = (self._source.checksum or "").partition(":")
         if algorithm == "sha256" and not self._shape.changes_bytes:
             metadata["sha256"] = digits

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._core.errors import SourceError, add_note
+from .._core.errors import SourceError
 from .._core.redact import redact
-from .._core.run import one_batch, run
+from .._core.run import one_batch
 from .._core.threads import check_cancelled, run_io
 from .._core.urls import scheme_of
 from .._disk.target import StrPath, local_path
@@ -25,13 +25,13 @@ from .._transfer.fetch import fetch_file
 from .._transfer.marker import Marker, checked_marker
 from .._transfer.planning import names, remote
 from .._transfer.planning.items import Item, SourceExpander
-from .._transfer.planning.remote import files_beneath
 from .._transfer.put import HashedFile, put
 from .._transfer.report import IngestError, Report, Result
 from .._transfer.session import Session, with_session
 from .._transfer.settings import Choice, Placement, SessionSettings
 from .._transfer.source import Source
 from .._transfer.transfers import Run, Transfers, transferring
+from .deleting import delete_extras, names_in_store
 from .place import Place
 
 
@@ -55,7 +55,7 @@ class Upload:
         self.deleted: list[str] = []
         self.placement = Placement.pick(keywords)
         self._settings = SessionSettings.pick(keywords, allow_placeholders=True)  # the files are the user's own
-        self._choice = Choice.pick(keywords)
+        self._choice = Choice.pick(keywords, delete=False)  # that is for a mirror's records
         self._delete = delete
         self._source = Source(Path(path))
         self._url = Source(url).url
@@ -102,7 +102,7 @@ class Upload:
                 await run_io(destination.check_present, [*transfers.report.done, *transfers.report.skipped])
             if marker is not None:
                 await self._mark(transfers, marker)
-            if self._delete and not transfers.report.failed:
+            if self._delete:
                 await self._delete_extras(transfers)
 
     async def _new_marker(self, session: Session, destination: Destination | None) -> Marker | None:
@@ -168,20 +168,12 @@ class Upload:
             await session.stores.at(url).delete(url)
             self.deleted.append(redact(url))
 
-        try:
-            await run(one_batch(await self._extras(session)), delete, concurrency=session.concurrency)
-        except Exception as error:
-            add_note(error, "every file was sent, but not all of the others were deleted")
-            await transfers.add(Result(Source(self._url), None, "failed", error=error))
+        await delete_extras(transfers, self._url, self._extras, delete)
 
     async def _extras(self, session: Session) -> list[str]:
         """The names of the target's files that the source lacks, but for those that the patterns leave out."""
         folder = self._place.folder
-        if self._place.local:
-            found = await run_io(_names_beneath, folder)
-        else:
-            files = await files_beneath(folder, Source(folder), session, lambda name: True, may_be_absent=True)
-            found = [file.name for file in files]
+        found = await (run_io(_names_beneath, folder) if self._place.local else names_in_store(folder, session))
         sent = [self._marker, *(item.name for item in self._items)]
         kept = await run_io(lambda: {self._place_of(name) for name in sent if name is not None})
         patterns = NameFilter(self._choice.include, self._choice.exclude)

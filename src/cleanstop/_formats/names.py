@@ -102,11 +102,17 @@ class Shape(NamedTuple):
     compress: str | None = None  # the codec that is applied last
     transform: Callable[[Any], object] | None = None  # the user's, after decoding
     name_encoding: str | None = None  # of an archive's members
+    source_name: str = ""  # the name that a run's sources gave it; empty if the caller chose one
 
     @property
     def changes_bytes(self) -> bool:
         """Do the bytes pass through a stage on their way, before any extraction?"""
         return not (self.codec is None and self.compress is None and self.transform is None)
+
+    @property
+    def former_name(self) -> str:
+        """The last part of ``source_name``, if the steps have changed it. Else empty."""
+        return "" if self.source_name == self.name else self.source_name.rpartition("/")[2]
 
     def compressed(self, codec: str | None) -> Shape:
         """With ``codec`` applied last, and its suffix on the name."""

@@ -73,6 +73,7 @@ class Body:
     final = True  # with no known size, its end is the file's end, and not just a closed connection
     divisible = False  # other parts may be asked for at the same time
     placeholder: str | None = None  # what it is, such as "a web page", if it is not the file
+    redirected_to: str = ""  # the path of the URL that answered, if that is another
     content: bytes | None = None  # all that ``read`` will give, if that is in memory already
 
     async def read(self) -> bytes:

@@ -86,7 +86,7 @@ class Report:
         skipped: The files that were already there.
         failed: The files that failed, each with its ``error``.
         bytes: The total size of the files in ``done``.
-        deleted: The URLs or paths that ``upload(delete=True)`` removed.
+        deleted: The URLs or paths that ``delete=True`` removed.
         would_send: After ``upload(dry_run=True)``, the target of each file, whether or not it is there already.
         would_delete: After ``upload(dry_run=True)``, what ``delete=True`` would remove.
     """
@@ -98,6 +98,7 @@ class Report:
     deleted: Sequence[str] = field(default=(), init=False)
     would_send: Sequence[str] = field(default=(), init=False)
     would_delete: Sequence[str] = field(default=(), init=False)
+    _notes: list[str] = field(default_factory=list, init=False)  # warnings that are about no one file
     _cut_short: bool = field(default=False, init=False)
     _unconfirmed: int = field(default=0, init=False)
 

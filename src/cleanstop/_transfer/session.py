@@ -21,6 +21,7 @@ from .._stores.stall import StallTimer
 from .._stores.stream import StreamReader
 from .._stores.trust import Trust, origins_of
 from .bar import show
+from .identity import Identity, identify
 from .progress import Tally
 from .report import Event, Result
 from .settings import SessionSettings
@@ -105,6 +106,11 @@ class Session:
             return body.version
 
         return await self.retrier.request(self.retrier.host(reader.host), reader.label, ask)
+
+    async def current(self, source: Source) -> tuple[Identity, Version]:
+        """Who asks, and the version that they would get: by this run's listing, or else by ``stat``."""
+        version = getattr(source, "_listed", None) or await self.stat(source)
+        return await identify(self.reader(source, source.url), source.url), version
 
     async def short_io(self, fn: Callable[[], T]) -> T:
         """``run_io`` for a short call, which a disk worker takes along with others."""

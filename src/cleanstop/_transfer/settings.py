@@ -87,7 +87,7 @@ class Steps(Keywords):
     def shape(self, name: str) -> Shape:
         """What becomes of a source of this name."""
         if not self.renames:
-            return Shape(name, transform=self.transform)
+            return Shape(name, transform=self.transform, source_name=name)
         codec = _CODEC.search(name) if self.decompress else None
         archive = ARCHIVE_SUFFIX.search(name) if self.extract else None
         if archive and self.transform is None:
@@ -105,6 +105,7 @@ class Steps(Keywords):
             memory=int(self.decoder_memory),
             transform=self.transform,
             name_encoding=self.name_encoding,
+            source_name=name,
         ).compressed(self.compress)
 
 
@@ -116,6 +117,8 @@ class Choice(Keywords):
     include: Patterns = None
     exclude: Patterns = None
     keep_paths: bool = False
+    server_names: bool = False
+    delete: bool = False  # what they no longer stand for is removed
     rank: int = 0
     world_size: int = 1
     errors: Errors = "raise"

@@ -13,6 +13,7 @@ import click
 
 import cleanstop
 
+from ..._core.units import plural
 from ..._disk.target import cloud_url
 from .. import flags, output
 from ..results import Results
@@ -55,6 +56,17 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
 )
 @flags.selection
 @flags.keep_paths
+@click.option(
+    "-J",
+    "--server-names",
+    is_flag=True,
+    help="Name each file as its server does: by Content-Disposition or a redirect.",
+)
+@click.option(
+    "--delete",
+    is_flag=True,
+    help="Afterwards, delete the unchanged files that came from these sources and are gone there.",
+)
 @flags.jobs
 @click.option("--checksum", metavar="ALGO:HEX", help="The expected checksum of a single source, such as sha256:9f86...")
 @flags.connection
@@ -118,7 +130,11 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     help="How many processes split the files, each with its own --rank.",
 )
 @click.option("--ray", metavar="ADDRESS", help="Fetch on this Ray cluster (or auto). Its nodes must share DIR.")
-@click.option("--dry-run", is_flag=True, help="Print each file's path and source, without fetching it.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Print each file's path and source, without fetching it. With --delete, also what is skipped and deleted.",
+)
 @flags.as_json
 @flags.quiet
 @flags.verbose
@@ -147,6 +163,7 @@ def fetch(
       cleanstop fetch https://example.com/train.csv -o data
       cleanstop fetch -i SHA256SUMS --base-url https://example.com/v2/ -o data
     """
+    from ..._datasets.ending import check_manifest_path
     from ..._datasets.ingestion import Marked, ingestion, is_bucket, single_file
     from ..._transfer.session import with_session
     from ..flags import Parts
@@ -158,10 +175,10 @@ def fetch(
     if is_bucket(dest) and (name or ray or write_manifest):
         raise click.UsageError("-O, --ray and --write-manifest need a local folder for -o")
     if write_manifest is not None:
-        from .. import recording
-
-        recording.check_target(write_manifest, dest)
+        keywords["write_manifest"] = write_manifest
     with flags.usage_errors():
+        if write_manifest is not None:
+            check_manifest_path(write_manifest, dest)
         settings = Parts(keywords)
         sources, marks = gather(arguments, manifest, checksum, settings)
         if is_bucket(dest):
@@ -201,10 +218,6 @@ def fetch(
 
         start = partial(spreading, sources, dest, shown, ray, None)
 
-    async def record() -> None:
-        assert write_manifest is not None and results.report is not None
-        await recording.record(write_manifest, results.report, keywords, quiet=quiet)
-
     unwritten = "" if write_manifest is None else f" {write_manifest} was not written."
 
     try:
@@ -224,14 +237,11 @@ def fetch(
         way_out = "To replace that file, use -O; or choose" if os.path.isfile(dest) else "Choose"
         output.say(f"error: cannot write into {dest}: {error.strerror}. {way_out} another folder with -o.")
         return 1
+    finally:
+        if results.report is not None and results.report.deleted and not quiet:
+            output.say(f"Deleted {plural(len(results.report.deleted), 'file')} from {dest}.")
     if not quiet:
         output.say(results.summary(dest) + ("" if ok else unwritten))
-    if ok and write_manifest is not None:
-        try:
-            run(record)
-        except (cleanstop.CleanstopError, OSError) as error:
-            output.say(f"error: the files are in, but {write_manifest} was not written: {output.explained(error)}")
-            return 1
     return 0 if ok else 1
 
 
@@ -259,6 +269,8 @@ def _check_together(keywords: dict[str, Any], *, ray: bool, recorded: bool) -> N
         (keywords.get("rank", 0) >= shares, "--rank counts from 0, so it must be less than --world-size"),
         (whole and shares > 1, "give --world-size or --all-or-nothing, not both: a rank has only its share"),
         (recorded and shares > 1, "give --world-size or --write-manifest, not both: a rank has only its share"),
+        (keywords["delete"] and shares > 1, "give --world-size or --delete, not both: a rank has only its share"),
+        (keywords["delete"] and whole, "give --all-or-nothing or --delete, not both: the first makes DIR anew"),
         ("compress" in keywords and keywords["extract"], "give --compress or --extract, not both"),
         (ray and shares > 1, "give --ray or --world-size, not both: each splits the files its own way"),
         (ray and "cache" in keywords, "give --ray or --cache, not both: a cache belongs to one machine"),

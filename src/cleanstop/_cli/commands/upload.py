@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import Any
 
@@ -51,7 +50,7 @@ def upload(
     URL is a cloud URL (s3://, gs://, az://), a URL for an HTTP PUT, or a local path. Ctrl-C leaves no partial
     object; run the same command again to send what is missing.
     """
-    from ..._core.redact import printable, redact
+    from ..._core.redact import redact
     from ..._core.units import plural
     from ..._datasets.upload import Upload
 
@@ -67,7 +66,7 @@ def upload(
 
             status = preview_upload(work, redact(url), as_json=as_json, quiet=quiet)
             for extra in run(work.would_delete) if delete and not status else ():
-                click.echo(json.dumps({"delete": extra}) if as_json else f"delete {printable(extra)}")
+                click.echo(output.deletion(extra, as_json=as_json))
             return status
     results, shown = Results(work.placement, None, as_json=as_json, verbose=verbose, verb="Sent"), redact(url)
     try:

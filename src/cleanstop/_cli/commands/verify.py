@@ -106,7 +106,7 @@ def _check(path: str, source: Source, made: Output | None, inside: Content | Non
 
 
 def _check_folder(path: str, expected: Content | None) -> tuple[str, str | None]:
-    from .. import contents
+    from ..._datasets import contents
 
     if not os.path.isdir(path):
         return "wrong", "it is not a folder"
@@ -119,9 +119,9 @@ def _check_folder(path: str, expected: Content | None) -> tuple[str, str | None]
 
 
 def _check_file(path: str, source: Source, steps: tuple[str, ...], inside: Content | None) -> tuple[str, str | None]:
+    from ..._datasets import contents
     from ..._formats.manifests.entries import Content
     from ..._formats.names import SUFFIX_OF_CODEC
-    from .. import contents
 
     if not os.path.isfile(path):
         return "wrong", "it is not a regular file"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 import re
-from email.message import Message
 from functools import partial
 from typing import IO
 
 from ..._disk.locks import retry_if_locked
 from ..codecs import DecodeError, Decoder, codec_of
+from ..disposition import stated_name
 from ..names import ARCHIVE_SUFFIX, PACKAGE_SUFFIX
 from . import tar
 from .member import Notes, decoded
@@ -54,10 +54,7 @@ def tar_codec(head: bytes) -> str | None:
 
 def is_archive(file: IO[bytes], disposition: str | None, memory: int, notes: Notes) -> bool:
     """Should ``file``, whose own name does not tell, be extracted? ``disposition`` is its Content-Disposition."""
-    if disposition:
-        message = Message()
-        message["content-disposition"] = disposition
-        name = message.get_filename("")
+    if name := stated_name(disposition):
         if ARCHIVE_SUFFIX.search(name):
             return True
         if PACKAGE_SUFFIX.search(name):

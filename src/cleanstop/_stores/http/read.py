@@ -66,6 +66,8 @@ class HttpReader:
                 await dismiss(response)
                 return _past_the_end(response, start, held)
             body = _HttpBody(self.label, response, ranged=held is not None)
+            if self._target is not None:
+                body.redirected_to = self._target.path
             if "content-encoding" in response.headers and response.status != 416:
                 await body.decode(self._content_encoding())
             if body.start == 0 and body.may_be_placeholder:

@@ -86,10 +86,10 @@ class Existing:
         is_comparable = record.checksum.partition(":")[0] == (archive.checksum or "").partition(":")[0]
         if record.checksum != (archive.checksum if is_comparable else checksum_like(record.checksum)):
             return False
-        if not _has_its_members(self.path, record):
+        if not _has_its_members(self.path, record, may_write=True):
             return False
         if not folder.is_link(self.path):
-            source_fields = ("source", "checksum", "mtime_ns", "tag", "proof", "login")
+            source_fields = ("source", "checksum", "mtime_ns", "tag", "proof", "login", "home", "source_name")
             record._replace(**{name: getattr(archive, name) for name in source_fields}).write_on_folder(self.path)
         return True
 
@@ -140,9 +140,10 @@ def look(destination: Destination, source: Source, shape: Shape, shown: Path) ->
 
         if holds_archive(found.path, shape.memory):
             return Finding(target)
+    may_write = not destination.is_read_only and target.old is not None
     if not steps and source.checksum:
         may_match = source._required_size in (None, old.st_size)
-        if may_match and has_checksum(found, source.checksum, record, target.old is not None):
+        if may_match and has_checksum(found, source.checksum, record, may_write):
             return Finding(target, skipped=Result(source, shown, "skipped", old.st_size, source.checksum))
         return Finding(target)
 
@@ -151,7 +152,7 @@ def look(destination: Destination, source: Source, shape: Shape, shown: Path) ->
         # Nothing shows that a function is the one of the last run, or what the bytes were that have this checksum.
         existing.needs_checking = shape.transform is not None or source.checksum is not None
         return Finding(target, existing)
-    is_intact = _has_its_members(found.path, record) if is_folder else _is_intact(found, record, target.old is not None)
+    is_intact = _has_its_members(found.path, record, may_write) if is_folder else _is_intact(found, record, may_write)
     fits = shape.transform is None and record.steps == steps and not _differ(record.size, source._required_size)
     if is_intact and fits and source.checksum is not None and source.checksum == record.checksum:
         return Finding(target, skipped=existing.result(source, shown, source.size))
@@ -193,7 +194,7 @@ def _find(destination: Destination, shape: Shape, shown: Path) -> tuple[Target, 
     return found, found if folder.is_link(path) else Target(path, found.old)
 
 
-def _has_its_members(path: str, record: Provenance) -> bool:
+def _has_its_members(path: str, record: Provenance, may_write: bool) -> bool:
     """A user may add files to an extracted folder. Most are newer than its own, and the rest raise the count."""
     if record.local_checksum is None:  # of format 1
         return len(retry_if_locked(os.listdir, path)) >= record.local_size
@@ -207,7 +208,7 @@ def _has_its_members(path: str, record: Provenance) -> bool:
     content = provenance.content_of(real, until_ns=record.local_mtime_ns)
     if content is None or content != record.members_checksum:
         return False
-    if not folder.is_link(path):  # that spares the next run the reading
+    if may_write and not folder.is_link(path):  # that spares the next run the reading
         record._replace(written_ns=found.newest_ctime_ns).write_on_folder(path)
     return True
 

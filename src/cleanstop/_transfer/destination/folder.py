@@ -76,6 +76,7 @@ class Destination:
         self.shown = Path(local_path(path, "dest"))
         self.label = os.path.join(self.shown, "").removeprefix("." + os.sep)  # before a name in messages
         self.root = ""
+        self.is_read_only = False
         self.writers = 0  # at work now
         self.space = placement.space()
         self.if_exists = placement.if_exists
@@ -110,6 +111,11 @@ class Destination:
         self.locks.open(self.root)
         with suppress(OSError), os.scandir(self.root) as entries:
             self._was_empty = next(entries, None) is None
+
+    def open_to_look(self) -> None:
+        """In place of ``open``, for a dry run: nothing is made, and no record is written."""
+        self.root = absolute(self.shown)
+        self.is_read_only = True
 
     def path(self, name: str) -> str:
         """Does not block."""

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 
 from ..._core.contexts import contextmanager
-from ..._disk import system
+from ..._disk import leftovers, system
 from ..._disk.aside import move_aside
 from ..._disk.leftovers import REPLACED
 from ..._disk.locks import retry_if_locked
@@ -100,8 +101,20 @@ def set_aside(path: str, root: str, name: str) -> str | None:
 
 def remove(path: str, root: str) -> None:
     """Remove what ``is_ours``, and the folders beneath ``root`` that this leaves empty."""
-    remove_any(path)
+    if os.path.isdir(path):
+        _remove_folder(path)
+    else:
+        remove_any(path)
     _remove_empty(os.path.dirname(path), root)
+
+
+def _remove_folder(path: str) -> None:
+    """It loses its name first: half of it would look like a folder that the user has changed, and stay for ever."""
+    doomed = leftovers.new_path(os.path.dirname(path))
+    try:
+        move_aside(path, doomed)
+    finally:
+        leftovers.discard(doomed, sys.exception())
 
 
 def _with_folder(top: str, wanted: str) -> str:

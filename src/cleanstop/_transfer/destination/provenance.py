@@ -1,7 +1,7 @@
 """The record of where a file or an extracted folder came from, and of how we left it. All of it blocks.
 
-It is the fields of ``Provenance`` and ``"format": 2``, as JSON; format 1 lacks the last five. A record that is damaged
-or of another format counts as none. It holds no URL, header or login.
+It is the fields of ``Provenance`` and ``"format": 2``, as JSON; format 1 lacks those from ``login`` on. A record that is
+damaged or of another format counts as none. It holds no URL, header or login.
 
 It is kept in an extended attribute. Where the filesystem has none, it is kept in the user's state folder, so that a
 destination still holds only the dataset.
@@ -54,6 +54,8 @@ class Provenance(NamedTuple):
     local_checksum: str | None = None  # of what the steps made; for a folder, of the list of its files
     members: int = 0  # how many files a folder had
     members_checksum: str | None = None  # of their names and bytes. A record may lack it
+    home: str = ""  # as by ``names.home_of``. A record may lack it, and then no mirror deletes the file
+    source_name: str = ""  # the last part of the source's name, if the steps have changed it
     is_attached: bool = True  # it was read from the file itself. Not stored
 
     @property
@@ -124,14 +126,16 @@ _KEYS = ("format", *Provenance._fields[:-1])
 _FIELDS_BY_FORMAT = {1: _KEYS[1:11], 2: _KEYS[1:]}
 _TEXT = (str, type(None))
 _NUMBER = (int, type(None))
-_TYPES: tuple[Any, ...] = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int, str, str, _TEXT, int, _TEXT)
+_TYPES_OF_FORMAT_1 = (str, str, _TEXT, _NUMBER, _NUMBER, _TEXT, _TEXT, int, int, int)
+_TYPES: tuple[Any, ...] = (*_TYPES_OF_FORMAT_1, str, str, _TEXT, int, _TEXT, str, str)
+_OPTIONAL = {"members_checksum": None, "home": "", "source_name": ""}
 
 
 def read(path: str) -> Provenance | None:
     attached = metadata.get_attribute(path, ATTRIBUTE)
     value = _read_apart(_apart(path))[0] if attached is None else attached
     try:
-        fields = {"members_checksum": None} | json.loads(value.decode())
+        fields = _OPTIONAL | json.loads(value.decode())
         values = [fields[name] for name in _FIELDS_BY_FORMAT[fields["format"]]]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None

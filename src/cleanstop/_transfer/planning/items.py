@@ -22,6 +22,7 @@ from ..session import Session
 from ..settings import Choice, Steps
 from ..source import Source, is_unchecked_on_hub, plain_source, set_listed
 from . import braces, names, remote
+from .listing import ANY_NAME, Listing, Reach
 from .names import PlainUrls
 
 SourceLike: TypeAlias = Source | StrPath
@@ -60,6 +61,7 @@ class SourceExpander:
         unique_names: bool = True,
     ) -> None:
         self.selection = selection or Selection(choice)
+        self.listing = Listing() if choice.delete else None
         self._choice = choice
         self._steps = steps = steps or Steps()
         self._dest = dest
@@ -72,7 +74,7 @@ class SourceExpander:
     def plain_item(self, given: Any) -> Item | None:
         """The file of an ordinary HTTP source. None for any other, or if it is not simply taken: use ``items`` then."""
         source, name = given, getattr(given, "_plain_name", None)
-        if self._choice.keep_paths:
+        if self._choice.keep_paths or self.listing is not None:
             return None
         if type(given) is str:
             if not (found := self._plain.locate(given, None)):
@@ -100,10 +102,7 @@ class SourceExpander:
         return tuple.__new__(Item, (source, name, None, source.size)) if is_new else None
 
     def resolve(self, given: Any) -> Source:
-        source, base_url = as_source(given), self._choice.base_url
-        if source._literal and base_url is not None:
-            source = source._replace(url=names.url_for(base_url, source.url), _literal=False)
-        return names.resolve(source, base_url)
+        return names.resolve_given(as_source(given), self._choice.base_url)
 
     def up_front(self, sources: Iterable[Any]) -> tuple[list[Item], list[Source]]:
         """The files of a collection, but for long ranges and prefixes, which stay sources. Blocks."""
@@ -155,16 +154,16 @@ class SourceExpander:
     async def listed(self, source: Source, session: Session) -> list[Item]:
         """The files of a source that ``needs_listing``."""
 
-        def name_all(files: Sequence[Listed], folder: str) -> list[Item]:
+        def name_all(files: Sequence[Listed], reach: Reach) -> list[Item]:
             items: list[Item] = []
             own = _inner_prefix(self._dest(), glob.folder if glob else source.url)
             for url, name, version in files:
                 if own and "/".join(buckets.split(url)).startswith(own):
                     continue
-                file = _saved_as(url, folder + name)
+                file = _saved_as(url, reach.folder + name)
                 file._set(_homes=source._homes)
                 set_listed(file, version)
-                items += self._named(file, version.size)
+                items += self._named(file, version.size, reach)
             return items
 
         def enters(name: str) -> bool:
@@ -185,14 +184,14 @@ class SourceExpander:
                 folder = self._folder_for(source)
                 files = await remote.files_beneath(source.url, source, session, enters, may_be_absent=bool(glob))
                 if files or left_out:
-                    return await run_io(name_all, files, folder)
+                    return await run_io(name_all, files, Reach(folder))
             elif glob is None or await remote.may_exist(source, session):
                 return await run_io(list, self._named(source))
             if glob is None:
                 raise SourceError(f"{source} holds no objects. Check the prefix.", 404)
             if not (files := await remote.files_matching(glob, source, session)):
                 raise remote.no_match(source)
-            return await run_io(name_all, files, self._folder_for(source, glob))
+            return await run_io(name_all, files, Reach(self._folder_for(source, glob), glob))
         except (SourceError, ImportError) as error:
             return [self._failed(source, error)]
         except ValueError as error:
@@ -222,7 +221,8 @@ class SourceExpander:
         folder = self._folder_for(source._replace(url=source.url.rstrip("/") + "/"), glob)
 
         def name_all() -> list[Item]:
-            return [item for file in files for item in self._named(file._replace(path=f"{folder}{file.path}"))]
+            named = (file._replace(path=f"{folder}{file.path}") for file in files)
+            return [item for file in named for item in self._named(file, None, Reach(folder, glob))]
 
         return await run_io(name_all)
 
@@ -260,11 +260,11 @@ class SourceExpander:
         for file, name, size in list_folder(top, self._dest(), enters) if os.path.isdir(top) else ():
             if glob is None or glob.matches(name):
                 matched = True
-                yield from self._named(_saved_as(Path(file), folder + name), size)
+                yield from self._named(_saved_as(Path(file), folder + name), size, Reach(folder, glob))
         if glob is not None and not matched:
             raise remote.no_match(source)
 
-    def _named(self, source: Source, size: int | None = None) -> Iterator[Item]:
+    def _named(self, source: Source, size: int | None = None, reach: Reach = ANY_NAME) -> Iterator[Item]:
         """Every file passes here or through ``plain_item``, so these two apply ``include`` and ``exclude``."""
         selection = self.selection
         try:
@@ -275,6 +275,8 @@ class SourceExpander:
             return
         if selection.active and not selection.takes(name, source):
             return
+        if self.listing is not None:
+            self.listing.add(source, name, reach)
         try:
             if self._claim(self._steps.shape(name).name, source):
                 yield Item(source, name, None, size if source.size is None else source.size)

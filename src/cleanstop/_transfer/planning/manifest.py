@@ -48,6 +48,7 @@ def read_manifest(
     *,
     base_url: StrPath | None = None,
     keep_paths: bool = False,
+    server_names: bool = False,
     errors: Errors = "raise",
     retry: RetryPolicy | None = None,
     headers: UserHeaders | None = None,
@@ -72,6 +73,7 @@ def read_manifest(
             defaults to the manifest's folder. Otherwise they stay relative: to the ``base_url`` of the run if it has
             one, else to the current directory.
         keep_paths: Name a remote source that has no path by its URL's whole path.
+        server_names: Leave an HTTP source that has no path unnamed, for a run with this option to name.
         errors: With ``"continue"``, a line that cannot be read, or whose name is taken, gives a source too, for the
             run to fail it alone.
         retry: The policy for reading a URL.
@@ -87,7 +89,7 @@ def read_manifest(
         await ingest(read_manifest("datapackage.json"), "data")
         ```
     """
-    choice = Choice(keep_paths=keep_paths, errors=errors)
+    choice = Choice(keep_paths=keep_paths, server_names=server_names, errors=errors)
     access = Access(retry=retry, headers=headers, trusted_hosts=trusted_hosts, store_options=store_options)
     return [source for _, source in read(os.fsdecode(path), base_url, choice=choice, access=access)]
 
@@ -147,7 +149,7 @@ def _sources(origin: Origin, name: str, base: str | None, choice: Choice) -> Ite
 
 def _listed(origin: Origin, name: str, base: str | None, choice: Choice) -> Iterator[tuple[Entry, Source]]:
     text, taken, locate = Text(origin, name), names.Names(merge=True), PlainUrls(base).locate
-    keep_paths = choice.keep_paths
+    renames = choice.keep_paths or choice.server_names
     origin.may_be_index = forms.is_json(text)
     text.keeps_going = choice.errors == "continue"
     entry, is_index = None, False
@@ -159,7 +161,7 @@ def _listed(origin: Origin, name: str, base: str | None, choice: Choice) -> Iter
             try:
                 if entry.problem:
                     raise ValueError(entry.problem)
-                ordinary = entry.trusted is None and not (entry.mirrors or entry.shard or entry.last or keep_paths)
+                ordinary = entry.trusted is None and not (entry.mirrors or entry.shard or entry.last or renames)
                 if ordinary and (found := locate(entry.url or entry.path or "", entry.path)):
                     url, saved = found
                     source = plain_source(url, saved, entry.path if base is None else saved, entry.checksum, entry.size)
@@ -207,7 +209,9 @@ def _blamed(text: Text, error: Exception, line: int) -> ManifestError:
     assert isinstance(error, SourceError)
     cause = error._problem or str(error)  # its advice is for those who write code
     advice = "List each file once, with a path of its own"
-    if error._advice == names.CLASH_ADVICE:
+    if error._advice == names.CLASH_ADVICE_FOR_HTTP:
+        advice += ", or take the server's names with server_names=True"
+    if error._advice in (names.CLASH_ADVICE, names.CLASH_ADVICE_FOR_HTTP):
         advice += ', or keep their folders with keep_paths=True. To fetch the rest, use errors="continue"'
     return text.error(f"{cause} {advice}", line)
 
@@ -269,6 +273,8 @@ def _root_of(url: str) -> str:
 
 def _claimed(source: Source, base: str | None, taken: names.Names, choice: Choice) -> Source | None:
     """``source``, bound to the name that ``base`` gives it; None if it was listed before."""
+    if choice.server_names and names.is_for_server(source):
+        return source
     if braces.is_range(source):
         source = source._replace(_base=_root_of(source.url) if choice.keep_paths and not is_local(source.url) else base)
         for one in braces.expand(source) if braces.count(source) <= braces.FEW else [next(braces.expand(source))]:

@@ -13,10 +13,12 @@ from ..._core.urls import is_local, local_path, scheme_of
 from ..._formats.names import PLAIN_NAME, PLAIN_PART, WINDOWS, quoted, safe_name
 from ..._stores.trust import origins_of
 from ..destination.aliases import Aliases
+from ..identity import place_of
 from ..source import Source
 
 RENAME_ADVICE = "Give it a name with Source(url, path)."
 CLASH_ADVICE = "Give one another with Source(url, path), or keep their folders with keep_paths=True or base_url."
+CLASH_ADVICE_FOR_HTTP = f"{CLASH_ADVICE} If their server names them, use server_names=True."
 
 
 def resolve(source: Source, base_url: str | None) -> Source:
@@ -27,6 +29,13 @@ def resolve(source: Source, base_url: str | None) -> Source:
     if source.url.startswith("/") and source._homes is None and origins_of(url) != origins_of(base_url):
         source = source._replace(_homes=origins_of(base_url))  # it is //other-host/name
     return source if (url, mirrors) == (source.url, source.mirrors) else source._replace(url=url, mirrors=mirrors)
+
+
+def resolve_given(source: Source, base_url: str | None) -> Source:
+    """As ``resolve``, for a source that may be a manifest's literal name."""
+    if source._literal and base_url is not None:
+        source = source._replace(url=url_for(base_url, source.url), _literal=False)
+    return resolve(source, base_url)
 
 
 def _join(base: str, location: str) -> str:
@@ -72,7 +81,8 @@ def name_of(source: Source, base_url: str | None, keep_paths: bool = False) -> s
         return safe_name(name)
     except ValueError as error:
         problem = f"cannot be saved as {quoted(name)}: {error}" if name is not None else "is not a valid URL"
-        raise SourceError._advising(f"{source} {problem}.", RENAME_ADVICE) from None
+        offer = " If its server names it, use server_names=True." if name == "" and is_for_server(source) else ""
+        raise SourceError._advising(f"{source} {problem}.{offer}", RENAME_ADVICE) from None
 
 
 def own_name(source: Source) -> str:
@@ -81,6 +91,38 @@ def own_name(source: Source) -> str:
         return source.path or split(source.url)[1].rpartition("/")[2]
     except ValueError:
         return ""
+
+
+def is_for_server(source: Source) -> bool:
+    """Could its server name it? ``source`` must be resolved."""
+    return source.path is None and not source._problem and scheme_of(source.url) in ("http", "https")
+
+
+def home_of(source: Source, name: str) -> str:
+    """A hash of the folder at the source that ``name`` is relative to, which all the files of one dataset share.
+
+    It is the URL up to the name, or else the URL's own folder, with no query and no revision. Empty if there is none.
+    """
+    if not name or source._stream is not None:
+        return ""
+    try:
+        place, path = split(source.url)
+    except ValueError:
+        return ""
+    if not place:
+        path = os.path.abspath(path).replace(os.sep, "/")
+    elif place.startswith(("http:", "https:")):
+        path = unquote(path, errors="surrogateescape")
+    parts = path.removesuffix("/").split("/")
+    *folders, last = name.split("/")
+    if last in parts:  # it need not be the end, as in files/a.csv/content
+        while parts.pop() != last:
+            pass
+        while folders and parts and folders.pop() == parts[-1]:
+            parts.pop()
+    else:
+        parts.pop()
+    return place_of(f"{place or 'file://'}{'/'.join(parts)}/")[:16]
 
 
 def split(location: str) -> tuple[str, str]:
@@ -142,6 +184,10 @@ class Names:
         self._files[place] = source
         return True
 
+    def is_taken(self, name: str) -> bool:
+        """Has a file of the run this name, in any spelling? Blocks as ``claim`` does."""
+        return self.place(name) in self._files
+
     def _claim_folders(self, name: str, source: Source) -> None:
         new = []
         folder = name
@@ -180,7 +226,8 @@ def _are_one_file(*sources: Source) -> bool:
 
 
 def _clash(first: Source, second: Source, name: str) -> SourceError:
-    return SourceError._advising(f"{first} and {second} both need the name {name!r}.", CLASH_ADVICE)
+    advice = CLASH_ADVICE_FOR_HTTP if is_for_server(first) or is_for_server(second) else CLASH_ADVICE
+    return SourceError._advising(f"{first} and {second} both need the name {name!r}.", advice)
 
 
 # No login, fragment, range or space, and nothing but ASCII.

@@ -43,7 +43,7 @@ class Plan:
         self._choice = choice
         self._steps = steps
         self._destination = destination
-        self._expander = SourceExpander(
+        self.expander = SourceExpander(
             choice,
             steps,
             lambda: prefix if destination is None else os.fspath(destination.shown),
@@ -55,33 +55,55 @@ class Plan:
     async def batches(self, session: Session) -> AsyncGenerator[list[Item]]:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
         sources, resolved = self._sources, isinstance(self._sources, Collection)
+        if resolved and self._choice.server_names:
+            sources, failed = await self._with_server_names(sources, session)
+            yield failed
+            if failed and self._choice.errors == "raise":
+                return
         if resolved:
             first, sources = await run_io(self._whole, session)
             yield first
         async with aclosing(_one_by_one(sources)) as remaining:
             async for given in remaining:
-                if not resolved and (item := self._expander.plain_item(given)):
+                if not resolved and self._choice.server_names:
+                    named, failed = await self._with_server_names([given], session)
+                    yield failed
+                    if len(named) != 1:  # a range, or one that has failed
+                        yield await run_io(self._share_of, named)
+                        continue
+                    (given,) = named
+                if not resolved and (item := self.expander.plain_item(given)):
                     yield [item] if self._share.takes(item) else []
                     continue
-                source = given if resolved else self._expander.resolve(given)
+                source = given if resolved else self.expander.resolve(given)
                 if needs_listing(source):
-                    yield await run_io(self._checked, session, await self._expander.listed(source, session))
+                    yield await run_io(self._checked, session, await self.expander.listed(source, session))
                     continue
-                items = filter(self._share.takes, self._expander.items(source))
-                if self._expander.may_block(source):
+                items = filter(self._share.takes, self.expander.items(source))
+                if self.expander.may_block(source):
                     while batch := await run_io(list, islice(items, NAMED_AT_ONCE)):
-                        if resolved and self._expander.selection.active:
+                        if resolved and self.expander.selection.active:
                             session.tally.expect(len(batch))
                         yield batch
                 else:
                     yield list(items)
-        if unmatched := self._expander.unmatched():
+        if unmatched := self.expander.unmatched():
             yield unmatched
 
+    async def _with_server_names(self, sources: Iterable[Any], session: Session) -> tuple[list[Source], list[Item]]:
+        from .server_names import with_server_names
+
+        named, failed = await with_server_names(sources, session, self._choice)
+        self.expander.selection.found |= bool(failed)  # any of them may be one that the patterns take
+        return named, failed
+
+    def _share_of(self, files: list[Source]) -> list[Item]:
+        return [item for file in files for item in self.expander.items(file) if self._share.takes(item)]
+
     def _whole(self, session: Session) -> tuple[list[Item], list[Source]]:
-        items, later = self._expander.up_front(self._sources)
+        items, later = self.expander.up_front(self._sources)
         ours = self._checked(session, items)
-        if not self._expander.selection.active:
+        if not self.expander.selection.active:
             session.tally.expect(
                 self._share.among_next(sum(braces.count(each) for each in later if not needs_listing(each)))
             )

@@ -25,6 +25,7 @@ from ..destination.existing import Existing
 from ..destination.folder import Destination
 from ..destination.provenance import Provenance, name_hash
 from ..identity import place_of
+from ..planning.names import home_of
 from ..source import Source
 
 
@@ -91,7 +92,9 @@ class Commit:
         self.finish(file, record, version, extracts=extracts)
 
     def finish(self, file: StagedFile, record: Provenance, version: Version, *, extracts: bool = False) -> None:
-        record = record._replace(name=name_hash(self.shape.name))
+        shape = self.shape
+        home = home_of(self.source, shape.source_name)
+        record = record._replace(name=name_hash(shape.name), home=home, source_name=shape.former_name)
         try:
             if extracts:
                 self._extract(file, record)

@@ -18,6 +18,7 @@ from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, describe, requiring
 from ..._core.threads import run_io
 from ..._core.urls import scheme_of
+from ..._datasets.ending import Ending
 from ..._datasets.index import IndexGate
 from ..._datasets.ingestion import fill
 from ..._disk.target import StrPath
@@ -54,6 +55,8 @@ async def spreading(
         units.count(workers, "workers")
     destination = Destination(dest, placement)  # it is checked before a cluster is looked for
     plan = Plan(sources, choice, steps, destination)
+    ending = Ending(destination, keywords)
+    await ending.check()
     nodes = await nodes_at(address)
     nodes = list(islice(cycle(nodes), workers or len(nodes)))
     rate = None if settings.max_rate is None else max(1, int(settings.max_rate) // len(nodes))
@@ -75,6 +78,7 @@ async def spreading(
             try:
                 await crew.open(destination.root, packed, listening=session.listening or settings.progress)
                 await fill(transfers, destination, plan.batches(session), handle, IndexGate(destination, choice, steps))
+                await ending.run(transfers, plan)
             finally:
                 with anyio.CancelScope(shield=True):
                     destination.folders.made |= await crew.close(destination.root)
