@@ -65,7 +65,7 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
 @click.option(
     "--delete",
     is_flag=True,
-    help="Afterwards, delete the unchanged files that came from these sources and are gone there.",
+    help="Afterwards, delete the unchanged files that these sources gave and no longer have.",
 )
 @flags.jobs
 @click.option("--checksum", metavar="ALGO:HEX", help="The expected checksum of a single source, such as sha256:9f86...")

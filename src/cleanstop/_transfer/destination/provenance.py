@@ -1,7 +1,7 @@
 """The record of where a file or an extracted folder came from, and of how we left it. All of it blocks.
 
-It is the fields of ``Provenance`` and ``"format": 2``, as JSON; format 1 lacks those from ``login`` on. A record that is
-damaged or of another format counts as none. It holds no URL, header or login.
+It is the fields of ``Provenance`` and ``"format": 2``, as JSON; format 1 lacks those from ``login`` on. A record that
+is damaged or of another format counts as none. It holds no URL, header or login.
 
 It is kept in an extended attribute. Where the filesystem has none, it is kept in the user's state folder, so that a
 destination still holds only the dataset.

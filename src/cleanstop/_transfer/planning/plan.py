@@ -61,7 +61,7 @@ class Plan:
             if failed and self._choice.errors == "raise":
                 return
         if resolved:
-            first, sources = await run_io(self._whole, session)
+            first, sources = await run_io(self._whole, sources, session)
             yield first
         async with aclosing(_one_by_one(sources)) as remaining:
             async for given in remaining:
@@ -100,8 +100,8 @@ class Plan:
     def _share_of(self, files: list[Source]) -> list[Item]:
         return [item for file in files for item in self.expander.items(file) if self._share.takes(item)]
 
-    def _whole(self, session: Session) -> tuple[list[Item], list[Source]]:
-        items, later = self.expander.up_front(self._sources)
+    def _whole(self, sources: Iterable[Any], session: Session) -> tuple[list[Item], list[Source]]:
+        items, later = self.expander.up_front(sources)
         ours = self._checked(session, items)
         if not self.expander.selection.active:
             session.tally.expect(
