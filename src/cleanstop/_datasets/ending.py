@@ -1,4 +1,4 @@
-"""What follows a run in which no file has failed: first the manifest is written, then the extras are deleted."""
+"""What follows a run in which no file has failed: the extras are deleted, and then the manifest is written."""
 
 from __future__ import annotations
 
@@ -40,16 +40,14 @@ class Ending:
             await run_io(check_manifest_path, self._manifest, self._place.shown)
 
     async def run(self, transfers: Transfers, plan: Plan) -> None:
-        if transfers.report.failed:
-            return
-        if self._manifest is not None:
-            from .recording import Recording
-
-            await Recording(self._keywords, transfers.report).write(self._manifest)
         if self._deletes:
             from .mirror import Mirror
 
             await Mirror(self._place, plan.expander).delete(transfers)
+        if self._manifest is not None and not transfers.report.failed:
+            from .recording import Recording
+
+            await Recording(self._keywords, transfers.report).write(self._manifest)
 
 
 def check_manifest_path(path: str, dest: StrPath) -> None:

@@ -72,7 +72,7 @@ class Recording:
         known = await run_in_thread(lambda: [self._known(result) for result in self._results])
         unknown = [index for index, found in enumerate(known) if found is None]
         if unknown:
-            logger.info("reading %s to hash: the files may not have the same bytes", plural(len(unknown), "source"))
+            self._note(f"{plural(len(unknown), 'source')} had to be read to hash: the files may have other bytes.")
 
         async def hash_source(index: int) -> None:
             digest = checksums.Digest(None)

@@ -238,7 +238,7 @@ def fetch(
         output.say(f"error: cannot write into {dest}: {error.strerror}. {way_out} another folder with -o.")
         return 1
     finally:
-        if results.report is not None and results.report.deleted and not quiet:
+        if results.report and results.report.deleted and not quiet:
             output.say(f"Deleted {plural(len(results.report.deleted), 'file')} from {dest}.")
     if not quiet:
         output.say(results.summary(dest) + ("" if ok else unwritten))
