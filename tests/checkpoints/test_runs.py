@@ -208,6 +208,53 @@ def test_a_rollback_holds_on_every_disk_and_deletes_nothing(tmp_path):
     assert (tmp_path / "r" / names(3)[0] / "model.pt").read_text() == "weights 3"
 
 
+def test_a_job_that_ran_on_after_a_rollback_does_not_bring_the_undone_back():
+    def running_job():
+        with sync.checkpoints("a", remote="r") as run:
+            run.latest()
+            with sync.checkpoints("laptop", remote="r") as other:
+                other.rollback(1)
+            save(run, 3)
+
+    train("a", [1, 2], remote="r")
+    with pytest.raises(CleanstopError, match="rolled it back"):
+        running_job()
+    assert restored("a", remote="r") == (1, "weights 1")
+    train("a", [2], "again", remote="r")
+    assert listed("a/.cleanstop-replaced") == names(2, 3)
+    train("a", [3], "not uploaded")
+    assert restored("a", remote="r") == (3, "not uploaded")
+
+
+def test_a_rollback_does_not_reach_the_next_run_in_that_folder():
+    train("b", [1, 2, 3], remote="rb")
+    train("scratch", [1, 2])
+    with sync.checkpoints("scratch") as run:
+        run.rollback(1)
+    shutil.rmtree("scratch/step-00000001")
+    assert restored("scratch", remote="rb") == (3, "weights 3")
+
+
+def test_a_rollback_gives_the_remote_a_whole_copy(tmp_path):
+    train("a", [1, 2], remote="r")
+    CHANGES["edited"](tmp_path / "r" / names(1)[0])
+    with pytest.warns(RuntimeWarning), sync.checkpoints("a", remote="r") as run:
+        run.rollback(1)
+    with pytest.warns(RuntimeWarning, match="passed over"):
+        assert restored("b", remote="r") == (1, "weights 1")
+
+
+def test_a_download_does_not_replace_another_runs(tmp_path):
+    train("a", [1], "ours", remote="ra", run_id="a")
+    train("b", [1], "theirs", remote="rb")
+    train("a", [2], remote="ra")
+    restored("scratch", remote="rb")
+    copy("a/step-00000002", "scratch/step-00000002")
+    with pytest.warns(RuntimeWarning, match="another run's"), sync.checkpoints("scratch", remote="ra", run_id="a") as run:
+        assert weights(run.get(1)) == (1, "ours")
+    assert (tmp_path / "scratch/.cleanstop-replaced" / names(1)[0] / "model.pt").read_text() == "theirs"
+
+
 @pytest.mark.parametrize("place", ["a", "r"])
 def test_the_command_rolls_back_a_folder_with_its_remote_or_a_remote_alone(place):
     train("a", [1, 2, 3], remote="r")

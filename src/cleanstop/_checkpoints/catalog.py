@@ -72,8 +72,8 @@ class Catalog:
     async def write(self, name: str, content: bytes) -> None:
         raise NotImplementedError
 
-    async def change_in(self, entry: StepFolder, *, read_all: bool = False) -> str | None:
-        """How it differs from what we wrote, if at all. Only files that look touched are read, unless ``read_all``."""
+    async def changes_in(self, entries: list[StepFolder]) -> list[str | None]:
+        """How each differs from what we wrote, if at all. Only files that look touched are read."""
         raise NotImplementedError
 
     async def names(self) -> list[str]:
@@ -129,9 +129,8 @@ class FolderCatalog(Catalog):
     async def write(self, name: str, content: bytes) -> None:
         await run_io(write_small_file, self.join(name), content)
 
-    async def change_in(self, entry: StepFolder, *, read_all: bool = False) -> str | None:
-        change = await run_io(local_change, entry, self.suspects)
-        return await self.verify(entry) if read_all and not change else change
+    async def changes_in(self, entries: list[StepFolder]) -> list[str | None]:
+        return await run_io(lambda: [local_change(entry, self.suspects) for entry in entries])
 
     async def _list(self, folder: str) -> list[str]:
         return await run_io(lambda: retry_if_locked(os.listdir, folder))
@@ -178,15 +177,16 @@ class BucketCatalog(Catalog):
     async def write(self, name: str, content: bytes) -> None:
         await Marker(self._session, self.join(name)).write(content)
 
-    async def change_in(self, entry: StepFolder, *, read_all: bool = False) -> str | None:
+    async def changes_in(self, entries: list[StepFolder]) -> list[str | None]:
+        return [await self._change_in(entry) for entry in entries]
+
+    async def _change_in(self, entry: StepFolder) -> str | None:
         listed = await self._session.stores.bucket_store.list(f"{entry.location}/")
         stamps = {name: Stamp(seen.size, seen.mtime_ns or 0, tag=seen.tag) for _, name, seen in listed}
         if MARKER not in stamps:
             return GONE
         if change := _marker_change(entry, await self.entry(entry.name)) or plain_change(entry, stamps):
             return change
-        if read_all:
-            return await self.verify(entry)
         for file in self.suspects.among(entry, stamps, stamps[MARKER].modified_ns):
             if change := await self._check(entry.location, file):
                 return change
@@ -273,7 +273,7 @@ def local_entry(path: str, step: int) -> StepFolder:
 
 
 def local_change(entry: StepFolder, suspects: Suspects) -> str | None:
-    """``Catalog.change_in`` for a disk. Blocks."""
+    """``Catalog.changes_in`` for one on a disk. Blocks."""
     if os.path.islink(entry.location):
         return "it is a link"
     stamps = local_stamps(entry.location)

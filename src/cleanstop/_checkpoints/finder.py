@@ -19,7 +19,7 @@ from .._disk.staging import StagedFolder
 from .catalog import NO_MARKER, Contents
 from .folder import RunFolder, create_folder
 from .holdings import Holdings
-from .layout import Lineage, RunRecord, StepFolder, name_of, newest_first
+from .layout import Lineage, Rollback, RunRecord, StepFolder, name_of, newest_first
 from .lineage import Membership, is_of
 from .remote import Remote
 from .retention import Retention
@@ -39,12 +39,26 @@ class View(NamedTuple):
 
     def ours(self, place: Contents) -> list[StepFolder]:
         """Those of the run that no rollback has undone."""
-        record = self.record
-        return [entry for entry in place.entries if is_of(self.run, entry) and not record.undoes(entry)]
+        undone = {entry.key for entry in self.undone(place)}
+        return [entry for entry in place.entries if is_of(self.run, entry) and entry.key not in undone]
 
-    def undone_here(self) -> list[StepFolder]:
+    def undone(self, place: Contents) -> list[StepFolder]:
+        """A job that has not heard of a rollback trains on from what was undone, so its later saves are undone too."""
         record = self.record
-        return [entry for entry in self.here.entries if is_of(self.run, entry) and record.undoes(entry)]
+        missed = self._missed_here() if place is self.here else []
+        return [
+            entry
+            for entry in place.entries
+            if is_of(self.run, entry)
+            and (record.undoes(entry) or (not entry.fetched_by and any(each.goes_behind(entry) for each in missed)))
+        ]
+
+    def _missed_here(self) -> list[Rollback]:
+        """The remote's rollbacks that the folder has no note of, unless the remote has taken a save from it since."""
+        uploaded = {entry.saved for entry in self.there.entries}
+        saved_here = {entry.saved for entry in self.here.entries if not entry.fetched_by}
+        last_taken = max(saved_here & uploaded, default=0)
+        return [each for each in self.there.record.rollbacks - self.here.record.rollbacks if each.at > last_taken]
 
     def checkpoints(self) -> list[StepFolder]:
         """Newest first, and a copy here before the one there."""

@@ -93,7 +93,7 @@ class RunFolder:
             return old.problem
         if new.fetched_by and not old.fetched_by:
             return local_change(old, self.catalog.suspects) or "the remote has a later save of the step"
-        if not new.fetched_by and not is_of(new.run, old):
+        if new.run and not is_of(new.run, old):
             return "it is another run's"
         return local_change(old, self.catalog.suspects)
 

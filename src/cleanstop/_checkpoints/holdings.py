@@ -15,6 +15,7 @@ class Holdings:
     """The checkpoints that we wrote and do not know to have changed. Only these count, and only these can go."""
 
     def __init__(self, retention: Retention) -> None:
+        self.distrusted: set[str] = set()  # folders to read whole once, whatever their files' times say
         self._retention = retention
         self._by_step: dict[int, dict[str, StepFolder]] = {}
         self._changed: set[tuple[str, int]] = set()
@@ -47,35 +48,34 @@ class Holdings:
     def all(self) -> list[StepFolder]:
         return [entry for saves in self._by_step.values() for entry in saves.values()]
 
-    def has(self, entry: StepFolder) -> bool:
-        """Is a copy of that save here?"""
-        return any(held.inventory == entry.inventory for held in self._by_step.get(entry.step, {}).values())
+    def copies_of(self, entry: StepFolder) -> list[StepFolder]:
+        return [held for held in self._by_step.get(entry.step, {}).values() if held.inventory == entry.inventory]
 
     def would_keep(self, entry: StepFolder) -> bool:
         return entry not in self._retention.plan([*self._rivals(entry.step), entry]).expired
 
-    async def expired(self, catalog: Catalog, step: int, distrusted: set[str] | None = None) -> list[StepFolder]:
-        """What may go now that ``step`` is here. Each, and each in whose favour it goes, was just seen unchanged.
-
-        The folders named in ``distrusted`` are read whole once, whatever their files' times say.
-        """
-        distrusted = set() if distrusted is None else distrusted
+    async def expired(self, catalog: Catalog, step: int) -> list[StepFolder]:
+        """What may go now that ``step`` is here. Each, and each in whose favour it goes, was just seen unchanged."""
         checked: set[tuple[str, int]] = set()
         while True:
             plan = self._retention.plan(self._rivals(step))
             unchecked = {entry.key: entry for entry in [*plan.relied_on, *plan.expired] if entry.key not in checked}
             if not unchecked:
                 return plan.expired
-            for entry in unchecked.values():
-                change = await catalog.change_in(entry, read_all=entry.name in distrusted)
-                distrusted.discard(entry.name)
-                if change is None:
-                    checked.add(entry.key)
-                elif change == GONE:
-                    self.drop(entry)
-                else:
-                    self.mark_changed(entry)
-                    warn(f"keeps {redact(entry.location)} for good, since it has changed: {change}")
+            await self.check(catalog, list(unchecked.values()))
+            checked.update(unchecked)
+
+    async def check(self, catalog: Catalog, entries: list[StepFolder]) -> None:
+        """Stop counting those that have changed or gone."""
+        for entry, change in zip(entries, await catalog.changes_in(entries), strict=True):
+            if change is None and entry.name in self.distrusted:
+                change = await catalog.verify(entry)
+            self.distrusted.discard(entry.name)
+            if change == GONE:
+                self.drop(entry)
+            elif change:
+                self.mark_changed(entry)
+                warn(f"keeps {redact(entry.location)} for good, since it has changed: {change}")
 
     def _rivals(self, step: int) -> list[StepFolder]:
         keeps_all = self._retention.keep is None  # so only another save of the step can go

@@ -71,13 +71,20 @@ class Keeper:
 
     async def _take_stock(self, view: View) -> None:
         checkpoints = view.checkpoints()
-        if undone := view.undone_here():  # by a rollback on another machine, or one that was cut short
-            await run_io(self._folder.set_aside, undone)
+        await self._note_rollbacks(view)
         self._holdings.reset(view.ours(view.here))
         self._last_step = checkpoints[0].step if checkpoints else 0
         self._has_metric |= any(map(self._retention.is_reported_by, checkpoints))
         if self._remote:
             self._remote.rollbacks = view.record.rollbacks
+
+    async def _note_rollbacks(self, view: View) -> None:
+        """Those of another machine, or one that was cut short. The note says that later saves here know of them."""
+        if undone := view.undone(view.here):
+            await run_io(self._folder.set_aside, undone)
+        if view.record.rollbacks != view.here.record.rollbacks:
+            record = replace(view.here.record, rollbacks=view.record.rollbacks)
+            await self._folder.catalog.write(RECORD, record.encode())
 
     def inventory(self, step: int, metrics: dict[str, Any], files: tuple[Record, ...]) -> Inventory:
         assert self._run is not None
@@ -160,13 +167,13 @@ class Keeper:
     async def roll_back(self, target: StepFolder) -> None:
         """The remote comes first: if it cannot be reached, nothing has changed."""
         async with self._uploads_held(), self._finder.changing:
-            rollback = Rollback(self._finder.next_saved(), target.step, target.saved)
+            rollback = Rollback.to(target, self._finder.next_saved())
             if self._remote and self.uploader:
                 self._remote.may_claim = True
                 await self._remote.roll_back(target, rollback)
                 self.uploader.withdraw(filter(rollback.undoes, self.uploader.waiting))
             view = await self._finder.look()
-            record = replace(view.here.record, rollbacks=view.record.rollbacks | {rollback})
+            record = replace(view.here.record, rollbacks=view.here.record.rollbacks | {rollback})
             await self._folder.catalog.write(RECORD, record.encode())
             await self._take_stock(view._replace(here=Contents(view.here.entries, record)))
             if self._run is not None and target.run is not None:

@@ -162,9 +162,23 @@ class Rollback(NamedTuple):
     at: int
     step: int
     saved: int
+    run: str  # since a record outlives its run when somebody empties the folder with ``rm -r *``
+
+    @classmethod
+    def to(cls, target: StepFolder, at: int) -> Rollback:
+        return cls(at, target.step, target.saved, _origin(target))
+
+    def goes_behind(self, entry: StepFolder) -> bool:
+        is_of_the_run = entry.inventory is not None and _origin(entry) == self.run
+        return is_of_the_run and (entry.step > self.step or entry.saved > self.saved)
 
     def undoes(self, entry: StepFolder) -> bool:
-        return 0 < entry.saved < self.at and (entry.step > self.step or entry.saved > self.saved)
+        return entry.saved < self.at and self.goes_behind(entry)
+
+
+def _origin(entry: StepFolder) -> str:
+    """The id that its run began with. One that began in version 1 had none."""
+    return entry.run.id if entry.run and not entry.run.adopted else ""
 
 
 def new_writer() -> str:
@@ -194,7 +208,10 @@ class RunRecord:
             fields = json.loads(content)
             if fields[_RECORD_MARK] != 1:
                 raise ValueError
-            rollbacks = (Rollback(*(int(each[name]) for name in Rollback._fields)) for each in fields["rollbacks"])
+            rollbacks = (
+                Rollback(int(each["at"]), int(each["step"]), int(each["saved"]), str(each["run"]))
+                for each in fields["rollbacks"]
+            )
             return cls(fields["writer"], frozenset(rollbacks))
         except (ValueError, LookupError, TypeError):
             raise ManifestError(

@@ -59,7 +59,6 @@ class Remote:
         self.holdings = Holdings(settings.retention)
         self.suspects = Suspects()
         self.is_surveyed = False  # ``holdings`` is up to date, and nothing is unfinished
-        self.distrusted: set[str] = set()  # folders that the writer before us may still have been filling
         self.rollbacks: frozenset[Rollback] = frozenset()  # the local folder's, which the remote must learn of
         self.may_claim = False  # the block has saved. Until then it only adds what the remote lacks
         self.may_delete = False
@@ -87,10 +86,10 @@ class Remote:
             )
 
     def needs(self, local: StepFolder) -> bool:
-        return not self.is_surveyed or (not self.holdings.has(local) and self.holdings.would_keep(local))
+        return not self.is_surveyed or (not self.holdings.copies_of(local) and self.holdings.would_keep(local))
 
     async def roll_back(self, target: StepFolder, rollback: Rollback) -> None:
-        """Record it, in one write. The remote gets ``target`` first, if it lacks that."""
+        """Record it, in one write. The remote gets ``target`` first, if it lacks a whole copy."""
 
         async def record(transfers: Transfers) -> None:
             await _RemoteUpdate(self, transfers, target).roll_back(rollback)
@@ -158,7 +157,8 @@ class _RemoteUpdate:
     async def roll_back(self, rollback: Rollback) -> None:
         await self._begin()
         self._remote.is_surveyed = False
-        if not self._holdings.has(self._local):
+        await self._holdings.check(self._catalog, self._holdings.copies_of(self._local))
+        if not self._holdings.copies_of(self._local):
             await self._upload()
         await self._claim(await self._catalog.record(), rollback)
 
@@ -244,7 +244,7 @@ class _RemoteUpdate:
     async def _remove_expired(self) -> None:
         if not self._remote.may_delete:
             return
-        expired = await self._holdings.expired(self._catalog, self._local.step, self._remote.distrusted)
+        expired = await self._holdings.expired(self._catalog, self._local.step)
         if expired:
             await self._check_turn()
         for entry in expired:
@@ -264,7 +264,7 @@ class _RemoteUpdate:
             if not await self._is_of_this_save(pending):
                 if not self._remote.may_claim:  # its writer may be alive
                     continue
-                self._remote.distrusted.add(name)
+                self._holdings.distrusted.add(name)  # the writer before us may still have been filling it
             entry = await self._catalog.entry(name)
             if entry.problem == NO_MARKER:
                 await self._remove_folder(entry.location)

@@ -44,5 +44,5 @@ async def _in_remote(catalog: Catalog, contents: Contents, step: int) -> None:
         raise CleanstopError(f"There is no checkpoint of step {step} in {redact(catalog.location)}.")
     if problem := await catalog.verify(target):
         raise ChecksumError(f"{redact(target.location)} is damaged: {problem}. Choose another step.")
-    rollback = Rollback(max(time.time_ns(), entries[0].saved + 1), step, target.saved)
+    rollback = Rollback.to(target, max(time.time_ns(), entries[0].saved + 1))
     await catalog.write(RECORD, RunRecord(new_writer(), contents.record.rollbacks | {rollback}).encode())
