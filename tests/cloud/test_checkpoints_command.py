@@ -38,7 +38,7 @@ def test_a_run_rotates_a_bucket_and_resumes_from_it(bucket, s3_port, tmp_path, k
             (folder / name).parent.mkdir()
             (folder / name).write_text(content)
     names = fs.sync.listdir(options["remote"], store_options=options["store_options"])
-    assert names == ["step-00000001", "step-00000002"][keep or 0 :]
+    assert names == [".cleanstop-run.json", *["step-00000001", "step-00000002"][keep or 0 :]]
     with sync.checkpoints(tmp_path / "b", **options) as run:
         assert (run.latest().path / name).read_text() == "again"
 

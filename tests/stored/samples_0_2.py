@@ -1,6 +1,6 @@
 """Samples of what version 0.2.0 began to store. With that version on the path, this script prints what it writes:
 
-PYTHONPATH=OLD/src:OLD/tests python tests/stored/samples_0_2.py > tests/stored/7adba04.json
+PYTHONPATH=OLD/src:OLD/tests:tests python tests/stored/samples_0_2.py > tests/stored/7adba04.json
 PYTHONPATH=OLD/src:OLD/tests python tests/stored/samples_0_2.py torch > tests/stored/7adba04-torch.json
 
 The second needs torch. Run it where loopback is the only network.
@@ -18,6 +18,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import httpx
+from contract.store import serving
 from support.cloud import large
 from support.cloud_memory import memory_store
 from support.cloud_mock import mock_store
@@ -111,6 +112,20 @@ async def _checkpoints(folder):
     return snapshot(folder)
 
 
+async def _bucket_checkpoints(folder):
+    with serving(pause=lambda: None) as store:
+        for step, loss in (1, 0.25), (2, 0.75), (3, 0.5):  # a job for each, so that all are uploaded
+            run = cleanstop.checkpoints(folder, remote="s3://bucket/run", store_options=options_for(store))
+            async with run as opened, opened.save(step, metrics={"loss": loss}) as saving:
+                (saving / "rank 0").mkdir()
+                (saving / "rank 0" / "state.txt").write_text(f"step {step}")
+    return {"dir": snapshot(folder), "objects": {key: content.decode() for key, content in store.objects.items()}}
+
+
+def options_for(store):
+    return {"endpoint": store.url, "region": "us-east-1", "access_key_id": "dummy", "secret_access_key": "dummy"}
+
+
 async def _objects(folder):
     (folder / "uploaded.txt").write_bytes(b"delta")
     with memory_store() as store:
@@ -148,7 +163,7 @@ def _written_by(write):
 
 
 if __name__ == "__main__":
-    writers = [_records, _cache, _checkpoints, _objects, _kept_upload]
+    writers = [_records, _cache, _checkpoints, _bucket_checkpoints, _objects, _kept_upload]
     if sys.argv[1:] == ["torch"]:
         writers = [_distributed_checkpoint]
     print(json.dumps({write.__name__[1:]: _written_by(write) for write in writers}, indent=2))
