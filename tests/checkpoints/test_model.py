@@ -10,6 +10,13 @@ import pytest
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the jobs are forked")
 EVENTS = ("train", "kills", "outage", "rollback", "go back", "evaluate", "wipe", "meddle", "refusals")
+COMPLAINTS = {
+    "mixes runs": "resumed from another's weights",
+    "forgets milestones": "a checkpoint that is kept was lost",
+    "deletes changed ones": "something of the user's was deleted",
+    "skips old uploads": "the remote lacks one",
+    "ignores rollbacks": "gave the wrong checkpoint",
+}
 
 
 def play(folder, seed, turns, *flaws):
@@ -26,18 +33,7 @@ def test_two_experiments_an_evaluator_and_a_user_share_three_disks(tmp_path, pyt
         assert [event for event in EVENTS if not counts.get(event)] == []
 
 
-@pytest.mark.parametrize(
-    ("flaw", "complaint"),
-    [
-        ("forgets milestones", "a checkpoint that is kept was lost"),
-        ("mixes runs", "resumed from another's weights"),
-        ("deletes changed ones", "something of the user's was deleted"),
-        ("skips old uploads", "the remote lacks one"),
-        ("ignores rollbacks", "gave the wrong checkpoint"),
-    ],
-)
-def test_the_model_catches_a_rule_that_is_switched_off(tmp_path, pytestconfig, flaw, complaint):
-    if flaw != "mixes runs" and not pytestconfig.getoption("full"):
-        pytest.skip("needs --full")
-    done = play(tmp_path, 1, 300, flaw)
-    assert done.returncode == 1 and complaint in done.stderr.splitlines()[-1]
+def test_the_model_catches_a_rule_that_is_switched_off(tmp_path, pytestconfig):
+    for flaw in COMPLAINTS if pytestconfig.getoption("full") else ["mixes runs"]:
+        done = play(tmp_path / flaw, 1, 300, flaw)
+        assert done.returncode == 1 and COMPLAINTS[flaw] in done.stderr.splitlines()[-1]

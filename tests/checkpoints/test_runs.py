@@ -250,7 +250,10 @@ def test_a_download_does_not_replace_another_runs(tmp_path):
     train("a", [2], remote="ra")
     restored("scratch", remote="rb")
     copy("a/step-00000002", "scratch/step-00000002")
-    with pytest.warns(RuntimeWarning, match="another run's"), sync.checkpoints("scratch", remote="ra", run_id="a") as run:
+    with (
+        pytest.warns(RuntimeWarning, match="another run's"),
+        sync.checkpoints("scratch", remote="ra", run_id="a") as run,
+    ):
         assert weights(run.get(1)) == (1, "ours")
     assert (tmp_path / "scratch/.cleanstop-replaced" / names(1)[0] / "model.pt").read_text() == "theirs"
 

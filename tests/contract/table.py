@@ -3,7 +3,10 @@
 In a row, `f` is what its name names, and `s` is the `Scene`.
 """
 
+import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, closing
+from pathlib import Path
 
 import httpx
 
@@ -24,6 +27,7 @@ from .row import block, call, settled
 from .scene import CONTENT, PATIENCE
 
 INDEX = b'{"version": 2, "shards": []}'
+STORED = json.loads((Path(__file__).parents[1] / "stored/7adba04.json").read_bytes())
 FEW = {"concurrency": 4}
 FETCH = """
 import socket
@@ -94,6 +98,13 @@ async def save_one(run, s):
     await settled(run.save_later(0, lambda folder: fill(folder, s)))
 
 
+async def save_behind(run, s):
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(run.save(0)) if s.blocking else await stack.enter_async_context(run.save(0))
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        run.publish_after(pool.submit(fill, folder, s))
+
+
 async def use_temp_files(manager, s):
     async with AsyncExitStack() as stack:
         await write(await stack.enter_async_context(manager.file()), s)
@@ -160,6 +171,19 @@ def a_run(api, s):
 
 def a_remote_run(api, s):
     return api.checkpoints(s.new(), remote=s.new_object(), **s.s3)
+
+
+def a_stored_run(api, s):
+    """An empty folder, and a bucket with steps 1 to 3."""
+    prefix = s.new().name
+    for key, text in STORED["bucket_checkpoints"]["objects"].items():
+        s.store.objects[prefix + key] = text.encode()
+    return api.checkpoints(s.new(), remote=f"s3://bucket/{prefix}run", best=("loss", "min"), **s.s3)
+
+
+def a_rank(api, s):
+    """If the call is to be held, the other rank never comes."""
+    return api.checkpoints(s.new(), world_size=2 if s.place else 1)
 
 
 def an_ingest(api, s):
@@ -298,10 +322,18 @@ CHECKPOINTS = [
            use=save_steps, at="disk thread", unused="retry", many=True),
     *block("checkpoints", "sync.checkpoints", lambda f, s: f(s.new(), remote=s.new_object(), **s.s3),
            use=save_one, at="server", label="to a bucket"),
+    *block("checkpoints", "sync.checkpoints", lambda f, s: f(s.new()),
+           use=save_behind, at="disk", unused="retry", label="with publish_after"),
     *block("CheckpointRun.save", "sync.CheckpointRun.save", lambda f, s: f(1), inside=a_run, use=fill, at="disk"),
     *call("CheckpointRun.save_later", "sync.CheckpointRun.save_later", lambda f, s: f(1, lambda to: fill(to, s)),
           inside=a_run, at="disk"),
     *call("CheckpointRun.latest", "sync.CheckpointRun.latest", invoke, inside=a_remote_run, at="server"),
+    *call("CheckpointRun.list", "sync.CheckpointRun.list", invoke, inside=a_stored_run, at="server"),
+    *call("CheckpointRun.get", "sync.CheckpointRun.get", lambda f, s: f(2), inside=a_stored_run, at="server disk"),
+    *call("CheckpointRun.best", "sync.CheckpointRun.best", invoke, inside=a_stored_run, at="server disk"),
+    *call("CheckpointRun.rollback", "sync.CheckpointRun.rollback", lambda f, s: f(2),
+          inside=a_stored_run, at="server disk"),
+    *call("CheckpointRun.should_stop", "sync.CheckpointRun.should_stop", invoke, inside=a_rank, at="queue"),
 ]
 
 BULK = [
@@ -392,5 +424,6 @@ NEVER_WAIT = """
     compat.streaming.get_import_exception_message compat.streaming.number_abbrev_to_int
     compat.streaming.clean_stale_shared_memory
     integrations.fsspec.install integrations.otel.instrument integrations.otel.uninstrument
+    CheckpointRun.publish_after sync.CheckpointRun.publish_after
     RetryPolicy.__aiter__ Timeout.__enter__
 """.split()  # noqa: SIM905

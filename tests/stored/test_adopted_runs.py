@@ -59,7 +59,7 @@ def test_they_count_and_are_rotated_like_new_ones(old):
 
 @pytest.mark.parametrize("since", [{}, {4: 0.1}], ids=["at once", "after a save"])
 def test_it_can_go_back_to_one_of_them(old, since):
-    train(old.dir, since, **old.options)
+    train(old.dir, since, keep=None, **old.options)
     with sync.checkpoints(old.dir, **old.options) as run:
         assert state(run.rollback(2)) == "step 2"
     with sync.checkpoints(old.next_dir, **old.options) as run:

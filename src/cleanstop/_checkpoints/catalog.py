@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar, cast
 
@@ -12,11 +13,11 @@ from .._core.errors import ChecksumError, ManifestError, SourceError
 from .._core.redact import redact
 from .._core.run import one_batch, run
 from .._core.tasks import reraise
-from .._core.threads import run_io
+from .._core.threads import check_cancelled, run_io
 from .._core.urls import is_local, local_path
 from .._disk.handles import OpenMode
 from .._disk.locks import retry_if_locked
-from .._disk.tree import is_real_folder, walk
+from .._disk.tree import is_real_folder
 from .._formats import checksums
 from .._formats.manifests.stored import Record
 from .._stores.base import Sink, Version
@@ -279,7 +280,7 @@ def local_change(entry: StepFolder, suspects: Suspects) -> str | None:
     stamps = local_stamps(entry.location)
     if MARKER not in stamps:
         return GONE
-    if change := _marker_change(entry, local_entry(entry.location, entry.step)) or plain_change(entry, stamps):
+    if change := _local_marker_change(entry, suspects) or plain_change(entry, stamps):
         return change
     # A copy of the whole folder has a later marker, which says nothing of edits before the copy.
     for file in suspects.among(entry, stamps, min(stamps[MARKER].modified_ns, entry.saved)):
@@ -289,12 +290,40 @@ def local_change(entry: StepFolder, suspects: Suspects) -> str | None:
 
 
 def local_stamps(folder: str) -> dict[str, Stamp]:
-    """All beneath it but folders, by name. Blocks."""
-    return {
-        path[len(folder) + 1 :].replace(os.sep, "/"): Stamp(info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-        for path, info in walk(folder)
-        if not is_real_folder(info)
-    }
+    """All beneath it but folders, by name. Blocks.
+
+    Every save lists several checkpoints, so this takes a folder at a time, which costs far less than ``walk``.
+    """
+    stamps = {}
+    pending = [""]
+    while pending:
+        check_cancelled()
+        prefix = pending.pop()
+        for name, info in retry_if_locked(_children, os.path.join(folder, prefix)):
+            if is_real_folder(info):
+                pending.append(f"{prefix}{name}/")
+            else:
+                stamps[prefix + name] = Stamp(info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    return stamps
+
+
+def _children(folder: str) -> list[tuple[str, os.stat_result]]:
+    """``folder`` ends in a separator."""
+    children = []
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for name in os.listdir(folder):
+            try:  # noqa: SIM105  # ``suppress`` would cost as much as the call
+                children.append((name, os.lstat(folder + name)))
+            except FileNotFoundError:
+                pass
+    return children
+
+
+def _local_marker_change(entry: StepFolder, suspects: Suspects) -> str | None:
+    with suppress(OSError), open(os.path.join(entry.location, MARKER), "rb", buffering=0) as marker:
+        if hash(marker.read()) == suspects.markers.get(entry.key):
+            return None
+    return _marker_change(entry, local_entry(entry.location, entry.step))
 
 
 def _marker_change(entry: StepFolder, now: StepFolder) -> str | None:

@@ -43,6 +43,7 @@ class Suspects:
 
     def __init__(self) -> None:
         self._cleared: dict[tuple[str, int], dict[str, Stamp]] = {}
+        self.markers: dict[tuple[str, int], int] = {}  # the hash of each that we wrote, which spares decoding it
 
     def among(self, entry: StepFolder, stamps: Mapping[str, Stamp], written_ns: int) -> Iterator[Record]:
         """Each counts as right once the next is asked for. ``written_ns`` is when the checkpoint was complete."""
@@ -61,3 +62,4 @@ class Suspects:
 
     def forget(self, entry: StepFolder) -> None:
         self._cleared.pop(entry.key, None)
+        self.markers.pop(entry.key, None)

@@ -58,7 +58,7 @@ class RunFolder:
         assert staged.path is not None
         final = self.path_of(inventory.step)
         with full_disk_as_space_error(final):
-            write_marker(staged.path, inventory)
+            self.catalog.suspects.markers[final, inventory.saved] = hash(write_marker(staged.path, inventory))
             old = self._occupant(inventory.step)
             reason = old and self._reason_to_keep(old, inventory)
             aside = ownership.setting_aside(final, self.path, name_of(inventory.step), staged, durable=True)
@@ -170,6 +170,8 @@ def _fetched_at(entry: StepFolder) -> tuple[int, int]:
     return 0, 0
 
 
-def write_marker(folder: str, inventory: Inventory) -> None:
-    """Into a staged folder. Blocks."""
-    write_small_file(os.path.join(folder, MARKER), inventory.encode())
+def write_marker(folder: str, inventory: Inventory) -> bytes:
+    """Into a staged folder. Returns its content. Blocks."""
+    content = inventory.encode()
+    write_small_file(os.path.join(folder, MARKER), content)
+    return content

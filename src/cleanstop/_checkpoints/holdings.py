@@ -54,9 +54,9 @@ class Holdings:
     def would_keep(self, entry: StepFolder) -> bool:
         return entry not in self._retention.plan([*self._rivals(entry.step), entry]).expired
 
-    async def expired(self, catalog: Catalog, step: int) -> list[StepFolder]:
+    async def expired(self, catalog: Catalog, step: int, just_written: StepFolder | None = None) -> list[StepFolder]:
         """What may go now that ``step`` is here. Each, and each in whose favour it goes, was just seen unchanged."""
-        checked: set[tuple[str, int]] = set()
+        checked = {just_written.key} if just_written else set()
         while True:
             plan = self._retention.plan(self._rivals(step))
             unchecked = {entry.key: entry for entry in [*plan.relied_on, *plan.expired] if entry.key not in checked}

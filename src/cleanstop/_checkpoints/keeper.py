@@ -125,11 +125,12 @@ class Keeper:
             there = {(entry.step, entry.saved) for entry in view.ours(view.there)}
             self.uploader.offer(entry for entry in here if (entry.step, entry.saved) not in there)
 
-    async def rotate(self) -> None:
+    async def rotate(self, *, just_saved: bool = True) -> None:
         if self._last_saved is None or (self._remote and not self.uploader):  # only rank 0 knows which are in use
             return
         async with self._finder.changing:
-            expired = await self._holdings.expired(self._folder.catalog, self._last_saved.step)
+            last = self._last_saved
+            expired = await self._holdings.expired(self._folder.catalog, last.step, last if just_saved else None)
             if not self._has_metric:
                 return self._wait_for_metric(has_expired=bool(expired))
             unused = self.uploader.withdraw(expired) if self.uploader else expired
@@ -141,7 +142,7 @@ class Keeper:
 
     async def _rotate_again(self) -> None:
         if self._owes_rotation:
-            await self.rotate()
+            await self.rotate(just_saved=False)
 
     def _wait_for_metric(self, *, has_expired: bool) -> None:
         """Validation may be rarer than saves. But a name that is nearly right is a mistake, which need not wait."""
