@@ -149,6 +149,15 @@ def test_latest_raises_if_none_verifies(tmp_path):
         restored("a")
 
 
+def test_list_and_best_tell_of_a_damaged_marker(tmp_path):
+    train("a", {1: 0.1, 2: 0.2}, best=BEST)
+    (tmp_path / "a" / names(1)[0] / "DONE").write_text("")
+    with sync.checkpoints("a", best=BEST) as run:
+        for call in run.best, lambda: run.list()[0]:
+            with pytest.warns(RuntimeWarning, match="passed over .*step-00000001"):
+                assert call().step == 2
+
+
 def test_milestones_and_the_best_reach_the_remote_and_can_be_chosen(tmp_path):
     options = {"keep": 2, "keep_every": 4, "best": BEST, "remote": "r"}
     train("a", {step: abs(step - 5) for step in range(1, 11)}, **options)

@@ -424,6 +424,6 @@ NEVER_WAIT = """
     compat.streaming.get_import_exception_message compat.streaming.number_abbrev_to_int
     compat.streaming.clean_stale_shared_memory
     integrations.fsspec.install integrations.otel.instrument integrations.otel.uninstrument
-    CheckpointRun.publish_after sync.CheckpointRun.publish_after
+    CheckpointRun.publish_after sync.CheckpointRun.publish_after integrations.torch.worker_init_fn
     RetryPolicy.__aiter__ Timeout.__enter__
 """.split()  # noqa: SIM905

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from contract import loop
 from contract.cases import cases, each_pair, on_their_loops
 from contract.store import DAMAGE
@@ -50,6 +51,7 @@ def test_damage_to_the_first_try(scene_for, row, loop_name):
     assert error or min(scene.transfers().values()) > 1, "a damaged file was not sent again"
 
 
+@pytest.mark.filterwarnings("ignore:.*passed over the checkpoint")
 @cases("row, loop_name", on_their_loops(MOVERS), each_pair)
 def test_damage_to_every_try(scene_for, row, loop_name):
     with instant_retries():

@@ -149,7 +149,11 @@ class CheckpointRun:
     async def list(self) -> builtins.list[Checkpoint]:
         """Return the checkpoints here and in ``remote``, oldest first. None is verified or fetched.
 
-        The ``path`` of one that is only in ``remote`` is ``None``.
+        The ``path`` of one that is only in ``remote`` is ``None``. One whose marker is damaged is left out, with a
+        ``RuntimeWarning``.
+
+        Raises:
+            ChecksumError: There are checkpoints, and every marker is damaged.
         """
         await self._run.begin_call()
         return [_checkpoint(entry, is_here) for entry, is_here in await self._run.listed()]

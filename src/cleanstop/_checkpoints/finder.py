@@ -67,6 +67,9 @@ class View(NamedTuple):
     def unreadable(self) -> list[StepFolder]:
         return [entry for entry in [*self.here.entries, *self.there.entries] if entry.problem]
 
+    def damaged(self) -> list[StepFolder]:
+        return [entry for entry in self.unreadable() if entry.problem != NO_MARKER]
+
 
 Choice = Callable[[View], list[StepFolder]]
 """The folders that would do, in order of preference."""
@@ -128,6 +131,15 @@ class Finder:
                 _raise_for(problems)
                 return None, view
 
+    async def listed(self) -> View:
+        """What a look shows. One whose marker is damaged is not left out in silence."""
+        view = await self.look()
+        problems = [(entry, str(entry.problem)) for entry in view.damaged()]
+        self._pass_over(problems, view)
+        if not view.checkpoints():
+            _raise_for(problems)
+        return view
+
     async def _is_still_there(self, entry: StepFolder, is_here: bool) -> bool:
         place = self._folder.catalog if is_here or self._remote is None else self._remote
         return await place.entry(entry.name) == entry
@@ -185,10 +197,11 @@ def of_step(step: int, view: View) -> list[StepFolder]:
 
 
 def by_rank(retention: Retention, view: View) -> list[StepFolder]:
+    """One whose marker is damaged may have been the best, so those are named first."""
     checkpoints = view.checkpoints()
     places = {(entry.step, entry.saved): place for place, entry in enumerate(retention.ranked(checkpoints))}
     competing = [entry for entry in checkpoints if (entry.step, entry.saved) in places]  # with each copy of a save
-    return sorted(competing, key=lambda entry: places[entry.step, entry.saved])
+    return view.damaged() + sorted(competing, key=lambda entry: places[entry.step, entry.saved])
 
 
 def _raise_for(problems: list[tuple[StepFolder, str]]) -> None:

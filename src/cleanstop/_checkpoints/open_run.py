@@ -151,7 +151,7 @@ class OpenRun:
 
     async def listed(self) -> list[tuple[StepFolder, bool]]:
         """The last save of each step, oldest first, and whether it is here."""
-        view = await self._finder.look()
+        view = await self._finder.listed()
         here = {entry.key for entry in view.here.entries}
         return [(entry, entry.key in here) for entry in reversed(last_saves(view.checkpoints()).values())]
 
