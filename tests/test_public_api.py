@@ -338,3 +338,9 @@ print(*(cls.__module__ for cls in cleanstop.CleanstopError.__subclasses__() if c
 if __name__ == "__main__":
     text = "\n\n".join("\n".join([f"[{section}]", *actual(section)]) for section in SECTIONS)
     PINNED.write_text(text + "\n", encoding="utf-8")
+
+
+def test_ingest_takes_the_same_options_on_ray():
+    on_ray = dict(inspect.signature(load("cleanstop.integrations.ray").ingest).parameters)
+    del on_ray["address"], on_ray["workers"]
+    assert on_ray == dict(inspect.signature(cleanstop.ingest).parameters)

@@ -13,10 +13,21 @@ import threading
 from pathlib import Path
 
 import anyio
+import httpx
 import pytest
-from support.ingestion import contents, noise
+from support.ingestion import contents, noise, sha256
 
-from cleanstop import CleanstopError, IngestError, Source, SourceError, SpaceError, retrying
+from cleanstop import (
+    Cache,
+    CleanstopError,
+    IngestError,
+    Source,
+    SourceError,
+    SpaceError,
+    read_manifest,
+    retrying,
+    upload,
+)
 from cleanstop.testing import Fault
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -168,7 +179,38 @@ async def test_relative_paths_are_the_drivers(ingest, tmp_path, monkeypatch):
     assert (result.source.url, result.path, contents(tmp_path / "out")) == ("a", Path("out/a"), {"a": b"a"})
 
 
+async def test_it_mirrors_what_a_marker_lists_and_writes_a_manifest(ingest, tmp_path):
+    ours, theirs, copy = (tmp_path / name for name in ("ours", "theirs", "copy"))
+    ours.mkdir()
+    for names in ("ab", "a"):
+        for name in names:
+            (ours / name).write_text(name)
+        await upload(ours, theirs, marker="DONE", delete=True)
+        (theirs / "stray").write_text("not listed")
+        await ingest(theirs, copy, marker="DONE", delete=True, write_manifest=tmp_path / "list", workers=1)
+        assert sorted(contents(copy)) == list(names)
+        assert [source.path for source in await asyncio.to_thread(read_manifest, tmp_path / "list")] == list(names)
+        (ours / "b").unlink(missing_ok=True)
+
+
+async def test_workers_use_the_cache_and_the_ranks_share(ingest, server, tmp_path):
+    sources = [
+        Source(url, checksum=sha256(data)) for url, data in zip(serve(server, 6), server.files.values(), strict=True)
+    ]
+    for folder in ("first", "second"):
+        await ingest(sources, tmp_path / folder, cache=Cache(tmp_path / "cache"), rank=1, world_size=2)
+        assert contents(tmp_path / folder) == {name: server.files[name] for name in ("1.bin", "3.bin", "5.bin")}
+    assert len(server.requests) == 3
+
+
 async def test_what_cannot_work_is_refused(ingest, tmp_path):
+    with pytest.raises(ValueError, match="all_or_nothing"):
+        await ingest([], tmp_path, all_or_nothing=True)
+    async with httpx.AsyncClient() as client:
+        with pytest.raises(ValueError, match="client cannot"):
+            await ingest([], tmp_path, client=client)
+    with pytest.raises(ValueError, match="must be a folder"):
+        await ingest([], "s3://bucket/")
     lock = threading.Lock()
     with pytest.raises(TypeError, match="must pickle"):
         await ingest([], tmp_path, headers=lambda: {"a": str(lock)})

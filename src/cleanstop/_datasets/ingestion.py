@@ -49,13 +49,33 @@ def ingestion(
     sources: Sources, dest: StrPath, marker: str | None, keywords: Mapping[str, Any], *, keeps_all: bool
 ) -> AbstractAsyncContextManager[Run]:
     """Without ``keeps_all``, the consumer may remove files as they come, so only one need fit at a time."""
+    work = ingesting_work(sources, dest, marker, keywords, keeps_all=keeps_all)
+    settings = SessionSettings.pick(keywords)
+    return transferring(work, settings, keywords.get("errors", "raise"), Placement.pick(keywords), Steps.pick(keywords))
+
+
+def ingesting_work(
+    sources: Sources,
+    dest: StrPath,
+    marker: str | None,
+    keywords: Mapping[str, Any],
+    *,
+    keeps_all: bool,
+    elsewhere: Callable[[Destination, Transfers], AbstractAsyncContextManager[Fetch]] | None = None,
+) -> Callable[[Transfers], Awaitable[None]]:
+    """Check the keywords now, and return the run. ``elsewhere`` opens a folder for other processes to download into."""
     choice = Choice.pick(keywords)
     steps = Steps.pick(keywords)
     placement = Placement.pick(keywords)
     if placement.all_or_nothing and choice.world_size > 1:
         raise ValueError("all_or_nothing needs world_size=1: each rank would publish only its own share")
     destination = None if is_bucket(dest) else Destination(dest, placement, original=_lone_path(sources, choice))
-    fetching = _fetching(dest, destination, steps, placement, keywords)
+    if elsewhere is None:
+        fetching = _fetching(dest, destination, steps, placement, keywords)
+    elif destination is None:
+        raise ValueError("dest must be a folder that every node has. Fetch into one, then upload that")
+    else:
+        fetching = partial(elsewhere, destination)
 
     ending = Ending(destination or str(dest), keywords)
     plans: list[Plan] = []  # with a marker, it is made only once that has been read
@@ -81,7 +101,7 @@ def ingestion(
             if plans:
                 await ending.run(transfers, plans[0])
 
-    return transferring(work, SessionSettings.pick(keywords), choice.errors, placement, steps)
+    return work
 
 
 def _lone_path(sources: Sources, choice: Choice) -> str | None:

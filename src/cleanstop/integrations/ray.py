@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import (
+    Cache,
     Codec,
     EngineName,
     Errors,
@@ -33,30 +34,41 @@ async def ingest(
     *,
     address: str | None = None,
     workers: int | None = None,
+    marker: str | None = None,
     base_url: str | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     concurrency: int = 16,
     segments: Segments = "auto",
     retry: RetryPolicy | None = None,
+    client: Any = None,
     headers: UserHeaders | None = None,
     trusted_hosts: str | Iterable[str] | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
     keep_partial: bool = False,
+    keep_paths: bool = False,
+    server_names: bool = False,
+    delete: bool = False,
+    write_manifest: StrPath | None = None,
+    all_or_nothing: bool = False,
+    allow_placeholders: bool = False,
     decompress: bool = False,
     decoder_memory: Size = "256MiB",
     extract: bool = False,
     name_encoding: str | None = None,
     transform: Transform | None = None,
     compress: Codec | None = None,
+    cache: Cache | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     durable: bool = True,
     store_options: Mapping[str, Any] | None = None,
+    rank: int = 0,
+    world_size: int = 1,
     progress: bool = False,
     on_event: OnEvent | None = None,
 ) -> Report:
@@ -65,9 +77,7 @@ async def ingest(
     If a worker is lost, the others take over its files. When cancelled, every live worker has removed its partial files
     before the cancellation leaves this call.
 
-    There is no ``client``, since connections cannot be sent to another process, and no ``all_or_nothing``, since a
-    worker that is cut off could still write into the published folder. ``retry``, ``headers``, ``transform`` and
-    ``store_options`` are pickled, so their functions run on the workers.
+    ``retry``, ``headers``, ``transform`` and ``store_options`` are pickled, so their functions run on the workers.
 
     Args:
         sources: As for ``cleanstop.ingest``. A local source must be at the same path on every node.
@@ -81,6 +91,10 @@ async def ingest(
             disk may briefly hold more.
         max_rate: The most bytes a second for the whole run, split evenly between the workers.
         on_event: Called in this process with each ``Event``. A file has about five ``"progress"`` events a second.
+        cache: Each worker uses the folder of that path on its own node.
+        client: Must be ``None``, since connections cannot be sent to another process.
+        all_or_nothing: Must be false, since a worker that is cut off could still write after the folder is published.
+        marker: As for ``cleanstop.ingest``.
         base_url: As for ``cleanstop.ingest``.
         include: As for ``cleanstop.ingest``.
         exclude: As for ``cleanstop.ingest``.
@@ -92,6 +106,13 @@ async def ingest(
         if_exists: As for ``cleanstop.ingest``.
         errors: As for ``cleanstop.ingest``.
         keep_partial: As for ``cleanstop.ingest``.
+        keep_paths: As for ``cleanstop.ingest``.
+        server_names: As for ``cleanstop.ingest``.
+        delete: As for ``cleanstop.ingest``.
+        write_manifest: As for ``cleanstop.ingest``.
+        allow_placeholders: As for ``cleanstop.ingest``.
+        rank: As for ``cleanstop.ingest``.
+        world_size: As for ``cleanstop.ingest``.
         decompress: As for ``cleanstop.ingest``.
         decoder_memory: As for ``cleanstop.ingest``.
         extract: As for ``cleanstop.ingest``.
@@ -116,4 +137,4 @@ async def ingest(
         report = await ingest("s3://bucket/dataset/", "/mnt/shared/data", workers=8)
         ```
     """
-    return await finish(spreading(sources, dest, dict(locals()), address, workers))
+    return await finish(spreading(sources, dest, marker, dict(locals()), address, workers))

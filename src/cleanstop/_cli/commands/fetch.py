@@ -184,8 +184,8 @@ def fetch(
         if is_bucket(dest):
             ingestion((), dest, None, keywords, keeps_all=False)  # it refuses the options that need a disk
         if marker is not None:
-            if manifest or name or checksum or ray:
-                raise click.UsageError("--marker takes one SOURCE, and none of -i, -O, --checksum and --ray")
+            if manifest or name or checksum:
+                raise click.UsageError("--marker takes one SOURCE, and none of -i, -O and --checksum")
             marked = Marked(list(arguments), marker, settings.choice, settings.placement)
             sources = run(partial(with_session, settings.session, marked.sources)) if dry_run else [marked.prefix]
     for mark, flag in (("decompressed", "decompress"), ("extracted", "extract"), ("compressed", "compress")):
@@ -216,7 +216,7 @@ def fetch(
         os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
         from ...integrations._ray.work import spreading
 
-        start = partial(spreading, sources, dest, shown, ray, None)
+        start = partial(spreading, sources, dest, marker, shown, ray, None)
 
     unwritten = "" if write_manifest is None else f" {write_manifest} was not written."
 
@@ -273,7 +273,6 @@ def _check_together(keywords: dict[str, Any], *, ray: bool, recorded: bool) -> N
         (keywords["delete"] and whole, "give --all-or-nothing or --delete, not both: the first makes DIR anew"),
         ("compress" in keywords and keywords["extract"], "give --compress or --extract, not both"),
         (ray and shares > 1, "give --ray or --world-size, not both: each splits the files its own way"),
-        (ray and "cache" in keywords, "give --ray or --cache, not both: a cache belongs to one machine"),
         (ray and whole, "give --ray or --all-or-nothing, not both"),
     ):
         if clash:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ import anyio
 import ray
 from ray import cloudpickle
 
+from ..._cache.delivery import fetch_through
 from ..._core.contexts import contextmanager
 from ..._core.errors import CleanstopError, SpaceError, describe
 from ..._core.tasks import Child
@@ -74,6 +76,7 @@ class Actor:
     def __init__(self) -> None:
         self._jobs: dict[int, _Job] = {}
         self._halted = False
+        self._to_close = AsyncExitStack()
 
     async def open(self, probe: str, packed: bytes, ledger: Any, listening: bool) -> bool:
         """False if ``probe``, which the driver has made in the destination, is not here."""
@@ -83,17 +86,21 @@ class Actor:
             await anyio.sleep(_NEWS)
         else:
             return False
-        settings, retry, self._steps, placement = cloudpickle.loads(packed)
+        settings, retry, self._steps, placement, cache = cloudpickle.loads(packed)
         self._session = Session(replace(settings, on_event=_note if listening else None), retry=retry)
         hook = None if ledger is None else partial(booking, ledger)
         self._folder = Destination(os.path.dirname(probe), placement, around_commit=hook)
+        self._fetch: Callable[..., Awaitable[Result]] = partial(fetch_file, self._session)
+        if cache is not None:
+            cached = await self._to_close.enter_async_context(cache._opened(self._session, placement))
+            self._fetch = partial(fetch_through, cached)
         await run_io(self._folder.open)
         return True
 
     async def start(self, ticket: int, source: Source, name: str) -> Update:
         if self._halted:  # calls may overtake each other
             return Update([], True)
-        download = partial(fetch_file, self._session, self._folder, source, self._steps.shape(name), name=name)
+        download = partial(self._fetch, self._folder, source, self._steps.shape(name), name=name)
         self._jobs[ticket] = _Job(source, download)
         return await self.follow(ticket)
 
@@ -124,7 +131,8 @@ class Actor:
         """Returns the folders made here, of which other workers' folders may have kept some from being removed."""
         await self.halt()
         try:
-            await self._session.stores.aclose()
+            async with self._to_close:
+                await self._session.stores.aclose()
         finally:
             await run_to_completion(self._folder.close, complete=True)
         return self._folder.folders.made
@@ -136,7 +144,9 @@ def _portable(result: Result) -> dict[str, Any]:
         cloudpickle.loads(cloudpickle.dumps(error))
     except Exception:
         error = error and CleanstopError(f"{result.source}: {describe(error)}")
-    return {name: getattr(result, name) for name in ("status", "size", "checksum", "attempts")} | {"error": error}
+    return {name: getattr(result, name) for name in ("status", "size", "checksum", "attempts", "notes")} | {
+        "error": error
+    }
 
 
 def sweep_here(root: str) -> None:

@@ -12,23 +12,22 @@ from typing import Any
 
 import anyio
 
+from ..._cache.api import checked_cache
 from ..._core import units
 from ..._core.cancel import native_task
 from ..._core.contexts import asynccontextmanager
 from ..._core.errors import CleanstopError, describe, requiring
 from ..._core.threads import run_io
 from ..._core.urls import scheme_of
-from ..._datasets.ending import Ending
-from ..._datasets.index import IndexGate
-from ..._datasets.ingestion import fill
+from ..._datasets.ingestion import Fetch, ingesting_work
 from ..._disk.target import StrPath
+from ..._formats.names import Shape
 from ..._transfer.destination.folder import Destination
-from ..._transfer.planning.items import Item, Sources
-from ..._transfer.planning.plan import Plan
+from ..._transfer.planning.items import Sources
 from ..._transfer.progress import Reported, current_file
 from ..._transfer.report import Event, Result
 from ..._transfer.session import Session
-from ..._transfer.settings import Choice, Placement, SessionSettings, Steps
+from ..._transfer.settings import Placement, SessionSettings, Steps
 from ..._transfer.source import Source
 from ..._transfer.transfers import Run, Transfers, transferring
 
@@ -42,49 +41,55 @@ with requiring("ray"):
 
 @asynccontextmanager
 async def spreading(
-    sources: Sources, dest: StrPath, keywords: Mapping[str, Any], address: str | None, workers: int | None
+    sources: Sources,
+    dest: StrPath,
+    marker: str | None,
+    keywords: Mapping[str, Any],
+    address: str | None,
+    workers: int | None,
 ) -> AsyncIterator[Run]:
     """Takes the keywords of ``ingest``."""
     settings = SessionSettings.pick(keywords)
-    choice = Choice.pick(keywords)
     steps = Steps.pick(keywords)
     placement = Placement.pick(keywords)
+    cache = checked_cache(keywords.get("cache"))
     if native_task() is None:
         raise RuntimeError("Ray works on asyncio only, not on trio")
     if workers is not None:
         units.count(workers, "workers")
-    destination = Destination(dest, placement)  # it is checked before a cluster is looked for
-    plan = Plan(sources, choice, steps, destination)
-    ending = Ending(destination, keywords)
-    await ending.check()
-    nodes = await nodes_at(address)
-    nodes = list(islice(cycle(nodes), workers or len(nodes)))
-    rate = None if settings.max_rate is None else max(1, int(settings.max_rate) // len(nodes))
-    theirs = replace(settings, max_rate=rate, retry=None, progress=False, on_event=None)
-    crew = WorkerPool(nodes, settings.concurrency, placement.quota)
-    tickets = count()
+    if settings.client is not None:
+        raise ValueError("client cannot go to Ray's workers, as its connections are this process's. Give headers")
+    if placement.all_or_nothing:
+        raise ValueError("all_or_nothing cannot be kept on Ray: a worker that is cut off may still write. Leave it out")
 
-    async def work(transfers: Transfers) -> None:
+    @asynccontextmanager
+    async def on_workers(destination: Destination, transfers: Transfers) -> AsyncIterator[Fetch]:
         session = transfers.session
-        packed = await _pack(theirs, session.retrier.settings, steps, placement)
+        rate = None if settings.max_rate is None else max(1, int(settings.max_rate) // len(nodes))
+        theirs = replace(settings, max_rate=rate, retry=None, progress=False, on_event=None)
+        packed = await _pack(theirs, session.retrier.settings, steps, placement, cache)
         cwd = await run_io(os.getcwd)
+        crew = WorkerPool(nodes, settings.concurrency, placement.quota)
+        tickets = count()
 
-        def handle(item: Item) -> Awaitable[Result]:
-            assert item.name is not None
-            call = next(tickets), _anchored(item.source, cwd), item.name
-            return _Remote(session, crew, item.source, destination.shown / steps.shape(item.name).name, call).run()
+        def fetch(source: Source, shape: Shape, name: str) -> Awaitable[Result]:
+            call = next(tickets), _anchored(source, cwd), name
+            return _Remote(session, crew, source, destination.shown / shape.name, call).run()
 
         async with destination.opened(transfers.report):
             try:
                 await crew.open(destination.root, packed, listening=session.listening or settings.progress)
-                await fill(transfers, destination, plan.batches(session), handle, IndexGate(destination, choice, steps))
-                await ending.run(transfers, plan)
+                yield fetch
             finally:
                 with anyio.CancelScope(shield=True):
                     destination.folders.made |= await crew.close(destination.root)
 
+    # This checks the arguments, before a cluster is looked for.
+    work = ingesting_work(sources, dest, marker, keywords, keeps_all=True, elsewhere=on_workers)
+    nodes = await nodes_at(address)
+    nodes = list(islice(cycle(nodes), workers or len(nodes)))
     whole = replace(settings, concurrency=settings.concurrency * len(nodes))
-    async with transferring(work, whole, choice.errors, placement, steps) as run:
+    async with transferring(work, whole, keywords.get("errors", "raise"), placement, steps) as run:
         yield run
 
 
