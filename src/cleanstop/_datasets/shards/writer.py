@@ -32,7 +32,7 @@ from ..._formats.compressors import BATCH_BYTES, Compressor
 from ..._stores.base import AlreadyExists, Sink, writing
 from ..._temp.blocking import temp_root
 from ..._transfer.session import Session
-from .batches import Batcher, Position, Record, as_state
+from .batches import Batcher, Position, as_state
 from .folder import ShardFolder
 from .journal import Note, Shard
 from .names import ShardNames
@@ -103,7 +103,7 @@ class ShardWriter:
         """Whether the dataset is complete, so that nothing more can be written."""
         return self._folder.is_finished
 
-    async def write(self, record: Record, state: Any = None) -> None:
+    async def write(self, record: bytes | bytearray | memoryview | str, state: Any = None) -> None:
         """Add a record, which is never split between shards. A call that raises or is cancelled has added nothing.
 
         Args:
@@ -123,7 +123,7 @@ class ShardWriter:
         if self._add(self._batcher.add, record, state):  # no await may follow, or a cancelled call would have added
             self._changes.notify()
 
-    async def write_many(self, records: Iterable[Record], state: Any = None) -> None:
+    async def write_many(self, records: Iterable[bytes | bytearray | memoryview | str], state: Any = None) -> None:
         """Add all of ``records`` or, if it raises or is cancelled, none. It fails as ``write`` does.
 
         Args:
