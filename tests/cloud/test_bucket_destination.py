@@ -1,13 +1,15 @@
 """A bucket as the destination of ``ingest`` and ``download``, and ``upload(delete=True)``."""
 
 import gzip
+import subprocess
+import sys
 
 import anyio
 import pytest
 from support.cloud import folder_of, large
 from support.ingestion import sha256
 
-from cleanstop import ChecksumError, Source, download, ingest, upload
+from cleanstop import ChecksumError, Source, download, ingest, sync, upload
 from cleanstop.testing import Fault
 
 
@@ -107,3 +109,19 @@ async def test_a_mirror_deletes_only_the_objects_that_it_wrote(bucket, via, tmp_
     assert not (await ingest(folder, bucket.url(), decompress=True, delete=True, exclude="*.gz", **via)).deleted
     assert (await ingest(folder, bucket.url(), decompress=True, delete=True, **via)).deleted == [bucket.url("é")]
     assert [bucket.get(name) for name in ("kept", "edited", "other")] == [b"1", b"mine", b"4"]
+
+
+def test_a_dry_run_tells_what_a_mirror_would_do_in_a_bucket(bucket, s3_port, tmp_path):
+    options = bucket.options(s3_port)
+    folder = folder_of(tmp_path / "a", {"same": b"1", "changed": b"2", "gone": b"3"})
+    sync.ingest(folder, bucket.url(), store_options=options)
+    (folder / "changed").write_bytes(b"new")
+    (folder / "gone").unlink()
+    command = [sys.executable, "-m", "cleanstop", "fetch", folder, "-o", bucket.url(), "--delete", "--dry-run"]
+    command += [f"--store-option={name}={value}" for name, value in options.items()]
+    assert subprocess.check_output(command, text=True).splitlines() == [
+        f"{bucket.url('changed')} <- {folder / 'changed'}",
+        f"skip {bucket.url('same')}",
+        f"delete {bucket.url('gone')}",
+    ]
+    assert bucket.get("gone") == b"3"

@@ -406,3 +406,10 @@ def test_the_command_lists_previews_and_records_a_commit(hub, commit, tmp_path):
     hub.commit("org/set", {"other": b""}, repo_type="dataset")
     run("fetch", "-i", "lock.json", "-o", "again")
     assert contents(Path(tmp_path, "out")) == contents(Path(tmp_path, "again")) == FILES
+
+
+async def test_a_mirror_follows_a_repository_from_commit_to_commit(hub, commit, fetch):
+    await fetch()
+    fewer = {name: content for name, content in FILES.items() if "deep" not in name}
+    hub.commit("org/set", fewer, repo_type="dataset")
+    assert await fetch(delete=True) == fewer

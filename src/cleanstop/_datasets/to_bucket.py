@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from .._core.redact import redact
+from .._core.threads import run_io
 from .._core.urls import is_local
 from .._formats.names import Shape
 from .._stores.base import AlreadyExists, Found, Version
@@ -44,7 +45,9 @@ async def fetch_object(
         origin = _Origin(source, shape, found)
         if found is not None and (if_exists == "skip" or origin.is_current(Identity(source.url), Version())):
             return Result(source, path, "skipped", source.size)
-        sink = store.create(url, overwrite=if_exists in ("update", "overwrite"), metadata=origin.metadata)
+        home = await run_io(_home_metadata, source, shape)
+        overwrite = if_exists in ("update", "overwrite")
+        sink = store.create(url, overwrite=overwrite, metadata=lambda version: origin.metadata(version) | home)
     except Exception as error:
         return Result(source, path, "failed", error=error)
     result = await copy(session, source, Pipeline(sink, source, shape), path=path, name=name, held=origin)
@@ -66,6 +69,13 @@ async def would_skip(session: Session, prefix: str, if_exists: IfExists, source:
     if if_exists == "skip" or origin.is_current(Identity(source.url), Version()):
         return True
     return source._stream is None and origin.is_current(*await session.current(source))
+
+
+def _home_metadata(source: Source, shape: Shape) -> dict[str, str]:
+    """Blocks."""
+    home = home_of(source, shape.source_name)
+    former_name = quote(shape.former_name, errors="replace")
+    return {_HOME: f"1:{home}:{name_hash(shape.name)}:{former_name}"} if home else {}
 
 
 async def fetched_from(session: Session, prefix: str, name: str) -> tuple[str, str] | None:
@@ -125,10 +135,6 @@ class _Origin:
 
     def metadata(self, version: Version) -> dict[str, str]:
         metadata = {} if self._origin is None else {_ORIGIN: self._origin}
-        shape = self._shape
-        former_name = quote(shape.former_name, errors="replace")
-        if home := home_of(self._source, shape.source_name):
-            metadata[_HOME] = f"1:{home}:{name_hash(shape.name)}:{former_name}"
         algorithm, _, digits = (self._source.checksum or "").partition(":")
         if algorithm == "sha256" and not self._shape.changes_bytes:
             metadata["sha256"] = digits

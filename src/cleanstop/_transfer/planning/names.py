@@ -102,6 +102,7 @@ def home_of(source: Source, name: str) -> str:
     """A hash of the folder at the source that ``name`` is relative to, which all the files of one dataset share.
 
     It is the URL up to the name, or else the URL's own folder, with no query and no revision. Empty if there is none.
+    It blocks if the source is local.
     """
     if not name or source._stream is not None:
         return ""
