@@ -46,6 +46,7 @@ class Presence:
         with suppress(OSError):  # a folder that is read-only or full can still be restored from
             while not retry_if_locked(self._lock.try_acquire):  # another run is looking at it
                 pause(0.002)
+            os.ftruncate(self._lock.fd, 1)  # an empty file that is not locked may be about to be
         names = retry_if_locked(os.listdir, self._folder)
         alive: set[str] = set()
         dead: set[str] = set()
@@ -86,6 +87,8 @@ class Presence:
             try:
                 if lock.path == self._lock.path or _state(lock, match["owner"]) != "dead":
                     alive[int(match["rank"])] = lock.path
+                elif not os.fstat(lock.fd).st_size:
+                    continue
             finally:
                 lock.release()
             self._seen.add(int(match["rank"]))
