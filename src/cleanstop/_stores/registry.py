@@ -1,4 +1,4 @@
-"""The stores of one session, and the settings by which they are reached."""
+"""The stores of one call, and the settings by which they are reached."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.settings import Settings
 from .anonymous import AnonymousStore
 from .base import Store
-from .buckets.buckets import SCHEMES, Buckets
+from .buckets.buckets import SCHEMES
 from .http.session import HttpSession, UserHeaders, checked_headers
 from .http.store import HttpStore
 from .local import LocalStore
+from .network import Network, Pools, Reach
 from .retries import Retrier
 from .trust import Trust, checked_hosts, origin_of, public_options
 
@@ -48,6 +49,7 @@ class Access(Keywords):
     engine: EngineName = "auto"
     store_options: Mapping[str, Any] | None = None
     min_rate: units.Size | None = "1KiB"
+    network: Network | None = None  # a Session's, which the call borrows
 
     def __post_init__(self) -> None:
         units.choice(self.engine, "engine", "auto", "fast", "httpx")
@@ -64,24 +66,29 @@ class Access(Keywords):
 
             ClientEngine(self.client)
 
+    def reach(self) -> Reach:
+        return Reach(self.client, self.engine, dict(self.store_options or {}))
+
     def retry_settings(self) -> Settings:
         """The caller's policy, else what the enclosing block lends."""
         return inherit(DEFAULT_POLICY._settings) if self.retry is None else replace(self.retry._settings, until=None)
 
 
 class Stores:
-    """Connections, credentials and host limits. Make it in the caller's task, whose retry policy it may inherit."""
+    """A call's headers, cookies and retries, over a ``Network``. Make it in the caller's task, for its policy."""
 
     def __init__(self, access: Access, settings: Settings | None = None) -> None:
-        self.retrier = Retrier(settings or access.retry_settings(), int(access.min_rate or 0))
+        reach = access.reach()
+        self.network = network = access.network or Network(reach)
+        self._pools = pools = network.pools if network.pools.reach == reach else Pools(reach)
+        self._borrows_pools = access.network is not None and pools is network.pools
+        self.retrier = Retrier(settings or access.retry_settings(), int(access.min_rate or 0), network.hosts)
         self.headers = [access.headers] if access.headers else []
         self.local = LocalStore()
-        self.http = HttpSession(access.client, access.engine, checked_hosts(access.trusted_hosts))
+        self.http = HttpSession(pools.connections, network.netrc, access.client, checked_hosts(access.trusted_hosts))
         self.http.on_quota_spent(self._hold_off)
         self._http_store = HttpStore(self.http, self.retrier, self.headers)
-        self._buckets = Buckets(access.store_options, access.engine)
         self._store_options = dict(access.store_options or {})
-        self._unsigned_buckets = Buckets(self._store_options | {"skip_signature": True}, access.engine)
 
     def at(self, url: str, trust: Trust | None = None) -> Store:
         """The store for ``url``, with no secret that ``trust`` denies it. Without one, the caller named ``url``."""
@@ -106,13 +113,13 @@ class Stores:
     def check_options(self, url: str) -> None:
         """Raise ``SourceError`` now, with no request, if ``url`` is in a bucket that refuses ``store_options``."""
         if self._store_options and scheme_of(url) in SCHEMES:
-            self._buckets.check_options(scheme_of(url), redact(url))
+            self._pools.buckets.check_options(scheme_of(url), redact(url))
 
     @cached_property
     def bucket_store(self) -> BucketStore:
         from .buckets.store import BucketStore
 
-        return BucketStore(self._buckets, self.retrier)
+        return BucketStore(self._pools.buckets, self.retrier)
 
     @cached_property
     def hub_store(self) -> HubStore:
@@ -131,7 +138,7 @@ class Stores:
     def _unsigned_bucket_store(self) -> BucketStore:
         from .buckets.store import BucketStore
 
-        return BucketStore(self._unsigned_buckets, self.retrier)
+        return BucketStore(self._pools.unsigned_buckets, self.retrier)
 
     @cached_property
     def _token_only_hub_store(self) -> HubStore:
@@ -153,9 +160,8 @@ class Stores:
     async def aclose(self) -> None:
         """In a child task, where the shield holds."""
         with anyio.CancelScope(shield=True):
-            await self._buckets.aclose()
-            await self._unsigned_buckets.aclose()
-            await self.http.aclose()
+            if not self._borrows_pools:
+                await self._pools.aclose()
             for name in vars(self).keys() & {"_fsspec_store", "_anonymous_fsspec_store"}:
                 await getattr(self, name).filesystems.aclose()
 

@@ -11,6 +11,7 @@ import anyio
 
 from .._core.cancel import stop_if_cancelled
 from .._core.errors import SourceChanged, SourceError, SpaceError
+from .._core.recent import Recent
 from .._core.tasks import reraise
 from .._core.units import plural
 from .._retry import loop
@@ -155,22 +156,21 @@ def _is_outage(error: Exception, host: Host) -> bool:
 
 
 class Retrier:
-    """What a session knows of its hosts, and the retry of any request that is not a copy's."""
+    """A call's view of the hosts, and the retry of any request that is not a copy's."""
 
-    def __init__(self, settings: Settings, min_rate: int) -> None:
+    def __init__(self, settings: Settings, min_rate: int, hosts: Recent[tuple[str | None, bool, float], Host]) -> None:
         self.settings = settings
         self.min_rate = min_rate
-        self._hosts: dict[tuple[str | None, bool], Host] = {}
+        self._hosts = hosts
 
     def host(self, name: str | None, *, writing: bool = False) -> Host:
         """Sources that are not on the network share one host, with no name.
 
         Writes have slots of their own: a source in the same bucket holds one of the others until we have written.
         """
-        host = self._hosts.get((name, writing))
-        if host is None:
-            host = self._hosts[name, writing] = Host(name or "", self.settings.max_retry_after)
-        return host
+        longest_wait = self.settings.max_retry_after  # no call is held up for longer than its own policy allows
+        key = name, writing, longest_wait
+        return self._hosts.get(key) or self._hosts.put(key, Host(name or "", longest_wait))
 
     async def request(
         self,

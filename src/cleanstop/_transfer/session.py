@@ -13,9 +13,9 @@ import anyio
 from .._core.tasks import in_background, in_child, reraise
 from .._core.threads import ThreadCall
 from .._core.user_code import call_hook
-from .._disk.workers import DiskWorkers
 from .._retry.settings import Settings
 from .._stores.base import Reader, Version, Wanted
+from .._stores.network import limiters_for
 from .._stores.registry import Stores
 from .._stores.stall import StallTimer
 from .._stores.stream import StreamReader
@@ -57,12 +57,8 @@ class Session:
         self.spare_connections = max(_LEAST_CONNECTIONS, settings.concurrency)
         loop = asyncio._get_running_loop()
         self.now: Callable[[], float] = anyio.current_time if loop is None else loop.time
-        self.disk_workers = None if loop is None else DiskWorkers()
-        self.limiter = None
-        if rate := int(settings.max_rate or 0):
-            from .._guards.limiter import RateLimiter
-
-            self.limiter = RateLimiter(rate, burst=rate / 10)
+        self.disk_workers = self.stores.network.disk_workers
+        self.limiters = limiters_for(int(settings.max_rate or 0)) + self.stores.network.limiters
         self._base_origins = origins_of(str(settings.base_url or ""))
         self._on_event = settings.on_event
         self._shows_progress = settings.progress

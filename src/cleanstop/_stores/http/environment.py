@@ -7,8 +7,11 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+import anyio
+
 from ..._core.errors import SourceError
 from ..._core.signals import logger
+from ..._core.threads import run_io
 from .url import Origin
 
 if TYPE_CHECKING:
@@ -68,6 +71,21 @@ def _covers(entry: str, host: str, port: int) -> bool:
         return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
     name = entry.removesuffix(f":{port}").lstrip("*.").strip("[]")
     return entry == "*" or host == name or host.endswith(f".{name}")
+
+
+class Netrc:
+    """The logins of ``.netrc``, which is read once."""
+
+    def __init__(self) -> None:
+        self._logins: dict[str, tuple[str, str]] | None = None
+        self._reading = anyio.Lock()
+
+    async def logins(self) -> dict[str, tuple[str, str]]:
+        if self._logins is None:
+            async with self._reading:
+                if self._logins is None:
+                    self._logins = await run_io(netrc_logins)
+        return self._logins
 
 
 def netrc_logins() -> dict[str, tuple[str, str]]:

@@ -13,15 +13,14 @@ from urllib.parse import urljoin
 import anyio
 
 from ..._core.errors import SourceError
-from ..._core.threads import run_io
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
 from ..base import TransientError
 from ..trust import Trust
-from . import environment
-from .connections import Connections, choose_engine
+from .connections import Connections
 from .cookies import CookieJar
 from .engines.base import Response
+from .environment import Netrc
 from .rules import MAX_REDIRECTS, REDIRECTS
 from .url import HttpUrl
 
@@ -47,14 +46,14 @@ def checked_headers(headers: Any) -> dict[str, str]:
 class HttpSession:
     """Requests as a browser would make them. Buckets go around this, since no cookie or login may touch theirs."""
 
-    def __init__(self, client: object, engine: str, trusted_hosts: tuple[str, ...] = ()) -> None:
+    def __init__(self, connections: Connections, netrc: Netrc, client: object, trusted_hosts: tuple[str, ...]) -> None:
         self.trust = Trust(hosts=trusted_hosts)  # bound to no origin yet
-        self._connections = Connections(choose_engine(engine), client=client)
+        self._connections = connections
         self._client = client
         self._has_client = client is not None  # which has its own cookies, logins and default headers
         self._sends_client_login = self._has_client
         self._netrc: dict[str, tuple[str, str]] | None = {} if self._has_client else None
-        self._reading_netrc = anyio.Lock()
+        self._netrc_file = netrc
         self._cookies: CookieJar | None = None
         self._quota_listeners: list[Callable[[str, float], None]] = []
 
@@ -86,7 +85,7 @@ class HttpSession:
         ``secrets`` go where ``trust`` allows, and are asked again after a 401. ``asked`` is what they gave just now.
         """
         if self._netrc is None:
-            await self._read_netrc()
+            self._netrc = await self._netrc_file.logins()
         first = url
         url = target or url
         redirects = 0
@@ -127,7 +126,7 @@ class HttpSession:
     async def login(self, url: HttpUrl, trust: Trust, private: dict[str, str]) -> str:
         """What a request for ``url`` with the user's ``private`` headers may tell any server of who is asking."""
         if self._netrc is None:
-            await self._read_netrc()
+            self._netrc = await self._netrc_file.logins()
         if not (private or self._netrc or self._has_client):
             return ""
         as_client = self._sends_client_login and trust.allows(url.origin)
@@ -150,14 +149,6 @@ class HttpSession:
         """``error``, which ``response`` to a request for ``first`` has caused, with any secrets' part in it."""
         denied = [url.origin for url in (first, response.request.url) if not trust.allows(url.origin)]
         return trust.explain(error, denied[0]) if denied and (any(secrets) or self._has_client) else error
-
-    async def aclose(self) -> None:
-        await self._connections.aclose()
-
-    async def _read_netrc(self) -> None:
-        async with self._reading_netrc:
-            if self._netrc is None:
-                self._netrc = await run_io(environment.netrc_logins)
 
     def _default_headers(self, url: HttpUrl, first: HttpUrl, trust: Trust, as_client: bool) -> dict[str, str]:
         """With the login from the URL, from the ``first`` URL that led to it, or from ``.netrc``."""

@@ -102,8 +102,8 @@ class _Job:
         self._given_reader = reader
         self._progress = FileProgress() if quiet else current_file()
         self._listening = session.listening and not quiet
-        self._limiter = None if quiet else session.limiter
-        self._metered = self._listening or self._limiter is not None
+        self._limiters = [] if quiet else session.limiters
+        self._metered = self._listening or bool(self._limiters)
         state.allow_placeholders = session.allow_placeholders or reader is not None  # local bytes are the user's own
 
     @property
@@ -274,8 +274,8 @@ class _Job:
         if self._listening and session.now() - self._reported_at >= PROGRESS_EVERY:
             self._reported_at = session.now()
             await pause(session.emit(Event("progress", self._state.source, done, self._state.size)))
-        if self._limiter is not None:
-            await pause(self._limiter.acquire(size))
+        for limiter in self._limiters:
+            await pause(limiter.acquire(size))
 
     # As the sink's listener.
 
