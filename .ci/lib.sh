@@ -41,10 +41,12 @@ need_seaweedfs() {
 # need_minio: install MinIO unless it is there, and name it in CLEANSTOP_TEST_MINIO.
 need_minio() {
     local prefix="$CACHE/cloud/minio"
-    if [[ ! -e "$prefix/.complete" ]]; then
+    (
+        flock 9 # two beds that run at the same time need it
+        [[ -e "$prefix/.complete" ]] && exit
         rm -rf "$prefix"
-        micromamba create -y -q -p "$prefix" --override-channels -c conda-forge minio-server=2025.01.20.14.49.07 >&2 || return
+        micromamba create -y -q -p "$prefix" --override-channels -c conda-forge minio-server=2025.01.20.14.49.07 >&2 || exit
         touch "$prefix/.complete"
-    fi
+    ) 9>"$CACHE/minio.lock" || return
     export CLEANSTOP_TEST_MINIO="$prefix/bin/minio"
 }

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import bed as beds
-from . import cache, checkpoints, hub, latency, local, prefetch, transfers, upload
+from . import cache, checkpoints, hub, latency, local, prefetch, shards, transfers, upload
 from .bed import Bed
 from .transfers import CORE, CURL, DURABLE, FAST, RCLONE, USUAL
 
@@ -169,6 +169,20 @@ def prefetching(bed: Bed, out: Results) -> None:
     out.target("Its peak memory, 400 and 4,000 files", "10% more", f"{few:.0f} and {many:.0f} MB", many <= 1.1 * few)
 
 
+def sharding(bed: Bed, out: Results) -> None:
+    took = shards.writing(bed)
+    plain = took.pop("plain")
+    for how, ours in took.items():
+        work = f"A million records to resumable shards, by `{how}`"
+        out.ratio(work, ours.seconds, 1.5, "a `gzip.open` loop", plain.seconds)
+        out.ratio("The same, processor time", ours.cpu_seconds, 1.5, "that loop", plain.cpu_seconds)
+    (few, early), (many, late) = (shards.growth(bed, records) for records in (1_000_000, 10_000_000))
+    figure = f"{few.peak_bytes / 1e6:.0f} and {many.peak_bytes / 1e6:.0f} MB"
+    out.target("Its peak memory, 1 and 10 million records", "10% more", figure, many.peak_bytes <= 1.1 * few.peak_bytes)
+    out.ratio("Resuming after 10 million records", late.seconds, 1.5, "after 1 million", early.seconds, "ms")
+    out.ratio("The same, processor time", late.cpu_seconds, 1.5, "after 1 million", early.cpu_seconds, "ms")
+
+
 def saves(bed: Bed, out: Results) -> None:
     took = checkpoints.saves(bed)
     out.ratio("`save` of a 1 GiB checkpoint", took["save"], 1.3, "a plain write and sync", took["plain"])
@@ -214,6 +228,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "memory": memory,
     "scaling": scaling,
     "prefetching": prefetching,
+    "shards": sharding,
     "checkpoints": saves,
     "disk": disk,
     "slow-sync": slow_sync,

@@ -1,7 +1,8 @@
-"""Answer each line of a file with an LLM, in order: python examples/llm_batch.py PROMPTS.txt ANSWERS.jsonl
+"""Answer each line of a file with an LLM, in order: python examples/llm_batch.py PROMPTS.txt FOLDER_OR_BUCKET
 
-It keeps within limits on requests and tokens, and retries throttled and dropped calls. Stop it with Ctrl-C and run it
-again: it goes on after the last answer written. Set OPENAI_API_KEY, MODEL, and your account's RPM and TPM.
+It keeps within limits on requests and tokens, and retries throttled and dropped calls. Stop it in any way, even with
+kill -9, and run it again: each answer is stored once, and only the last ten seconds or so are asked for again.
+Set OPENAI_API_KEY, MODEL, and your account's RPM and TPM.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from itertools import islice
 
 from openai import AsyncOpenAI
 
-from cleanstop import RateLimiter, concurrently, retrying
+from cleanstop import RateLimiter, concurrently, retrying, shard_writer
 
 client = AsyncOpenAI(max_retries=0)
 requests = RateLimiter(int(os.getenv("RPM", "500")), per=60)
@@ -28,14 +29,16 @@ async def ask(prompt):
     return reply.choices[0].text
 
 
-async def main(prompts, answers):
-    answers.seek(0)
-    unanswered = islice(prompts, sum(1 for _ in answers), None)
-    async with client, concurrently(ask, unanswered, limit=64) as outcomes:
-        async for outcome in outcomes:
-            print(json.dumps({"prompt": outcome.item, "answer": outcome.value}), file=answers, flush=True)
+async def main(path, folder, seconds=10):
+    writer = shard_writer(folder + "/part-{:05}.jsonl", max_seconds=seconds, marker="DONE", if_exists="resume")
+    with open(path, encoding="utf-8") as prompts:
+        async with client, writer as out:
+            answered = out.state or 0
+            async with concurrently(ask, islice(prompts, answered, None), limit=64) as outcomes:
+                async for outcome in outcomes:
+                    answered += 1
+                    await out.write(json.dumps({"prompt": outcome.item, "answer": outcome.value}) + "\n", answered)
 
 
 if __name__ == "__main__":
-    with open(sys.argv[1], encoding="utf-8") as prompts, open(sys.argv[2], "a+", encoding="utf-8") as answers:
-        asyncio.run(main(prompts, answers))
+    asyncio.run(main(*sys.argv[1:]))

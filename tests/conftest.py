@@ -19,6 +19,7 @@ from support.disk import HAS_UNNAMED_FILES, Disk  # noqa: E402
 from support.hub import hub  # noqa: E402, F401
 from support.platforms import WINE  # noqa: E402
 from support.sizes import sizes  # noqa: E402, F401
+from support.victims import victims  # noqa: E402, F401
 from support.web import get, get_any  # noqa: E402, F401
 
 from cleanstop.testing import FlakyServer  # noqa: E402

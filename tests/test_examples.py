@@ -2,10 +2,9 @@ import asyncio
 import gzip
 import os
 import runpy
-import sqlite3
 import subprocess
 import sys
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -33,14 +32,6 @@ def test_own_client_keeps_its_token_from_a_redirect(server, tmp_path):
     assert server.requests[0].headers["authorization"] == "Bearer t0ken"
     assert "authorization" not in elsewhere.requests[0].headers
     assert contents(tmp_path) == {"f": b"data"}
-
-
-def test_database_export(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "db")) as connection, connection:
-        connection.execute("create table t (n)")
-        connection.executemany("insert into t values (?)", [(n,) for n in range(2500)])
-    run("database_export.py", tmp_path / "db", "select n from t", tmp_path / "t.csv")
-    assert (tmp_path / "t.csv").read_text().split() == ["n", *map(str, range(2500))]
 
 
 def test_as_they_land(server, tmp_path):

@@ -4,7 +4,7 @@ import uuid
 import pytest
 from support.cloud import large
 from support.cloud_proxy import proxying
-from support.cloud_servers import Bucket, minio, seaweedfs
+from support.cloud_servers import Bucket, azurite, minio, seaweedfs
 from support.ingestion import QUICK
 
 
@@ -28,6 +28,12 @@ def seaweedfs_port(tmp_path_factory):
 def minio_port(tmp_path_factory):
     with minio(tmp_path_factory.mktemp("minio")) as port:
         yield port
+
+
+@pytest.fixture(scope="session")
+def container(tmp_path_factory):
+    with azurite(tmp_path_factory.mktemp("azurite")) as found:
+        yield found
 
 
 @pytest.fixture

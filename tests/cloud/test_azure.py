@@ -2,22 +2,15 @@ import uuid
 
 import pytest
 from support.cloud import SMALL, folder_of, large
-from support.cloud_servers import azurite
 from support.ingestion import contents, sha256
 from support.storms import cancel_at_random
 
 from cleanstop import IngestError, ingest, upload
 
 
-@pytest.fixture(scope="module")
-def container(tmp_path_factory):
-    with azurite(tmp_path_factory.mktemp("azurite")) as found:
-        yield found
-
-
 @pytest.fixture
 def place(container):
-    return f"{container[0]}{uuid.uuid4().hex}/", {"store_options": container[1]}
+    return f"{container.url(uuid.uuid4().hex)}/", {"store_options": container.options()}
 
 
 async def test_a_checkpoint_goes_up_once_and_comes_back_identical(place, tmp_path):

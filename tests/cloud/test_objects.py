@@ -4,15 +4,8 @@ import uuid
 import anyio
 import pytest
 from support.cloud import large
-from support.cloud_servers import azurite
 
 from cleanstop import SpaceError, atomic_write, download, fs, sync
-
-
-@pytest.fixture(scope="module")
-def container(tmp_path_factory):
-    with azurite(tmp_path_factory.mktemp("azurite")) as found:
-        yield found
 
 
 @pytest.fixture(params=["s3", "az"])
@@ -20,7 +13,8 @@ def place(request):
     if request.param == "s3":
         bucket = request.getfixturevalue("bucket")
         return bucket.url("run"), {"store_options": bucket.options()}
-    url, options = request.getfixturevalue("container")
+    container = request.getfixturevalue("container")
+    url, options = container.url(), container.options()
     return url + uuid.uuid4().hex, {"store_options": options}
 
 

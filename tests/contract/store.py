@@ -108,6 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
         stated = self.headers.get("x-amz-checksum-sha256") or self.headers.get("content-digest")
         if stated and checksum(body) not in stated:
             status, content = 400, b"<Error><Code>BadDigest</Code></Error>"
+        elif self.command == "PUT" and "if-none-match" in self.headers and key in self.server.objects:
+            status, content = 412, b"<Error><Code>PreconditionFailed</Code></Error>"
         else:
             fields = dict(parse_qsl(query, keep_blank_values=True))
             status, content = self.server.answer(self.command, key, fields, body)

@@ -19,6 +19,7 @@ from cleanstop import (
     RateLimiter,
     TempManager,
     fallback,
+    run_in_thread,
     timeout,
 )
 from cleanstop.integrations.httpx import RetryTransport, SyncRetryTransport
@@ -29,6 +30,7 @@ from .scene import CONTENT, PATIENCE
 INDEX = b'{"version": 2, "shards": []}'
 STORED = json.loads((Path(__file__).parents[1] / "stored/7adba04.json").read_bytes())
 FEW = {"concurrency": 4}
+RESUMABLE = {"max_records": 1, "marker": "DONE", "if_exists": "resume"}
 FETCH = """
 import socket
 with socket.create_connection(("127.0.0.1", {})) as server:
@@ -56,6 +58,16 @@ async def write(file, s):
     for _ in range(s.count):
         await settled(file.write(CONTENT))
         s.on_arrival()
+
+
+async def write_pages(out, s):
+    for page in range(s.count):
+        await settled(out.write_many([CONTENT], state=page + 1))
+        s.on_arrival()
+
+
+def write_in_thread(file, s):
+    return file.write(CONTENT) if s.blocking else run_in_thread(file.write, CONTENT)
 
 
 def fill(folder, s):
@@ -186,6 +198,10 @@ def a_rank(api, s):
     return api.checkpoints(s.new(), world_size=2 if s.place else 1)
 
 
+def a_resumable_writer(api, s):
+    return api.shard_writer(s.new() / "{}.csv", **RESUMABLE)
+
+
 def an_ingest(api, s):
     return api.ingesting(s.sources(), s.new(), **FEW)
 
@@ -291,6 +307,14 @@ FILES = [
            use=write, at="commit", many=True, label="to a bucket"),
     *call("ShardWriter.write", "sync.ShardWriter.write", lambda f, s: f(CONTENT),
           inside=lambda api, s: api.shard_writer(s.new() / "{}.csv"), at="disk"),
+    *block("shard_writer", "sync.shard_writer", lambda f, s: f(s.new() / "{}.csv", **RESUMABLE),
+           use=write_pages, at="disk", many=True, label="resumable"),
+    *block("shard_writer", "sync.shard_writer", lambda f, s: f(s.new_object() + "/{}.csv", **RESUMABLE, **s.s3),
+           use=write_pages, at="server", many=True, label="resumable in a bucket"),
+    *call("ShardWriter.write_many", "sync.ShardWriter.write_many", lambda f, s: f([CONTENT] * 2, state=1),
+          inside=a_resumable_writer, at="disk"),
+    *block("ShardWriter.shard", "sync.ShardWriter.shard", lambda f, s: f(state=1),
+           inside=a_resumable_writer, use=write_in_thread, at="disk"),
     *call("lines", "lines", lines_of, at="function", many=True),
 
     *block("fs.open", "fs.sync.open", lambda f, s: f(s.new(), "wb"), use=write),
@@ -357,6 +381,8 @@ POLICIES = [
     *call("RetryPolicy.call", None, lambda f, s: f(s.attempt), of=policy, at=ATTEMPT),
     *block("RetryPolicy.__aenter__", "RetryPolicy.__enter__", itself, of=policy, use=lambda f, s: f(s.function)),
     *block("RetryPolicy.iterate", None, lambda f, s: f(s.rows), of=policy, use=drain, at="function", many=True),
+    *block("RetryPolicy.iterate", None, lambda f, s: f(s.rows, start="first", cursor=len),
+           of=policy, use=drain, at="function", many=True, label="by a cursor"),
     *call("RetryBlock.__call__", None, lambda f, s: f(s.attempt), inside=a_policy, at=ATTEMPT),
     *call("RetryBlock.__aiter__", None, attempts, inside=a_policy, at=ATTEMPT),
     *call(None, "SyncRetryBlock.__call__", lambda f, s: f(s.function), inside=a_policy, at="function"),

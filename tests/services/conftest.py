@@ -7,6 +7,8 @@ import tempfile
 import time
 
 import pytest
+from support.cloud_servers import Bucket, minio
+from support.pipelines import Folder
 
 
 def free_port():
@@ -85,3 +87,15 @@ def redis_server(tmp_path):
     server.start()
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def bucket(tmp_path_factory):
+    with minio(tmp_path_factory.mktemp("minio")) as port:
+        yield Bucket(port, "ready")
+
+
+@pytest.fixture(params=["disk", "s3"])
+def store(request, tmp_path):
+    """Where a pipeline writes."""
+    return Folder(tmp_path) if request.param == "disk" else request.getfixturevalue("bucket")

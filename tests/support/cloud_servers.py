@@ -12,7 +12,7 @@ import subprocess
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from email.utils import formatdate
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import pytest
 
@@ -113,12 +113,48 @@ class Bucket:
     def get(self, key):
         return self.call("GET", key)
 
-    def names(self):
-        return sorted(re.findall("<Key>([^<]*)", self.call("GET", query="list-type=2").decode()))
+    def names(self, prefix=""):
+        listing = self.call("GET", query=f"list-type=2&prefix={quote(prefix, safe='')}")
+        return sorted(re.findall("<Key>([^<]*)", listing.decode()))
 
     def uploads(self):
         """The ids of its unfinished multipart uploads."""
         return re.findall("<UploadId>([^<]*)", self.call("GET", query="uploads=").decode())
+
+
+class Container:
+    """An Azure container, with the calls of a `Bucket`."""
+
+    def __init__(self, port):
+        self.port = port
+
+    def url(self, key=""):
+        return f"az://box/{key}"
+
+    def options(self):
+        return {"endpoint": f"http://127.0.0.1:{self.port}/{KEY}", "account_name": KEY, "account_key": AZURE_SECRET}
+
+    def call(self, method, key="", body=b"", **query):
+        path = quote(f"/{KEY}/box/{key}".removesuffix("/"))
+        headers = {"x-ms-blob-type": "BlockBlob", "x-ms-date": formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
+        standard = ["", "", str(len(body) or ""), *[""] * 8]
+        lines = [method, *standard, *map(":".join, headers.items()), f"/{KEY}{path}"]
+        lines += map(":".join, sorted(query.items()))
+        proof = base64.b64encode(hmac.digest(SECRET.encode(), "\n".join(lines).encode(), "sha256")).decode()
+        headers["authorization"] = f"SharedKey {KEY}:{proof}"
+        status, _, content = request(self.port, method, f"{path}?{urlencode(query)}", headers, body)
+        assert status < 300, (status, content)
+        return content
+
+    def put(self, key, content):
+        self.call("PUT", key, content)
+
+    def get(self, key):
+        return self.call("GET", key)
+
+    def names(self, prefix):
+        listing = self.call("GET", restype="container", comp="list", prefix=prefix)
+        return sorted(re.findall("<Name>([^<]*)", listing.decode()))
 
 
 @contextmanager
@@ -153,19 +189,13 @@ def minio(folder):
 
 @contextmanager
 def azurite(folder):
-    """Yields a container's URL and its `store_options`."""
+    """Yields a `Container`."""
     blob, (port,) = program("CLEANSTOP_TEST_AZURITE"), free_ports(1)
+    container = Container(port)
 
     def create():
-        headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
-        lines = ["PUT", *[""] * 11, *map(":".join, headers.items()), f"/{KEY}/{KEY}/box", "restype:container"]
-        proof = base64.b64encode(hmac.digest(SECRET.encode(), "\n".join(lines).encode(), "sha256")).decode()
-        headers["authorization"] = f"SharedKey {KEY}:{proof}"
-        assert request(port, "PUT", f"/{KEY}/box?restype=container", headers)[0] == 201
+        container.call("PUT", restype="container")
 
     flags = f"--blobHost 127.0.0.1 --blobPort {port} --disableTelemetry --inMemoryPersistence --skipApiVersionCheck"
     with serving([blob, *flags.split()], folder, create, AZURITE_ACCOUNTS=f"{KEY}:{AZURE_SECRET}"):
-        yield (
-            "az://box/",
-            {"endpoint": f"http://127.0.0.1:{port}/{KEY}", "account_name": KEY, "account_key": AZURE_SECRET},
-        )
+        yield container

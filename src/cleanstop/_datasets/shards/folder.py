@@ -121,7 +121,11 @@ class ShardFolder:
             return encode_marker(records, note) if note else b"".join(stored.encode(records))
 
         if self._marker is not None:
-            await self._marker.write(await run_io(encode))
+            await self._store_marker(await run_io(encode))
+
+    async def _store_marker(self, content: bytes) -> None:
+        assert self._marker is not None
+        await self._marker.write(content)
 
     async def _unmark(self) -> None:
         """Before the first change, remove all that describes an earlier dataset."""

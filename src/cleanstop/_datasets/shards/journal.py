@@ -21,7 +21,7 @@ from ..._core.threads import run_io
 from ..._disk import system
 from ..._disk.leftovers import PREFIX
 from ..._formats.manifests import stored
-from ..._stores.base import Store, Version
+from ..._stores.base import AlreadyExists, Store, Version, writing
 from ..._stores.local import version_of
 from ..._transfer.destination.provenance import name_hash
 from ..._transfer.marker import Marker
@@ -153,6 +153,8 @@ class Journal:
     async def take_over(self) -> None:
         self._writer = os.urandom(8).hex().encode()
         await self.write(WRITER, self._writer)
+        # The first conditional put tests the store with an object beside it. Here, one that a kill leaves is removed.
+        await create(self._store, self.url_of(WRITER), self._writer)
 
     async def require_turn(self) -> None:
         if self._writer is not None and await self.read(WRITER) != self._writer:
@@ -168,6 +170,18 @@ class Journal:
                 await run_io(os.rmdir, self._folder)
         elif self.files or self._written:
             await self._store.delete(self.url_of(""))  # some stores have real folders, and go on listing an empty one
+
+
+async def create(store: Store, url: str, content: bytes) -> bool:
+    """False if something has that name."""
+    sink = store.create(url, overwrite=False)
+    try:
+        async with writing(sink):
+            if sink.write(0, content):
+                await sink.drain()
+    except AlreadyExists:
+        return False
+    return True
 
 
 def taken_over(names: ShardNames) -> CleanstopError:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from ..._core.errors import CleanstopError
 from ..._stores.base import Store
 from ..._transfer.session import Session
 from .folder import ShardFolder
-from .journal import BASE, COUNT, Journal, Note, Shard, taken_over
+from .journal import BASE, COUNT, Journal, Note, Shard, create, taken_over
 from .names import ShardNames
 from .recovery import recover
 
@@ -27,8 +28,12 @@ class ResumableFolder(ShardFolder):
         if self._names.in_cloud and (self._appends or self._old_marker is None):
             await self._journal.take_over()  # before we look, so that the last writer adds nothing unseen
             self._old_marker = await self._marker.read()
-        await self._journal.load()
-        earlier = await recover(self._names, self._session, self._store, self._journal, self._old_marker)
+        try:
+            await self._journal.load()
+            earlier = await recover(self._names, self._session, self._store, self._journal, self._old_marker)
+        except (OSError, CleanstopError):
+            await self._journal.require_turn()  # what a later writer changes as we look is no damage
+            raise
         self.shards = earlier.shards
         self.position = earlier.note.position
         self._has_changed = not earlier.is_marked
@@ -42,6 +47,7 @@ class ResumableFolder(ShardFolder):
         if self._old_marker is not None:
             await self._journal.write(BASE, self._old_marker)
             await self._journal.write(COUNT, b"%d" % shard.number)
+            await self._journal.require_turn()  # or the marker may be that of a later writer, who has finished
             await self._marker.remove()
             self._old_marker = None
         self._has_changed = True
@@ -60,3 +66,12 @@ class ResumableFolder(ShardFolder):
             await self._write_marker(note)
             self._has_changed = False
         await self._journal.remove()
+
+    async def _store_marker(self, content: bytes) -> None:
+        """A request that is held up must not replace the marker of a later writer, who may have added shards."""
+        if self._names.in_cloud and self._old_marker is None:
+            assert self._names.marker is not None
+            if await create(self._store, self._names.url_of(self._names.marker), content):
+                return
+            await self._journal.require_turn()
+        await super()._store_marker(content)
