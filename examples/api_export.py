@@ -29,9 +29,8 @@ async def main(url, folder, rows=100_000):
                 cursor = page["next"]
 
     policy = retrying(on=(transient, token_expired), attempts=8)
-    async with shard_writer(
-        folder + "/part-{:05}.jsonl.gz", max_records=rows, marker="DONE", if_exists="resume"
-    ) as out:
+    pattern = folder + "/part-{:05}.jsonl.gz"
+    async with shard_writer(pattern, max_records=rows, marker="DONE", if_exists="resume") as out:
         if not out.finished:
             async with policy.iterate(pages, start=out.state, cursor=lambda page: page["next"]) as items:
                 async for page in items:

@@ -45,7 +45,7 @@ def everything(dataset):
 
 @contextmanager
 def at_request(bucket, number, act):
-    """Yields options that lead through a proxy, and the proxy. `act(request)` gives the fault of the request of that number."""
+    """Yields options that lead through a proxy, and the proxy. `act(request)` gives the fault at that number."""
     counter = itertools.count()
     with proxying(bucket.port) as proxy:
         proxy.daemon_threads = False  # so that its end waits until the store has acted

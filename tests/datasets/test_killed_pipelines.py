@@ -1,5 +1,7 @@
 """Each record arrives exactly once on a disk, however often the process is stopped."""
 
+import os
+
 from support import numbers_job, scaled
 from support.pipelines import Folder, each_way_to_go_on, kill_in_turn, storm_api_export
 
@@ -14,3 +16,11 @@ def test_a_writer_that_is_killed_at_each_file_operation_goes_on(victims, tmp_pat
 
 def test_the_api_export_gives_each_row_once_through_random_stops(victims, tmp_path):
     storm_api_export(victims, Folder(tmp_path))
+
+
+def test_a_killed_writers_temp_file_in_a_shards_own_folder_is_removed(victims, tmp_path):
+    job = {"count": 1, "pattern": "{}/data.txt"}
+    assert victims.run(numbers_job.__file__, str(tmp_path), die_at=(0, "named"), **job) == "killed"
+    assert os.listdir(tmp_path / "0")
+    assert victims.run(numbers_job.__file__, str(tmp_path), **job) == "done"
+    assert os.listdir(tmp_path / "0") == ["data.txt"]

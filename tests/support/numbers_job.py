@@ -7,10 +7,10 @@ def numbers(count):
     return [f"{number}\n" for number in range(count)]
 
 
-async def main(folder, count, if_exists="resume", whole=False, store_options=None):
+async def main(folder, count, if_exists="resume", whole=False, store_options=None, pattern="part-{:02}.txt"):
     """The last page of a dataset to resume has no state, as an API's has no cursor. `whole` writes through `shard`."""
     options = {"max_records": 2, "marker": "DONE", "if_exists": if_exists, "store_options": store_options}
-    async with shard_writer(folder + "/part-{:02}.txt", **options) as out:
+    async with shard_writer(f"{folder}/{pattern}", **options) as out:
         for start in [] if out.finished else range(out.state or 0, count, 2):
             page = numbers(count)[start : start + 2]
             end = start + len(page)

@@ -92,7 +92,7 @@ class Dataset:
 
 
 def kill_in_turn(store, earlier, way, kill_at, stride):
-    """`kill_at(number, dataset, count)` runs `numbers_job` and kills it at that step. The next run must finish the work."""
+    """`kill_at(number, dataset, count)` runs `numbers_job` and kills it at that step. The next run must finish."""
     expected = numbers_job.numbers(earlier + 3)
     kept = set()
     for number in itertools.count(0, stride):
@@ -146,7 +146,6 @@ def storm(victims, store, start, rounds):
                 ends[end] += 1
                 ends["midway"] += 0 < kept < len(expected)
             dataset.assert_finished(expected)
-    print(dict(ends))
 
 
 def _time_a_run(victims, store, start, rounds):

@@ -36,7 +36,7 @@ class Victims:
         self._started = threading.Event()
 
     def start(self, script, *arguments, env=None, die_at=None, **keywords):
-        """Begin `await main(*arguments, **keywords)` of a script. `die_at` is a file operation's number, and a naming."""
+        """Begin `await main(*arguments, **keywords)` of a script. `die_at` is an operation's number and a naming."""
         order = {"script": str(script), "arguments": arguments, "keywords": keywords, "env": env or {}}
         self._started.clear()
         print(json.dumps(order | {"die_at": die_at, "imports": self._imports}), file=self._parent.stdin, flush=True)
@@ -47,7 +47,7 @@ class Victims:
         self._started.set()
 
     def stop(self, how):
-        """Any thread may call it. The victim's id stays its own until `wait` returns, even if it has ended."""
+        """Any thread may call it. The victim's id stays its own until the next start, even if it has ended."""
         self._started.wait()
         os.kill(self._pid, dict(zip(STOPS, (signal.SIGURG, signal.SIGINT, signal.SIGKILL), strict=True))[how])
 
@@ -57,8 +57,6 @@ class Victims:
         while "signal" not in told:
             with suppress(json.JSONDecodeError):
                 told |= json.loads(self._parent.stdout.readline() or '{"signal": -1}')
-        print(file=self._parent.stdin, flush=True)
-        self._parent.stdout.readline()  # it has been reaped, so it counts as dead
         assert told["signal"] in (0, signal.SIGKILL), told
         self._imports = told.get("imports", [])
         return told["end"]
@@ -127,7 +125,10 @@ def _be_victim(order):
 
 
 def _serve():
+    pid = None
     for order in map(json.loads, sys.stdin):
+        if pid:
+            os.waitpid(pid, 0)
         for name in order["imports"]:
             with suppress(ImportError):
                 importlib.import_module(name)
@@ -137,9 +138,8 @@ def _serve():
         status = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status
         print()  # a kill may have cut a line
         _tell(signal=status)
-        sys.stdin.readline()
+    if pid:
         os.waitpid(pid, 0)
-        _tell()
 
 
 if __name__ == "__main__":

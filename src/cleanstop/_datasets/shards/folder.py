@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import io
+import math
 import os
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ from ..._core.threads import run_io, run_to_completion
 from ..._disk import system
 from ..._disk.floor import full_disk_as_space_error
 from ..._disk.name_locks import NameLock, NameLocks
+from ..._disk.sweep import sweep_folder
 from ..._formats.manifests import stored
 from ..._stores.base import Found, Sink, Store
 from ..._transfer.destination import ownership, provenance
@@ -48,7 +50,7 @@ class ShardFolder:
         self._held: list[NameLock] = []
 
     def lock(self) -> None:
-        """Refuse a second writer on this disk. Blocks."""
+        """Refuse a second writer on this disk, and remove a dead one's temp files. Blocks."""
         names = self._names
         with full_disk_as_space_error(names.folder):
             os.makedirs(names.folder, exist_ok=True)
@@ -60,6 +62,7 @@ class ShardFolder:
                     f"Another writer is at work on {names.shown + name}. Wait for it to end, "
                     "or give each process a pattern and a marker of its own."
                 )
+        _sweep(names.folder)
 
     def unlock(self) -> None:
         while self._held:
@@ -105,6 +108,8 @@ class ShardFolder:
             name = self._names.shard(shard.number)
             record = Provenance(_MARK, "", f"sha256:{shard.sha256}", shard.size, name=name_hash(_mark(name)))
             await run_to_completion(record.write_on_file, self._names.url_of(name))
+            if "/" in name:
+                await run_io(_sweep, os.path.dirname(self._names.url_of(name)))
 
     def name_is_taken(self, number: int) -> Exception:
         return _in_the_way(self._names.shown + self._names.shard(number))
@@ -186,6 +191,11 @@ class ShardFolder:
         with suppress(FileNotFoundError):  # before the marker, or a power cut could bring it back beside that
             system.sync_folder(os.path.dirname(path))
         return True
+
+
+def _sweep(folder: str) -> None:
+    with suppress(OSError):  # one that cannot be listed can still be written to
+        sweep_folder(folder, recursive=False, age=math.inf, partials=False, dry_run=False)
 
 
 def _in_the_way(path: str) -> FileExistsError:

@@ -151,10 +151,11 @@ class Journal:
                 await self._store.delete(self.url_of(rival.note))
 
     async def take_over(self) -> None:
-        self._writer = os.urandom(8).hex().encode()
-        await self.write(WRITER, self._writer)
+        writer = os.urandom(8).hex().encode()
+        await self.write(WRITER, writer)
+        self._writer = writer
         # The first conditional put tests the store with an object beside it. Here, one that a kill leaves is removed.
-        await create(self._store, self.url_of(WRITER), self._writer)
+        await create(self._store, self.url_of(WRITER), writer)
 
     async def require_turn(self) -> None:
         if self._writer is not None and await self.read(WRITER) != self._writer:

@@ -25,10 +25,10 @@ class ResumableFolder(ShardFolder):
     async def begin(self) -> None:
         assert self._marker is not None
         self._old_marker = await self._marker.read()
-        if self._names.in_cloud and (self._appends or self._old_marker is None):
-            await self._journal.take_over()  # before we look, so that the last writer adds nothing unseen
-            self._old_marker = await self._marker.read()
         try:
+            if self._names.in_cloud and (self._appends or self._old_marker is None):
+                await self._journal.take_over()  # before we look, so that the last writer adds nothing unseen
+                self._old_marker = await self._marker.read()
             await self._journal.load()
             earlier = await recover(self._names, self._session, self._store, self._journal, self._old_marker)
         except (OSError, CleanstopError):
