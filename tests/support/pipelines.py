@@ -123,7 +123,7 @@ def storm(victims, store, start, rounds):
     rng = random.Random(0)
     ends = Counter()
     stops = scaled(200, by=33)
-    seconds = _time_a_run(victims, store, start, rounds)
+    seconds = 0.02  # the mean wait before a stop, which follows the machine's pace
 
     def is_over():
         return ends["midway"] and all(map(ends.get, STOPS)) and sum(ends[how] for how in STOPS) >= stops
@@ -134,31 +134,21 @@ def storm(victims, store, start, rounds):
             end, kept = None, 0
             while end != "done":
                 start(dataset)
-                how = None if is_over() else min(STOPS, key=ends.__getitem__)
+                # The first runs to its end, so that the others find its modules imported.
+                how = None if is_over() or not ends["done"] else min(STOPS, key=ends.__getitem__)
                 if how:
-                    time.sleep(rng.expovariate(2.5 / seconds))
+                    time.sleep(rng.expovariate(1 / seconds))
                     victims.stop(how)
                 last_end, end = end, victims.wait()
                 # A store may act on a killed writer's last request only after the next has begun, which then gives way.
                 assert end in ("done", how) or (last_end == "killed" and "has taken over" in end), end
                 before, kept = kept, dataset.assert_begun(expected)
                 assert kept >= before, "a whole shard was lost"
+                seconds *= 0.8 if how and end == "done" else 1.06 if kept == before else 1
                 ends[end] += 1
                 ends["midway"] += 0 < kept < len(expected)
             dataset.assert_finished(expected)
-
-
-def _time_a_run(victims, store, start, rounds):
-    """Of the second, since the first has its imports to do."""
-    for dataset in (Dataset(store), Dataset(store)):
-        expected = next(rounds())
-        start(dataset)
-        began = time.monotonic()
-        end = victims.wait()
-        seconds = time.monotonic() - began
-        assert end == "done", end
-        dataset.assert_finished(expected)
-    return seconds
+    print(dict(ends))  # shown if a later check fails
 
 
 @contextmanager
@@ -206,15 +196,15 @@ def json_server(answer):
 
 
 def storm_api_export(victims, store):
-    rows = [{"id": number} for number in range(24)]
+    rows = [{"id": number} for number in range(18)]
     calls, tokens, statuses = itertools.count(), Counter(), Counter()
 
     def answer(path, headers, body):
         if path == "/token":
-            tokens[token := uuid.uuid4().hex] = 4  # so many requests, and then it has expired
+            tokens[token := uuid.uuid4().hex] = 3  # so many requests, and then it has expired
             return 200, {"token": token}
         tokens[token := headers["authorization"].removeprefix("Bearer ")] -= 1
-        status = 401 if tokens[token] < 0 else 429 if next(calls) % 7 == 6 else 200
+        status = 401 if tokens[token] < 0 else 429 if next(calls) % 5 == 4 else 200
         statuses[status] += 1
         start = int(path.partition("cursor=")[2].removeprefix("after-") or 0)
         return status, {
