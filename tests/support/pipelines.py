@@ -148,7 +148,6 @@ def storm(victims, store, start, rounds):
                 ends[end] += 1
                 ends["midway"] += 0 < kept < len(expected)
             dataset.assert_finished(expected)
-    print(dict(ends))  # shown if a later check fails
 
 
 @contextmanager
