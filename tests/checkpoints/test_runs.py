@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -83,6 +84,60 @@ def test_a_second_writer_takes_over_and_the_first_one_fails():
     with pytest.raises(CleanstopError, match="taken over"):
         first_writer()
     assert restored("c", remote="r") == (2, "second")
+
+
+@pytest.mark.parametrize("restores", [True, False])
+def test_a_node_that_trained_on_without_knowing_of_another_does_not_win(restores):
+    train("a", [10], remote="r")
+    train("b", [20, 30], "b", remote="r")
+    train("a", [15], "stale")
+    if not restores:
+        with pytest.raises(CleanstopError, match="has not restored"):
+            save_without_restoring("a", 16, remote="r")
+    with pytest.warns(RuntimeWarning, match="taken the run over"):
+        assert restored("a", remote="r") == (30, "b")
+    train("a", [40], remote="r")
+    assert listed("r") == names(20, 30, 40)
+    assert names(15)[0] in listed("a/.cleanstop-replaced")
+
+
+def test_a_remote_that_vanishes_is_not_made_again():
+    def job():
+        with sync.checkpoints("a", remote="r") as run:
+            run.rollback(1)  # returns once it has the remote
+            os.rename("r", "unmounted")
+            save(run, 2)
+
+    train("a", [1], remote="r")
+    with pytest.raises(CleanstopError, match="is mounted"):
+        job()
+    with pytest.raises(CleanstopError, match="is mounted"), sync.checkpoints("a", remote="r") as run:
+        run.rollback(1)
+    assert not os.path.exists("r")
+
+
+def test_the_command_leaves_alone_the_remote_of_a_copy_that_was_trained_without_it(tmp_path):
+    train("a", [1], remote="r")
+    copy("a", "fork")
+    train("fork", [2, 3])
+    before = tree(tmp_path / "r")
+    subprocess.run([sys.executable, "-m", "cleanstop", "checkpoints", "rollback", "fork", "2"], check=True)
+    assert restored("fork")[0] == 2
+    assert tree(tmp_path / "r") == before
+
+
+@pytest.mark.filterwarnings("ignore:cleanstop could not finish")
+def test_a_rank_of_an_earlier_launch_is_not_mixed_in():
+    def launches():
+        rank = partial(sync.checkpoints, "a", world_size=2, rank_timeout=0.1)
+        with rank(rank=1) as old, rank(rank=1), rank(rank=0) as new:
+            save(old, 1)
+            save(new, 1)
+
+    with pytest.raises(CleanstopError) as raised:
+        launches()
+    assert "open as rank 1" in "".join(traceback.format_exception(raised.value))
+    assert restored("a") is None
 
 
 def test_a_reader_that_finishes_an_upload_does_not_take_over():

@@ -92,17 +92,19 @@ def test_a_damaged_checkpoint_is_not_uploaded(tmp_path, disk_faults):
 def test_version_2_is_written_and_read(tmp_path):
     body = json.dumps({"path": "model.pt", "size": 1, "sha256": hashlib.sha256(b"w").hexdigest()}) + "\n"
 
-    def marker(saved):
+    def marker(saved, jobs="[1]"):
         head = '{"cleanstop_manifest": 1, "count": 1, "cleanstop_checkpoint": 2, "step": 7, '
         head += f'"saved": {saved}, "metrics": {{"loss": 0.5}}, '
-        head += '"run": {"id": "a", "remote": null, "adopted": false, "turns": []}'
+        head += '"run": {"id": "a", "remote": null, "adopted": false, "turns": [], '
+        head += f'"jobs": {jobs}, "offline": true}}'
         checksum = hashlib.sha256(f"{head}}}\n{body}".encode()).hexdigest()
         return f'{head}, "checksum": "sha256:{checksum}"}}\n{body}'.encode()
 
     with sync.checkpoints(tmp_path, run_id="a") as run:
         save(run, 7, "w", loss=0.5)
     done = tmp_path / "step-00000007" / "DONE"
-    assert done.read_bytes() == marker(json.loads(done.read_text().splitlines()[0])["saved"])
+    header = json.loads(done.read_text().splitlines()[0])
+    assert done.read_bytes() == marker(header["saved"], header["run"]["jobs"])
     done.write_bytes(marker(2**62))  # by a clock far ahead of ours
     assert restored(tmp_path) == (7, "w")
     with sync.checkpoints(tmp_path) as run:

@@ -20,7 +20,7 @@ from .catalog import NO_MARKER, Contents
 from .folder import RunFolder, create_folder
 from .holdings import Holdings
 from .layout import Lineage, Rollback, RunRecord, StepFolder, name_of, newest_first
-from .lineage import Membership, is_of
+from .lineage import Membership, has_strayed, is_of
 from .remote import Remote
 from .retention import Retention
 from .settings import CheckpointSettings
@@ -38,9 +38,17 @@ class View(NamedTuple):
         return RunRecord(rollbacks=self.here.record.rollbacks | self.there.record.rollbacks)
 
     def ours(self, place: Contents) -> list[StepFolder]:
-        """Those of the run that no rollback has undone."""
-        undone = {entry.key for entry in self.undone(place)}
+        """Those of the run that no rollback has undone, and no other job has outrun."""
+        left = [*self.undone(place), *self.strayed()] if place is self.here else self.undone(place)
+        undone = {entry.key for entry in left}
         return [entry for entry in place.entries if is_of(self.run, entry) and entry.key not in undone]
+
+    def strayed(self) -> list[StepFolder]:
+        """Those here that a job saved after another had taken the run over."""
+        newest = next(iter(newest_first(self.ours(self.there))), None)
+        there = {entry.saved for entry in self.there.entries}
+        unsent = [entry for entry in self.here.entries if is_of(self.run, entry) and entry.saved not in there]
+        return [entry for entry in unsent if not entry.fetched_by and has_strayed(entry, newest)]
 
     def undone(self, place: Contents) -> list[StepFolder]:
         """A job that has not heard of a rollback trains on from what was undone, so its later saves are undone too."""
@@ -65,7 +73,8 @@ class View(NamedTuple):
         return newest_first([*self.ours(self.here), *self.ours(self.there)])
 
     def unreadable(self) -> list[StepFolder]:
-        return [entry for entry in [*self.here.entries, *self.there.entries] if entry.problem]
+        there = [entry for entry in self.there.entries if entry.problem != NO_MARKER]  # or an upload is under way
+        return [entry for entry in [*self.here.entries, *there] if entry.problem]
 
     def damaged(self) -> list[StepFolder]:
         return [entry for entry in self.unreadable() if entry.problem != NO_MARKER]
@@ -117,7 +126,8 @@ class Finder:
                 else:
                     problem = await self._fetch(entry)
                 if problem is None:
-                    self._pass_over(problems, view)
+                    strayed = [(each, "another job had taken the run over") for each in view.strayed()]
+                    self._pass_over(problems + strayed, view)
                     found = entry if is_here else await self._folder.catalog.entry(name_of(entry.step))
                     if found.inventory != entry.inventory:
                         break

@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 
 from .._core.errors import CleanstopError, SourceError
+from .._core.redact import redact
 from .._core.threads import run_io
 from .._disk.leftovers import warn
 from .._disk.staging import StagedFolder
@@ -19,7 +20,7 @@ from .catalog import Contents
 from .finder import Finder, View
 from .folder import RunFolder
 from .layout import RECORD, Inventory, Lineage, Rollback, RunRecord, StepFolder
-from .lineage import went_back
+from .lineage import taken_up, went_back
 from .remote import Remote
 from .settings import CheckpointSettings
 from .stopping import StopRequest
@@ -64,8 +65,10 @@ class Keeper:
         there = self._finder.last_there or Contents([], RunRecord())
         view = self._finder.view(here, there)
         run = membership.to_write(here.entries, there.entries)
-        if (checkpoints := view.checkpoints()) and checkpoints[0].run:
-            run = replace(run, turns=checkpoints[0].run.turns)
+        newest = next((entry.run for entry in view.checkpoints()), None)
+        run = taken_up(run, newest, self._finder.next_saved())
+        if self._remote:
+            self._remote.was_seen = bool(view.ours(there))
         await self._take_stock(view)
         self._run = self._run or run
 
@@ -80,7 +83,7 @@ class Keeper:
 
     async def _note_rollbacks(self, view: View) -> None:
         """Those of another machine, or one that was cut short. The note says that later saves here know of them."""
-        if undone := view.undone(view.here):
+        if undone := view.undone(view.here) + view.strayed():
             await run_io(self._folder.set_aside, undone)
         if view.record.rollbacks != view.here.record.rollbacks:
             record = replace(view.here.record, rollbacks=view.record.rollbacks)
@@ -170,6 +173,7 @@ class Keeper:
         async with self._uploads_held(), self._finder.changing:
             rollback = Rollback.to(target, self._finder.next_saved())
             if self._remote and self.uploader:
+                self._require_remote(target)
                 self._remote.may_claim = True
                 await self._remote.roll_back(target, rollback)
                 self.uploader.withdraw(filter(rollback.undoes, self.uploader.waiting))
@@ -178,7 +182,17 @@ class Keeper:
             await self._folder.catalog.write(RECORD, record.encode())
             await self._take_stock(view._replace(here=Contents(view.here.entries, record)))
             if self._run is not None and target.run is not None:
-                self._run = replace(self._run, turns=target.run.turns)  # the later turns are undone too
+                self._run = taken_up(self._run, target.run, self._finder.next_saved())
+
+    def _require_remote(self, target: StepFolder) -> None:
+        """A folder that is not mounted looks like an empty one, and the real one would keep what was undone."""
+        there = self._finder.last_there
+        was_used = target.run and not target.run.offline and self._finder.membership.is_at_home([target])
+        if self._remote and was_used and there and not (there.entries or there.record.writer):
+            raise CleanstopError(
+                f"{redact(self._remote.location)} holds nothing of this run, so nothing was rolled back. "
+                "Check that it is mounted, or open the checkpoints without remote= to roll back the folder alone."
+            )
 
     def _uploads_held(self, step: int | None = None) -> AbstractAsyncContextManager[None]:
         return self.uploader.held(step) if self.uploader else nullcontext()

@@ -43,6 +43,8 @@ class Lineage:
     remote: str | None = None  # without secrets
     adopted: bool = False  # it began in version 1, whose checkpoints name no run
     turns: tuple[tuple[int, int], ...] = ()  # ``saved`` and the step of each save that went back to a lower step
+    jobs: tuple[int, ...] = ()  # when each of the last jobs that led to this save began, its own last
+    offline: bool = False  # its job was given no remote
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,9 @@ class Inventory:
 
 def _lineage(fields: Any) -> Lineage:
     turns = tuple((int(saved), int(step)) for saved, step in fields["turns"])
-    return Lineage(fields["id"], fields["remote"], fields["adopted"], turns)
+    return Lineage(
+        fields["id"], fields["remote"], fields["adopted"], turns, tuple(map(int, fields["jobs"])), fields["offline"]
+    )
 
 
 def _checksum(header: dict[str, Any], body: bytes) -> str:

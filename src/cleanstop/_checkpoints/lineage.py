@@ -14,6 +14,8 @@ from .settings import CheckpointSettings
 _NAMELESS = Lineage("", adopted=True)
 """The run of a place that has only checkpoints of version 1."""
 
+_JOBS_REMEMBERED = 32
+
 
 def is_of(run: Lineage | None, entry: StepFolder) -> bool:
     if run is None or entry.inventory is None:
@@ -24,6 +26,21 @@ def is_of(run: Lineage | None, entry: StepFolder) -> bool:
 def went_back(run: Lineage, saved: int, step: int) -> Lineage:
     """The run after a save of a lower step than its last. That covers the earlier turns to higher steps."""
     return replace(run, turns=(*(turn for turn in run.turns if turn[1] < step), (saved, step)))
+
+
+def taken_up(run: Lineage, newest: Lineage | None, now: int) -> Lineage:
+    """The run as a job goes on with it, from the newest checkpoint that it knows of."""
+    turns, jobs = (newest.turns, newest.jobs) if newest else ((), ())
+    return replace(run, turns=turns, jobs=(*jobs, now)[-_JOBS_REMEMBERED:])
+
+
+def has_strayed(entry: StepFolder, remote_newest: StepFolder | None) -> bool:
+    """Was it saved after the remote's newest, by a job that knew nothing of that? The remote's line is the run's."""
+    if remote_newest is None or remote_newest.run is None or entry.run is None or entry.saved <= remote_newest.saved:
+        return False
+    job = remote_newest.run.jobs[-1]
+    is_forgotten = len(entry.run.jobs) == _JOBS_REMEMBERED and job < entry.run.jobs[0]
+    return job not in entry.run.jobs and not is_forgotten
 
 
 class Membership:
@@ -67,7 +84,8 @@ class Membership:
                 f"first{by_id}. If this is another experiment, give it a dir and a remote of its own."
             )
         run = run or Lineage("")
-        return replace(run, id=run.id or self.id or os.urandom(6).hex(), remote=self._remote or run.remote)
+        run_id = run.id or self.id or os.urandom(6).hex()
+        return replace(run, id=run_id, remote=self._remote or run.remote, offline=self._remote is None)
 
     def is_at_home(self, here: Iterable[StepFolder]) -> bool:
         """Does the folder remember this very remote?"""

@@ -56,7 +56,7 @@ class OpenRun:
         self._finder = Finder(settings, self._folder, remote)
         self._keeper = Keeper(settings, self._folder, self._finder, remote, stop, self._failed)
         self._uploader = self._keeper.uploader
-        self._presence = Presence(settings.dir, settings.rank)
+        self._presence = Presence(settings.dir, settings.rank, settings.world_size)
         self._ranks = Ranks(self._folder, self._presence, settings.rank, settings.world_size)
         self._votes = FileVotes(self._presence, settings.rank, settings.world_size, settings.rank_timeout)
         self._saves: list[_Save] = []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from contextlib import ExitStack, suppress
 
 from .._core.locks import FileLock
@@ -26,7 +27,7 @@ VOTES = ".votes"
 class Presence:
     """This run's lock file, and a look at those of the others."""
 
-    def __init__(self, folder: str, rank: int) -> None:
+    def __init__(self, folder: str, rank: int, world_size: int = 1) -> None:
         self._folder = folder
         self._lock = FileLock("")  # named in ``open``, since the stamp is read from files
         self._seen: set[int] = set()
@@ -35,6 +36,7 @@ class Presence:
         self.alone = True
         """No other run had the folder open as this rank."""
         self._rank = rank
+        self._world_size = world_size
 
     @property
     def path(self) -> str:
@@ -46,7 +48,7 @@ class Presence:
         with suppress(OSError):  # a folder that is read-only or full can still be restored from
             while not retry_if_locked(self._lock.try_acquire):  # another run is looking at it
                 pause(0.002)
-            os.ftruncate(self._lock.fd, 1)  # an empty file that is not locked may be about to be
+            os.ftruncate(self._lock.fd, self._world_size)  # an empty file that is not locked may be about to be
         names = retry_if_locked(os.listdir, self._folder)
         alive: set[str] = set()
         dead: set[str] = set()
@@ -81,12 +83,23 @@ class Presence:
 
     def live_ranks(self) -> dict[int, str]:
         """The lock file of each rank that has the folder open."""
-        alive = {}
+        return dict(self._alive())
+
+    def doubled_ranks(self) -> list[int]:
+        """Those that two launches of this size both have."""
+        ranks = Counter[int]()
+        for rank, path in self._alive():
+            with suppress(FileNotFoundError):
+                ranks[rank] += os.stat(path).st_size == self._world_size
+        return sorted(rank for rank, count in ranks.items() if count > 1)
+
+    def _alive(self) -> list[tuple[int, str]]:
+        alive = []
         for match in filter(None, map(_LOCK_NAME.fullmatch, retry_if_locked(os.listdir, self._folder))):
             lock = FileLock(os.path.join(self._folder, match[0]), shared=True)
             try:
                 if lock.path == self._lock.path or _state(lock, match["owner"]) != "dead":
-                    alive[int(match["rank"])] = lock.path
+                    alive.append((int(match["rank"]), lock.path))
                 elif not os.fstat(lock.fd).st_size:
                     continue
             finally:

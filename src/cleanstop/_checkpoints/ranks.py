@@ -67,6 +67,11 @@ class Ranks:
         finished = self._finished(step)
         if set(finished) != set(range(self._world_size)):
             return
+        if doubled := self._presence.doubled_ranks():
+            raise CleanstopError(
+                f"Step {step} was not saved: two processes have {self._folder.path} open as rank {doubled[0]}, so "
+                "their files could be mixed. End the one that an earlier launch left."
+            )
         parts = [finished[rank] for rank in range(self._world_size)]
         with StagedFolder() as staged:
             merged = str(self._folder.stage(staged, step, self.suffix(step, "all")))

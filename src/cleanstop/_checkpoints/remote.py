@@ -41,8 +41,8 @@ from .catalog import NO_MARKER, BucketCatalog, Contents, FolderCatalog, catalog_
 from .changes import Suspects
 from .folder import create_folder
 from .holdings import Holdings
-from .layout import MARKER, NAME, RECORD, Inventory, Rollback, RunRecord, StepFolder, name_of, new_writer
-from .lineage import Membership, is_of
+from .layout import MARKER, NAME, RECORD, Inventory, Rollback, RunRecord, StepFolder, name_of, new_writer, newest_first
+from .lineage import Membership, has_strayed, is_of
 from .settings import CheckpointSettings
 
 _PENDING = ".cleanstop-pending"
@@ -64,6 +64,7 @@ class Remote:
         self.may_delete = False
         self.writer = new_writer()
         self.has_claimed = False
+        self.was_seen = False  # the block knew of its checkpoints before it saved
         self._first_record: RunRecord | None = None
 
     async def contents(self) -> Contents:
@@ -77,6 +78,10 @@ class Remote:
     def check_turn(self, record: RunRecord) -> None:
         """Raise if a later writer has the remote. The one that had it when we first looked is earlier, by any clock."""
         self._first_record = self._first_record or record
+        if record.writer is None and self.has_claimed:
+            raise CleanstopError(
+                f"{redact(self.location)} has vanished or was emptied. Check that it is mounted; each save tries again."
+            )
         if record.writer in (None, self.writer):
             return
         if self.has_claimed or (record.writer != self._first_record.writer and str(record.writer) > self.writer):
@@ -171,8 +176,16 @@ class _RemoteUpdate:
         if remote.is_surveyed and (record.writer == remote.writer or not remote.may_claim):
             return
         remote.is_surveyed = False
+        if remote.has_claimed:
+            remote.check_turn(record)
         entries = await self._catalog.entries()
         run = remote.membership.to_read([self._local], entries)
+        ours = newest_first(entry for entry in entries if is_of(run, entry) and not record.undoes(entry))
+        if ours and not remote.was_seen and has_strayed(self._local, ours[0]):
+            raise CleanstopError(
+                f"{redact(remote.location)} has step {ours[0].step} from another job of this run, which this one has "
+                "not restored, so it uploads nothing. Start it again, and load latest() first."
+            )
         if self._is_folder:
             await run_io(create_folder, remote.location, self._lock_timeout)
         if remote.may_claim:

@@ -29,8 +29,9 @@ async def roll_back(
     folder = local_path(catalog.location)
     if await run_io(Presence(folder, 0).live_ranks):
         raise CleanstopError(f"A job has {folder} open, and would train on from where it is. Stop it first.")
-    remembered = next((entry.run.remote for entry in newest_first(contents.entries) if entry.run), None)
-    remote = remote or remembered
+    last = next((entry.run for entry in newest_first(contents.entries)), None)
+    if remote is None and last is not None and not last.offline:
+        remote = last.remote
     async with checkpoints(folder, remote=remote, store_options=store_options, signals=()) as run:
         await run.rollback(step)
     return [folder, remote] if remote else [folder]
