@@ -61,7 +61,7 @@ nav:
   - How-to:
       - Retry and guard calls: [retrying.md, transient.md, guards.md, rate-limits.md, bulk.md, integrations.md]
       - Write files: [temp-files.md, file-operations.md, windows.md]
-      - Download: [ingestion.md, choosing-files.md, manifests.md, archives.md, pipelines.md, cache.md]
+      - Download: [ingestion.md, choosing-files.md, manifests.md, archives.md, pipelines.md, cache.md, services.md]
       - Connect to a source or a store: [http.md, cloud.md, hub.md, other-schemes.md, uploading.md]
       - Train models: [prefetching.md, checkpoints.md, torch-distributed.md, lightning.md, clusters.md, mds.md]
       - Test and migrate: [testing.md, migrating.md, compat.md]

@@ -16,7 +16,10 @@ TOPICS = {
     "guards": ("Guards", ("_guards",)),
     "concurrency": ("Tasks, threads and processes", ("_bulk", "_core.threads")),
     "temp-files": ("Temp files and atomic writes", ("_temp", "_disk")),
-    "transfers": ("Downloads and uploads", ("_transfer", "_stores", "_cache", "_formats", "_datasets.api")),
+    "transfers": (
+        "Downloads and uploads",
+        ("_transfer", "_stores", "_cache", "_formats", "_datasets.api", "_datasets.session"),
+    ),
     "datasets": ("Datasets and checkpoints", ("_datasets", "_checkpoints")),
     "errors": ("Errors and units", ("_core",)),
 }

@@ -10,6 +10,9 @@ WRAPPERS = {
     "_in_thread": ("async", None),
     "_here_or_in_cloud": ("async", None),
     "_opening": ("async", "Opening"),
+    "_method": ("session's", None),
+    "_call": ("session's", None),
+    "_block": ("session's", None),
 }
 
 
@@ -44,7 +47,7 @@ def hide_private_constructor(cls):
     """A class that does not explain its constructor's parameters is one that users are handed and never make."""
     if any(str(base).endswith(("Error", "Exception")) for base in cls.bases):
         return
-    init = cls.members.get("__init__")
+    init = None if cls.name == "Configured" else cls.members.get("__init__")  # Session explains that one
     if init and init.lineno and not any(each.docstring and "Args:" in each.docstring.value for each in (cls, init)):
         init.parameters = griffe.Parameters()
 
@@ -58,6 +61,8 @@ def show_as_function(attribute, package):
     form, returns = WRAPPERS[wrapper]
     path = call.arguments[0].canonical_path
     original = package.modules_collection[path]
+    if attribute.parent.is_class:
+        path = f"cleanstop.sync.{attribute.name}" if wrapper != "_method" else f"cleanstop.{attribute.name}"
     text = f"The {form} form of [`{path}`][], which explains the parameters."
     if wrapper == "_opening":
         text += " Await it, or use `async with`. The file has aiofiles' interface."
@@ -65,7 +70,7 @@ def show_as_function(attribute, package):
         returns = call.arguments[-1]
     function = griffe.Function(attribute.name, returns=returns or original.returns, docstring=griffe.Docstring(text))
     function.parameters = original.parameters
-    if form == "async" and not returns:
+    if (form == "async" and not returns) or (wrapper == "_method" and "async" in original.labels):
         function.labels.add("async")
     attribute.parent.set_member(attribute.name, function)
 
@@ -81,6 +86,6 @@ class Signatures(griffe.Extension):
                 hide_private_constructor(member)
             elif member.is_attribute:
                 member.value = resolve_constant(member.value, pkg)
-        for member in walk(pkg):  # once the originals are done
-            if member.is_attribute and member.parent.is_module:
-                show_as_function(member, pkg)
+        attributes = [member for member in walk(pkg) if member.is_attribute]
+        for member in sorted(attributes, key=lambda member: member.parent.is_class):  # once the originals are done
+            show_as_function(member, pkg)

@@ -206,6 +206,18 @@ def an_ingest(api, s):
     return api.ingesting(s.sources(), s.new(), **FEW)
 
 
+def a_session(api, s):
+    return api.Session()
+
+
+def download_on(session, s):
+    return session.download(s.source(), s.new())
+
+
+def on_session(kind, name, start, **details):
+    return kind(f"Session.{name}", f"sync.Session.{name}", start, inside=a_session, **details)
+
+
 def guard(name, make, at=""):
     """A guard's rows: as a block and as a decorator."""
     return [
@@ -271,6 +283,15 @@ TRANSFERS = [
           at="server", unused="headers", many=True, label="to a bucket"),
     *call("upload", None, lambda f, s: f(s.tree(), s.new(), **FEW),
           at="disk", unused="headers retry", many=True, label="to a folder"),
+    *block("Session.__aenter__", None, lambda f, s: cleanstop.Session(), use=download_on, at="server"),
+    *block(None, "sync.Session.__enter__", lambda f, s: cleanstop.sync.Session(), use=download_on, at="server"),
+    *on_session(call, "download", lambda f, s: f(s.source(), s.new()), at="server disk from_stream"),
+    *on_session(call, "ingest", lambda f, s: f(s.sources(), s.new(), **FEW), at="server disk sources", many=True),
+    *on_session(block, "ingesting", lambda f, s: f(s.sources(), s.new(), **FEW),
+                use=drain, at="server disk", many=True, background=True),
+    *on_session(block, "stream", lambda f, s: f(s.source()), use=drain, at="server", background=True),
+    *on_session(call, "upload", lambda f, s: f(s.tree(), s.new_object("/"), **FEW, **s.s3),
+                at="server", unused="headers", many=True, label="to a bucket"),
     *call(None, "read_manifest", lambda f, s: f(s.url(b"a.csv\n", ".txt")), at="server"),
     *call("hub.snapshot_download", "sync.snapshot_download", lambda f, s: f(**s.repo(), keep_partial=False, **FEW),
           at="server disk", many=True),

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import assert_type
 
+import cleanstop
 from cleanstop import (
     AdaptiveLimit,
     Bulkhead,
@@ -104,3 +105,14 @@ async def wrong() -> None:
     guarded("1")  # type: ignore[arg-type]
     hedge("1s")  # type: ignore[arg-type]
     retrying(budget=0.2)  # type: ignore[call-overload]
+
+
+async def sessions() -> None:
+    async with cleanstop.Session(max_rate="1MB") as session:
+        assert_type(await session.download("a", "b", durable=False), cleanstop.Result)
+        await session.download("a", "b", durable="no")  # type: ignore[arg-type]
+        async with session.ingesting("a", "b") as run:
+            assert_type(run, cleanstop.Run)
+    with cleanstop.sync.Session(max_rate="1MB") as blocking:
+        assert_type(blocking.upload("a", "b"), cleanstop.Report)
+        blocking.ingest("a", "b", misspelt=1)  # type: ignore[call-arg]

@@ -240,7 +240,7 @@ class CachedSource:
         """A host that has said anything in this run, if only that it is busy, can be reached."""
         if not isinstance(error, SourceError) or error.status is not None:
             return False
-        return all(host and not self._cache.session.retrier.host(host).answered for host in hosts)
+        return all(host and not self._cache.session.retrier.has_answered(host) for host in hosts)
 
     def _stand_in(self, error: Exception) -> None:
         self.outage = error

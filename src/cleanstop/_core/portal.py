@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, suppress
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -119,8 +120,9 @@ def blocking_block(manager: AbstractAsyncContextManager[T], wrap: Callable[[Port
 class _Task(Generic[T]):
     """``fn()`` on the portal's loop. Only ``ended`` and ``outcome`` are for other threads to use."""
 
-    def __init__(self, fn: Callable[[], Awaitable[T]]) -> None:
+    def __init__(self, fn: Callable[[], Awaitable[T]], context: Context | None) -> None:
         self.ended = threading.Event()
+        self.context = context
         self._fn = fn
         self._scope: anyio.CancelScope | None = None
         self._values: list[T] = []
@@ -135,6 +137,7 @@ class _Task(Generic[T]):
     async def run(self) -> None:
         if self.ended.is_set():
             return
+        current_flag.set(None)  # the caller's context may have one
         try:
             with anyio.CancelScope() as self._scope:
                 self._values.append(await self._fn())
@@ -178,23 +181,26 @@ class Portal:
             self._host.ask_to_stop()
             self._wait_for_cleanup(self._host.ended)
 
-    def call(self, fn: Callable[[], Awaitable[T]]) -> T:
-        """Await ``fn()`` and return its result. Ctrl-C cancels it, and is raised once it has cleaned up."""
-        task = _Task(fn)
+    def call(self, fn: Callable[[], Awaitable[T]], context: Context | None = None) -> T:
+        """Await ``fn()`` and return its result. Ctrl-C cancels it, and is raised once it has cleaned up.
+
+        It runs in ``context``, or else in that of whoever opened the portal.
+        """
+        task = _Task(fn, context)
         try:
             self._start(task)
             self._wait(task.ended)
         except BaseException:
             self._stop(task)
             raise
-        return task.outcome()
+        return self._outcome(task)
 
     def iterate(self, items: AsyncIterable[T]) -> Iterator[T]:
         """A blocking iterator over ``items``, which takes each only when it is asked for."""
         return _Iterator(partial(self.call, aiter(items).__anext__))
 
     @contextmanager
-    def enter(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+    def enter(self, manager: AbstractAsyncContextManager[T], context: Context | None = None) -> Iterator[T]:
         """Hold ``manager`` open in one task. It sees the body's error as itself, and Ctrl-C as a cancellation."""
         entered = threading.Event()
         leave = asyncio.Event()
@@ -212,7 +218,7 @@ class Portal:
             finally:
                 entered.set()  # also if entering failed, which leaves `values` empty
 
-        task = _Task(hold)
+        task = _Task(hold, context)
         try:
             self._start(task)
             self._wait(entered)
@@ -232,7 +238,20 @@ class Portal:
         except BaseException:
             self._stop(task)
             raise
-        task.outcome()
+        if errors and self._closed:  # the block was stopped before it could be told
+            reraise(errors.pop())
+        self._outcome(task)
+
+    def _outcome(self, task: _Task[T]) -> T:
+        try:
+            return task.outcome()
+        except asyncio.CancelledError:
+            self._check_open()  # another thread has left the block, which is no cancellation of this one
+            raise
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the `with` block has ended: use what it gave you inside it") from None
 
     async def _serve(self) -> None:
         if threading.get_ident() == self._opener:
@@ -241,7 +260,9 @@ class Portal:
             self._loop = asyncio.get_running_loop()
             self._ready.set()
             while True:
-                group.start_soon((await self._tasks.get()).run)
+                task = await self._tasks.get()
+                (task.context or copy_context()).run(group.start_soon, task.run)
+                del task  # and its arguments
 
     def _reachable(self) -> bool:
         """Can this thread wait for the loop? Its own cannot, where the collector may close a dropped block."""
@@ -250,8 +271,7 @@ class Portal:
         return not self._ready.is_set() or asyncio._get_running_loop() is not self._loop
 
     def _start(self, task: _Task[T]) -> None:
-        if self._closed:
-            raise RuntimeError("the `with` block has ended: use what it gave you inside it")
+        self._check_open()
         if not self._reachable():
             raise RuntimeError("a blocking block cannot be used from its own hooks or a forked process: open another")
         self._check_cancelled()
@@ -278,6 +298,7 @@ class Portal:
             self._check_cancelled()
             if self._host.ended.is_set() and not event.is_set():
                 self._host.outcome()
+                self._check_open()
                 raise asyncio.CancelledError  # by the exit hook
 
     def _wait_for_cleanup(self, event: threading.Event) -> None:

@@ -13,12 +13,11 @@ from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
 from .._stores.http.session import UserHeaders
 from .._stores.registry import EngineName
-from .._transfer.planning import names
-from .._transfer.planning.items import SourceLike, Sources, as_source
+from .._transfer.planning.items import SourceLike, Sources
 from .._transfer.report import Report, Result
-from .._transfer.settings import Choice, Codec, Errors, IfExists, OnEvent, Segments, SessionSettings, Steps, Transform
-from .._transfer.transfers import Run, finish, only_result
-from .ingestion import ingestion, single_file
+from .._transfer.settings import Codec, Errors, IfExists, OnEvent, Segments, Transform
+from .._transfer.transfers import Run
+from . import calls
 
 
 async def ingest(
@@ -144,7 +143,7 @@ async def ingest(
         print(len(report.done), "fetched,", len(report.skipped), "up to date")
         ```
     """
-    return await finish(ingestion(sources, dest, marker, locals(), keeps_all=True))
+    return await calls.ingest(locals())
 
 
 def ingesting(
@@ -248,7 +247,7 @@ def ingesting(
                 print(result.path, run.progress.files_done)
         ```
     """
-    return ingestion(sources, dest, marker, locals(), keeps_all=False)
+    return calls.ingesting(locals())
 
 
 async def download(
@@ -331,7 +330,7 @@ async def download(
         print(result.size, result.checksum)
         ```
     """
-    return only_result(await finish(single_file(source, path, locals() | {"errors": "continue"})))
+    return await calls.download(locals())
 
 
 def stream(
@@ -391,11 +390,7 @@ def stream(
                 print(line)
         ```
     """
-    keywords = dict(locals())
-    from .streaming import streaming
-
-    resolved = names.resolve(as_source(source), Choice.pick(keywords).base_url)
-    return streaming(resolved, Steps.pick(keywords), SessionSettings.pick(keywords))
+    return calls.stream(locals())
 
 
 async def upload(
@@ -470,8 +465,4 @@ async def upload(
         await upload("checkpoint", "s3://bucket/run/step-100/", marker="DONE")
         ```
     """
-    keywords = dict(locals())
-    from .upload import Upload
-
-    work = Upload(path, url, marker, keywords, delete=delete)
-    return await (work.preview() if dry_run else finish(work.sending()))
+    return await calls.upload(locals())

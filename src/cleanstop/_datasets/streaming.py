@@ -62,7 +62,7 @@ async def _copy(session: Session, source: Source, steps: Steps, out: Channel) ->
             source = await hub.one_file(source, session)
         except SourceError as error:
             return Result(source, None, "failed", error=error)
-    result = await copy(session, source, Pipeline(out, source, steps.shape(name)), name=name)
+    result = await copy(session, source, Pipeline(out, source, steps.shape(name)), name=name, keeps_slot=False)
     if not isinstance(result.error, CannotRestart):
         return result
     changed = SourceChanged(

@@ -1,7 +1,8 @@
-"""What a run knows of each host: whether it answers, how many requests it takes at once, and the waits it announces."""
+"""What is known of a host: whether it answers, how many requests it takes at once, and the waits it announces."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+tick = itertools.count(1).__next__  # tells which of two things came first, as no clock can
+
 
 class Host:
     """A server or a bucket. It has no limit until it first throttles, so a healthy one is never slowed down.
@@ -24,7 +27,7 @@ class Host:
     A request goes between ``acquire`` and ``release``. Never wait for a slot while holding one: the limit may be 1.
     """
 
-    answered = False  # in this run, with any status
+    answered = 0  # the tick of its last reply, of any status
     down = False  # a transfer has waited for it in vain, and it has served nothing since
     served = 0  # replies that were not transient errors
     restricted = False  # if not, `start` may stand in for `acquire`
@@ -91,7 +94,7 @@ class Host:
 
     def record_reply(self) -> None:
         """The host has served a request, or refused it for good."""
-        self.answered, self.down, self._last_was_throttled = True, False, False
+        self.answered, self.down, self._last_was_throttled = tick(), False, False
         self.served += 1
 
     def record_failure(self, error: BaseException) -> bool:
@@ -101,7 +104,7 @@ class Host:
         if not isinstance(error, TransientError):
             self.record_reply()
             return False
-        self.answered = True
+        self.answered = tick()
         if error.status not in THROTTLING_STATUSES and not error.retry_after:
             return False
         self.hold_off(error.retry_after)

@@ -21,6 +21,7 @@ from .._retry.settings import Settings
 from .anonymous import AnonymousStore
 from .base import Store
 from .buckets.buckets import SCHEMES
+from .calls import Calls
 from .http.session import HttpSession, UserHeaders, checked_headers
 from .http.store import HttpStore
 from .local import LocalStore
@@ -49,7 +50,10 @@ class Access(Keywords):
     engine: EngineName = "auto"
     store_options: Mapping[str, Any] | None = None
     min_rate: units.Size | None = "1KiB"
-    network: Network | None = None  # a Session's, which the call borrows
+    # What a Session lends the call.
+    network: Network | None = None
+    calls: Calls | None = None
+    session_headers: UserHeaders | None = None
 
     def __post_init__(self) -> None:
         units.choice(self.engine, "engine", "auto", "fast", "httpx")
@@ -83,7 +87,7 @@ class Stores:
         self._pools = pools = network.pools if network.pools.reach == reach else Pools(reach)
         self._borrows_pools = access.network is not None and pools is network.pools
         self.retrier = Retrier(settings or access.retry_settings(), int(access.min_rate or 0), network.hosts)
-        self.headers = [access.headers] if access.headers else []
+        self.headers = [each for each in (access.session_headers, access.headers) if each]
         self.local = LocalStore()
         self.http = HttpSession(pools.connections, network.netrc, access.client, checked_hosts(access.trusted_hosts))
         self.http.on_quota_spent(self._hold_off)

@@ -20,7 +20,7 @@ from .._retry.callables import Verdict
 from .._retry.schedule import Schedule
 from .._retry.settings import Settings
 from .base import AlreadyExists, RestartDownload, TransientError
-from .hosts import Host
+from .hosts import Host, tick
 from .stall import StallTimer
 
 T = TypeVar("T")
@@ -152,7 +152,7 @@ class TransferSchedule(Schedule):
 def _is_outage(error: Exception, host: Host) -> bool:
     if not host.name or not isinstance(error, TransientError) or isinstance(error, _TimedOut):
         return False
-    return (error.status is not None or host.answered) if error.outage is None else error.outage
+    return (error.status is not None or host.answered > 0) if error.outage is None else error.outage
 
 
 class Retrier:
@@ -162,6 +162,11 @@ class Retrier:
         self.settings = settings
         self.min_rate = min_rate
         self._hosts = hosts
+        self._began = tick()
+
+    def has_answered(self, name: str) -> bool:
+        """Since this call began, whatever it did earlier in a session."""
+        return self.host(name).answered > self._began
 
     def host(self, name: str | None, *, writing: bool = False) -> Host:
         """Sources that are not on the network share one host, with no name.

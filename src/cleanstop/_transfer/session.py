@@ -44,6 +44,9 @@ class Session:
     def __init__(
         self, settings: SessionSettings, stop: Callable[[Exception], None] = reraise, retry: Settings | None = None
     ) -> None:
+        self._calls = settings.calls
+        if self._calls is not None:
+            self._calls.check()
         self.stores = Stores(settings, retry)
         self.retrier = self.stores.retrier
         self.tally = Tally()
@@ -65,6 +68,9 @@ class Session:
         self._to_close = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
+        if self._calls is not None:
+            self._calls.add(self, self.stop)
+            self._to_close.callback(self._calls.remove, self)
         if self._shows_progress:
             await self._to_close.enter_async_context(in_background(partial(show, self.tally)))
         return self
@@ -128,10 +134,21 @@ class Session:
 
 async def with_session(settings: SessionSettings, work: Callable[[Session], Awaitable[T]]) -> T:
     """Await ``work`` in a child task, with a session that is closed afterwards."""
-    session = Session(settings)
+    scope = anyio.CancelScope()
+    failures: list[Exception] = []
+
+    def stop(error: Exception) -> None:
+        failures.append(error)
+        scope.cancel()
+
+    session = Session(settings, stop)
 
     async def main() -> T:
-        async with session:
-            return await work(session)
+        with scope:
+            async with session:
+                result = await work(session)
+        if failures:
+            reraise(failures.pop(0))
+        return result
 
     return await in_child(main)

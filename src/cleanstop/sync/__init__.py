@@ -8,6 +8,7 @@ from .._core.exports import adopt as _adopt
 from ._bulk import concurrently, run_in_process
 from ._checkpoints import CheckpointRun, checkpoints
 from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
+from ._session import Session
 from ._transfers import (
     PrefetchedFiles,
     Run,
@@ -26,6 +27,7 @@ __all__ = [
     "CheckpointRun",
     "PrefetchedFiles",
     "Run",
+    "Session",
     "ShardWriter",
     "atomic_dir",
     "atomic_path",

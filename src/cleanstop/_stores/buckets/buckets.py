@@ -1,4 +1,4 @@
-"""The buckets that a run has opened."""
+"""The buckets that a call or a session has opened."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from ..._core.errors import SourceError
+from ..._core.recent import Recent
 from ..._core.threads import run_io
 from ..http.connections import Connections, choose_engine
 
@@ -35,23 +36,25 @@ class Buckets:
 
     def __init__(self, options: Mapping[str, Any] | None, engine: str) -> None:
         self._engine = engine
-        self._open: dict[str, Bucket] = {}
+        self._open: Recent[str, Bucket] = Recent()
         self._connections: dict[str, Connections] = {}  # by scheme
         self._options = dict(options or {})
         self._loading = anyio.Lock()
 
     async def open(self, url: str, label: str) -> Bucket:
         """The bucket at ``url``, which has no key. Nothing is sent yet."""
-        if url not in self._open:
+        bucket = self._open.get(url)
+        if bucket is None:
             if not _NAME.fullmatch(url.partition("://")[2]):
                 raise SourceError(
                     f"{label} cannot be used: a bucket's URL takes a name, and no password or port. Give the "
                     "credentials and the endpoint in the store's usual environment variables, or in store_options."
                 )
             async with self._loading:
-                if url not in self._open:
-                    self._open[url] = await run_io(self._load, url, choose_engine(self._engine), label)
-        return self._open[url]
+                bucket = self._open.get(url)
+                if bucket is None:
+                    bucket = self._open.put(url, await run_io(self._load, url, choose_engine(self._engine), label))
+        return bucket
 
     def check_options(self, scheme: str, label: str) -> None:
         """Raise what ``open`` would for an unknown or malformed option, without looking for credentials."""

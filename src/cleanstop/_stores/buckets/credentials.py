@@ -28,7 +28,7 @@ from ..base import TransientError
 Credential: TypeAlias = Mapping[str, Any]
 
 _RENEW_AHEAD = 300
-_PAUSE_AFTER_FAILURE = 10  # between tries to renew a credential that still serves
+_PAUSE_AFTER_FAILURE = 10  # between tries to get a credential
 _MOST_LOGINS = 256
 _PUBLIC = 'A public bucket needs --no-sign-request, which in Python is store_options={"skip_signature": True}.'
 
@@ -131,12 +131,13 @@ class Credentials:
             self._lease.hold(source)
         self._library_login = repr(_deciding(source)) if isinstance(source, Login) else None
         self._failure: str | None = None  # so that each file does not wait to learn the same
+        self._failed_at = 0.0  # a session outlasts the fault
         self._lock = anyio.Lock()
 
     async def get(self, label: str) -> Credential:
         if self._lease.is_due():
             async with self._lock:
-                if self._failure is not None:
+                if self._failure is not None and time.time() < self._failed_at + _PAUSE_AFTER_FAILURE:
                     raise SourceError(f"{label}: {self._failure}")
                 if self._lease.is_due():
                     await self._renew(label)
@@ -179,6 +180,7 @@ class Credentials:
                 raise TransientError(f"{label}: {failure}") from None
             if lease.credential is None:
                 self._failure = str(failure)
+                self._failed_at = time.time()
             raise SourceError(f"{label}: {failure}") from None
 
 

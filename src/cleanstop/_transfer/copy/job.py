@@ -40,6 +40,7 @@ async def copy(
     held: Held | None = None,
     reader: Reader | None = None,
     quiet: bool = False,
+    keeps_slot: bool = True,
 ) -> Result:
     """Copy ``source`` into ``sink``, which is committed or aborted. A failure is returned, not raised.
 
@@ -54,11 +55,14 @@ async def copy(
         held: What the destination has already. If the source shows it to be current, nothing is copied.
         reader: Read in place of the source's locations.
         quiet: The bytes are no news to the user: send no events, count no progress, and keep to no rate.
+        keeps_slot: False if the user sets the pace. A reply then holds no slot of its host, for which the same user's
+            next call on the session might wait for ever.
     """
     # Wrong bytes get a second try, if both ends can start again.
     is_repeatable = reader is None and not (source._stream is not None and session.retrier.settings.attempts == 1)
     state = CopyState(source, held, refetch=is_repeatable and sink.can_restart)
     job = _Job(session, state, sink, name, reader, quiet)
+    job.keeps_slot = keeps_slot
     try:
         try:
             await job.run()
@@ -85,6 +89,8 @@ async def copy(
 
 
 class _Job:
+    keeps_slot = True
+    _has_slot = False
     _reader: Reader | None = None  # at the state's location
     _timer: StallTimer
     _host: Host
@@ -187,6 +193,7 @@ class _Job:
             await self._schedule.wait_for_slot(host)
         else:
             host.start()
+        self._has_slot = True
         session.spare_connections -= 1
         try:
             if settings.timeout == settings.attempt_timeout == math.inf:
@@ -194,12 +201,17 @@ class _Job:
             else:
                 step = await self._schedule.in_time(partial(self._fetch, reader))
         except BaseException as error:
-            host.release(error if reader.host else None)
+            self._release_slot(error if reader.host else None)
             raise
         finally:
             session.spare_connections += 1
-        host.release(None)
+        self._release_slot(None)
         return step
+
+    def _release_slot(self, error: BaseException | None) -> None:
+        if self._has_slot:
+            self._has_slot = False
+            self._host.release(error)
 
     def _connect(self) -> Reader:
         session = self._session
@@ -222,6 +234,8 @@ class _Job:
             with timer:
                 body = await reader.open(start, end, state.held)
             self._host.record_reply()
+            if not self.keeps_slot:
+                self._release_slot(None)
             step = state.on_reply(span, body)
             if step is Step.SKIP:
                 await body.dismiss()
