@@ -43,6 +43,7 @@ HANDED_OUT = {
     "Opening",
     "PrefetchedFiles",
     "RateLimiterStatistics",
+    "Reply",
     "RetryBlock",
     "SyncRetryBlock",
     "CheckpointRun",

@@ -48,6 +48,7 @@ if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pa
     from ._datasets.api import upload as upload
     from ._datasets.prefetch.api import prefetching as prefetching
     from ._datasets.prefetch.run import PrefetchedFiles as PrefetchedFiles
+    from ._datasets.reply import Reply as Reply
     from ._datasets.session import Session as Session
     from ._datasets.shards.api import shard_writer as shard_writer
     from ._datasets.shards.writer import ShardWriter as ShardWriter

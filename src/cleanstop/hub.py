@@ -16,6 +16,7 @@ from ._core.errors import CleanstopError
 from ._core.tasks import reraise
 from ._core.threads import run_io
 from ._core.units import Size
+from ._core.urls import as_text
 from ._datasets.snapshot import Snapshot
 from ._datasets.snapshot_layout import CachedRepo, Layout, LocalFolder, why_unsafe
 from ._disk.floor import MinFree
@@ -125,7 +126,7 @@ async def snapshot_download(
     wanted = NameFilter(allow_patterns, ignore_patterns, ("allow_patterns", "ignore_patterns"))
     if not isinstance(token, str | bool | None):
         raise TypeError(f"token must be text, True or False, not {type(token).__name__}")
-    settings = await run_io(HubSettings.read, token, endpoint)
+    settings = await run_io(HubSettings.read, token, as_text(endpoint))
     if local_files_only:
         settings = replace(settings, offline=True)
     if settings.offline and force_download:

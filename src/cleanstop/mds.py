@@ -20,7 +20,7 @@ from ._core.redact import redact
 from ._core.run import one_batch, run
 from ._core.tasks import reraise
 from ._core.threads import check_cancelled, run_io
-from ._core.urls import is_local, local_path, scheme_of
+from ._core.urls import as_text, is_local, local_path, scheme_of
 from ._disk import target as _target
 from ._disk.target import StrPath
 from ._formats.manifests import shards
@@ -115,7 +115,7 @@ async def merge_index(*args: Any, **keywords: Any) -> dict[str, Any]:
         ```
     """
     listed = "index_file_urls" in keywords or (bool(args) and "out" in keywords)
-    if listed or (len(args) > 1 and isinstance(args[1], str | os.PathLike | tuple | list)):
+    if listed or (len(args) > 1 and isinstance(as_text(args[1]), str | os.PathLike | tuple | list)):
         return await _merge(*args, **keywords)
     return await _merge(None, *args, **keywords)
 
@@ -135,7 +135,7 @@ async def _merge(
     settings = SessionSettings.pick(locals())
     if download_timeout is not None:
         units.positive(download_timeout, "download_timeout")
-    if isinstance(index_file_urls, str | os.PathLike):
+    if isinstance(as_text(index_file_urls), str | os.PathLike):
         raise TypeError("index_file_urls must be a list of locations; to search a folder, give only out")
     root = await run_io(_place, out, "out")
     if index_file_urls is None:
@@ -171,6 +171,7 @@ def _place(given: Any, name: str) -> _Place:
 
 
 def _absolute(given: Any, name: str) -> str:
+    given = as_text(given)
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"{name} takes paths, URLs and (local, remote) pairs, not {type(given).__name__}")
     if not (text := os.fsdecode(given)):

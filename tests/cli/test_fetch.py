@@ -111,7 +111,8 @@ def test_if_exists_decides_about_a_file_that_is_there(cli, server, tmp_path, how
 
 
 @pytest.mark.parametrize(
-    ("flag", "size", "word"), [("--quota", "3", "quota"), ("--min-free", "1EB", "lower --min-free")]
+    ("flag", "size", "word"),
+    [("--quota", "3", "quota"), ("--max-bytes", "3", "Raise --max-bytes"), ("--min-free", "1EB", "lower --min-free")],
 )
 def test_a_limit_on_space_fails_the_file(cli, server, tmp_path, flag, size, word):
     done = cli("fetch", server.url("a.csv"), flag, size)

@@ -36,6 +36,7 @@ class Row:
         inside: Takes `cleanstop` or `cleanstop.sync` and the scene, and gives the block whose object has the method.
         many: It takes `scene.count` items.
         background: The block works while its body does something else.
+        opens_first: Its body begins only once the first bytes have come, so after the first call of most hooks.
         unused: Parameters for hooks that this use never calls.
         label: Tells the rows of one name apart.
         heeds_deadlines: It begins no wait that a cleanstop time-out would end, so none can stop it there.
@@ -53,6 +54,7 @@ class Row:
     inside: Callable | None = None
     many: bool = False
     background: bool = False
+    opens_first: bool = False
     unused: str = ""
     label: str = ""
     heeds_deadlines: bool = False

@@ -95,6 +95,7 @@ _AT_WORK = [
     for way_out in EXITS
     for place in row.places
     if row.background and place != "body" and (place in ("server", "thread") or place not in OUTSIDE)
+    if not row.opens_first or place in ("server", "from_stream", "transform")
 ]
 
 

@@ -41,7 +41,7 @@ async def fetch_through(cache: OpenCache, destination: Destination, source: Sour
     """``fetch_file`` by way of the cache."""
     if source._stream is not None and not source.checksum:  # nothing would tell it from another
         return await fetch_file(cache.session, destination, source, shape, name=name)
-    cached = CachedSource(cache, source, name)
+    cached = CachedSource(cache, source, name, shape.max_bytes)
     try:
         return await _Delivery(cache.session, cached, destination, shape, name).run()
     except Exception as error:
@@ -88,14 +88,19 @@ class _Delivery:
 
         known = self._source._replace(checksum=record.checksum, size=record.size, mirrors=())
         result = None
-        if self._is_verbatim and cached.entry.info.st_size > SMALL:
+        size = cached.entry.info.st_size
+        fits = self._shape.max_bytes is None or size <= self._shape.max_bytes.size  # or else the copy refuses it
+        if self._is_verbatim and size > SMALL and fits:
             result = await self._clone(known, record)
         if result is None:
             reader = CachedReader(cached.entry.path, record.version, cached.login)
             result = await fetch_file(
                 self._session, self._destination, known, self._shape, name=self._name, cached=reader
             )
-        return replace(result, source=self._source, attempts=cached.attempts, notes=cached.notes + result.notes)
+        notes = cached.notes + result.notes
+        return replace(
+            result, source=self._source, attempts=cached.attempts, notes=notes, content_type=cached.content_type
+        )
 
     def _keep_newer(self, held: Existing | None, outage: Exception) -> Result:
         """It stands in itself, if it came from this source under this login."""

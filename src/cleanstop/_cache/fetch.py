@@ -19,6 +19,7 @@ from .._core.errors import SourceError, add_note
 from .._core.signals import logger
 from .._core.tasks import reraise
 from .._core.threads import run_io, run_to_completion
+from .._disk.quota import MaxBytes
 from .._disk.staging import StagedFile
 from .._disk.target import Target
 from .._formats.names import Shape
@@ -109,7 +110,7 @@ class _CacheCommit(Commit):
         identity = cached.identity
         if self.source.checksum is not None:  # then nothing has asked for the login, but the request itself
             identity = Identity(self.source.url, record.login)
-        directives = set(re.findall(r"[\w-]+", version.cache_control.lower()))
+        directives = set(re.findall(r"[\w-]+", version.headers.get("cache-control", "").lower()))
         is_private = "private" in directives
         # With no login, we cannot tell whom a private reply was for.
         may_keep = "no-store" not in directives and not (is_private and not identity.login)
@@ -128,13 +129,15 @@ class CachedSource:
     record: Provenance | None = None  # of what `entry` holds
     _origin: str | None = None
     attempts = 0
+    content_type: str | None = None  # if this run has fetched it
     outage: Exception | None = None  # why `entry` stands in for a source that could not be asked
 
-    def __init__(self, cache: OpenCache, source: Source, name: str) -> None:
+    def __init__(self, cache: OpenCache, source: Source, name: str, max_bytes: MaxBytes | None = None) -> None:
         self.source = source
         self.entry = HeldFile(cache.store)
         self._cache = cache
         self._name = name
+        self._max_bytes = max_bytes
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -215,11 +218,14 @@ class CachedSource:
         held = self._held()
         sink = file_sink(cache.session, _CacheCommit(cache, self), keep_partial=cache.folder.keep_partial)
         try:
-            result = await copy(cache.session, self.source, sink, name=self._name, held=held or delivered)
+            result = await copy(
+                cache.session, self.source, sink, name=self._name, held=held or delivered, max_bytes=self._max_bytes
+            )
         finally:
             if cache.folder.keep_partial and sink.delivery.status is None:
                 await run_to_completion(cache.limit.recount)
         self.attempts = result.attempts
+        self.content_type = result.content_type
         if result.error is not None:
             if not (self._is_for_this_login() and self._is_unreachable(result.error, hosts)):
                 reraise(result.error)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._core import units
-from .._core.urls import is_local, local_path, scheme_of
+from .._core.urls import as_text, is_local, local_path, scheme_of
 from .._disk.floor import MinFree, parse_floor
 from .._disk.target import absolute
 from .._stores.buckets.buckets import SCHEMES
@@ -40,7 +40,7 @@ class CheckpointSettings:
         self.session = SessionSettings(
             retry=given["retry"], store_options=given["store_options"], allow_placeholders=True
         )
-        self.remote = None if given["remote"] is None else self._remote(os.fspath(given["remote"]))
+        self.remote = None if given["remote"] is None else self._remote(os.fspath(as_text(given["remote"])))
 
     def _remote(self, location: str) -> str:
         if not (is_local(location) or scheme_of(location) in SCHEMES):

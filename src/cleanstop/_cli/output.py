@@ -136,6 +136,8 @@ _PHRASES = {
     "with Source(url, path)": "with -O NAME, or with a path column in a manifest for -i",
     "to fetch one, use ingest": "to fetch one, use cleanstop fetch",
     "or use download,": "or fetch it to a file,",
+    "but max_bytes is": "but --max-bytes is",
+    "Raise max_bytes": "Raise --max-bytes",
     "but quota is": "but --quota is",
     "Raise quota,": "Raise --quota,",
     "leave out extract": "leave out --extract",

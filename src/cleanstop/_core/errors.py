@@ -8,13 +8,17 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from .contexts import contextmanager
+from .headers import Headers, passed_on
 from .redact import scrub, scrub_message
+
+BODY_KEPT = 4096
+"""How much of a reply's body a ``SourceError`` holds."""
 
 
 class CleanstopError(Exception):
@@ -32,10 +36,15 @@ class SpaceError(CleanstopError, OSError):
     """The disk is full, or a write would break the ``max_bytes``, ``quota`` or ``min_free`` limit.
 
     It is also an ``OSError``, with ``errno.ENOSPC``.
+
+    Attributes:
+        limit: Which one it was: ``"max_bytes"``, ``"quota"``, ``"min_free"`` or ``"disk"``. The ``budget`` of
+            ``prefetching`` is a quota.
     """
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, limit: Literal["max_bytes", "quota", "min_free", "disk"] = "disk") -> None:
         OSError.__init__(self, errno.ENOSPC, scrub_message(message))
+        self.limit = limit
 
     def __str__(self) -> str:
         return str(self.strerror)
@@ -50,9 +59,14 @@ class SourceError(CleanstopError):
     Attributes:
         status: The HTTP status, if that was the cause, or else None.
         code: The error code that a bucket gave, such as ``"NoSuchKey"``, or else None.
+        headers: Those of the reply that was the cause, in the form of ``Reply.headers``. Empty if there was none.
+        body: The first 4 KiB of that reply, or as much as came within a second. It is not in the message, and no
+            secrets are removed from it.
     """
 
     code: str | None = None
+    headers = Headers({})
+    body: bytes = b""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -65,6 +79,18 @@ class SourceError(CleanstopError):
         error = cls(f"{problem} {advice}")
         error._problem = scrub(problem)
         error._advice = advice
+        return error
+
+    def _keep_reply(self, headers: Mapping[str, str], body: bytes) -> None:
+        self.headers = Headers(passed_on(headers, verbatim=False))
+        self.body = body[:BODY_KEPT]
+
+    def _reworded(self, message: str) -> SourceError:
+        """A plain ``SourceError`` for the same reply."""
+        error = SourceError(message, self.status)
+        error.code = self.code
+        error.headers = self.headers
+        error.body = self.body
         return error
 
 

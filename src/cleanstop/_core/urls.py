@@ -4,9 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
+_URL_CLASSES = {"URL", "Url", "AnyUrl"}  # of httpx, yarl and Starlette; of pydantic-core; of pydantic
+
+
+def as_text(given: Any) -> Any:
+    """A library's URL object as text. Anything else stays as it is."""
+    if type(given) is str or _URL_CLASSES.isdisjoint(kind.__name__ for kind in type(given).__mro__):
+        return given
+    text = str(given)
+    # These classes quote a space or an accent, and in our URL of an object a % is a part of its name.
+    return unquote(text) if scheme_of(text) in ("s3", "gs", "az") else text
 
 
 def scheme_of(location: str) -> str:

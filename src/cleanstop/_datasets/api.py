@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -18,6 +18,7 @@ from .._transfer.report import Report, Result
 from .._transfer.settings import Codec, Errors, IfExists, OnEvent, Segments, Transform
 from .._transfer.transfers import Run
 from . import calls
+from .reply import Reply
 
 
 async def ingest(
@@ -51,6 +52,7 @@ async def ingest(
     transform: Transform | None = None,
     compress: Codec | None = None,
     cache: Cache | None = None,
+    max_bytes: Size | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -116,6 +118,8 @@ async def ingest(
             runs on the event loop, after ``decompress``.
         compress: Compress each file with this codec, and add its suffix. It cannot be combined with ``extract``.
         cache: A ``Cache``. Each file is then downloaded once on this machine, and linked or copied from there.
+        max_bytes: The most bytes of one file, before and after each of ``decompress``, ``transform``, ``compress`` and
+            ``extract``. A larger one fails with ``SpaceError``: at once, if its size is announced.
         quota: The most bytes that this run may write and keep, such as ``"50GB"``.
         min_free: The free space to leave on the disk, as for ``atomic_write``. ``None`` turns the check off.
         max_rate: The most bytes a second, for all files together.
@@ -177,6 +181,7 @@ def ingesting(
     transform: Transform | None = None,
     compress: Codec | None = None,
     cache: Cache | None = None,
+    max_bytes: Size | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -224,6 +229,7 @@ def ingesting(
         transform: As for ``ingest``.
         compress: As for ``ingest``.
         cache: As for ``ingest``.
+        max_bytes: As for ``ingest``.
         quota: As for ``ingest``.
         min_free: As for ``ingest``.
         max_rate: As for ``ingest``.
@@ -271,6 +277,7 @@ async def download(
     transform: Transform | None = None,
     compress: Codec | None = None,
     cache: Cache | None = None,
+    max_bytes: Size | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -305,6 +312,7 @@ async def download(
         decoder_memory: As for ``ingest``.
         transform: As for ``ingest``.
         cache: As for ``ingest``.
+        max_bytes: As for ``ingest``.
         quota: As for ``ingest``.
         min_free: As for ``ingest``.
         max_rate: As for ``ingest``.
@@ -321,7 +329,7 @@ async def download(
         SourceError: The source cannot be read. ``status`` has the HTTP status, if there was one.
         SourceChanged: The source kept changing during the download.
         ChecksumError: The checksum or size is not the expected one.
-        SpaceError: The file does not fit in ``quota``, ``min_free`` or the disk.
+        SpaceError: The file does not fit in ``max_bytes``, ``quota``, ``min_free`` or the disk.
         OSError: ``path`` cannot be written, or it exists and ``if_exists="error"``.
 
     Examples:
@@ -347,17 +355,19 @@ def stream(
     decoder_memory: Size = "256MiB",
     transform: Transform | None = None,
     compress: Codec | None = None,
+    max_bytes: Size | None = None,
     max_rate: Size | None = None,
     min_rate: Size | None = "1KiB",
     store_options: Mapping[str, Any] | None = None,
     progress: bool = False,
     on_event: OnEvent | None = None,
-) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+) -> AbstractAsyncContextManager[Reply]:
     """Read a source's bytes as they arrive, without saving them. A broken connection is resumed.
 
-    The block gives an iterator of chunks. Leaving it in any way, cancellation included, closes the connection. The
-    checksum can be checked only after the last chunk, so do not trust what you made of the bytes until the loop has
-    ended.
+    Entering the block sends the request and waits for the first bytes, so that is where a 404 is raised. The block
+    gives a ``Reply``: iterate over it for the chunks. Leaving it in any way, cancellation included, closes the
+    connection. The checksum can be checked only after the last chunk, so do not trust what you made of the bytes until
+    the loop has ended.
 
     Args:
         source: A URL, a local file or a ``Source``.
@@ -372,6 +382,7 @@ def stream(
         decoder_memory: As for ``ingest``.
         transform: As for ``ingest``.
         compress: As for ``ingest``.
+        max_bytes: As for ``ingest``.
         max_rate: As for ``ingest``.
         min_rate: As for ``ingest``.
         store_options: As for ``ingest``.
@@ -382,6 +393,7 @@ def stream(
         SourceError: The source cannot be read.
         SourceChanged: The transfer would have to start again, after some chunks were handed out.
         ChecksumError: After the last chunk, if the checksum or size is not the expected one.
+        SpaceError: It is larger than ``max_bytes``. No byte beyond that is handed out.
 
     Examples:
         ```python

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -12,6 +12,7 @@ from .._transfer.report import Report, Result
 from .._transfer.settings import Choice, SessionSettings, Steps
 from .._transfer.transfers import Run, finish, only_result
 from .ingestion import ingestion, single_file
+from .reply import Reply
 
 
 async def ingest(given: Mapping[str, Any]) -> Report:
@@ -26,7 +27,7 @@ async def download(given: Mapping[str, Any]) -> Result:
     return only_result(await finish(single_file(given["source"], given["path"], {**given, "errors": "continue"})))
 
 
-def stream(given: Mapping[str, Any]) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+def stream(given: Mapping[str, Any]) -> AbstractAsyncContextManager[Reply]:
     from .streaming import streaming
 
     resolved = names.resolve(as_source(given["source"]), Choice.pick(given).base_url)

@@ -64,6 +64,7 @@ def ingesting_work(
     elsewhere: Callable[[Destination, Transfers], AbstractAsyncContextManager[Fetch]] | None = None,
 ) -> Callable[[Transfers], Awaitable[None]]:
     """Check the keywords now, and return the run. ``elsewhere`` opens a folder for other processes to download into."""
+    dest = urls.as_text(dest)
     choice = Choice.pick(keywords)
     steps = Steps.pick(keywords)
     placement = Placement.pick(keywords)
@@ -118,6 +119,7 @@ def _lone_path(sources: Sources, choice: Choice) -> str | None:
 
 def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) -> AbstractAsyncContextManager[Run]:
     """One source under a name that the caller chose, so it is neither expanded nor checked."""
+    path = urls.as_text(path)
     choice = Choice.pick(keywords)
     steps = Steps.pick(keywords)
     placement = Placement.pick(keywords)

@@ -12,6 +12,7 @@ import anyio
 from .._cache.api import Cache, checked_cache
 from .._core.tasks import in_child
 from .._core.units import Size
+from .._core.urls import as_text
 from .._retry.policy import RetryPolicy
 from .._stores.calls import Calls
 from .._stores.http.session import UserHeaders
@@ -138,7 +139,7 @@ class Session(Configured):
         self._calls.check()
         settings = self._settings
         ours = {name: getattr(settings, name) for name in _DEFAULTS}
-        if "cache" in defaults and not is_bucket(given.get("dest", given.get("path"))):
+        if "cache" in defaults and not is_bucket(as_text(given.get("dest", given.get("path")))):
             ours["cache"] = self._cache
         lent = {"network": self._network, "calls": self._calls, "session_headers": settings.headers}
         return {**defaults, **ours, **given, **lent}

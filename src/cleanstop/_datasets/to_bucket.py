@@ -50,7 +50,8 @@ async def fetch_object(
         sink = store.create(url, overwrite=overwrite, metadata=lambda version: origin.metadata(version) | home)
     except Exception as error:
         return Result(source, path, "failed", error=error)
-    result = await copy(session, source, Pipeline(sink, source, shape), path=path, name=name, held=origin)
+    stages = Pipeline(sink, source, shape)
+    result = await copy(session, source, stages, path=path, name=name, held=origin, max_bytes=shape.max_bytes)
     if not isinstance(result.error, AlreadyExists):
         return result
     if if_exists == "skip":

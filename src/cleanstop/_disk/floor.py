@@ -60,7 +60,8 @@ class Floor(NamedTuple):
             raise SpaceError(
                 f"{what} needs at least {shown(amount)} more, but {folder} has {shown(free)} free and "
                 f"min_free keeps {shown(kept)} of that. Free {shown(missing)} or more, choose another "
-                "disk, or lower min_free."
+                "disk, or lower min_free.",
+                "min_free",
             )
 
     def check_inodes(self, folder: str, count: int, what: str, *, few: bool) -> None:
@@ -71,7 +72,8 @@ class Floor(NamedTuple):
         if total and 0 < free < kept + count:
             raise SpaceError(
                 f"{what} needs {plural(count, 'inode')} (one for each file or folder), but {folder} has {free:,} free "
-                f"and min_free keeps {kept:,}. Delete files there, choose another disk, or set min_free to 0."
+                f"and min_free keeps {kept:,}. Delete files there, choose another disk, or set min_free to 0.",
+                "min_free",
             )
 
 

@@ -11,7 +11,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from .._core import units
 from .._core.errors import SpaceError
@@ -49,6 +49,18 @@ class _Reading(NamedTuple):
 _NO_READING = _Reading(False, 0, -math.inf)
 
 
+class MaxBytes(NamedTuple):
+    """The limit on one file, for bytes that are counted on their way and not on a disk."""
+
+    size: int
+    given: units.Size  # as the user wrote it, for its units
+
+    def check(self, size: int, what: str) -> None:
+        if size > self.size:
+            found, limit = format_excess(size, self.size, self.given)
+            raise SpaceError(f"{what} has at least {found}, but max_bytes is {limit}. Raise max_bytes.", "max_bytes")
+
+
 class Space:
     """The bytes of one file, folder, manager or run. They also count against the outer spaces that it lies in."""
 
@@ -61,7 +73,7 @@ class Space:
         outer: Space | None = None,
         *others: Space | None,
         limit: units.Size | None = None,
-        name: str = "quota",
+        name: Literal["quota", "max_bytes"] = "quota",
         min_free: MinFree = None,
     ) -> None:
         self.name = name
@@ -136,7 +148,8 @@ class Space:
                     needed, limit = format_excess(space.used + amount, space.limit, space._given_limit)
                     raise SpaceError(
                         f"{what} needs at least {needed} in all, but {space.name} is {limit}. "
-                        f"Raise {space.name}, or write less."
+                        f"Raise {space.name}, or write less.",
+                        space.name,
                     )
 
     def check_move(self, keeper: Space | None, what: str) -> None:

@@ -9,6 +9,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
+from .._core.urls import as_text
 from . import access
 from .access import Access
 from .locks import retry_if_locked
@@ -55,7 +56,7 @@ class Target(NamedTuple):
 
 def local_path(path: StrPath | bytes, argument: str = "path") -> str:
     """``path`` as text. A URL raises ``ValueError``, since the system would take ``s3:`` for a folder's name."""
-    text = os.fsdecode(path)
+    text = os.fsdecode(as_text(path))
     url = _URL.match(text)
     if url:  # the message leaves out the rest of it, which may hold a password
         advice = "To send files to a store, write them locally and use upload."
@@ -148,4 +149,5 @@ def _resolve(path: str) -> Target:
 
 def cloud_url(path: object) -> str | None:
     """``path`` if it is the URL of a bucket or of something in one."""
+    path = as_text(path)
     return path if isinstance(path, str) and path[:5].lower() in ("s3://", "gs://", "az://") else None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .._core.sizes import DECODER_MEMORY
 from .._disk.leftovers import PREFIX
+from .._disk.quota import MaxBytes
 
 WINDOWS = sys.platform == "win32"
 
@@ -103,6 +104,7 @@ class Shape(NamedTuple):
     transform: Callable[[Any], object] | None = None  # the user's, after decoding
     name_encoding: str | None = None  # of an archive's members
     source_name: str = ""  # the name that a run's sources gave it; empty if the caller chose one
+    max_bytes: MaxBytes | None = None  # for its bytes before and after each step
 
     @property
     def changes_bytes(self) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from .._core.errors import CleanstopError
 from .._core.locks import ProcessLock
 from .._core.threads import ThreadCall
+from .._core.urls import as_text
 from .base import in_event_loop, lock, report
 from .rate_state import Limit
 from .rate_stores import POLL, FileStore, LimitAnswer, LimitRequest, LimitStore, Unavailable
@@ -164,6 +165,7 @@ def _send_the_rest() -> None:
 
 
 def _open_store(where: object, name: str | None) -> LimitStore:
+    where = as_text(where)
     if not isinstance(where, str | os.PathLike):
         raise TypeError(f"shared must be a file's path or a redis:// URL, not {type(where).__name__}")
     text = os.fsdecode(where)

@@ -41,8 +41,7 @@ class Version:
     proof: str | None = None  # what to ask for to get this very version: a strong tag, or a date
     resumable: bool = True  # offsets mean the same in the next reply
     cached: bool = False  # the destination has all of it, so the whole file is wanted only if it has changed
-    disposition: str | None = field(default=None, compare=False)  # its Content-Disposition, unparsed
-    cache_control: str = field(default="", compare=False)
+    headers: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)  # of the reply that showed it
     checksum: str | None = field(default=None, compare=False)  # of the whole file, as the store states it
     label: str | None = field(default=None, compare=False)  # a SHA-256 from its metadata, which may be stale
 
@@ -73,6 +72,8 @@ class Body:
     final = True  # with no known size, its end is the file's end, and not just a closed connection
     divisible = False  # other parts may be asked for at the same time
     placeholder: str | None = None  # what it is, such as "a web page", if it is not the file
+    placeholder_text = b""  # how that begins
+    encoded_size: int | None = None  # of the bytes as they are sent, if ``read`` undoes a Content-Encoding
     redirected_to: str = ""  # the path of the URL that answered, if that is another
     content: bytes | None = None  # all that ``read`` will give, if that is in memory already
 

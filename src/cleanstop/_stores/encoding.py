@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from .._core.errors import SourceError
@@ -74,20 +74,34 @@ class ContentEncoding:
         to_undo = listed[1:] if self._kept else listed
         if not to_undo:
             return body
-        if len(listed) > _MOST_CODINGS or not _CODECS.keys() >= set(to_undo):
+        if not _can_undo(to_undo):
             raise SourceError(
                 f"{self._label}: cannot undo Content-Encoding {', '.join(listed)[:80]!r}, which we did not ask for. "
                 "If the label is wrong, correct it where the file is stored."
             )
         if not whole:
             raise RestartDownload(f"{self._label}: the server compressed a part of the file")
-        return _Decoded(self._label, body, [_CODECS[coding] for coding in reversed(to_undo)])
+        return _Decoded(self._label, body, ",".join(to_undo))
 
 
 def codings(header: str) -> list[str]:
     """The codings that a header lists, innermost first."""
     words = (part.strip().lower().removeprefix("x-") for part in header.split(","))
     return [word for word in words if not re.fullmatch(_NO_CODING, word)]
+
+
+def undoing(read: Callable[[], Awaitable[bytes]], header: str) -> Callable[[], Awaitable[bytes]]:
+    """``read`` without the codings that a header lists. Raises ``DecodeError`` if we cannot undo them."""
+    listed = codings(header)
+    if not _can_undo(listed):
+        raise DecodeError("its Content-Encoding is not known")
+    for coding in reversed(listed):
+        read = decoding(read, _CODECS[coding])
+    return read
+
+
+def _can_undo(listed: list[str]) -> bool:
+    return len(listed) <= _MOST_CODINGS and _CODECS.keys() >= set(listed)
 
 
 def _holds_gzip(head: bytes) -> bool:
@@ -126,17 +140,15 @@ class _Peeked(_Wrapper):
 
 
 class _Decoded(_Wrapper):
-    def __init__(self, label: str, body: Body, codecs: list[str]) -> None:
+    def __init__(self, label: str, body: Body, header: str) -> None:
         super().__init__(body)
         # Offsets and checksums are of the encoded bytes, which we do not keep.
         self.version = replace(body.version, size=None, proof=None, resumable=False, checksum=None, label=None)
         self.end = None
         self.divisible = False
         self._label = label
-        read = body.read
-        for codec in codecs:
-            read = decoding(read, codec)  # type: ignore[assignment]
-        self._read = read
+        self.encoded_size = body.version.size
+        self._read = undoing(body.read, header)
 
     async def read(self) -> bytes:
         try:

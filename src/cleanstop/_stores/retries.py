@@ -146,7 +146,7 @@ class TransferSchedule(Schedule):
         text = f"{error}. Gave up after {plural(self.attempt, 'attempt')}: {why}."
         if isinstance(error, RestartDownload) and error.changed:
             return SourceChanged(text)
-        return SourceError(text, getattr(error, "status", None))
+        return error._reworded(text) if isinstance(error, SourceError) else SourceError(text)
 
 
 def _is_outage(error: Exception, host: Host) -> bool:

@@ -84,7 +84,7 @@ class Trust(NamedTuple):
         name = f"http://{origin[1]}" if self.is_downgrade(origin) else origin[1]
         cause = str(error).removesuffix(" Send credentials with headers=.")
         advice = f"Your credentials are for another origin, and were not sent. To send them, name {name} in"
-        return SourceError(f"{cause} {advice} trusted_hosts=.", error.status)
+        return error._reworded(f"{cause} {advice} trusted_hosts=.")
 
 
 def checked_hosts(given: str | Iterable[str] | None) -> tuple[str, ...]:

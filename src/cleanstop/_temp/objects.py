@@ -123,7 +123,8 @@ class _File(io.BufferedIOBase):
             if self._portal is not None:
                 check_cancelled()
             if self._size + len(view) > self._limit:
-                raise SpaceError(f"{self.name} would be larger than max_bytes, {self._limit:,} bytes. Raise the limit.")
+                problem = f"{self.name} would be larger than max_bytes, {self._limit:,} bytes."
+                raise SpaceError(f"{problem} Raise the limit.", "max_bytes")
             for start in range(0, len(view), _CHUNK):
                 piece = view[start : start + _CHUNK]
                 if len(piece) == _CHUNK:

@@ -67,7 +67,17 @@ async def fetch_file(
     commit = Commit(destination, target, source, shape, held)
     sink = file_sink(session, commit, keep_partial=destination.keep_partial and resumable and cached is None)
     quiet = cached is not None
-    return await copy(session, source, sink, path=path, name=name or shape.name, held=held, reader=cached, quiet=quiet)
+    return await copy(
+        session,
+        source,
+        sink,
+        path=path,
+        name=name or shape.name,
+        held=held,
+        reader=cached,
+        quiet=quiet,
+        max_bytes=shape.max_bytes,
+    )
 
 
 async def is_as_listed(session: Session, source: Source, held: Existing) -> bool:

@@ -29,6 +29,8 @@ class Result:
         attempts: How many attempts were made.
         error: Why it failed, or None.
         notes: Warnings that did not fail the file, such as an archive member that was left out.
+        content_type: The ``Content-Type`` that the server stated for the source's own bytes. None if it stated none, or
+            if nothing was fetched, as for a file that was skipped or was in the cache.
     """
 
     source: Source
@@ -39,12 +41,13 @@ class Result:
     attempts: int = 0
     error: Exception | None = None
     notes: tuple[str, ...] = ()
+    content_type: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, safe to log or to return from a web handler.
 
         ``source`` and ``error`` are text without passwords or query values. The source's headers are left out.
-        ``notes`` is there only if there are any.
+        ``notes`` and ``content_type`` are there only if the result has them.
         """
         return {
             "source": str(self.source),
@@ -55,6 +58,7 @@ class Result:
             "attempts": self.attempts,
             "error": None if self.error is None else explain(self.error),
             **({"notes": [scrub(note) for note in self.notes]} if self.notes else {}),
+            **({"content_type": scrub(self.content_type)} if self.content_type else {}),
         }
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from .._core import sizes, units
 from .._core.keywords import Keywords
+from .._core.urls import as_text
 from .._disk.floor import MinFree
-from .._disk.quota import Space
+from .._disk.quota import MaxBytes, Space
 from .._formats.names import ARCHIVE_SUFFIX, CODEC_OF_SUFFIX, PACKAGE_SUFFIX, SUFFIX_OF_CODEC, Shape
 from .._formats.patterns import NameFilter, Patterns
 from .._retry.callables import require_function
@@ -62,8 +63,12 @@ class Steps(Keywords):
     name_encoding: str | None = None
     transform: Transform | None = None
     compress: Codec | None = None
+    max_bytes: units.Size | None = None
+    _max_bytes: MaxBytes | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
+        if self.max_bytes is not None:
+            self._max_bytes = MaxBytes(units.size(self.max_bytes, "max_bytes"), self.max_bytes)
         self.decoder_memory = units.count(units.size(self.decoder_memory, "decoder_memory"), "decoder_memory")
         if self.transform is not None:
             require_function(self.transform, "transform")
@@ -87,7 +92,7 @@ class Steps(Keywords):
     def shape(self, name: str) -> Shape:
         """What becomes of a source of this name."""
         if not self.renames:
-            return Shape(name, transform=self.transform, source_name=name)
+            return Shape(name, transform=self.transform, source_name=name, max_bytes=self._max_bytes)
         codec = _CODEC.search(name) if self.decompress else None
         archive = ARCHIVE_SUFFIX.search(name) if self.extract else None
         if archive and self.transform is None:
@@ -106,6 +111,7 @@ class Steps(Keywords):
             transform=self.transform,
             name_encoding=self.name_encoding,
             source_name=name,
+            max_bytes=self._max_bytes,
         ).compressed(self.compress)
 
 
@@ -134,7 +140,7 @@ class Choice(Keywords):
                 f"rank counts from 0, so it must be less than world_size ({self.world_size}), not {self.rank}"
             )
         if self.base_url is not None:
-            self.base_url = os.fspath(self.base_url) if isinstance(self.base_url, os.PathLike) else str(self.base_url)
+            self.base_url = os.fspath(as_text(self.base_url))
 
 
 @dataclass(slots=True)

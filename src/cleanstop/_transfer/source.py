@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .._core import units
 from .._core.redact import redact
+from .._core.urls import as_text
 from .._disk.target import StrPath, local_path
 from .._formats import checksums
 from .._retry.callables import require_function
@@ -96,6 +97,7 @@ class Source(_Checked):
     ) -> None:
         if headers is not None and not callable(headers):
             headers = checked_headers(headers)
+        mirrors = as_text(mirrors)
         if path is not None:
             path = local_path(path.as_posix() if isinstance(path, PurePath) else _location(path, "path"))
         self._set(
@@ -204,8 +206,7 @@ def is_unchecked_on_hub(source: Source) -> bool:
 def _location(value: object, name: str) -> str:
     if type(value) is str and value:
         return value
-    if type(value).__name__ == "URL":  # of httpx or yarl
-        value = str(value)
+    value = as_text(value)
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be text or a path, not {type(value).__name__}")
     if not (text := os.fsdecode(value)):

@@ -33,12 +33,14 @@ def _in_thread(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]
 def _here_or_in_cloud(operation: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(operation, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not cloud_url(args[0] if args else kwargs.get("path")):
+        url = cloud_url(args[0] if args else kwargs.get("path"))
+        if url is None:
             return await run_io(operation, *args, **kwargs)
         from . import _cloud
 
-        inspect.signature(operation).bind(*args, **kwargs)  # a misspelt argument must not be ignored
-        return cast(T, await getattr(_cloud, operation.__name__)(*args, **kwargs))
+        bound = inspect.signature(operation).bind(*args, **kwargs)  # a misspelt argument must not be ignored
+        bound.arguments["path"] = url
+        return cast(T, await getattr(_cloud, operation.__name__)(*bound.args, **bound.kwargs))
 
     return call
 

@@ -104,8 +104,8 @@ def remove(
         IsADirectoryError: It is a folder.
         SourceError: The store refused, or could not be reached.
     """
-    if cloud_url(path):
-        _in_cloud("remove", path, missing_ok=missing_ok, store_options=store_options)
+    if url := cloud_url(path):
+        _in_cloud("remove", url, missing_ok=missing_ok, store_options=store_options)
         return
     local_path(path)
     with suppress(FileNotFoundError) if missing_ok else nullcontext():
@@ -167,9 +167,9 @@ def rmtree(
         ValueError: It is a bucket's root, and ``whole_bucket`` is false.
         SourceError: The store refused, or could not be reached.
     """
-    if cloud_url(path):
+    if url := cloud_url(path):
         options = {"missing_ok": missing_ok, "store_options": store_options, "whole_bucket": whole_bucket}
-        _in_cloud("rmtree", path, ignore_errors, onerror, onexc=onexc, **options)
+        _in_cloud("rmtree", url, ignore_errors, onerror, onexc=onexc, **options)
         return
 
     def failed(call: Callable[..., Any], path: str, error: OSError) -> None:
@@ -364,8 +364,8 @@ def listdir(
         NotADirectoryError: It is a file or an object.
         SourceError: The store refused, or could not be reached.
     """
-    if cloud_url(path):
-        return list(_in_cloud("listdir", path, store_options=store_options))
+    if url := cloud_url(path):
+        return list(_in_cloud("listdir", url, store_options=store_options))
     if path is not None and not isinstance(path, int):
         local_path(path)
     return retry_if_locked(os.listdir, path, lock_timeout=lock_timeout)
@@ -394,8 +394,8 @@ def stat(
         FileNotFoundError: It is not there.
         SourceError: The store refused, or could not be reached.
     """
-    if cloud_url(path):
-        return cast(os.stat_result, _in_cloud("stat", path, store_options=store_options))
+    if url := cloud_url(path):
+        return cast(os.stat_result, _in_cloud("stat", url, store_options=store_options))
     if not isinstance(path, int):
         local_path(path)
     return retry_if_locked(os.stat, path, dir_fd=dir_fd, follow_symlinks=follow_symlinks, lock_timeout=lock_timeout)
@@ -417,8 +417,8 @@ def exists(
         OSError: It cannot be looked for, such as in a folder that may not be entered.
         SourceError: The store refused, or could not be reached.
     """
-    if cloud_url(path):
-        return cast(bool, _in_cloud("exists", path, store_options=store_options))
+    if url := cloud_url(path):
+        return cast(bool, _in_cloud("exists", url, store_options=store_options))
     try:
         stat(path, lock_timeout=lock_timeout)
     except (FileNotFoundError, NotADirectoryError):

@@ -61,6 +61,7 @@ async def ingest(
     transform: Transform | None = None,
     compress: Codec | None = None,
     cache: Cache | None = None,
+    max_bytes: Size | None = None,
     quota: Size | None = None,
     min_free: MinFree = "auto",
     max_rate: Size | None = None,
@@ -119,6 +120,7 @@ async def ingest(
         name_encoding: As for ``cleanstop.ingest``.
         transform: As for ``cleanstop.ingest``.
         compress: As for ``cleanstop.ingest``.
+        max_bytes: As for ``cleanstop.ingest``.
         min_free: As for ``cleanstop.ingest``.
         min_rate: As for ``cleanstop.ingest``.
         durable: As for ``cleanstop.ingest``.

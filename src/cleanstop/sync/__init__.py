@@ -11,6 +11,7 @@ from ._files import atomic_dir, atomic_path, atomic_write, temp_dir, temp_file
 from ._session import Session
 from ._transfers import (
     PrefetchedFiles,
+    Reply,
     Run,
     ShardWriter,
     download,
@@ -26,6 +27,7 @@ from ._transfers import (
 __all__ = [
     "CheckpointRun",
     "PrefetchedFiles",
+    "Reply",
     "Run",
     "Session",
     "ShardWriter",

@@ -81,5 +81,5 @@ class Session(Configured):
     download = _call(_transfers.download)
     ingest = _call(_transfers.ingest)
     ingesting = _block(_transfers.ingesting, _transfers.Run)
-    stream = _block(_transfers.stream, Portal.iterate)
+    stream = _block(_transfers.stream, _transfers.Reply)
     upload = _call(_transfers.upload)

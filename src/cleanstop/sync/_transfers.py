@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import IO, Any, ParamSpec, Self, TypeVar
 
@@ -181,6 +181,26 @@ class PrefetchedFiles:
         return self._files.position
 
 
+class Reply:
+    """What ``sync.stream`` gives. Iterate over it for the chunks.
+
+    Attributes:
+        headers: As for ``cleanstop.Reply``.
+        size: As for ``cleanstop.Reply``.
+    """
+
+    def __init__(self, portal: Portal, reply: cleanstop.Reply) -> None:
+        self.headers: Mapping[str, str] = reply.headers
+        self.size: int | None = reply.size
+        self._chunks = portal.iterate(reply)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bytes:
+        return next(self._chunks)
+
+
 download = blocking_function(cleanstop.download)
 ingest = blocking_function(cleanstop.ingest)
 snapshot_download = blocking_function(hub.snapshot_download)
@@ -188,4 +208,4 @@ upload = blocking_function(cleanstop.upload)
 
 ingesting = blocking_manager(cleanstop.ingesting, Run, AbstractContextManager[Run])
 prefetching = blocking_manager(cleanstop.prefetching, PrefetchedFiles, AbstractContextManager[PrefetchedFiles])
-stream = blocking_manager(cleanstop.stream, Portal.iterate, AbstractContextManager[Iterator[bytes]])
+stream = blocking_manager(cleanstop.stream, Reply, AbstractContextManager[Reply])

@@ -103,6 +103,9 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     help="Reuse downloads from a cache.  [default DIR: $CLEANSTOP_CACHE, or the user's cache folder]",
 )
 @click.option("--cache-max-size", metavar="SIZE", callback=flags.size, help="Keep the cache within this size.")
+@click.option(
+    "--max-bytes", metavar="SIZE", callback=flags.size, help="Refuse a file that is larger, packed or unpacked."
+)
 @click.option("--quota", metavar="SIZE", callback=flags.size, help="Write at most this much, such as 10GB.")
 @flags.min_free
 @flags.max_rate

@@ -333,5 +333,6 @@ class PrefetchedFile:
         how = " (an archive and its content count together)" if self._shape.archive or self._shape.sniff else ""
         return SpaceError(
             f"{self._item.source} needs at least {needed} on disk{how}, but budget is {limit}. "
-            "Raise budget, or read this file with stream()."
+            "Raise budget, or read this file with stream().",
+            "quota",
         )

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from ..._core.errors import SourceError
+from ..._core.errors import BODY_KEPT, SourceError
 from ..._retry.backoff import parse_retry_after
 from ..._retry.clients import retryable_reply
 from ..base import TransientError
@@ -108,6 +108,7 @@ def refusal(label: str, status: int, headers: Mapping[str, str], text: str, *, s
         advice = _advice(status, code, signed=signed) or " ".join(field(text, "Message").split())[:300]
         error = SourceError(f"{cause}. {advice}".strip(), status)
     error.code = code or None
+    error._keep_reply(headers, text[:BODY_KEPT].encode(errors="surrogateescape"))
     return error
 
 

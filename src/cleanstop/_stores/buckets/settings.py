@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
+from ..._core.urls import as_text
 from ..http import environment
 from ..http.url import Origin
 
@@ -144,7 +145,7 @@ def _checked(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
                 f"{name!r} is not an option of {scheme}:// stores{guess}. "
                 "docs/cloud.md lists them, and CHANGELOG.md those that were removed"
             )
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: as_text(value) for name, value in options.items() if value is not None}
 
 
 def refuse_variables(replacements: Mapping[str, str]) -> None:

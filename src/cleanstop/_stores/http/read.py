@@ -14,6 +14,7 @@ from ..encoding import ContentEncoding
 from ..trust import Trust
 from . import rules
 from .engines.base import Response
+from .refusals import with_reply
 from .session import HttpSession, UserHeaders, ask_headers, dismiss
 from .url import HttpUrl
 
@@ -73,8 +74,11 @@ class HttpReader:
             if body.start == 0 and body.may_be_placeholder:
                 await body.look_ahead(self.name)
         except SourceError as error:
-            await dismiss(response)
-            raise self.session.explain(error, self.url, response, self.trust, self.secrets) from error.__cause__
+            if error.status is None:  # the reply was good, and its body has failed
+                await dismiss(response)
+                raise
+            explained = self.session.explain(error, self.url, response, self.trust, self.secrets)
+            raise await with_reply(explained, response) from error.__cause__
         except Exception:
             await dismiss(response)
             raise
@@ -183,6 +187,7 @@ class _HttpBody(Body):
             self.may_be_placeholder = True
             self.version = file.version
             self.end = file.end
+            self.encoded_size = file.encoded_size
             self.final = file.final
             self.divisible = file.divisible
 
@@ -197,6 +202,8 @@ class _HttpBody(Body):
             whole = not chunk or len(head) == self.version.size
         self._head = head
         self.placeholder = placeholders.identify(head, name, self._response.headers, whole=whole)
+        if self.placeholder:
+            self.placeholder_text = head
 
     async def read(self) -> bytes:
         if self._head or self._read is None:

@@ -94,8 +94,7 @@ def version_of(headers: Headers, total: int | None) -> Version:
         modified and modified * 10**9,
         tag,
         proof,
-        disposition=headers.get("content-disposition"),
-        cache_control=headers.get("cache-control", ""),
+        headers=headers,
         checksum=digests.stated(headers, total, whole="content-range" not in headers),
         label=digests.label(headers),
     )

@@ -16,6 +16,7 @@ from ..retries import Retrier
 from ..stall import StallTimer
 from ..writing import NewBody, RemoteSink
 from .read import HttpReader
+from .refusals import with_reply
 from .rules import refusal
 from .session import HttpSession, UserHeaders, dismiss
 from .url import HttpUrl
@@ -84,10 +85,10 @@ class HttpStore(Store):
         response = await self._session.request(
             method, address, headers, label=label, trust=trust, secrets=self._headers, body=body
         )
-        await dismiss(response)
         if not 200 <= response.status < 300:
             error = refusal(label, response.status, response.headers)
-            raise self._session.explain(error, address, response, trust, self._headers)
+            raise await with_reply(self._session.explain(error, address, response, trust, self._headers), response)
+        await dismiss(response)
         return response.status
 
 

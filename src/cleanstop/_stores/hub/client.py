@@ -15,7 +15,8 @@ from ..._core.errors import SourceError
 from ..._core.threads import run_io
 from ..base import TransientError
 from ..http.engines.base import Response
-from ..http.session import HttpSession, UserHeaders, ask_headers, dismiss
+from ..http.refusals import with_reply
+from ..http.session import HttpSession, UserHeaders, ask_headers
 from ..http.url import HttpUrl
 from . import replies
 from .address import HubPath
@@ -155,8 +156,7 @@ class HubClient:
         )
         try:
             if response.status != 200:
-                await dismiss(response)
-                raise replies.refusal(where, label, endpoint, response)
+                raise await with_reply(replies.refusal(where, label, endpoint, response), response)
             while chunk := await response.read():
                 body += chunk
                 if len(body) > _LARGEST_REPLY:

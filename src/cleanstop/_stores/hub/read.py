@@ -8,7 +8,8 @@ from typing import TypeVar
 from ..base import Body, Version
 from ..http.engines.base import Response
 from ..http.read import HttpReader
-from ..http.session import UserHeaders, dismiss
+from ..http.refusals import with_reply
+from ..http.session import UserHeaders
 from ..http.url import HttpUrl
 from . import replies
 from .address import HubPath, endpoint_of
@@ -55,8 +56,7 @@ class HubReader(HttpReader):
             headers = headers | {"range": f"bytes=0-{_LONGEST_REPLY - 1}"}
         response = await super()._request(method, headers, target)
         if response.status >= 400 and response.status not in (412, 416):
-            await dismiss(response)
-            raise replies.refusal(self._where, self.label, self._endpoint, response)
+            raise await with_reply(replies.refusal(self._where, self.label, self._endpoint, response), response)
         return response
 
 

@@ -13,6 +13,7 @@ from ..._core import sizes
 from ..._core.cancel import stop_if_cancelled
 from ..._core.signals import logger
 from ..._core.tasks import reraise
+from ..._disk.quota import MaxBytes
 from ..._retry import loop
 from ..._stores.base import Body, Reader, Sink
 from ..._stores.hosts import Host
@@ -41,6 +42,7 @@ async def copy(
     reader: Reader | None = None,
     quiet: bool = False,
     keeps_slot: bool = True,
+    max_bytes: MaxBytes | None = None,
 ) -> Result:
     """Copy ``source`` into ``sink``, which is committed or aborted. A failure is returned, not raised.
 
@@ -57,10 +59,11 @@ async def copy(
         quiet: The bytes are no news to the user: send no events, count no progress, and keep to no rate.
         keeps_slot: False if the user sets the pace. A reply then holds no slot of its host, for which the same user's
             next call on the session might wait for ever.
+        max_bytes: The limit on the source's own bytes.
     """
     # Wrong bytes get a second try, if both ends can start again.
     is_repeatable = reader is None and not (source._stream is not None and session.retrier.settings.attempts == 1)
-    state = CopyState(source, held, refetch=is_repeatable and sink.can_restart)
+    state = CopyState(source, held, refetch=is_repeatable and sink.can_restart, max_bytes=max_bytes)
     job = _Job(session, state, sink, name, reader, quiet)
     job.keeps_slot = keeps_slot
     try:
@@ -82,10 +85,13 @@ async def copy(
         return held.result(source, path, state.size)
     if sink.delivery.status == "skipped":
         return Result(source, path, "skipped")
-    for note in sink.delivery.notes:
+    notes = sink.delivery.notes
+    for note in notes:
         logger.warning("%s: %s", path, note)
     size = state.received if state.checksum else state.size
-    return Result(source, path, "done", size, state.checksum, job.attempts, notes=sink.delivery.notes)
+    return Result(
+        source, path, "done", size, state.checksum, job.attempts, notes=notes, content_type=state.content_type
+    )
 
 
 class _Job:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..._core.errors import ChecksumError, SourceChanged, SourceError, add_note
+from ..._disk.quota import MaxBytes
 from ..._formats import placeholders
 from ..._formats.checksums import Digest
 from ..._formats.placeholders import pointer
@@ -63,6 +64,7 @@ class CopyState:
     login: str | None = None  # at the location, as an ``Identity`` has it
     received = 0
     checksum: str | None = None  # of those bytes, once they are verified
+    content_type: str | None = None
     skipped = False
     allow_placeholders = False
     error: Exception | None = None  # for RETRY and FAIL
@@ -81,13 +83,16 @@ class CopyState:
     _open_end: OpenEnd | None = None  # if only another whole reply can confirm the end of the bytes that we hold
     _unlike_label: str | None = None  # the checksum of earlier bytes that did not match their object's label
 
-    def __init__(self, source: Source, existing: Held | None = None, refetch: bool = True) -> None:
+    def __init__(
+        self, source: Source, existing: Held | None = None, refetch: bool = True, max_bytes: MaxBytes | None = None
+    ) -> None:
         self.source = source
         self.location = source.url
         self.server = ServerCapabilities()
         self.spans = Spans([], [])
         self._existing = existing
         self._refetch = refetch
+        self._max_bytes = max_bytes
         self._required_size = source._required_size
 
     @property
@@ -199,6 +204,7 @@ class CopyState:
             self._placeholder = body.placeholder
             check_first(self.label, body, self.source)
             self.version, step = body.version, Step.RESTART
+            self.content_type = None
             span.start, span.position = 0, 0
             span.end = OPEN_END if body.version.size is None else body.version.size
             if not (body.final or body.partial or self.server.can_ask_for_more(body) or self.is_checked):
@@ -208,7 +214,13 @@ class CopyState:
             self.skipped = self._existing.is_current(self.identity, self.version)
             if not self.skipped:
                 self._existing.check_replaceable(self.version)
-        return Step.SKIP if self.skipped else step
+        if self.skipped:
+            return Step.SKIP
+        if self._max_bytes is not None:
+            known = (self.version.size, body.encoded_size, self._required_size, self.received)
+            self._max_bytes.check(max(size or 0 for size in known), self.label)
+        self.content_type = self.content_type or body.version.headers.get("content-type") or None
+        return step
 
     def on_segment_reply(self, span: Span, body: Body) -> None:
         """Raise unless ``body`` holds ``span`` of the version that we hold."""
@@ -238,6 +250,8 @@ class CopyState:
             chunk = chunk[span.start - offset : span.end - offset]
         if self._required_size is not None and self.received + len(chunk) > self._required_size:
             raise size_error(self.label, self.source.size, f"more than {self.source.size}")
+        if self._max_bytes is not None:
+            self._max_bytes.check(self.received + len(chunk), self.label)
         span.start += len(chunk)
         span.received += len(chunk)
         self.received += len(chunk)
@@ -430,7 +444,9 @@ def check_first(label: str, body: Body, source: Source) -> None:
     if body.start != 0 or not (body.end == version.size or can_prove(version, source)):
         raise RestartDownload(f"{label}: the server sent only a part of the file, and no way to get the rest")
     if body.placeholder and not source.checksum:
-        raise placeholder_error(label, body.placeholder)
+        error = placeholder_error(label, body.placeholder)
+        error._keep_reply(version.headers, body.placeholder_text)
+        raise error
     if None not in (source._required_size, version.size) and source.size != version.size:
         raise size_error(label, source.size, version.size)
 

@@ -11,7 +11,7 @@ import anyio
 
 from ..._core.errors import SourceError
 from ..._core.threads import check_cancelled, run_io
-from ..._core.urls import is_local, local_path, scheme_of
+from ..._core.urls import as_text, is_local, local_path, scheme_of
 from ..._disk.target import StrPath
 from ..._formats.patterns import NameFilter
 from ..._stores.base import Listed
@@ -43,7 +43,7 @@ class Item(NamedTuple):
 def as_source(given: Any) -> Source:
     if isinstance(given, Source):
         return given
-    if not isinstance(given, str | os.PathLike) and type(given).__name__ != "URL":
+    if not isinstance(as_text(given), str | os.PathLike):
         raise TypeError(f"a source must be a URL, a path or a Source, not {type(given).__name__}")
     return Source(given)
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 from ..._core.errors import CleanstopError, ManifestError, SourceError
 from ..._core.portal import run_blocking
 from ..._core.redact import redact
-from ..._core.urls import is_local, local_path, scheme_of
+from ..._core.urls import as_text, is_local, local_path, scheme_of
 from ..._disk.locks import retry_if_locked
 from ..._disk.target import StrPath
 from ..._formats.checksums import Digest
@@ -91,7 +91,7 @@ def read_manifest(
     """
     choice = Choice(keep_paths=keep_paths, server_names=server_names, errors=errors)
     access = Access(retry=retry, headers=headers, trusted_hosts=trusted_hosts, store_options=store_options)
-    return [source for _, source in read(os.fsdecode(path), base_url, choice=choice, access=access)]
+    return [source for _, source in read(os.fsdecode(as_text(path)), base_url, choice=choice, access=access)]
 
 
 def read(
@@ -103,7 +103,7 @@ def read(
     access: Access | None = None,
 ) -> Iterator[tuple[Entry, Source]]:
     """Each source once, with its entry. Reads ``file`` if given, and else opens ``name``."""
-    base = None if base_url is None else os.fsdecode(base_url) if isinstance(base_url, os.PathLike) else str(base_url)
+    base = None if base_url is None else os.fsdecode(as_text(base_url))
     if base is not None and not scheme_of(base):
         base = os.path.abspath(base)  # so that a run with the same base does not join it on again
     choice = choice or Choice()

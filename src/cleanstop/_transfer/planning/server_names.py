@@ -97,6 +97,6 @@ async def _ask(source: Source, location: str, session: Session) -> str:
         # Under the name of a login page, that page would pass for the file.
         is_the_file = body.placeholder is None or session.allow_placeholders
         redirected = unquote(body.redirected_to).replace("\\", "/").rpartition("/")[2] if is_the_file else ""
-        return stated_name(body.version.disposition) or redirected
+        return stated_name(body.version.headers.get("content-disposition")) or redirected
 
     return await session.retrier.request(session.retrier.host(reader.host), reader.label, request)

@@ -120,7 +120,7 @@ class Commit:
 
         notes = Notes()
         with _reader(file) as content:
-            found = is_archive(content, version.disposition, self.shape.memory, notes)
+            found = is_archive(content, version.headers.get("content-disposition"), self.shape.memory, notes)
         self.delivery.notes = notes.all()
         if found and self.target.old is not None and not os.path.isdir(self.target.path):
             problem = "A file is where this archive's folder goes (move it)"
@@ -135,7 +135,8 @@ class Commit:
         target = self.target if destination.replaces_link(self.target.path) else folder_target(self.target.path)
         target = target._replace(original=self.limited_target().original)
         staged = StagedFolder()
-        space = Space(destination.space)
+        limit = self.shape.max_bytes
+        space = Space(destination.space, limit=None if limit is None else limit.given, name="max_bytes")
         try:
             with staged:
                 folder = destination.stage(staged, target)

@@ -128,8 +128,12 @@ class Pipeline(Sink):
         return None
 
     async def _decode(self, read: Read, consume: Callable[[Read], Awaitable[None]]) -> None:
+        shape = self._shape
         try:
-            await consume(read if self._shape.codec is None else decoding(read, self._shape.codec, self._shape.memory))
+            if shape.codec is None:
+                await consume(read)
+            else:
+                await consume(self._limited(decoding(read, shape.codec, shape.memory), "decompressed"))
         except DecodeError as error:
             await self._read_to_verify(read)  # damage on the way deserves another try; a bad file does not
             raise SourceError(f"{self._source} cannot be decompressed: {error}.") from error
@@ -137,7 +141,7 @@ class Pipeline(Sink):
     async def _apply(self, transform: Callable[[Any], object], given: Channel) -> None:
         body = IteratorBody(transform(given), "transform")
         try:
-            await self._store(body.read)
+            await self._store(self._limited(body.read, "transformed"))
         except Exception:
             if given.error is None:  # else that is the cause, whatever the transform made of it
                 raise
@@ -148,7 +152,26 @@ class Pipeline(Sink):
         await self._read_to_verify(given.read)  # in case the transform stopped early
 
     async def _store(self, read: Read) -> None:
-        await _copy(read if self._shape.compress is None else compressing(read, self._shape.compress), self._last)
+        if self._shape.compress is not None:
+            read = self._limited(compressing(read, self._shape.compress), "compressed")
+        await _copy(read, self._last)
+
+    def _limited(self, read: Read, stage: str) -> Read:
+        """A stage's output, which fails before it passes ``max_bytes``. The copy limits the source's own bytes."""
+        max_bytes = self._shape.max_bytes
+        if max_bytes is None:
+            return read
+        what = f"{self._source}, once {stage},"
+        size = 0
+
+        async def limited() -> bytes:
+            nonlocal size
+            data = await read()
+            size += len(data)
+            max_bytes.check(size, what)
+            return data
+
+        return limited
 
     async def _read_to_verify(self, read: Read) -> None:
         checkable = self._verifies and self._arrival.is_checked

@@ -144,9 +144,8 @@ def _portable(result: Result) -> dict[str, Any]:
         cloudpickle.loads(cloudpickle.dumps(error))
     except Exception:
         error = error and CleanstopError(f"{result.source}: {describe(error)}")
-    return {name: getattr(result, name) for name in ("status", "size", "checksum", "attempts", "notes")} | {
-        "error": error
-    }
+    plain = ("status", "size", "checksum", "attempts", "notes", "content_type")
+    return {name: getattr(result, name) for name in plain} | {"error": error}
 
 
 def sweep_here(root: str) -> None:

@@ -1,0 +1,48 @@
+"""A reply's headers as users get them: fit to be sent on by a server of their own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+# These are about one connection, one server, or the form in which the bytes travelled.
+_NOT_PASSED_ON = re.compile(
+    r"connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|alt-svc|date|server|set-cookie2?"
+    r"|accept-ranges|content-(range|length|encoding)"
+)
+_OF_EXACT_BYTES = re.compile(r"etag|content-md5|(content-|repr-)?digest|x-goog-hash|x-amz-checksum-.*")
+_VALID_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_VALID_VALUE = re.compile(r"[\t -~\x80-\xff]*")
+
+
+class Headers(Mapping[str, str]):
+    """Read-only. It lists names in lower case, and finds them in any."""
+
+    def __init__(self, fields: Mapping[str, str]) -> None:
+        self._fields = fields
+
+    def __getitem__(self, name: str) -> str:
+        return self._fields[name.lower() if isinstance(name, str) else name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"<Headers: {', '.join(self._fields)}>"  # a value may be a secret
+
+
+def passed_on(received: Mapping[str, str], *, verbatim: bool) -> dict[str, str]:
+    """``received`` has lower-case names. ``verbatim`` says that our bytes are exactly those of its reply."""
+    for_one_hop = {name.strip() for name in received.get("connection", "").lower().split(",")}
+
+    def passes(name: str, value: str) -> bool:
+        if name in for_one_hop or _NOT_PASSED_ON.fullmatch(name):
+            return False
+        if not verbatim and _OF_EXACT_BYTES.fullmatch(name):
+            return False
+        return bool(_VALID_NAME.fullmatch(name) and _VALID_VALUE.fullmatch(value))  # or a server refuses to send it
+
+    return {name: value for name, value in received.items() if passes(name, value)}
