@@ -12,6 +12,7 @@ from ._core.errors import ChecksumError as ChecksumError
 from ._core.errors import CircuitOpen as CircuitOpen
 from ._core.errors import CleanstopError as CleanstopError
 from ._core.errors import ManifestError as ManifestError
+from ._core.errors import NotAllowed as NotAllowed
 from ._core.errors import ResultRejected as ResultRejected
 from ._core.errors import SourceChanged as SourceChanged
 from ._core.errors import SourceError as SourceError
@@ -88,6 +89,7 @@ if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pa
     from ._retry.policy import Wait as Wait
     from ._retry.settings import StopEvent as StopEvent
     from ._retry.wrappers import Factory as Factory
+    from ._stores.allow import Allow as Allow
     from ._stores.http.session import UserHeaders as UserHeaders
     from ._stores.registry import EngineName as EngineName
     from ._temp.api import atomic_dir as atomic_dir

@@ -94,6 +94,10 @@ class SourceError(CleanstopError):
         return error
 
 
+class NotAllowed(SourceError):
+    """``allow`` refused a source, or a place that it leads to. The message names no host, so anyone may see it."""
+
+
 class SourceChanged(CleanstopError):
     """The source changed while it was read, or cannot be shown to be the same."""
 

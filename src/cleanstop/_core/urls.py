@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
+RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")  # as in shard-{000..127}.tar
 _URL_CLASSES = {"URL", "Url", "AnyUrl"}  # of httpx, yarl and Starlette; of pydantic-core; of pydantic
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import anyio
 
 from .._core.cancel import stop_if_cancelled
-from .._core.errors import SourceChanged, SourceError, SpaceError
+from .._core.errors import NotAllowed, SourceChanged, SourceError, SpaceError
 from .._core.recent import Recent
 from .._core.tasks import reraise
 from .._core.units import plural
@@ -55,7 +55,9 @@ class TransferSchedule(Schedule):
         return self.settings.name or "transfer"
 
     def retryable(self, error: Exception) -> Verdict:
-        return isinstance(error, RestartDownload) or (not isinstance(error, SpaceError) and super().retryable(error))
+        if isinstance(error, SpaceError | NotAllowed):
+            return False
+        return isinstance(error, RestartDownload) or super().retryable(error)
 
     def explain(self, error: Exception) -> str:
         ours = isinstance(error, TransientError | RestartDownload)

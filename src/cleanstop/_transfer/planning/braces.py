@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 
-from ..._core.urls import is_local, local_path
+from ..._core.urls import RANGE, is_local, local_path
 from ..source import Source
 from . import names
 
 MAX_NAMES = 10_000_000
 FEW = 10_000  # a range up to this long is checked before the run starts; a longer one, as it is reached
 
-_RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 _MAX_DIGITS = 100
 
 
 def is_range(source: Source) -> bool:
     """A path, checksum or size describes one file, and so does a local name that exists. Blocks if it is local."""
-    if not _RANGE.search(source.url) or (source.path, source.checksum, source.size) != (None, None, None):
+    if not RANGE.search(source.url) or (source.path, source.checksum, source.size) != (None, None, None):
         return False
     return not (is_local(source.url) and os.path.lexists(local_path(source.url)))
 
@@ -42,7 +40,7 @@ def expand(source: Source) -> Iterator[Source]:
 
 def _count(location: str) -> int:
     total = 1
-    for first, last in _RANGE.findall(location):
+    for first, last in RANGE.findall(location):
         if len(first) > _MAX_DIGITS or len(last) > _MAX_DIGITS:
             raise ValueError(f"a number in its range has more than {_MAX_DIGITS} digits")
         total *= abs(int(last) - int(first)) + 1
@@ -52,7 +50,7 @@ def _count(location: str) -> int:
 
 
 def _locations(location: str, total: int) -> Iterator[str]:
-    pieces, ranges = _RANGE.split(location), []
+    pieces, ranges = RANGE.split(location), []
     for at in range(len(pieces) - 3, 0, -3):  # text, first, last, text and so on
         ends = pieces[at : at + 2]
         first, last = map(int, ends)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -30,6 +30,7 @@ class Request:
     body: AsyncIterable[bytes] | None = None
     proxy: str | None = None
     answered: bool = False  # its origin has, earlier in this run
+    permits: Callable[[str], bool] | None = None  # asked of each address before a socket connects to it
 
 
 class Response:

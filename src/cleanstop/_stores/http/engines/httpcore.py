@@ -16,7 +16,7 @@ from ...._core.cancel import native_task, stop_if_cancelled
 from .. import environment
 from ..rules import refusal
 from .base import Request, Response, network_error, proxy_of, unusable_proxy
-from .sockets import Sockets
+from .sockets import GuardedTrioSockets, Sockets
 
 Errors: TypeAlias = tuple[type[Exception], ...]
 Connection: TypeAlias = httpcore.AsyncHTTPConnection | httpcore.AsyncConnectionPool  # a pool of one, for a proxy
@@ -69,7 +69,7 @@ class HttpxEngine:
         options: dict[str, Any] = {
             "ssl_context": self._tls or self._no_tls,
             "keepalive_expiry": 5,
-            "network_backend": None if native_task() is None else Sockets(),
+            "network_backend": _backend(request),
         }
         if request.proxy is None:
             scheme, host, port = request.url.origin
@@ -94,6 +94,12 @@ class HttpxEngine:
     async def aclose(self) -> None:
         for connection in list(self._all):
             await self._close(connection)
+
+
+def _backend(request: Request) -> httpcore.AsyncNetworkBackend | None:
+    if native_task() is not None:
+        return Sockets(request.permits)
+    return None if request.permits is None else GuardedTrioSockets(request.permits)
 
 
 def _proxy(request: Request, tls: ssl.SSLContext | None) -> httpcore.Proxy | None:

@@ -11,6 +11,8 @@ import ipaddress
 import socket
 import ssl
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -18,19 +20,24 @@ import httpcore
 
 from ...._core.cancel import stop_if_cancelled
 from ...._core.tasks import TaskGroup, reraise
+from .addresses import permitted_addresses
 
 _HEAD_START = 0.25
+_TURN = 3.0  # seconds for an address, where they are tried one after another
 _BUFFER = 512 << 10
 
 
 class Sockets(httpcore.AsyncNetworkBackend):
-    """Has no time-outs of its own: ``min_rate`` watches over it."""
+    """Has no time-outs of its own: ``min_rate`` watches over it. ``permits`` is as a ``Request`` has it."""
+
+    def __init__(self, permits: Callable[[str], bool] | None = None) -> None:
+        self._permits = permits
 
     async def connect_tcp(self, host: str, port: int, *unused: Any, **also_unused: Any) -> httpcore.AsyncNetworkStream:
         stream = _Stream()
         sockets: list[socket.socket] = []
         try:
-            winner = await _first_to_connect(host, port, sockets)
+            winner = await _first_to_connect(await _addresses(host, port, self._permits), sockets)
             await asyncio.get_running_loop().create_connection(lambda: stream, sock=winner)
             sockets.remove(winner)
         except BaseException as error:
@@ -47,7 +54,22 @@ class Sockets(httpcore.AsyncNetworkBackend):
         return stream
 
 
-async def _first_to_connect(host: str, port: int, sockets: list[socket.socket]) -> socket.socket:
+class GuardedTrioSockets(httpcore.AsyncNetworkBackend):
+    """httpcore's own sockets for trio, which are given addresses in place of a name."""
+
+    def __init__(self, permits: Callable[[str], bool]) -> None:
+        self._permits = permits
+
+    async def connect_tcp(self, host: str, port: int, *unused: Any, **also_unused: Any) -> httpcore.AsyncNetworkStream:
+        backend: Any = httpcore.TrioBackend()
+        *others, last = [each[4][0] for each in await permitted_addresses(host, port, self._permits)]
+        for address in others:
+            with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
+                return await backend.connect_tcp(address, port, _TURN)  # type: ignore[no-any-return]
+        return await backend.connect_tcp(last, port)  # type: ignore[no-any-return]
+
+
+async def _first_to_connect(found: list[Any], sockets: list[socket.socket]) -> socket.socket:
     """Race a host's addresses, adding each socket to ``sockets``. asyncio's own race loses them when cancelled."""
     loop = asyncio.get_running_loop()
     connected: list[socket.socket] = []
@@ -66,7 +88,6 @@ async def _first_to_connect(host: str, port: int, sockets: list[socket.socket]) 
             connected.append(candidate)
             group.cancel()
 
-    found = await _addresses(host, port)
     found[1:] = sorted(found[1:], key=lambda each: each[0] == found[0][0])  # the other IP version comes second
     async with TaskGroup() as group:
         for family, *_, address in found:
@@ -80,7 +101,9 @@ async def _first_to_connect(host: str, port: int, sockets: list[socket.socket]) 
     return connected[0]
 
 
-async def _addresses(host: str, port: int) -> list[Any]:
+async def _addresses(host: str, port: int, permits: Callable[[str], bool] | None) -> list[Any]:
+    if permits is not None:
+        return await permitted_addresses(host, port, permits)
     try:
         return [(socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET, (host, port))]
     except ValueError:  # a name. Its look-up holds nothing of ours, so a cancellation need not wait for it.

@@ -12,6 +12,7 @@ import pycurl
 
 from ....._core.cancel import stop_if_cancelled
 from ....._core.errors import SourceError
+from ....allow import out_of_bounds
 from ....base import TransientError
 from ... import environment
 from ...rules import refusal
@@ -59,6 +60,7 @@ class CurlEngine:
         transfer.sent = False
         transfer.paused = False
         try:
+            transfer.restrict(request.permits)
             if transfer.route is not route:
                 set_route(transfer.easy, route)
                 transfer.route = route
@@ -95,6 +97,8 @@ class CurlEngine:
         return response
 
     def _no_reply(self, request: Request, transfer: Transfer, code: int, message: str) -> Exception:
+        if transfer.refused and not transfer.sent:
+            return out_of_bounds()
         if not (transfer.sent or transfer.easy.closed):
             status = transfer.easy.getinfo(pycurl.HTTP_CONNECTCODE)
             if status >= 400:

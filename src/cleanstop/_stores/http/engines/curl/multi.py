@@ -37,6 +37,13 @@ _EVENTS = {
 }
 
 
+class _SocketToCopy(socket.socket):
+    """pycurl takes a duplicate, and drops this one without closing it."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class Transfer:
     """An easy handle, and what has come of its current request."""
 
@@ -47,12 +54,30 @@ class Transfer:
         self.waiter: asyncio.Future[None] | None = None
         self.paused = False
         self.sent = False
+        self.refused = False  # libcurl chose an address that is not permitted
+        self._permits: Callable[[str], bool] | None = None
         self.route: object = None  # what the handle is set up for
         self.headers: dict[str, str] | None = None
         self.easy = pycurl.Curl()
         self.easy.setopt(pycurl.HEADERFUNCTION, self.lines.append)
         self.easy.setopt(pycurl.WRITEFUNCTION, self.chunks.append)
         self.easy.setopt(pycurl.PREREQFUNCTION, self._before_request)
+
+    def restrict(self, permits: Callable[[str], bool] | None) -> None:
+        """Have the last word on each address, since libcurl reads a host by rules of its own."""
+        self.refused = False
+        if permits is not None and self._permits is None:
+            self.easy.setopt(pycurl.OPENSOCKETFUNCTION, self._open_socket)
+        self._permits = permits
+
+    def _open_socket(self, purpose: int, address: Any) -> Any:
+        if self._permits is not None and not self._permits(address.addr[0]):
+            self.refused = True
+            return pycurl.SOCKET_BAD
+        try:
+            return _SocketToCopy(address.family, address.socktype, address.protocol)
+        except OSError:
+            return pycurl.SOCKET_BAD
 
     def _before_request(self, *addresses: object) -> Any:
         self.lines.clear()  # a proxy's answer to CONNECT

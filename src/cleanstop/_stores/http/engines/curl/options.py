@@ -14,6 +14,7 @@ from urllib.parse import quote_from_bytes
 import pycurl
 
 from ...environment import Authorities
+from ..addresses import permitted_addresses
 from ..base import Request, network_error, proxy_of
 
 _ADDRESS_LIFETIME = 60
@@ -77,7 +78,10 @@ async def find_route(request: Request, trust: dict[int, object], expired: Route 
         return Route(options, math.inf)
     try:
         # The look-up holds nothing of ours, so a cancellation need not wait for it. libcurl would wait for its own.
-        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        if request.permits is None:
+            found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        else:
+            found = await permitted_addresses(host, port, request.permits)
     except UnicodeError:
         raise network_error(request, socket.gaierror(socket.EAI_NONAME, "not a name"), "no reply") from None
     except OSError as error:
