@@ -15,7 +15,7 @@ from typing import Self
 import anyio
 
 from .._core.contexts import asynccontextmanager
-from .._core.errors import SourceError, add_note
+from .._core.errors import NotAllowed, SourceError, add_note
 from .._core.signals import logger
 from .._core.tasks import reraise
 from .._core.threads import run_io, run_to_completion
@@ -113,7 +113,8 @@ class _CacheCommit(Commit):
         directives = set(re.findall(r"[\w-]+", version.headers.get("cache-control", "").lower()))
         is_private = "private" in directives
         # With no login, we cannot tell whom a private reply was for.
-        may_keep = "no-store" not in directives and not (is_private and not identity.login)
+        is_anonymous = not identity.login or cache.session.stores.is_guarded  # whose rules count as a login
+        may_keep = "no-store" not in directives and not (is_private and is_anonymous)
         cached.entry.is_passing = not may_keep and self.source.checksum is None
         if self.source._stream is None and (self.source.checksum is None or record.source == identity.place):
             cache.store.remember(identity, record if may_keep else None, private=is_private)
@@ -166,7 +167,7 @@ class CachedSource:
     async def _identify(self) -> None:
         source = self.source
         session = self._cache.session
-        if source.checksum is None:
+        if source.checksum is None or session.stores.is_guarded:
             reader = session.reader(source, source.url, self._name)
             host = session.retrier.host(None)  # a login is no request to the source's host
             self.login = await session.retrier.request(host, reader.label, lambda timer: reader.login())
@@ -177,7 +178,11 @@ class CachedSource:
         source = self.source
         self.key = source.checksum.replace(":", "-") if source.checksum else self.identity.place
         record = None if source._stream is not None else self._cache.store.recall(self.identity)
-        if source.checksum is not None and (record is None or record.checksum != source.checksum):
+        if self._cache.session.stores.is_guarded:
+            # Neither a checksum nor an ETag earns a stranger a file: only that this URL gave it under the same rules.
+            is_ours = record and record.login == self.identity.login and source.checksum in (None, record.checksum)
+            record = record if is_ours else None
+        elif source.checksum is not None and (record is None or record.checksum != source.checksum):
             record = Provenance(self.identity.place, "", source.checksum, None)
         self.record = None
         if record is None or record.checksum is None or not self.entry.find(record.checksum, source.url):
@@ -244,7 +249,7 @@ class CachedSource:
 
     def _is_unreachable(self, error: Exception, hosts: set[str]) -> bool:
         """A host that has said anything in this run, if only that it is busy, can be reached."""
-        if not isinstance(error, SourceError) or error.status is not None:
+        if not isinstance(error, SourceError) or isinstance(error, NotAllowed) or error.status is not None:
             return False
         return all(host and not self._cache.session.retrier.has_answered(host) for host in hosts)
 

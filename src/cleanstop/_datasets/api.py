@@ -11,6 +11,7 @@ from .._core.units import Size
 from .._disk.floor import MinFree
 from .._disk.target import StrPath
 from .._retry.policy import RetryPolicy
+from .._stores.allow import Allow
 from .._stores.http.session import UserHeaders
 from .._stores.registry import EngineName
 from .._transfer.planning.items import SourceLike, Sources
@@ -35,6 +36,7 @@ async def ingest(
     client: Any = None,
     headers: UserHeaders | None = None,
     trusted_hosts: str | Iterable[str] | None = None,
+    allow: Allow | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
@@ -91,6 +93,8 @@ async def ingest(
             to the origins that you named, never to where a redirect, a mirror or a server's manifest leads.
         trusted_hosts: Further hosts that may have ``headers``, the ``client``'s login and that in ``store_options``,
             as patterns such as ``"*.example.com"``.
+        allow: An ``Allow``, for URLs that you do not trust. Each source must then be one HTTP URL that leads only to
+            public addresses, or it fails with ``NotAllowed``.
         engine: The HTTP library, if there is no ``client``. ``"fast"`` is libcurl, which needs the ``fast`` extra and
             asyncio. ``"auto"`` uses it if it can, and else ``"httpx"``.
         if_exists: What to do with a file that is already in ``dest``. ``"update"`` fetches it unless it is up to date,
@@ -164,6 +168,7 @@ def ingesting(
     client: Any = None,
     headers: UserHeaders | None = None,
     trusted_hosts: str | Iterable[str] | None = None,
+    allow: Allow | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
@@ -212,6 +217,7 @@ def ingesting(
         client: As for ``ingest``.
         headers: As for ``ingest``.
         trusted_hosts: As for ``ingest``.
+        allow: As for ``ingest``.
         engine: As for ``ingest``.
         if_exists: As for ``ingest``.
         errors: As for ``ingest``.
@@ -266,6 +272,7 @@ async def download(
     client: Any = None,
     headers: UserHeaders | None = None,
     trusted_hosts: str | Iterable[str] | None = None,
+    allow: Allow | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     keep_partial: bool = False,
@@ -304,6 +311,7 @@ async def download(
         client: As for ``ingest``.
         headers: As for ``ingest``.
         trusted_hosts: As for ``ingest``.
+        allow: As for ``ingest``.
         engine: As for ``ingest``.
         if_exists: As for ``ingest``.
         keep_partial: As for ``ingest``.
@@ -349,6 +357,7 @@ def stream(
     client: Any = None,
     headers: UserHeaders | None = None,
     trusted_hosts: str | Iterable[str] | None = None,
+    allow: Allow | None = None,
     engine: EngineName = "auto",
     allow_placeholders: bool = False,
     decompress: bool = False,
@@ -376,6 +385,7 @@ def stream(
         client: As for ``ingest``.
         headers: As for ``ingest``.
         trusted_hosts: As for ``ingest``.
+        allow: As for ``ingest``.
         engine: As for ``ingest``.
         allow_placeholders: As for ``ingest``.
         decompress: As for ``ingest``.

@@ -24,6 +24,7 @@ from .._core.urls import scheme_of
 from .._disk.target import StrPath, local_path
 from .._formats.names import Shape
 from .._stores.buckets.buckets import SCHEMES
+from .._stores.registry import Access
 from .._transfer.destination.folder import Destination
 from .._transfer.fetch import fetch_file
 from .._transfer.planning import names
@@ -70,7 +71,9 @@ def ingesting_work(
     placement = Placement.pick(keywords)
     if placement.all_or_nothing and choice.world_size > 1:
         raise ValueError("all_or_nothing needs world_size=1: each rank would publish only its own share")
-    destination = None if is_bucket(dest) else Destination(dest, placement, original=_lone_path(sources, choice))
+    is_guarded = Access(allow=keywords.get("allow"), network=keywords.get("network")).allows
+    original = None if is_guarded else _lone_path(sources, choice)
+    destination = None if is_bucket(dest) else Destination(dest, placement, original=original)
     if elsewhere is None:
         fetching = _fetching(dest, destination, steps, placement, keywords)
     elif destination is None:
@@ -142,7 +145,9 @@ def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) 
     async def work(transfers: Transfers) -> None:
         transfers.session.tally.expect(1)
         async with fetching(transfers) as fetch:
-            item = await look_up(transfers.session) if is_unchecked_on_hub(resolved) else Item(resolved, name)
+            item = Item(resolved, name, transfers.session.refusal(resolved))
+            if item.error is None and is_unchecked_on_hub(resolved):
+                item = await look_up(transfers.session)
             shape, own_name = _chosen_shape(item.source, name, steps)
             await fill(transfers, destination, one_batch([item]), lambda item: fetch(item.source, shape, own_name))
 
@@ -285,6 +290,8 @@ class Marked:
         """Raises ``SourceError`` if the marker cannot be read, and ``ManifestError`` if it is no marker."""
         from .._transfer.marker import Marker
 
+        if refusal := session.refusal(self.prefix):
+            raise refusal
         place = await run_io(Place, self.prefix.url, for_folder=True)
         url = place.url_of(self._marker)
         content = await Marker(session, url).read(self.prefix.headers)

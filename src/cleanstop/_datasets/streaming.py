@@ -98,6 +98,8 @@ async def _deliver(session: Session, source: Source, shape: Shape, name: str, ou
 
 
 async def _copy(session: Session, source: Source, shape: Shape, name: str, out: _Output) -> Result:
+    if refusal := session.refusal(source):
+        return Result(source, None, "failed", error=refusal)
     if is_unchecked_on_hub(source):
         from .._transfer.planning import hub
 

@@ -6,6 +6,7 @@ No refusal quotes a host or an address, so its text may be shown to the stranger
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -178,10 +179,15 @@ def check_literal(location: str) -> None:
     raise NotAllowed("The source is not allowed: it must be one http or https URL, with no range.")
 
 
-def check_unseen(allows: Iterable[Allow], what: str) -> None:
-    """``what`` makes the connections, so only names can be checked."""
+def require_hosts(allows: Iterable[Allow]) -> None:
+    """For when a client or a proxy makes the connections, so that only names can be checked."""
     if any(allow.hosts is None for allow in allows):
-        raise ValueError(f"allow cannot see the address that {what} connects to. Name the hosts: Allow(hosts=[...])")
+        raise ValueError("allow cannot see what address a client or a proxy connects to. Give it Allow(hosts=[...])")
+
+
+def scope_of(allows: tuple[Allow, ...]) -> str:
+    """Marks what is kept of a download, since bytes that came under other rules may be from inside. Empty for none."""
+    return " allow:" + hashlib.sha256(repr(allows).encode()).hexdigest()[:32] if allows else ""
 
 
 def out_of_bounds() -> NotAllowed:

@@ -10,6 +10,7 @@ import anyio
 
 from .._core.recent import Recent
 from .._disk.workers import DiskWorkers
+from .allow import Allow
 from .buckets.buckets import Buckets
 from .hosts import Host
 from .http.connections import Connections, choose_engine
@@ -25,6 +26,7 @@ class Reach(NamedTuple):
     client: Any
     engine: str
     store_options: dict[str, Any]
+    allows: tuple[Allow, ...]
 
 
 class Pools:
@@ -32,7 +34,7 @@ class Pools:
 
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
-        self.connections = Connections(choose_engine(reach.engine), client=reach.client)
+        self.connections = Connections(choose_engine(reach.engine), client=reach.client, allows=reach.allows)
         self.buckets = Buckets(reach.store_options, reach.engine)
         self.unsigned_buckets = Buckets(reach.store_options | {"skip_signature": True}, reach.engine)
 

@@ -18,10 +18,12 @@ from .._core.urls import scheme_of
 from .._retry.block import inherit
 from .._retry.policy import DEFAULT_POLICY, RetryPolicy
 from .._retry.settings import Settings
+from .allow import Allow, check_literal, require_hosts
 from .anonymous import AnonymousStore
 from .base import Store
 from .buckets.buckets import SCHEMES
 from .calls import Calls
+from .http.environment import has_proxy
 from .http.session import HttpSession, UserHeaders, checked_headers
 from .http.store import HttpStore
 from .local import LocalStore
@@ -47,6 +49,7 @@ class Access(Keywords):
     client: Any = None
     headers: UserHeaders | None = None
     trusted_hosts: str | Iterable[str] | None = None
+    allow: Allow | None = None
     engine: EngineName = "auto"
     store_options: Mapping[str, Any] | None = None
     min_rate: units.Size | None = "1KiB"
@@ -69,9 +72,20 @@ class Access(Keywords):
             from .http.engines.client import ClientEngine
 
             ClientEngine(self.client)
+        if not isinstance(self.allow, Allow | None):
+            raise TypeError(f"allow must be an Allow, such as Allow(hosts=[...]), not {type(self.allow).__name__}")
+        # Now, and not for each URL: that would tell a stranger which hosts NO_PROXY has.
+        if self.allows and (self.client is not None or has_proxy()):
+            require_hosts(self.allows)
+
+    @property
+    def allows(self) -> tuple[Allow, ...]:
+        """A call can add to its session's rules, but never lift them."""
+        lent = () if self.network is None else self.network.pools.reach.allows
+        return lent if self.allow is None or self.allow in lent else (*lent, self.allow)
 
     def reach(self) -> Reach:
-        return Reach(self.client, self.engine, dict(self.store_options or {}))
+        return Reach(self.client, self.engine, dict(self.store_options or {}), self.allows)
 
     def retry_settings(self) -> Settings:
         """The caller's policy, else what the enclosing block lends."""
@@ -88,6 +102,7 @@ class Stores:
         self._borrows_pools = access.network is not None and pools is network.pools
         self.retrier = Retrier(settings or access.retry_settings(), int(access.min_rate or 0), network.hosts)
         self.headers = [each for each in (access.session_headers, access.headers) if each]
+        self.is_guarded = bool(reach.allows)
         self.local = LocalStore()
         self.http = HttpSession(pools.connections, network.netrc, access.client, checked_hosts(access.trusted_hosts))
         self.http.on_quota_spent(self._hold_off)
@@ -96,6 +111,8 @@ class Stores:
 
     def at(self, url: str, trust: Trust | None = None) -> Store:
         """The store for ``url``, with no secret that ``trust`` denies it. Without one, the caller named ``url``."""
+        if self.is_guarded and trust is not None:
+            check_literal(url)
         scheme = "http" if url.startswith(("https://", "http://")) else scheme_of(url)
         if scheme in ("http", "https"):
             return self._http_store  # it asks for each request, since redirects lead anywhere

@@ -95,7 +95,7 @@ def file_sink(session: Session, commit: Commit, *, keep_partial: bool) -> Sink:
 
         stages = Pipeline(FileSink(commit, verifies=False), commit.source, commit.shape, verifies=not keep_partial)
     if keep_partial:
-        return PartialSink(commit, session.disk_workers, then=stages)
+        return PartialSink(commit, session.disk_workers, session.stores.http.scope, then=stages)
     return stages or FileSink(commit, session.disk_workers)
 
 

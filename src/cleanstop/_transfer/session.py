@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
+from .._core.errors import NotAllowed
 from .._core.tasks import in_background, in_child, reraise
 from .._core.threads import ThreadCall
 from .._core.user_code import call_hook
@@ -25,7 +26,7 @@ from .identity import Identity, identify
 from .progress import Tally
 from .report import Event, Result
 from .settings import SessionSettings
-from .source import Source
+from .source import Source, refusal_under_allow
 
 T = TypeVar("T")
 
@@ -90,6 +91,10 @@ class Session:
         headers = [*self.stores.headers, source.headers] if source.headers else self.stores.headers
         trust = self.trust(source)
         return self.stores.at(location, trust).reader(location, Wanted(name, trust, headers, source.size))
+
+    def refusal(self, source: Source) -> NotAllowed | None:
+        """If ``allow`` rules out a source of this form."""
+        return refusal_under_allow(source) if self.stores.is_guarded else None
 
     def trust(self, source: Source) -> Trust:
         """Who may see this call's secrets while ``source`` is listed or fetched."""

@@ -10,11 +10,13 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from .._core import units
+from .._core.errors import NotAllowed
 from .._core.redact import redact
 from .._core.urls import as_text
 from .._disk.target import StrPath, local_path
 from .._formats import checksums
 from .._retry.callables import require_function
+from .._stores.allow import check_literal
 from .._stores.base import Version
 from .._stores.http.session import UserHeaders, checked_headers
 from .._stores.http.url import Origin
@@ -194,6 +196,16 @@ def plain_source(url: str, name: str, path: str | None, checksum: str | None, si
 def set_listed(source: Source, version: Version) -> None:
     """Note the size, time and ETag that a listing of this run gave for ``source``, which may spare a request."""
     object.__setattr__(source, "_listed", version)
+
+
+def refusal_under_allow(source: Source) -> NotAllowed | None:
+    """Ask before a source is looked at in any way: even a local path's absence is news to a stranger."""
+    try:
+        for location in (source.url, *source.mirrors):
+            check_literal(location)
+    except NotAllowed as error:
+        return error
+    return None
 
 
 def is_unchecked_on_hub(source: Source) -> bool:

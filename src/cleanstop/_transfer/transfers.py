@@ -17,7 +17,7 @@ import anyio
 
 from .._core.cancel import causes, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
-from .._core.errors import CleanstopError, add_note, add_way_out, describe, shorten
+from .._core.errors import CleanstopError, NotAllowed, add_note, add_way_out, describe, shorten
 from .._core.run import Batches, Results, one_batch, run
 from .._core.signals import logger, notify, observers
 from .._core.tasks import Child, StrayCancellation, as_failure, reraise
@@ -180,7 +180,7 @@ async def _result_of(handle: Handle, item: Item) -> Result:
 
 
 def _failure_text(result: Result, error: Exception) -> str:
-    if isinstance(error, StrayCancellation):
+    if isinstance(error, StrayCancellation | NotAllowed):
         return f"{result.source}: {error}"
     text = str(error) if isinstance(error, CleanstopError) else f"{result.source}: {describe(error)}"
     return f"{text} ({advice})" if (advice := add_way_out(error)) else text

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import (
+    Allow,
     Cache,
     Codec,
     EngineName,
@@ -44,6 +45,7 @@ async def ingest(
     client: Any = None,
     headers: UserHeaders | None = None,
     trusted_hosts: str | Iterable[str] | None = None,
+    allow: Allow | None = None,
     engine: EngineName = "auto",
     if_exists: IfExists = "update",
     errors: Errors = "raise",
@@ -103,6 +105,7 @@ async def ingest(
         retry: As for ``cleanstop.ingest``.
         headers: As for ``cleanstop.ingest``.
         trusted_hosts: As for ``cleanstop.ingest``.
+        allow: As for ``cleanstop.ingest``.
         engine: As for ``cleanstop.ingest``.
         if_exists: As for ``cleanstop.ingest``.
         errors: As for ``cleanstop.ingest``.

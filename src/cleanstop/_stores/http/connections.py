@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
@@ -10,6 +11,7 @@ import anyio
 from ..._core.cancel import native_task
 from ..._core.errors import requiring
 from ..._core.threads import run_io
+from ..allow import Allow, out_of_bounds, permits_address, permits_host, require_hosts
 from ..base import TransientError
 from . import environment
 from .engines.base import Engine, Request, Response
@@ -22,12 +24,14 @@ if TYPE_CHECKING:
 class _Route(NamedTuple):
     engine: Engine
     proxy: str | None
+    permits: Callable[[str], bool] | None
 
 
 class Connections:
     """Sends a request as it is given, with no redirect, login or cookie. Nothing is loaded before the first.
 
     ``engine`` comes from ``choose_engine``. A user's ``client`` or a ``tls`` context of one's own takes its place.
+    All of ``allows`` must hold. They never change, so no request finds a connection that was made under other rules.
     """
 
     def __init__(
@@ -37,7 +41,9 @@ class Connections:
         client: object = None,
         tls: ssl.SSLContext | None = None,
         proxy_for: Callable[[Origin], str | None] = environment.proxy_for,
+        allows: tuple[Allow, ...] = (),
     ) -> None:
+        self.allows = allows
         self._engine_name = engine
         self._client = client
         self._tls = tls
@@ -62,7 +68,7 @@ class Connections:
         answered = url.origin in self._answered
         try:
             response = await route.engine.send(
-                Request(method, url, headers, label, trusted, body, route.proxy, answered)
+                Request(method, url, headers, label, trusted, body, route.proxy, answered, route.permits)
             )
         except TransientError as error:
             # An origin that never answered is more likely mistyped than down, so a long wait would not help.
@@ -83,11 +89,21 @@ class Connections:
 
     def _load_route(self, origin: Origin) -> None:
         """Blocks, to import a library and to read certificates."""
+        proxy = self._proxy_for(origin)
+        permits = self._admit(origin, proxy)
         if self._engine is None:
             self._engine = self._load_engine()
-        proxy = self._proxy_for(origin)
         needs_tls = origin[0] == "https" or (proxy or "").lower().startswith("https:")
-        self._routes[origin] = _Route(self._engine.prepare(tls=needs_tls), proxy)
+        self._routes[origin] = _Route(self._engine.prepare(tls=needs_tls), proxy, permits)
+
+    def _admit(self, origin: Origin, proxy: str | None) -> Callable[[str], bool] | None:
+        """Raise unless ``allows`` let a request go there. Returns what the engine is to ask of each address."""
+        is_direct = self._client is None and proxy is None
+        if not is_direct:
+            require_hosts(self.allows)
+        if not all(permits_host(allow, origin[1], is_direct=is_direct) for allow in self.allows):
+            raise out_of_bounds()
+        return partial(permits_address, self.allows) if self.allows and is_direct else None
 
     def _load_engine(self) -> Engine:
         if self._client is not None:

@@ -54,6 +54,11 @@ def proxy_for(origin: Origin) -> str | None:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
+def has_proxy() -> bool:
+    """For some host at least."""
+    return any(proxy_for((scheme, "", 0)) for scheme in ("http", "https"))
+
+
 def is_excluded(origin: Origin, hosts: str) -> bool:
     """Is ``origin`` among ``hosts``, a list in the form of NO_PROXY?"""
     _, host, port = origin

@@ -12,9 +12,11 @@ from urllib.parse import urljoin
 
 import anyio
 
-from ..._core.errors import SourceError
+from ..._core.errors import NotAllowed, SourceError
+from ..._core.units import plural
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
+from ..allow import Allow, out_of_bounds, scope_of
 from ..base import TransientError
 from ..trust import Trust
 from .connections import Connections
@@ -46,13 +48,14 @@ def checked_headers(headers: Any) -> dict[str, str]:
 class HttpSession:
     """Requests as a browser would make them. Buckets go around this, since no cookie or login may touch theirs."""
 
-    def __init__(self, connections: Connections, netrc: Netrc, client: object, trusted_hosts: tuple[str, ...]) -> None:
+    def __init__(self, connections: Connections, netrc: Netrc, client: Any, trusted_hosts: tuple[str, ...]) -> None:
         self.trust = Trust(hosts=trusted_hosts)  # bound to no origin yet
+        self.scope = scope_of(connections.allows)
         self._connections = connections
         self._client = client
         self._has_client = client is not None  # which has its own cookies, logins and default headers
         self._sends_client_login = self._has_client
-        self._netrc: dict[str, tuple[str, str]] | None = {} if self._has_client else None
+        self._netrc: dict[str, tuple[str, str]] | None = {} if self._has_client or self.scope else None
         self._netrc_file = netrc
         self._cookies: CookieJar | None = None
         self._quota_listeners: list[Callable[[str, float], None]] = []
@@ -88,7 +91,7 @@ class HttpSession:
             self._netrc = await self._netrc_file.logins()
         first = url
         url = target or url
-        redirects = 0
+        redirects = 0 if url is first else 1
         may_renew = any(map(callable, secrets))
         renewed = asked
         # Only 307 and 308 repeat a body; the others would turn an upload into a GET that seems to succeed.
@@ -118,7 +121,7 @@ class HttpSession:
             elif response.status in followed and "location" in response.headers:
                 await dismiss(response)
                 redirects += 1
-                url = _redirected(response, redirects)
+                url = _redirected(response, redirects, self._connections.allows, self._client)
                 renewed = None
             else:
                 return response
@@ -128,7 +131,7 @@ class HttpSession:
         if self._netrc is None:
             self._netrc = await self._netrc_file.logins()
         if not (private or self._netrc or self._has_client):
-            return ""
+            return self.scope
         as_client = self._sends_client_login and trust.allows(url.origin)
         sent = self._default_headers(url, url, trust, as_client) | private
         if self._has_client:
@@ -141,7 +144,7 @@ class HttpSession:
             lines.append(f"netrc {sorted(self._netrc.items())}")
         if trust.hosts and (private or as_client):
             lines.append(f"also for {sorted(trust.hosts)}")
-        return "\n".join(line for line in lines if line != "accept: */*")
+        return "\n".join(line for line in lines if line != "accept: */*") + self.scope
 
     def explain(
         self, error: SourceError, first: HttpUrl, response: Response, trust: Trust, secrets: Sequence[UserHeaders]
@@ -174,14 +177,22 @@ class HttpSession:
                 self._cookies.store(url, line)
 
 
-def _redirected(response: Response, count: int) -> HttpUrl:
+def _redirected(response: Response, count: int, allows: tuple[Allow, ...], client: Any) -> HttpUrl:
     label = response.request.label
     status = response.status
-    if count > MAX_REDIRECTS:
+    for allow in allows:
+        if count > allow.redirects:
+            raise NotAllowed(f"The URL is not allowed: it may redirect at most {plural(allow.redirects, 'time')}.")
+    if client is not None and count > client.max_redirects:
+        limit = f"{plural(client.max_redirects, 'time')}, which is the client's max_redirects"
+        raise SourceError(f"{label} redirects more than {limit}. It may need a login.", status)
+    if client is None and not allows and count > MAX_REDIRECTS:
         raise SourceError(f"{label} redirects more than {MAX_REDIRECTS} times. It may need a login.", status)
     try:
         return HttpUrl(urljoin(response.request.url.text, response.headers["location"]))
     except ValueError:
+        if allows:
+            raise out_of_bounds() from None
         raise SourceError(f"{label} redirects to something that is no http or https URL.", status) from None
 
 

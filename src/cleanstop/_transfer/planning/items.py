@@ -20,7 +20,7 @@ from ..._stores.fsspec import needs_fsspec
 from ..._stores.local import list_folder
 from ..session import Session
 from ..settings import Choice, Steps
-from ..source import Source, is_unchecked_on_hub, plain_source, set_listed
+from ..source import Source, is_unchecked_on_hub, plain_source, refusal_under_allow, set_listed
 from . import braces, names, remote
 from .listing import ANY_NAME, Listing, Reach
 from .names import PlainUrls
@@ -50,6 +50,8 @@ def as_source(given: Any) -> Source:
 
 class SourceExpander:
     """Gives each source its files and each file a name of its own. ``dest()`` is left out of folders and prefixes."""
+
+    is_guarded = False  # by ``allow``: nothing is listed or expanded
 
     def __init__(
         self,
@@ -104,6 +106,9 @@ class SourceExpander:
     def resolve(self, given: Any) -> Source:
         return names.resolve_given(as_source(given), self._choice.base_url)
 
+    def must_list(self, source: Source) -> bool:
+        return not self.is_guarded and needs_listing(source)
+
     def up_front(self, sources: Iterable[Any]) -> tuple[list[Item], list[Source]]:
         """The files of a collection, but for long ranges and prefixes, which stay sources. Blocks."""
         items: list[Item] = []
@@ -111,7 +116,7 @@ class SourceExpander:
         for number, given in enumerate(sources):
             if item := self.plain_item(given):
                 items.append(item)
-            elif needs_listing(source := self.resolve(given)) or _is_long_range(source):
+            elif self.must_list(source := self.resolve(given)) or (not self.is_guarded and _is_long_range(source)):
                 later.append(source)
             else:
                 items += self.items(source)
@@ -126,6 +131,8 @@ class SourceExpander:
         try:
             if source._problem:
                 raise SourceError(source._problem)
+            if self.is_guarded and (refusal := refusal_under_allow(source)):
+                raise refusal
             if not braces.is_range(source):
                 yield from self._files(source)
                 return

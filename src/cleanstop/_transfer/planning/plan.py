@@ -54,6 +54,7 @@ class Plan:
 
     async def batches(self, session: Session) -> AsyncGenerator[list[Item]]:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
+        self.expander.is_guarded = session.stores.is_guarded
         sources, resolved = self._sources, isinstance(self._sources, Collection)
         if resolved and self._choice.server_names:
             sources, failed = await self._with_server_names(sources, session)
@@ -76,7 +77,7 @@ class Plan:
                     yield [item] if self._share.takes(item) else []
                     continue
                 source = given if resolved else self.expander.resolve(given)
-                if needs_listing(source):
+                if self.expander.must_list(source):
                     yield await run_io(self._checked, session, await self.expander.listed(source, session))
                     continue
                 items = filter(self._share.takes, self.expander.items(source))

@@ -23,7 +23,7 @@ from .items import Item, as_source
 
 async def with_server_names(given: Iterable[Any], session: Session, choice: Choice) -> tuple[list[Source], list[Item]]:
     """The sources in their order, those on HTTP with a ``path``; and an item for each that could not be asked."""
-    sources = await run_io(lambda: [one for each in given for one in _single_files(as_source(each), choice)])
+    sources = await run_io(lambda: [one for each in given for one in _single_files(as_source(each), session, choice)])
     failed: dict[int, Item] = {}
 
     async def name(index: int) -> None:
@@ -39,13 +39,13 @@ async def with_server_names(given: Iterable[Any], session: Session, choice: Choi
     return [source for index, source in enumerate(sources) if index not in failed], list(failed.values())
 
 
-def _single_files(source: Source, choice: Choice) -> Iterator[Source]:
+def _single_files(source: Source, session: Session, choice: Choice) -> Iterator[Source]:
     """Any source that is not to be asked about stays as it was given."""
     check_cancelled()
     resolved = names.resolve_given(source, choice.base_url)
     if not names.is_for_server(resolved):
         yield source
-    elif not braces.is_range(resolved):
+    elif session.stores.is_guarded or not braces.is_range(resolved):
         yield resolved
     else:
         try:
@@ -75,6 +75,8 @@ def _folder_of(source: Source, choice: Choice) -> str:
 
 
 async def _ask_any(source: Source, session: Session) -> str:
+    if refusal := session.refusal(source):
+        raise refusal
     errors = []
     for location in (source.url, *source.mirrors):
         try:

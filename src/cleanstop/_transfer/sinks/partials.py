@@ -4,8 +4,8 @@ A partial is claimed by renaming it to bear our stamp, which only one process ca
 file, so each file only ever gets the bytes of one version.
 
 Its resume record says what the bytes are of, and which of them are there. It is text, only ever appended to.
-The first line is JSON: ``format``, ``source`` (its checksum, or else its place), ``login``, and the version's ``size``,
-``mtime_ns``, ``tag``, ``proof``, and any ``checksum`` and ``label``.
+The first line is JSON: ``format``, ``source`` (its checksum, or else its place; then any scope of ``allow``),
+``login``, and the version's ``size``, ``mtime_ns``, ``tag``, ``proof``, and any ``checksum`` and ``label``.
 Each later line is ``OFFSET LENGTH CRC32`` for one write.
 Nothing is synced: after a crash or a power cut, bytes that do not match their line are fetched again.
 """
@@ -49,9 +49,10 @@ class PartialSink(FileSink):
     _record: BinaryIO | None = None
     _kept_under = ""  # the login in the record that was taken over
 
-    def __init__(self, commit: Commit, workers: DiskWorkers | None, then: Sink | None = None) -> None:
+    def __init__(self, commit: Commit, workers: DiskWorkers | None, scope: str, then: Sink | None = None) -> None:
         """Only the source's own bytes can be resumed, so any stages come in ``then``, once those are all in."""
         super().__init__(commit, workers)
+        self._scope = scope
         self._then = then
 
     async def open(self, arrival: Arrival) -> Kept | None:
@@ -100,7 +101,7 @@ class PartialSink(FileSink):
             match = PARTIAL_NAME.fullmatch(name)
             assert match is not None
             with suppress(OSError), open(_path(folder, f"{match['base']}.record"), "rb") as lines:
-                if read_header(lines, self._commit.source) is not None:
+                if read_header(lines, self._commit.source, self._scope) is not None:
                     yield name
 
     def _create(self) -> StagedFile:
@@ -113,7 +114,7 @@ class PartialSink(FileSink):
         with full_disk_as_space_error(what):
             hold = partial(self._hold, file, os.O_CREAT | os.O_EXCL)
             self._destination.in_folder(folder, partial(file.space.create_entry, folder, what, hold))
-            self._note(header(self._commit.source, self.version, self._arrival.login or ""))
+            self._note(header(self._commit.source, self.version, self._arrival.login or "", self._scope))
         return file
 
     def _hold(self, file: StagedFile, flags: int = 0) -> None:
@@ -158,7 +159,7 @@ class PartialSink(FileSink):
     def _check(self, file: StagedFile) -> list[tuple[int, int]]:
         """The ranges that are still what the record says."""
         with retry_if_locked(open, f"{self._base}.record", "rb") as lines:
-            found = read_header(lines, self._commit.source)  # type: ignore[arg-type]
+            found = read_header(lines, self._commit.source, self._scope)  # type: ignore[arg-type]
             if found is None:
                 return []
             entries = sorted(set(read_entries(lines)))  # type: ignore[arg-type]
@@ -232,8 +233,8 @@ _UNSIGNED_IN_1 = re.compile(
 )
 
 
-def header(source: Source, version: Version, login: str) -> bytes:
-    fields = {"format": FORMAT, "source": source.checksum or place_of(source.url), "login": login}
+def header(source: Source, version: Version, login: str, scope: str) -> bytes:
+    fields = {"format": FORMAT, "source": (source.checksum or place_of(source.url)) + scope, "login": login}
     fields |= {name: checksum for name in _CHECKSUMS if (checksum := getattr(version, name))}
     return json.dumps(fields | {name: getattr(version, name) for name in _TYPES}).encode() + b"\n"
 
@@ -242,12 +243,12 @@ def entry(offset: int, data: bytes) -> bytes:
     return b"%d %d %08x\n" % (offset, len(data), zlib.crc32(data))
 
 
-def read_header(file: BinaryIO, source: Source) -> tuple[Version, str] | None:
+def read_header(file: BinaryIO, source: Source, scope: str) -> tuple[Version, str] | None:
     """The version, and the login that it was seen under. None if the record is damaged, or of another source."""
     try:
         fields = json.loads(file.readline(1 << 20))
         expected = {1: _source_in_format_1(source), FORMAT: source.checksum or place_of(source.url)}
-        if fields["source"] != expected[fields["format"]]:
+        if fields["source"] != expected[fields["format"]] + scope:
             return None
         known = {name: fields[name] for name, kind in _TYPES.items() if isinstance(fields[name], kind | None)}
     except (ValueError, TypeError, KeyError, RecursionError):
