@@ -9,6 +9,7 @@ import pytest
 TESTS = Path(__file__).parent
 # The seams, and the unit tests of private modules.
 MAY_USE_INTERNALS = {
+    "stores/test_allow_rules.py",
     "stores/test_http_cookies.py",
     "stores/test_http_engines.py",
     "stores/test_http_env.py",

@@ -24,7 +24,7 @@ from cryptography import x509
 from support import on_every_loop, open_sockets
 from support.ingestion import QUICK, noise
 
-from cleanstop import SourceError, download, upload
+from cleanstop import Allow, NotAllowed, SourceError, download, upload
 from cleanstop._stores.base import TransientError, Wanted
 from cleanstop._stores.http.engines.curl.multi import Multi
 from cleanstop._stores.registry import Access, Stores
@@ -390,3 +390,11 @@ def test_the_process_exits_cleanly_though_a_daemon_thread_is_downloading(server)
     """
     done = python(code, server.url("f"))
     assert (done.returncode, done.stderr) == (0, "")
+
+
+async def test_an_engine_has_the_last_word_on_an_address(get, server, monkeypatch):
+    monkeypatch.setattr("cleanstop._stores.http.connections.permits_host", lambda *args, **kwargs: True)
+    server.put("f.bin", b"inside")
+    with pytest.raises(NotAllowed):
+        await get(allow=Allow())
+    assert not server.requests

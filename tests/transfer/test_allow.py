@@ -122,12 +122,6 @@ async def test_a_name_whose_answer_changes_gains_nothing(get, server, inside, po
         await get(url, allow=ALLOW)
 
 
-async def test_libcurl_opens_no_socket_to_an_address_of_its_own_choice(tmp_path, inside, monkeypatch):
-    monkeypatch.setattr("cleanstop._stores.http.connections.permits_host", lambda *args, **kwargs: True)
-    with pytest.raises(NotAllowed):
-        await download(inside, tmp_path / "f.bin", allow=ALLOW, engine="fast")
-
-
 def test_on_trio(tmp_path, server, inside, port, dns):
     dns["both.test"] = [["127.0.0.2", "127.0.0.1"], ["127.0.0.2"]]
 
