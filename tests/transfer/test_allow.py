@@ -10,7 +10,19 @@ import pytest
 from support.ingestion import QUICK, contents
 from support.web import tunnel
 
-from cleanstop import Allow, Cache, IngestError, NotAllowed, Source, SourceError, download, ingest, retrying, stream
+from cleanstop import (
+    Allow,
+    Cache,
+    IngestError,
+    NotAllowed,
+    Session,
+    Source,
+    SourceError,
+    download,
+    ingest,
+    retrying,
+    stream,
+)
 from cleanstop.testing import Fault
 
 ALLOW = Allow(networks=["127.0.0.1"])
@@ -236,6 +248,27 @@ async def test_a_partial_is_resumed_only_under_the_same_rules(tmp_path, server, 
     await download(source, tmp_path / "f.bin", allow=second, keep_partial=True)
     assert ("range" in server.requests[-1].headers) is (first is second)
     assert (tmp_path / "f.bin").read_bytes() == DATA
+
+
+async def test_a_call_can_add_to_its_sessions_rules_and_never_lift_them(tmp_path, server, inside, engine):
+    url, path = server.url("f.bin"), tmp_path / "f.bin"
+    async with Session(allow=ALLOW, engine=engine) as session:
+        await session.download(url, path)
+        for source, allow in [(inside, None), (path, None), (inside, Allow(networks="127.0.0.0/8")), (url, Allow())]:
+            with pytest.raises(NotAllowed):
+                await session.download(source, tmp_path / "g.bin", allow=allow)
+        await session.upload(path, tmp_path / "copy.bin")  # both are the caller's
+    assert contents(tmp_path) == {"f.bin": DATA, "copy.bin": DATA}
+
+
+async def test_a_pooled_connection_is_no_way_around(tmp_path, server, port, dns, engine):
+    dns["private.test"] = [["127.0.0.1"]]
+    url = f"http://private.test:{port}/f.bin"
+    async with Session(engine=engine) as session:
+        await session.download(url, tmp_path / "f.bin")
+        with pytest.raises(NotAllowed):
+            await session.download(url, tmp_path / "g.bin", allow=Allow())
+    assert len(server.requests) == 1
 
 
 async def test_allow_must_be_an_allow(get):

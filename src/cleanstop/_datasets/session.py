@@ -14,6 +14,7 @@ from .._core.tasks import in_child
 from .._core.units import Size
 from .._core.urls import as_text
 from .._retry.policy import RetryPolicy
+from .._stores.allow import Allow
 from .._stores.calls import Calls
 from .._stores.http.session import UserHeaders
 from .._stores.network import Network
@@ -38,6 +39,7 @@ class Configured:
         retry: RetryPolicy | None = None,
         cache: Cache | None = None,
         max_rate: Size | None = None,
+        allow: Allow | None = None,
         min_rate: Size | None = "1KiB",
         client: Any = None,
         engine: EngineName = "auto",
@@ -92,6 +94,7 @@ class Session(Configured):
         retry: As for ``ingest``.
         cache: As for ``ingest``. Calls that write to a bucket do without it.
         max_rate: The most bytes a second, for all calls together. A call's own limit holds as well.
+        allow: As for ``ingest``. It holds for every call, and for uploads over HTTP. A call's own holds as well.
         min_rate: As for ``ingest``.
         client: As for ``ingest``.
         engine: As for ``ingest``.
