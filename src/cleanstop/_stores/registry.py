@@ -54,6 +54,7 @@ class Access(Keywords):
     store_options: Mapping[str, Any] | None = None
     min_rate: units.Size | None = "1KiB"
     # What a Session lends the call.
+    is_upload: bool = False  # its sources are the caller's own files, so `allow` limits only its connections
     network: Network | None = None
     calls: Calls | None = None
     session_headers: UserHeaders | None = None
@@ -102,7 +103,7 @@ class Stores:
         self._borrows_pools = access.network is not None and pools is network.pools
         self.retrier = Retrier(settings or access.retry_settings(), int(access.min_rate or 0), network.hosts)
         self.headers = [each for each in (access.session_headers, access.headers) if each]
-        self.is_guarded = bool(reach.allows)
+        self.is_guarded = bool(reach.allows) and not access.is_upload
         self.local = LocalStore()
         self.http = HttpSession(pools.connections, network.netrc, access.client, checked_hosts(access.trusted_hosts))
         self.http.on_quota_spent(self._hold_off)
