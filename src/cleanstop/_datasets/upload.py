@@ -54,7 +54,7 @@ class Upload:
     ) -> None:
         self.deleted: list[str] = []
         self.placement = Placement.pick(keywords)
-        self._settings = SessionSettings.pick(keywords, allow_placeholders=True)  # the files are the user's own
+        self._settings = SessionSettings.pick(keywords, allow_placeholders=True, is_upload=True)  # the user's own files
         self._choice = Choice.pick(keywords, delete=False)  # that is for a mirror's records
         self._delete = delete
         self._source = Source(Path(path))
