@@ -291,7 +291,7 @@ TRANSFERS = [
     *on_session(call, "ingest", lambda f, s: f(s.sources(), s.new(), **FEW), at="server disk sources", many=True),
     *on_session(block, "ingesting", lambda f, s: f(s.sources(), s.new(), **FEW),
                 use=drain, at="server disk", many=True, background=True),
-    *on_session(block, "stream", lambda f, s: f(s.source()), use=drain, at="server", background=True),
+    *on_session(block, "stream", lambda f, s: f(s.source()), use=drain, at="server", background=True, opens_first=True),
     *on_session(call, "upload", lambda f, s: f(s.tree(), s.new_object("/"), **FEW, **s.s3),
                 at="server", unused="headers", many=True, label="to a bucket"),
     *call(None, "read_manifest", lambda f, s: f(s.url(b"a.csv\n", ".txt")), at="server"),

@@ -119,7 +119,7 @@ async def test_a_result_has_the_content_type(server, tmp_path, cached):
     server.script("f", Fault(cut_after=30_000), Fault(headers={"Content-Type": None}))
     cache = Cache(tmp_path / "cache") if cached else None
     result = await download(server.url("f"), tmp_path / "f", retry=QUICK, cache=cache)
-    assert result.content_type == result.to_dict()["content_type"] == "text/csv"
+    assert result.content_type == "text/csv"
 
 
 @pytest.mark.parametrize("status", [404, 503])

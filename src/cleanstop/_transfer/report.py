@@ -46,8 +46,8 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, safe to log or to return from a web handler.
 
-        ``source`` and ``error`` are text without passwords or query values. The source's headers are left out.
-        ``notes`` and ``content_type`` are there only if the result has them.
+        ``source`` and ``error`` are text without passwords or query values. Headers, ``content_type`` and an
+        error's ``body`` are left out. ``notes`` is there only if there are any.
         """
         return {
             "source": str(self.source),
@@ -58,7 +58,6 @@ class Result:
             "attempts": self.attempts,
             "error": None if self.error is None else explain(self.error),
             **({"notes": [scrub(note) for note in self.notes]} if self.notes else {}),
-            **({"content_type": scrub(self.content_type)} if self.content_type else {}),
         }
 
 
