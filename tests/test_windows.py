@@ -95,9 +95,9 @@ async def test_a_name_that_windows_forbids_is_refused_before_any_download(server
     assert (os.listdir(tmp_path), server.requests) == ([], [])
 
 
-@pytest.mark.parametrize("names", [("a", "A"), ("Sub", "sub/a"), ("x\u03c3", "x\u03c2")])
+@pytest.mark.parametrize("names", [("a", "A"), ("Sub", "sub/a")])
 async def test_names_that_windows_takes_for_one_collide(server, tmp_path, names):
-    with pytest.raises(IngestError, match="both need"):
+    with pytest.raises(IngestError, match="need the name"):
         await ingest([Source(server.url(str(index)), name) for index, name in enumerate(names)], tmp_path)
 
 

@@ -156,3 +156,17 @@ async def test_a_stream_beyond_the_largest_is_refused_and_aborted(store, sizes):
     with pytest.raises(SourceError, match=r"ends at 5\.9 KiB.*max_bytes"):
         await write(store, "s3", DATA)
     assert (store.objects["a"][0], store.begun) == (DATA[: 6 * PART], {})
+
+
+def test_gcs_takes_a_large_shard_that_may_replace_nothing(store):
+    def write_shards(then):
+        with sync.shard_writer("gs://box/{}", if_exists="error", store_options=store.options("gs")) as out:
+            out.write(DATA)
+            then()
+
+    write_shards(lambda: None)
+    first = store.objects.pop("0")
+    assert first[0] == DATA
+    with pytest.raises(FileExistsError):
+        write_shards(lambda: store.objects.update({"0": (b"a rival's", {})}))
+    assert store.objects["0"][0] == b"a rival's"

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import sys
 import tarfile
 from contextlib import suppress
 
@@ -100,6 +101,13 @@ def flip(path):
     path.write_bytes(b"X" + path.read_bytes()[1:])
 
 
+def restore_another(path):
+    if sys.platform == "win32":
+        pytest.skip("Windows has no time of the last change of status")
+    flip(path)
+    os.utime(path, (1, 1))
+
+
 @pytest.mark.parametrize("stop_at", [12, None])
 @pytest.mark.parametrize(
     ("spoil", "options", "error"),
@@ -111,6 +119,8 @@ def flip(path):
         (lambda shards: shards[0].with_name(f"part-{len(shards):02}.txt").touch(), {}, FileExistsError),
         (lambda shards: None, {"pattern": "part-{:02}.txt.gz"}, ValueError),
         (lambda shards: None, {"pattern": "part-{:03}.txt"}, ValueError),
+        (lambda shards: restore_another(shards[0]), {}, ChecksumError),
+        (lambda shards: None, {"header": "id\n"}, ValueError),
         (lambda shards: None, {"marker": "OTHER"}, FileExistsError),
         (lambda shards: None, {"if_exists": "error"}, FileExistsError),
     ],
@@ -199,7 +209,7 @@ async def test_a_shard_ends_by_age_at_a_state_even_if_the_source_is_silent(tmp_p
 
 
 def pack(file, name):
-    with tarfile.open(fileobj=file, mode="w") as tar:
+    with tarfile.open(fileobj=file, mode="w:gz" if name == "sample-1" else "w") as tar:
         tar.addfile(tarfile.TarInfo(name), io.BytesIO())
 
 

@@ -25,6 +25,14 @@ def test_utf_16_needs_the_option(size):
         next(lines(cut("".join(TEXT).encode("utf-16"), size)))
 
 
+def test_no_line_follows_a_chunk_that_cannot_be_decoded():
+    text = lines([b"a\n", b"b\n\xff\n", b"c\n"], encoding="utf-8")
+    assert next(text) == "a\n"
+    for _ in range(2):
+        with pytest.raises(UnicodeDecodeError):
+            next(text)
+
+
 def test_text_that_ends_inside_a_character_is_an_error():
     with pytest.raises(UnicodeDecodeError):
         list(lines([b"a\n\xc3"], encoding="utf-8"))

@@ -11,7 +11,6 @@ import anyio
 import pytest
 from support.hub import Reply
 from support.ingestion import QUICK, contents, noise, sha256
-from support.platforms import WINDOWS
 
 import cleanstop
 from cleanstop import ChecksumError, IngestError, Source, SourceError
@@ -76,7 +75,7 @@ async def test_a_new_commit_costs_only_what_changed_even_when_decompressed(hub, 
     await fetch("hf://org/net", decompress=True)
     hub.commit("org/net", files | {"b": b"new"})
     assert await fetch("hf://org/net", decompress=True) == {"a": b"one", "b": b"new"}
-    assert len(hub.seen("resolve")) == (4 if WINDOWS else 3)  # only an extended attribute tells what "a" was made from
+    assert len(hub.seen("resolve")) == 3
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,12 @@ async def test_only_unchanged_files_of_this_source_go(tmp_path):
     assert {path.name for path in out.iterdir()} == {"kept", "edited", "renamed", "run.log", "other", "mine"}
 
 
+def test_one_file_is_no_list_of_its_folder(tmp_path):
+    source = fill(tmp_path / "a", "one", "two", "sub/three")
+    sync.ingest(source, tmp_path / "out")
+    assert not sync.ingest(source / "one", tmp_path / "out", delete=True).deleted
+
+
 def test_an_empty_source_loses_nothing_beside_one_that_is_not(tmp_path):
     sources, out = [fill(tmp_path / "a", "x"), fill(tmp_path / "b", "y")], tmp_path / "out"
     sync.ingest(sources, out)

@@ -63,6 +63,7 @@ class _Lines:
         self._ready: list[bytes] = []  # last first
         self._unfinished = bytearray()
         self._count = 0
+        self._undecodable: UnicodeError | None = None
 
     def _take(self) -> Any:
         self._count += 1
@@ -78,6 +79,8 @@ class _Lines:
 
     def _cut(self) -> bool:
         """Cut some more of the current chunk. False if it is used up."""
+        if self._undecodable is not None:  # to go on would drop the lines of that chunk
+            raise self._undecodable
         if len(self._unfinished) > self._max_length:
             raise self._too_long(self._count + 1)
         found = self._chunk.readlines(_AT_A_TIME)
@@ -93,9 +96,7 @@ class _Lines:
 
     def _feed(self, chunk: bytes) -> bool:
         """Take the next chunk, or ``b""`` at the end. False if no line is left."""
-        # As UTF-8, any text can be cut at the byte of a newline.
-        text = None if self._decoder is None else self._decoder.decode(chunk, final=not chunk)
-        data = chunk if text is None else text.encode(errors="surrogatepass")
+        data = chunk if self._decoder is None else self._as_utf8(self._decoder, chunk)
         if chunk:
             self._chunk = io.BytesIO(data)
         else:
@@ -104,6 +105,14 @@ class _Lines:
             self._ready = [bytes(self._unfinished)]
             self._unfinished = bytearray()
         return bool(chunk or self._ready)
+
+    def _as_utf8(self, decoder: codecs.IncrementalDecoder, chunk: bytes) -> bytes:
+        """So that any text can be cut at the byte of a newline."""
+        try:
+            return decoder.decode(chunk, final=not chunk).encode(errors="surrogatepass")
+        except UnicodeError as error:
+            self._undecodable = error
+            raise
 
     def _too_long(self, number: int) -> ValueError:
         return ValueError(

@@ -197,6 +197,8 @@ def fetch(
     path, streams = (None, False) if name is None else named_file(name, dest, sources)
     if path is None and not is_bucket(dest):
         warn_if_file_like(dest, sources)
+    if keywords.get("delete") and not (manifest or marker) and count_files(sources) == 1:
+        raise click.UsageError("--delete mirrors a folder, a prefix, a glob or a list, and this is one file")
     if dry_run:
         from ..preview import preview
 

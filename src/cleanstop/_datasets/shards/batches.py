@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import threading
@@ -61,6 +62,7 @@ class Batcher:
             self._max_bytes = units.count(units.size(max_bytes, "max_bytes"), "max_bytes")
         self._max_records = math.inf if max_records is None else units.count(max_records, "max_records")
         self._header = b"" if header is None else _as_bytes(header, "header")
+        self.header_hash = hashlib.sha256(self._header).hexdigest() if self._header else None
         self.at_states = at_states
         self._lock = threading.RLock()
         self._records = [self._header]

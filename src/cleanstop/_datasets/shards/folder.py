@@ -15,12 +15,13 @@ from ..._core.errors import CleanstopError, ManifestError, SourceError
 from ..._core.redact import redact
 from ..._core.signals import logger
 from ..._core.threads import run_io, run_to_completion
+from ..._core.urls import scheme_of
 from ..._disk import system
 from ..._disk.floor import full_disk_as_space_error
 from ..._disk.name_locks import NameLock, NameLocks
 from ..._disk.sweep import sweep_folder
 from ..._formats.manifests import stored
-from ..._stores.base import Found, Sink, Store
+from ..._stores.base import AlreadyExists, Found, Sink, Store
 from ..._transfer.destination import ownership, provenance
 from ..._transfer.destination.provenance import Provenance, name_hash
 from ..._transfer.marker import Marker
@@ -43,6 +44,8 @@ class ShardFolder:
         self._session = session
         self._store = store
         self._overwrite = overwrite
+        # GCS takes no condition on a large object, so there a look just before the commit must do.
+        self._looks_first = not overwrite and scheme_of(names.folder) == "gs"
         self._marker = None if names.marker is None else Marker(session, names.url_of(names.marker), store=store)
         self._journal = None if names.marker is None else Journal(names, session, store)
         self._listed: dict[str, tuple[int, str]] | None = None  # the old marker's sizes and checksums, by name
@@ -69,7 +72,7 @@ class ShardFolder:
             self._held.pop().release()
         self._locks.close()
 
-    async def begin(self) -> None:
+    async def begin(self, header: str | None) -> None:
         if self._overwrite:
             return
         for name in filter(None, (self._names.marker, self._names.shard(0))):
@@ -79,13 +82,19 @@ class ShardFolder:
     def create(self, number: int) -> Sink:
         name = self._names.shard(number)
         url = self._names.url_of(name)
-        return self._store.create(url, overwrite=self._overwrite, metadata=lambda version: {_MARK: _mark(name)})
+        overwrite = self._overwrite or self._looks_first
+        return self._store.create(url, overwrite=overwrite, metadata=lambda version: {_MARK: _mark(name)})
 
     async def prepare(self, shard: Shard, note: Note) -> None:
         """All of a shard is written, and it is about to get its name."""
         await self._unmark()
+        await self._require_free(shard)
         if self._overwrite and not self._names.in_cloud:
             await run_io(self._make_way, shard)
+
+    async def _require_free(self, shard: Shard) -> None:
+        if self._looks_first and await self._store.find(self._names.url_of(self._names.shard(shard.number))):
+            raise AlreadyExists
 
     def _make_way(self, shard: Shard) -> None:
         """Set aside a file of that name, unless it is our unchanged shard or has the same bytes. Blocks."""

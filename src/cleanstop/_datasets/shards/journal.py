@@ -51,11 +51,12 @@ class Note(NamedTuple):
     pattern: str | None = None
     position: Position = Position()
     is_last: bool = False  # the block ended cleanly with this shard
+    header: str | None = None  # the SHA-256 of what the shards begin with
 
     def fields(self) -> dict[str, Any]:
         state = self.position.state and json.loads(self.position.state)
         described = {"pattern": self.pattern, "state": state, "behind": self.position.is_behind, "last": self.is_last}
-        return {MARK: VERSION} | described
+        return {MARK: VERSION} | described | ({"header": self.header} if self.header else {})
 
 
 def encode_marker(records: list[stored.Record], note: Note) -> bytes:
@@ -79,7 +80,7 @@ def _note(fields: Any) -> Note:
     if fields[MARK] != VERSION:
         raise ValueError
     state = None if fields["state"] is None else json.dumps(fields["state"])
-    return Note(fields["pattern"], Position(state, bool(fields["behind"])), bool(fields["last"]))
+    return Note(fields["pattern"], Position(state, bool(fields["behind"])), bool(fields["last"]), fields.get("header"))
 
 
 def damaged_record(label: str) -> ManifestError:

@@ -12,7 +12,6 @@ from ..._core.redact import redact
 from ..._core.run import one_batch, run
 from ..._core.threads import check_cancelled, run_io
 from ..._stores.base import Store, Version
-from ..._stores.local import version_of
 from ..._transfer.fetch import checksum_of
 from ..._transfer.session import Session
 from .journal import BASE, COUNT, Journal, Note, Shard, damaged_record, decode_marker
@@ -105,5 +104,8 @@ def _local_versions(names: ShardNames, wanted: list[str]) -> dict[str, Version]:
     for name in wanted:
         check_cancelled()
         with suppress(FileNotFoundError):
-            versions[name] = version_of(os.stat(names.url_of(name)))
+            info = os.stat(names.url_of(name))
+            # `cp -p` can bring an older time, but not an older status. The marker vouches only as far as its own time.
+            changed_ns = info.st_mtime_ns if name == names.marker else max(info.st_mtime_ns, info.st_ctime_ns)
+            versions[name] = Version(info.st_size, changed_ns)
     return versions

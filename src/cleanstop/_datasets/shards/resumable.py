@@ -22,7 +22,7 @@ class ResumableFolder(ShardFolder):
         self._old_marker: bytes | None = None
         self._has_changed = False
 
-    async def begin(self) -> None:
+    async def begin(self, header: str | None) -> None:
         assert self._marker is not None
         self._old_marker = await self._marker.read()
         try:
@@ -34,6 +34,11 @@ class ResumableFolder(ShardFolder):
         except (OSError, CleanstopError):
             await self._journal.require_turn()  # what a later writer changes as we look is no damage
             raise
+        if earlier.shards and earlier.note.pattern is not None and earlier.note.header != header:
+            raise ValueError(
+                f"the shards of {self._names.label} begin with another header. Nothing was changed. "
+                'Keep that one, or start again with if_exists="overwrite".'
+            )
         self.shards = earlier.shards
         self.position = earlier.note.position
         self._has_changed = not earlier.is_marked
@@ -52,6 +57,7 @@ class ResumableFolder(ShardFolder):
             self._old_marker = None
         self._has_changed = True
         await self._journal.write_note(shard, note)
+        await self._require_free(shard)
 
     async def confirm(self, shard: Shard) -> None:
         await super().confirm(shard)

@@ -28,6 +28,7 @@ from ..._disk.handles import BinaryFile, Handle, OpenMode
 from ..._disk.quota import Space
 from ..._disk.staging import StagedFile
 from ..._disk.target import Target
+from ..._formats.codecs import codec_of
 from ..._formats.compressors import BATCH_BYTES, Compressor
 from ..._stores.base import AlreadyExists, Sink, writing
 from ..._temp.blocking import temp_root
@@ -140,6 +141,7 @@ class ShardWriter:
         """Give an ordinary, seekable file, in which a library writes one whole shard: tar, Parquet, npz.
 
         Its calls block, so make large ones with ``run_in_thread``. An error in the block adds nothing.
+        A cancellation while the shard is being stored closes the writer, since a repeat could double it.
 
         Args:
             state: Any JSON value but ``None``, which says where the source goes on after this shard.
@@ -252,7 +254,7 @@ class ShardWriter:
             self._folder.lock()
 
     async def _begin(self) -> None:
-        await self._folder.begin()
+        await self._folder.begin(self._batcher.header_hash)
         self.paths += [self._path_of(shard.number) for shard in self._folder.shards]
         self._batcher.resume_at(len(self.paths), self._folder.position)
         self._closed |= self.finished
@@ -267,9 +269,12 @@ class ShardWriter:
         while await self._has_batch():
             await self._write_shard()
             self._changes.notify()
-        await self._folder.finish(Note(self._names.pattern, self._batcher.position, is_last=True))
+        await self._folder.finish(self._note(self._batcher.position, is_last=True))
         self._folder.position = self._batcher.position
         self._folder.is_finished = True
+
+    def _note(self, position: Position, *, is_last: bool) -> Note:
+        return Note(self._names.pattern, position, is_last, self._batcher.header_hash)
 
     async def _end_old_shards(self) -> None:
         """Also while the source gives nothing."""
@@ -296,7 +301,7 @@ class ShardWriter:
             async with writing(sink):
                 position = await self._fill(sink, content)
                 shard = Shard(number, content.size, content.sha256.hexdigest())
-                await folder.prepare(shard, Note(self._names.pattern, position, number == self._last_number))
+                await folder.prepare(shard, self._note(position, is_last=number == self._last_number))
         except AlreadyExists:
             raise folder.name_is_taken(number) from None
         except anyio.get_cancelled_exc_class():
@@ -313,7 +318,7 @@ class ShardWriter:
             batch = self._batcher.ready[0]
             if batch.file is not None:
                 with io.FileIO(batch.file.staged.fd, closefd=False) as file:
-                    file.seek(0)
+                    content.pass_if_compressed(await run_io(_start_of, file))
                     while chunk := await run_io(file.read, 2 * BATCH_BYTES):
                         await content.send(sink, [chunk], last=False)
             await content.send(sink, batch.records, last=batch.end is not None)
@@ -323,13 +328,26 @@ class ShardWriter:
             self._changes.notify()
 
 
+def _start_of(file: io.FileIO) -> bytes:
+    file.seek(0)
+    start = file.read(16)
+    file.seek(0)
+    return start
+
+
 class _Content:
     """One shard's bytes as they are stored, and what the marker says of them."""
 
     def __init__(self, codec: str | None) -> None:
         self.size = 0
         self.sha256 = hashlib.sha256()
+        self._codec = codec
         self._compressor = None if codec is None else Compressor(codec)
+
+    def pass_if_compressed(self, start: bytes) -> None:
+        """A library may have done what the suffix asks for, as ``tarfile`` does in the mode ``"w:gz"``."""
+        if codec_of(start) == self._codec:
+            self._compressor = None
 
     async def send(self, sink: Sink, pieces: list[bytes], *, last: bool) -> None:
         offset = self.size

@@ -28,7 +28,7 @@ async def require_conditions(target: ObjectRequests, retried: Retried) -> None:
     if not bucket.heeds_conditions:
         raise SourceError(
             f"{target.label} was not sent: this store cannot be told not to overwrite. Allow overwriting, as with "
-            'if_exists="update".'
+            'if_exists="overwrite".'
         )
 
 

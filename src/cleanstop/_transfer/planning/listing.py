@@ -10,7 +10,7 @@ from .remote import Glob
 
 
 class Reach(NamedTuple):
-    """The names that one source could give its files. That of a lone file is all: it is a line of a list."""
+    """The names that one source could give its files. That of a line of a list is all."""
 
     folder: str = ""
     glob: Glob | None = None
@@ -26,6 +26,7 @@ class Listing:
     """It learns of a home only from a file that is there, so a source that is empty or unreadable has lost nothing."""
 
     def __init__(self) -> None:
+        self.is_one_source = False  # and no list, so a file stands for itself alone
         self._names: set[str] = set()
         self._homes: dict[str, set[Reach]] = {}
 
@@ -34,7 +35,7 @@ class Listing:
 
     def add(self, source: Source, name: str, reach: Reach = ANY_NAME) -> None:
         self._names.add(name)
-        if home := home_of(source, name):
+        if (home := home_of(source, name)) and not (self.is_one_source and reach is ANY_NAME):
             self._homes.setdefault(home, set()).add(reach)
 
     def has_lost(self, home: str, name: str) -> bool:

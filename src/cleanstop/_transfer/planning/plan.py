@@ -49,6 +49,9 @@ class Plan:
             lambda: prefix if destination is None else os.fspath(destination.shown),
             unique_names=unique_names,
         )
+        if self.expander.listing is not None and not many:
+            source = self.expander.resolve(sources)
+            self.expander.listing.is_one_source = not (braces.is_range(source) or needs_listing(source))
         self._keeps_all = keeps_all
         self._share = Share(choice)
 
