@@ -79,8 +79,11 @@ def test_each_failure_has_its_status(server, tmp_path):
             assert client.get("/proxy", params={"url": url}).status_code == status
         server.always("large", Fault(framing="chunked"))
         assert client.put(JOB, params={"url": server.url("large")}).status_code == 413
-        with pytest.raises(httpx.RemoteProtocolError):  # too late for a status
-            client.get("/proxy", params={"url": server.url("large")})
+        server.always("large", Fault(framing="chunked", stall_after=100_000))
+        with client.stream("GET", "/proxy", params={"url": server.url("large")}) as begun:
+            server.release()
+            with pytest.raises(httpx.RemoteProtocolError):  # too late for a status
+                begun.read()
     with service(tmp_path, MIN_FREE="1000PB") as client:
         assert client.put(JOB, params={"url": server.url("f")}).status_code == 507
     server.requests.clear()
