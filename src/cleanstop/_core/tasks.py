@@ -398,6 +398,32 @@ async def in_background(
     child.raise_error()
 
 
+@asynccontextmanager
+async def in_background_after(seconds: float, fn: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    """``in_background`` once that long has passed. On asyncio, a block that ends sooner costs no task."""
+    loop = asyncio._get_running_loop()
+    if loop is None:
+
+        async def later() -> None:
+            await anyio.sleep(seconds)
+            await fn()
+
+        async with in_background(later):
+            yield
+        return
+    children: list[Child[None]] = []
+    position = task_state.Position()
+    timer = loop.call_later(seconds, lambda: children.append(Child(fn, parent=position)))
+    try:
+        yield
+    finally:
+        timer.cancel()
+        for child in children:
+            child.cancel()
+            await child.wait_out()
+            child.raise_error(unless=sys.exception())
+
+
 async def in_child(fn: Callable[[], Awaitable[T]]) -> T:
     """Await our own ``fn()`` where ``task.cancel()`` cannot cut its clean-up short."""
     return await (fn() if in_our_child() else Child(fn).result())

@@ -127,7 +127,9 @@ def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) 
     steps = Steps.pick(keywords)
     placement = Placement.pick(keywords)
     folder, name = _split(path)
-    destination = None if is_bucket(path) else Destination(folder, placement, follows_links=True, may_replace=True)
+    destination = None
+    if not is_bucket(path):
+        destination = Destination(folder, placement, follows_links=True, may_replace=True, only=name)
     fetching = _fetching(folder, destination, steps, placement, keywords)
     resolved = names.resolve(as_source(source), choice.base_url)
 
@@ -143,6 +145,7 @@ def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) 
             return Item(resolved, name, error)
 
     async def work(transfers: Transfers) -> None:
+        transfers.has_one_file = True
         transfers.session.tally.expect(1)
         async with fetching(transfers) as fetch:
             item = Item(resolved, name, transfers.session.refusal(resolved))

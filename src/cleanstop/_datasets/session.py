@@ -63,13 +63,19 @@ def as_method(method: Callable[..., Any], function: Callable[..., Any], doc: str
 def _method(function: Callable[P, T], call: Callable[[Mapping[str, Any]], T]) -> Callable[Concatenate[Session, P], T]:
     """``function`` on a session. ``call`` is what it hands its arguments to."""
     signature = inspect.signature(function)
+    defaults = function.__kwdefaults__ or {}
+    positional = [name for name in signature.parameters if name not in defaults]
 
-    def start(self: Session, *args: Any, **kwargs: Any) -> Any:
+    def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
+        if len(args) == len(positional) and kwargs.keys() <= defaults.keys():  # `bind` is slow with so many
+            return dict(zip(positional, args, strict=True)) | kwargs
         try:
-            given = signature.bind(*args, **kwargs).arguments
+            return signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"Session.{function.__name__}() {error}") from None
-        return call(self._arguments(function.__kwdefaults__ or {}, given))
+
+    def start(self: Session, *args: Any, **kwargs: Any) -> Any:
+        return call(self._arguments(defaults, by_name(args, kwargs)))
 
     async def run(self: Session, *args: Any, **kwargs: Any) -> Any:
         return await start(self, *args, **kwargs)

@@ -16,7 +16,7 @@ import anyio
 from .._core import sizes
 from .._core.contexts import asynccontextmanager
 from .._core.signals import logger
-from .._core.tasks import Changes, in_background
+from .._core.tasks import Changes, in_background_after
 from .._core.threads import run_io
 from .._formats.names import Shape
 from .destination import existing
@@ -69,7 +69,7 @@ class Flights:
     @asynccontextmanager
     async def beating(self) -> AsyncIterator[Self]:
         """The heartbeat needs the loop, so it stops when the downloads do."""
-        async with in_background(self._beat):
+        async with in_background_after(sizes.HOLDER_TIMEOUT / 10, self._beat):
             yield self
 
     async def single_flight(
@@ -164,7 +164,6 @@ class Flights:
 
     async def _beat(self) -> None:
         while True:
-            await anyio.sleep(sizes.HOLDER_TIMEOUT / 10)
             for flight in list(self._held):
                 received = flight.progress.received_so_far()
                 if received is None or received != flight.received:
@@ -174,6 +173,7 @@ class Flights:
                 if self._session.now() - flight.moved_at < 2 * sizes.HOLDER_TIMEOUT:
                     await self._call(flight, flight.lock.beat)
                 await self._call(flight, self._locks.look_for_others)
+            await anyio.sleep(sizes.HOLDER_TIMEOUT / 10)
 
     async def _call(self, flight: _Flight, fn: Callable[[], T]) -> T:
         return await run_io(fn) if flight.blocks else fn()

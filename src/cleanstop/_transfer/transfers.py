@@ -37,9 +37,11 @@ class Transfers:
 
     Attributes:
         withholds: Finished files are counted only by ``release``, since they cannot be seen before.
+        has_one_file: So it needs no workers.
     """
 
     withholds = False
+    has_one_file = False
     _driver: Child[None]
 
     def __init__(self, settings: SessionSettings, errors: Errors) -> None:
@@ -94,7 +96,12 @@ class Transfers:
             self._driver.cancel()
 
     async def _run(self, batches: Batches[Item], handle: Handle) -> None:
-        await run(batches, partial(self._transfer, handle), concurrency=self.session.concurrency, results=self.results)
+        transfer = partial(self._transfer, handle)
+        if not self.has_one_file:
+            return await run(batches, transfer, concurrency=self.session.concurrency, results=self.results)
+        for item in [item async for batch in batches for item in batch]:
+            self.results.put(self.results.reserve(), await transfer(item))
+        await stop_if_cancelled()
 
     async def _transfer(self, handle: Handle, item: Item) -> Result | None:
         """Returns the result if the consumer is to take it."""

@@ -60,6 +60,7 @@ class Destination:
         follows_links: The caller named the file, so a link of that name is written through.
         may_replace: The caller named what is written, so a file in the way is replaced, whoever's it is.
         original: The local path that this is a copy of, if that is a folder.
+        only: The one name that will be written, if so.
         around_commit: For a quota that machines share.
     """
 
@@ -71,6 +72,7 @@ class Destination:
         follows_links: bool = False,
         may_replace: bool = False,
         original: str | None = None,
+        only: str | None = None,
         around_commit: CommitHook | None = None,
     ) -> None:
         self.shown = Path(local_path(path, "dest"))
@@ -89,6 +91,7 @@ class Destination:
         self._follows_links = follows_links
         self._guards_files = self.if_exists == "update" and not may_replace
         self._original = original
+        self._only = only
         self._around_commit = around_commit
         self._staged = StagedFolder()  # for all_or_nothing
         self._final: Target | None = None
@@ -109,8 +112,19 @@ class Destination:
             self.folders.originals[self.root] = self._original
         self.make(self.root)
         self.locks.open(self.root)
-        with suppress(OSError), os.scandir(self.root) as entries:
-            self._was_empty = next(entries, None) is None
+        with suppress(OSError, ValueError):  # the look at each file then tells what is wrong
+            self._was_empty = self._is_empty()
+
+    def _is_empty(self) -> bool:
+        """Of all that could be in the way."""
+        if self._only is None:
+            with os.scandir(self.root) as entries:
+                return next(entries, None) is None
+        try:
+            os.lstat(self.path(self._only))
+        except FileNotFoundError:
+            return True
+        return False
 
     def open_to_look(self) -> None:
         """In place of ``open``, for a dry run: nothing is made, and no record is written."""
