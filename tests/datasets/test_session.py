@@ -6,6 +6,7 @@ import inspect
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import anyio
 import httpx
@@ -302,3 +303,46 @@ def test_leaving_a_blocking_session_ends_the_calls_of_other_threads(server, stal
             ended()
     assert isinstance(fails.exception(), KeyError)
     assert server.idle.wait(10)
+
+
+async def test_the_hosts_used_longest_ago_are_forgotten_but_none_that_is_in_use(engine, sizes):
+    sizes(hosts=2)
+
+    async def is_held_off(server):
+        with anyio.move_on_after(0.3) as waited:
+            await read(session.stream(server.url("a")))
+        return waited.cancelled_caught
+
+    with ExitStack() as stack:
+        busy, idle, *others = [stack.enter_context(FlakyServer({"a": DATA})) for _ in range(5)]
+        busy.script("a", Fault(stall_after=100, headers={"ratelimit-remaining": "0", "ratelimit-reset": "50"}))
+        idle.script("a", Fault(status=429, headers={"retry-after": "50"}))
+        async with Session(engine=engine, retry=ONCE) as session, session.stream(busy.url("a")):
+            with pytest.raises(SourceError):
+                await read(session.stream(idle.url("a")))
+            for other in others:
+                assert await read(session.stream(other.url("a").replace("127.0.0.1", "localhost"))) == DATA
+            assert await is_held_off(busy)
+            assert await read(session.stream(idle.url("a"))) == DATA
+    assert len(busy.requests) == 1
+
+
+async def test_a_bucket_logs_in_once_and_a_failed_login_is_not_for_good(server, tmp_path, sizes):
+    sizes(login_pause=0)
+    server.put("bucket/a", DATA)
+    logins = []
+
+    def provide():
+        logins.append(1)
+        if len(logins) == 1:
+            raise ValueError("not logged in yet")
+        return {"access_key_id": "key", "secret_access_key": "secret"}
+
+    options = {"endpoint": server.url(), "region": "us-east-1", "credential_provider": provide}
+    async with Session(store_options=options, cache=Cache(tmp_path / "cache")) as session:
+        with pytest.raises(SourceError, match="not logged in yet"):
+            await read(session.stream("s3://bucket/a"))
+        assert await read(session.stream("s3://bucket/a")) == DATA
+        await session.download("s3://bucket/a", "s3://bucket/b", if_exists="overwrite")  # which no cache serves
+    assert server.files["bucket/b"] == DATA
+    assert len(logins) == 2

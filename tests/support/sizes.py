@@ -9,6 +9,8 @@ _ELSEWHERE = {
     "archive_members": "_formats.archives.member.MAX_MEMBERS",
     "answer_grace": "_stores.writing.REMOTE_GRACE",
     "cleanup_grace": "_disk.leftovers.CLEANUP_GRACE",
+    "hosts": "_core.recent.MOST",
+    "login_pause": "_stores.buckets.credentials._PAUSE_AFTER_FAILURE",
     "hub_reply": "_stores.hub.read._LONGEST_REPLY",
     "most_parts": "_stores.buckets.sink.MAX_PARTS",
     "object_chunk": "_temp.objects._CHUNK",

@@ -28,6 +28,10 @@ class Recent(Generic[K, V]):
             self.put(key, value)
         return value
 
+    def forget(self, key: K) -> None:
+        self._kept.pop(key, None)
+        self._dropped.pop(key, None)
+
     def put(self, key: K, value: V) -> V:
         self._kept[key] = value
         self._kept.move_to_end(key)

@@ -413,11 +413,17 @@ async def in_background_after(seconds: float, fn: Callable[[], Awaitable[None]])
         return
     children: list[Child[None]] = []
     position = task_state.Position()
-    timer = loop.call_later(seconds, lambda: children.append(Child(fn, parent=position)))
+
+    async def start() -> None:  # only a task can make a cancel scope
+        children.append(Child(fn, parent=position))
+
+    pending: list[asyncio.TimerHandle | asyncio.Task[None]] = []
+    pending.append(loop.call_later(seconds, lambda: pending.append(loop.create_task(start()))))
     try:
         yield
     finally:
-        timer.cancel()
+        pending.pop().cancel()
+        pending.clear()
         for child in children:
             child.cancel()
             await child.wait_out()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import anyio
 
 from ..._core.cancel import native_task
 from ..._core.errors import requiring
+from ..._core.recent import Recent
 from ..._core.threads import run_io
 from ..allow import Allow, out_of_bounds, permits_address, permits_host, require_hosts
 from ..base import TransientError
@@ -21,10 +23,12 @@ if TYPE_CHECKING:
     import ssl
 
 
-class _Route(NamedTuple):
+@dataclass
+class _Route:
     engine: Engine
     proxy: str | None
     permits: Callable[[str], bool] | None
+    answered: bool = False
 
 
 class Connections:
@@ -49,8 +53,7 @@ class Connections:
         self._tls = tls
         self._proxy_for = proxy_for
         self._engine: Engine | None = None
-        self._routes: dict[Origin, _Route] = {}
-        self._answered: set[Origin] = set()
+        self._routes: Recent[Origin, _Route] = Recent()
         self._loading = anyio.Lock()
 
     async def send(
@@ -65,7 +68,7 @@ class Connections:
     ) -> Response:
         """A response of any status, which the caller closes. ``trusted`` says that it goes to the source's origin."""
         route = self._routes.get(url.origin) or await self._new_route(url.origin)
-        answered = url.origin in self._answered
+        answered = route.answered
         try:
             response = await route.engine.send(
                 Request(method, url, headers, label, trusted, body, route.proxy, answered, route.permits)
@@ -74,7 +77,7 @@ class Connections:
             # An origin that never answered is more likely mistyped than down, so a long wait would not help.
             error.outage = answered
             raise
-        self._answered.add(url.origin)
+        route.answered = True
         return response
 
     async def aclose(self) -> None:
@@ -83,18 +86,16 @@ class Connections:
 
     async def _new_route(self, origin: Origin) -> _Route:
         async with self._loading:
-            if origin not in self._routes:
-                await run_io(self._load_route, origin)
-        return self._routes[origin]
+            return self._routes.get(origin) or self._routes.put(origin, await run_io(self._load_route, origin))
 
-    def _load_route(self, origin: Origin) -> None:
+    def _load_route(self, origin: Origin) -> _Route:
         """Blocks, to import a library and to read certificates."""
         proxy = self._proxy_for(origin)
         permits = self._admit(origin, proxy)
         if self._engine is None:
             self._engine = self._load_engine()
         needs_tls = origin[0] == "https" or (proxy or "").lower().startswith("https:")
-        self._routes[origin] = _Route(self._engine.prepare(tls=needs_tls), proxy, permits)
+        return _Route(self._engine.prepare(tls=needs_tls), proxy, permits)
 
     def _admit(self, origin: Origin, proxy: str | None) -> Callable[[str], bool] | None:
         """Raise unless ``allows`` let a request go there. Returns what the engine is to ask of each address."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import socket
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 import pycurl
 
 from ....._core.cancel import stop_if_cancelled
 from ....._core.errors import SourceError
+from ....._core.recent import Recent
 from ....allow import out_of_bounds
 from ....base import TransientError
 from ... import environment
@@ -24,6 +25,7 @@ from .options import Route, can_set_authorities, check_usable, find_route, heade
 # Any interim responses, then the final one's status and fields.
 _HEAD = re.compile(rb"(?:HTTP/\S+\s+1\d\d.*\n(?:[^\r\n].*\n)*+\r?\n)*+HTTP/\S+\s+(\d{3}).*\n((?:[^\r\n].*\n)*+)\r?\n")
 _FIELD = re.compile(r"^([^:\s]+):[ \t]*(.*)", re.MULTILINE)
+_MAX_IDLE = 256  # handles, which hold buffers but no connection
 _CONNECTION_ERRORS = (pycurl.E_COULDNT_CONNECT, pycurl.E_SSL_CONNECT_ERROR, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR)
 
 
@@ -35,7 +37,7 @@ class CurlEngine:
         self._for_tls: Engine | None = None  # in place of libcurl
         self._multi: Multi | None = None
         self._idle: list[Transfer] = []
-        self._routes: dict[Origin, Route] = {}
+        self._routes: Recent[Origin, Route] = Recent()
 
     def prepare(self, *, tls: bool) -> Engine:
         if tls and not can_set_authorities():
@@ -50,7 +52,7 @@ class CurlEngine:
     async def send(self, request: Request) -> Response:
         route = self._routes.get(request.url.origin)
         if route is None or route.expires < time.monotonic():
-            route = self._routes[request.url.origin] = await find_route(request, self._trust, route)
+            route = self._routes.put(request.url.origin, await find_route(request, self._trust, route))
         multi = self._multi = self._multi or Multi()
         is_plain = request.method == "GET"  # only those leave a handle fit for the next request
         if not is_plain:  # a GET that is already cancelled ends at its first wait, and has changed nothing
@@ -76,7 +78,7 @@ class CurlEngine:
 
             while not (head := transfer.sent and _HEAD.match(b"".join(transfer.lines))):
                 if transfer.outcome is not None:
-                    self._routes.pop(request.url.origin, None)  # the host may have moved
+                    self._routes.forget(request.url.origin)  # the host may have moved
                     raise self._no_reply(request, transfer, *transfer.outcome)
                 if upload is not None and upload.hungry:
                     await upload.refill(multi)
@@ -87,14 +89,19 @@ class CurlEngine:
             status = int(head[1])
             fields = _FIELD.findall(head[2].decode(errors="surrogateescape"))
             if not is_plain or transfer.outcome != DONE:
-                return _StreamedResponse(request, status, fields, multi, transfer, self._idle)
+                return _StreamedResponse(request, status, fields, multi, transfer, self._keep)
             response = Response(request, status, fields, b"".join(transfer.chunks))
         except BaseException:
             multi.discard(transfer)
             raise
         transfer.chunks.clear()
-        self._idle.append(transfer)
+        self._keep(transfer)
         return response
+
+    def _keep(self, transfer: Transfer) -> None:
+        self._idle.append(transfer)
+        if len(self._idle) > _MAX_IDLE:
+            self._idle.pop(0).easy.close()
 
     def _no_reply(self, request: Request, transfer: Transfer, code: int, message: str) -> Exception:
         if transfer.refused and not transfer.sent:
@@ -175,12 +182,12 @@ class _StreamedResponse(Response):
         fields: list[tuple[str, str]],
         multi: Multi,
         transfer: Transfer,
-        idle: list[Transfer],
+        keep: Callable[[Transfer], None],
     ) -> None:
         super().__init__(request, status, fields)
         self._multi = multi
         self._transfer: Transfer | None = transfer
-        self._idle = idle
+        self._keep = keep
 
     async def read(self) -> bytes:
         transfer = self._transfer
@@ -208,6 +215,6 @@ class _StreamedResponse(Response):
         if self.request.method == "GET" and transfer.outcome == DONE:
             transfer.lines.clear()
             transfer.chunks.clear()
-            self._idle.append(transfer)
+            self._keep(transfer)
         else:
             self._multi.discard(transfer)

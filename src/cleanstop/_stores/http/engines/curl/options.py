@@ -8,7 +8,7 @@ import math
 import re
 import socket
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import quote_from_bytes
 
 import pycurl
@@ -20,12 +20,20 @@ from ..base import Request, network_error, proxy_of
 _ADDRESS_LIFETIME = 60
 
 
-@dataclass(slots=True)
+def _own_name_cache() -> pycurl.CurlShare:
+    share = pycurl.CurlShare()
+    share.setopt(pycurl.SH_SHARE, pycurl.LOCK_DATA_DNS)
+    return share
+
+
+@dataclass
 class Route:
     """The options that lead to one origin, good until the addresses in them expire."""
 
     options: dict[int, object]
     expires: float
+    # libcurl never drops the addresses that it is given, so they go into a cache that ends with the route.
+    names: pycurl.CurlShare = field(default_factory=_own_name_cache)
 
 
 def check_usable() -> None:
@@ -95,6 +103,8 @@ async def find_route(request: Request, trust: dict[int, object], expired: Route 
 
 
 def set_route(easy: pycurl.Curl, route: Route) -> None:
+    easy.unsetopt(pycurl.SHARE)
+    easy.setopt(pycurl.SHARE, route.names)
     for option, value in route.options.items():
         easy.setopt(option, value)
 
