@@ -9,7 +9,7 @@ from contract.cases import cases, each_pair, on_their_loops
 from contract.table import ROWS
 
 import cleanstop
-from cleanstop import Bulkhead, CircuitBreaker, Source, retrying, sync
+from cleanstop import Allow, Bulkhead, CircuitBreaker, Source, retrying, sync
 from cleanstop.compat.streaming import merge_index
 from cleanstop.testing import Fault
 
@@ -69,6 +69,7 @@ CAUSES = {
     "CircuitOpen": circuit_open,
     "IngestError": lambda server, folder: sync.ingest([server.url("missing.csv")], folder),
     "ManifestError": lambda server, folder: merge_index(str(folder)),
+    "NotAllowed": lambda server, folder: sync.download(server.url("a.csv"), folder / "a.csv", allow=Allow()),
     "ProcessError": lambda server, folder: sync.run_in_process(exec, "import os; os._exit(3)", {}),
     "ResultRejected": lambda server, folder: retrying(until=bool, attempts=1)(lambda: None)(),
     "SourceChanged": source_changed,
