@@ -445,7 +445,7 @@ def remove_leftovers(folder: str) -> None:
         return
     if len(entries) > _LARGE_FOLDER:
         _next_listing[folder] = start + _REST_AFTER_LISTING * (time.monotonic() - start)
-    if any(name.startswith(leftovers.PREFIX) for name in entries):
+    if leftovers.PREFIX in "/".join(entries):  # many times quicker than a loop, and the sweep looks closely
         with suppress(FileNotFoundError):
             sweep_folder(folder, recursive=False, age=math.inf, partials=False, dry_run=False)
 
