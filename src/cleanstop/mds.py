@@ -32,7 +32,7 @@ from ._stores.local import LocalStore, list_folder
 from ._transfer.marker import Marker
 from ._transfer.planning import manifest, names, remote
 from ._transfer.planning.items import SourceExpander
-from ._transfer.session import Session, with_session
+from ._transfer.session import CallSession, with_session
 from ._transfer.settings import Choice, SessionSettings
 from .fs import sync as fs
 
@@ -253,13 +253,13 @@ def _parts(location: str) -> list[str]:
 async def _read_all(partitions: list[_Partition], settings: SessionSettings, seconds: float | None) -> list[bytes]:
     contents: dict[str, bytes] = {}
 
-    async def read(session: Session, location: str) -> None:
+    async def read(session: CallSession, location: str) -> None:
         with anyio.move_on_after(seconds) as limit:
             contents[location] = await manifest.read_remote(location, session)
         if limit.cancelled_caught:
             raise TimeoutError(f"{redact(location)} was not read in {seconds:g} s; give a longer download_timeout")
 
-    async def read_all(session: Session) -> None:
+    async def read_all(session: CallSession) -> None:
         await run(one_batch(locations), partial(read, session), concurrency=session.concurrency)
 
     locations = [partition.location for partition in partitions]
@@ -283,7 +283,7 @@ def _joined(partitions: list[_Partition], contents: list[bytes]) -> list[_Shard]
     return merged
 
 
-async def _check_shards(joined: list[_Shard], root: _Place, session: Session) -> None:
+async def _check_shards(joined: list[_Shard], root: _Place, session: CallSession) -> None:
     """Each must be beside its partition's index, or in the root already."""
 
     async def check(item: _Shard) -> None:
@@ -307,7 +307,7 @@ def _beside(index: str, name: str) -> str:
     return _below(manifest.folder_of(index) if scheme_of(index) else os.path.dirname(index), name)
 
 
-async def _is_there(location: str, size: int, session: Session) -> bool:
+async def _is_there(location: str, size: int, session: CallSession) -> bool:
     if not scheme_of(location):
         return await run_io(lambda: os.path.isfile(location) and os.path.getsize(location) == size)
     return await remote.may_exist(Source(location), session)

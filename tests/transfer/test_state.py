@@ -14,7 +14,7 @@ from cleanstop._stores.base import Body, RestartDownload, Sink, TransientError, 
 from cleanstop._transfer.copy.job import copy
 from cleanstop._transfer.copy.segments import Ramp
 from cleanstop._transfer.copy.spans import OPEN_END
-from cleanstop._transfer.session import Session
+from cleanstop._transfer.session import CallSession
 from cleanstop._transfer.settings import SessionSettings
 
 ATTEMPTS = 4
@@ -121,7 +121,7 @@ async def test_no_sequence_joins_two_versions_and_every_one_ends(sizes, caplog):
         wanted = rng.choice(server.versions) if rng.random() < 0.3 else None
         checksum = None if wanted is None else hashlib.sha256(wanted).hexdigest()
         source = Source("http://a/f", checksum=checksum, mirrors=["http://b/f"] * rng.randrange(2))
-        session = Session(SessionSettings(retry=policy, segments=rng.choice([1, 4]), allow_placeholders=True))
+        session = CallSession(SessionSettings(retry=policy, segments=rng.choice([1, 4]), allow_placeholders=True))
         session.reader = lambda *_, server=server: server
         result = await copy(session, source, sink)
         assert isinstance(result.error, CleanstopError | None), f"seed {seed}: {result.error!r}"

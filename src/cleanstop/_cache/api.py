@@ -25,7 +25,7 @@ from .._stores.registry import EngineName
 from .._transfer.planning import names
 from .._transfer.planning.items import Item, SourceLike, as_source
 from .._transfer.report import Result
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import Choice, OnEvent, Placement, Segments, SessionSettings
 from .._transfer.source import Source
 from .._transfer.transfers import Transfers, finish, only_result, transferring
@@ -202,7 +202,7 @@ class Cache:
 
         return SizeLimit(self._store, self._max_size)
 
-    def _opened(self, session: Session, placement: Placement) -> AbstractAsyncContextManager[OpenCache]:
+    def _opened(self, session: CallSession, placement: Placement) -> AbstractAsyncContextManager[OpenCache]:
         from .fetch import OpenCache
 
         return OpenCache(session, self._store, self._limit, placement).opened()

@@ -28,7 +28,7 @@ from .._transfer.destination.folder import Destination
 from .._transfer.destination.provenance import Provenance
 from .._transfer.fetch import fetch_file, is_as_listed
 from .._transfer.report import Result
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.sinks.commit import Commit
 from .._transfer.source import Source
 from .fetch import CachedSource, OpenCache
@@ -53,7 +53,7 @@ async def fetch_through(cache: OpenCache, destination: Destination, source: Sour
 
 class _Delivery:
     def __init__(
-        self, session: Session, cached: CachedSource, destination: Destination, shape: Shape, name: str
+        self, session: CallSession, cached: CachedSource, destination: Destination, shape: Shape, name: str
     ) -> None:
         self._session = session
         self._cached = cached

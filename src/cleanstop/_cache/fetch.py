@@ -32,7 +32,7 @@ from .._transfer.fetch import file_sink, is_as_listed
 from .._transfer.identity import Identity, identity_of
 from .._transfer.progress import current_file
 from .._transfer.report import Result
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import Placement
 from .._transfer.single_flight import Flights
 from .._transfer.sinks.commit import Commit
@@ -47,7 +47,7 @@ STANDS_IN = "its source cannot be reached, so an earlier copy is used, which may
 class OpenCache:
     """One run's use of a cache, whose folder is the destination of its downloads."""
 
-    def __init__(self, session: Session, store: CacheFolder, limit: SizeLimit, placement: Placement) -> None:
+    def __init__(self, session: CallSession, store: CacheFolder, limit: SizeLimit, placement: Placement) -> None:
         self.session = session
         self.store = store
         self.limit = limit

@@ -24,7 +24,7 @@ from .._stores.base import Sink, Version
 from .._temp.blocking import atomic_write
 from .._transfer.copy.job import copy
 from .._transfer.marker import Marker
-from .._transfer.session import Session, with_session
+from .._transfer.session import CallSession, with_session
 from .._transfer.settings import SessionSettings
 from .._transfer.source import Source
 from ..fs._cloud import BucketFolders
@@ -143,7 +143,7 @@ class FolderCatalog(Catalog):
 class BucketCatalog(Catalog):
     """Every request goes through ``session``, and so follows its retry policy."""
 
-    def __init__(self, url: str, session: Session, suspects: Suspects | None = None) -> None:
+    def __init__(self, url: str, session: CallSession, suspects: Suspects | None = None) -> None:
         super().__init__(url, suspects)
         self.folders = BucketFolders(session.stores.bucket_store)
         self._url = url.rstrip("/")
@@ -236,7 +236,7 @@ class _HashingSink(Sink):
         self.delivery.status = "done"
 
 
-def catalog_at(location: str, session: Session, suspects: Suspects | None = None) -> Catalog:
+def catalog_at(location: str, session: CallSession, suspects: Suspects | None = None) -> Catalog:
     return FolderCatalog(location, suspects) if is_local(location) else BucketCatalog(location, session, suspects)
 
 

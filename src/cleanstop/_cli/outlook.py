@@ -10,7 +10,7 @@ from .._core.threads import run_io
 from .._transfer.destination.folder import Destination
 from .._transfer.planning.items import Item
 from .._transfer.planning.plan import Plan
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.source import Source
 from .flags import Parts
 
@@ -22,7 +22,7 @@ class Outlook:
     deleted: list[str] = field(default_factory=list)  # if no file fails
 
 
-async def look_ahead(sources: list[Source], dest: str, parts: Parts, session: Session) -> Outlook:
+async def look_ahead(sources: list[Source], dest: str, parts: Parts, session: CallSession) -> Outlook:
     from .._datasets.ingestion import is_bucket
     from .._datasets.mirror import Mirror
 

@@ -15,7 +15,7 @@ from .._transfer.destination import provenance
 from .._transfer.destination.existing import has_checksum
 from .._transfer.destination.folder import Destination
 from .._transfer.planning.items import Item
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import Choice, Steps
 from .._transfer.source import Source
 from .._transfer.transfers import Transfers
@@ -43,7 +43,7 @@ class IndexGate:
         problem = f"{index.name} is not written, since it lists {quoted(absent)}, which was left out."
         return index._replace(error=SourceError(f"{problem} Fetch every shard, or leave the index out too."))
 
-    async def _first_absent(self, shards: list[Source], session: Session) -> str | None:
+    async def _first_absent(self, shards: list[Source], session: CallSession) -> str | None:
         absent: list[str] = []
 
         async def look(shard: Source) -> None:
@@ -53,7 +53,7 @@ class IndexGate:
         await run(one_batch(shards), look, concurrency=session.concurrency)
         return min(absent, default=None)
 
-    async def _holds(self, shard: Source, session: Session) -> bool:
+    async def _holds(self, shard: Source, session: CallSession) -> bool:
         """A shard of an earlier version of the dataset has the same name, and does not count."""
         shape = self.steps.shape(shard.path or "")
         if isinstance(self.place, str):

@@ -31,7 +31,7 @@ from .._transfer.planning import names
 from .._transfer.planning.items import Item, SourceLike, Sources, as_source
 from .._transfer.planning.plan import Plan
 from .._transfer.report import Result
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import Choice, Placement, SessionSettings, Steps
 from .._transfer.single_flight import Flights
 from .._transfer.source import Source, is_unchecked_on_hub
@@ -133,7 +133,7 @@ def single_file(source: SourceLike, path: StrPath, keywords: Mapping[str, Any]) 
     fetching = _fetching(folder, destination, steps, placement, keywords)
     resolved = names.resolve(as_source(source), choice.base_url)
 
-    async def look_up(session: Session) -> Item:
+    async def look_up(session: CallSession) -> Item:
         """The Hub knows a file's checksum, and whether it is a file at all."""
         from .._transfer.planning import hub
 
@@ -276,8 +276,8 @@ class Marked:
         self.prefix = names.resolve(as_source(sources), choice.base_url)
         self._marker = checked_marker(marker)
 
-    def planned_by(self, plan: Callable[[list[Source]], Plan]) -> Callable[[Session], Batches[Item]]:
-        async def batches(session: Session) -> Batches[Item]:
+    def planned_by(self, plan: Callable[[list[Source]], Plan]) -> Callable[[CallSession], Batches[Item]]:
+        async def batches(session: CallSession) -> Batches[Item]:
             try:
                 sources = await self.sources(session)
             except (SourceError, ManifestError) as error:
@@ -289,7 +289,7 @@ class Marked:
 
         return batches
 
-    async def sources(self, session: Session) -> list[Source]:
+    async def sources(self, session: CallSession) -> list[Source]:
         """Raises ``SourceError`` if the marker cannot be read, and ``ManifestError`` if it is no marker."""
         from .._transfer.marker import Marker
 

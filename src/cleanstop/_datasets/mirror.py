@@ -17,7 +17,7 @@ from .._formats.names import Shape
 from .._transfer.destination import existing, ownership, provenance
 from .._transfer.destination.folder import Destination
 from .._transfer.planning.items import SourceExpander
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import IfExists
 from .._transfer.source import Source
 from .._transfer.transfers import Transfers
@@ -54,7 +54,7 @@ class Mirror:
 
         await delete_extras(transfers, self.shown(""), self.extras, remove)
 
-    async def extras(self, session: Session) -> list[str]:
+    async def extras(self, session: CallSession) -> list[str]:
         """The names of what is to go."""
         if not self._expander.listing:
             return []
@@ -94,7 +94,7 @@ class Mirror:
             if not entry.startswith(PREFIX) and not self._expander.names.is_taken(folder + entry):
                 yield folder + entry
 
-    async def _extra_objects(self, prefix: str, session: Session) -> list[str]:
+    async def _extra_objects(self, prefix: str, session: CallSession) -> list[str]:
         extras = []
 
         async def look(name: str) -> None:
@@ -107,7 +107,7 @@ class Mirror:
         await run(one_batch(unclaimed), look, concurrency=session.concurrency)
         return sorted(extras)
 
-    async def would_skip(self, session: Session, source: Source, shape: Shape, if_exists: IfExists) -> bool:
+    async def would_skip(self, session: CallSession, source: Source, shape: Shape, if_exists: IfExists) -> bool:
         """For a dry run. It may ask the source, and changes nothing. It raises what would fail the file."""
         place = self._place
         if isinstance(place, str):

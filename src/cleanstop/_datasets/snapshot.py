@@ -24,7 +24,7 @@ from .._transfer.planning.hub import connect, source_of
 from .._transfer.planning.items import Item
 from .._transfer.planning.names import Names
 from .._transfer.report import Result
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import Placement
 from .._transfer.single_flight import Flights
 from .._transfer.source import Source
@@ -64,7 +64,7 @@ class Snapshot:
         async with self._destination.opened(), Flights(session, self._destination).beating() as flights:
             await transfers.run(one_batch(items), partial(self._fetch_file, session, flights))
 
-    async def _list(self, session: Session) -> None:
+    async def _list(self, session: CallSession) -> None:
         if self._settings.offline:
             return await run_io(self._use_cache, "local_files_only or HF_HUB_OFFLINE is set")
         session.stores.hub_store.hub.settings = self._settings
@@ -148,7 +148,7 @@ class Snapshot:
         url = self._settings.endpoint + self._pinned._replace(path=file.path).content
         return Source(url, checksum=file.checksum, size=file.size, headers=self._settings.headers)
 
-    async def _fetch_file(self, session: Session, flights: Flights, item: Item) -> Result:
+    async def _fetch_file(self, session: CallSession, flights: Flights, item: Item) -> Result:
         source, name = item.source, item.name
         assert name is not None
         file = self._by_name[name]

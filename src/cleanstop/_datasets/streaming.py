@@ -13,7 +13,7 @@ from .._stores.base import CannotRestart, Version
 from .._transfer.copy.job import copy
 from .._transfer.planning import names
 from .._transfer.report import Result
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import SessionSettings, Steps
 from .._transfer.sinks.memory import Channel
 from .._transfer.sinks.pipeline import Pipeline
@@ -70,7 +70,7 @@ async def streaming(source: Source, steps: Steps, settings: SessionSettings) -> 
         out.end(error)
         producer.cancel()
 
-    session = Session(settings, stop)
+    session = CallSession(settings, stop)
 
     async def produce() -> None:
         async with session:
@@ -86,7 +86,7 @@ async def streaming(source: Source, steps: Steps, settings: SessionSettings) -> 
             out.end(RuntimeError(f"the stream of {source} is closed: read it inside its `async with` block"))
 
 
-async def _deliver(session: Session, source: Source, shape: Shape, name: str, out: _Output) -> None:
+async def _deliver(session: CallSession, source: Source, shape: Shape, name: str, out: _Output) -> None:
     session.tally.expect(1)
     session.tally.plan([source.size])
     file = session.tally.begin(source.size)
@@ -97,7 +97,7 @@ async def _deliver(session: Session, source: Source, shape: Shape, name: str, ou
         reraise(result.error)
 
 
-async def _copy(session: Session, source: Source, shape: Shape, name: str, out: _Output) -> Result:
+async def _copy(session: CallSession, source: Source, shape: Shape, name: str, out: _Output) -> Result:
     if refusal := session.refusal(source):
         return Result(source, None, "failed", error=refusal)
     if is_unchecked_on_hub(source):

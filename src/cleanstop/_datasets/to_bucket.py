@@ -21,7 +21,7 @@ from .._transfer.planning import hub
 from .._transfer.planning.names import home_of
 from .._transfer.put import refusal_of
 from .._transfer.report import Result
-from .._transfer.session import Session
+from .._transfer.session import CallSession
 from .._transfer.settings import IfExists
 from .._transfer.sinks.pipeline import Pipeline
 from .._transfer.source import Source
@@ -31,7 +31,7 @@ _HOME = "cleanstophome"  # also there: "1", its home, a hash of its name, and an
 
 
 async def fetch_object(
-    session: Session, prefix: str, if_exists: IfExists, source: Source, shape: Shape, name: str
+    session: CallSession, prefix: str, if_exists: IfExists, source: Source, shape: Shape, name: str
 ) -> Result:
     """The pipeline verifies the bytes before the object is committed. As ``copy``, it returns a failure."""
     url = prefix + shape.name
@@ -59,7 +59,7 @@ async def fetch_object(
     return replace(result, error=refusal_of(result.error, url))
 
 
-async def would_skip(session: Session, prefix: str, if_exists: IfExists, source: Source, shape: Shape) -> bool:
+async def would_skip(session: CallSession, prefix: str, if_exists: IfExists, source: Source, shape: Shape) -> bool:
     """Whether ``fetch_object`` would leave the object that is there."""
     found = None if if_exists == "overwrite" else await session.stores.bucket_store.find(prefix + shape.name)
     if found is None:
@@ -79,7 +79,7 @@ def _home_metadata(source: Source, shape: Shape) -> dict[str, str]:
     return {_HOME: f"1:{home}:{name_hash(shape.name)}:{former_name}"} if home else {}
 
 
-async def fetched_from(session: Session, prefix: str, name: str) -> tuple[str, str] | None:
+async def fetched_from(session: CallSession, prefix: str, name: str) -> tuple[str, str] | None:
     """The home and the former name of an object that we wrote as ``name``. Any other write drops the metadata."""
     found = None if problem_with(prefix + name) else await session.stores.bucket_store.find(prefix + name)
     match [] if found is None else found.metadata.get(_HOME, "").split(":"):
@@ -88,7 +88,7 @@ async def fetched_from(session: Session, prefix: str, name: str) -> tuple[str, s
     return None
 
 
-async def holds_object(session: Session, prefix: str, source: Source, shape: Shape) -> bool:
+async def holds_object(session: CallSession, prefix: str, source: Source, shape: Shape) -> bool:
     """Is there an object for ``source``, and made from these bytes, as far as a checksum can tell?"""
     found = await session.stores.bucket_store.find(prefix + shape.name)
     if found is None:

@@ -27,7 +27,7 @@ from .._transfer.planning import names, remote
 from .._transfer.planning.items import Item, SourceExpander
 from .._transfer.put import HashedFile, put
 from .._transfer.report import IngestError, Report, Result
-from .._transfer.session import Session, with_session
+from .._transfer.session import CallSession, with_session
 from .._transfer.settings import Choice, Placement, SessionSettings
 from .._transfer.source import Source
 from .._transfer.transfers import Run, Transfers, transferring
@@ -105,7 +105,7 @@ class Upload:
             if self._delete:
                 await self._delete_extras(transfers)
 
-    async def _new_marker(self, session: Session, destination: Destination | None) -> Marker | None:
+    async def _new_marker(self, session: CallSession, destination: Destination | None) -> Marker | None:
         if self._marker is None:
             return None
         overwrite = self.placement.if_exists != "error"
@@ -117,7 +117,7 @@ class Upload:
         return Marker(session, path, store=store, overwrite=overwrite)
 
     async def _send(
-        self, session: Session, destination: Destination | None, marker: Marker | None, item: Item
+        self, session: CallSession, destination: Destination | None, marker: Marker | None, item: Item
     ) -> Result:
         source, name = item.source, item.name
         assert name is not None
@@ -170,7 +170,7 @@ class Upload:
 
         await delete_extras(transfers, self._url, self._extras, delete)
 
-    async def _extras(self, session: Session) -> list[str]:
+    async def _extras(self, session: CallSession) -> list[str]:
         """The names of the target's files that the source lacks, but for those that the patterns leave out."""
         folder = self._place.folder
         found = await (run_io(_names_beneath, folder) if self._place.local else names_in_store(folder, session))

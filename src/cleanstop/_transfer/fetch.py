@@ -17,7 +17,7 @@ from .destination.folder import Destination
 from .identity import identify
 from .planning.names import own_name
 from .report import Result
-from .session import Session
+from .session import CallSession
 from .sinks.commit import Commit
 from .sinks.file import FileSink
 from .sinks.memory import HashingSink, WholeFile
@@ -26,7 +26,7 @@ from .source import Source
 
 
 async def fetch_file(
-    session: Session,
+    session: CallSession,
     destination: Destination,
     source: Source,
     shape: Shape,
@@ -80,7 +80,7 @@ async def fetch_file(
     )
 
 
-async def is_as_listed(session: Session, source: Source, held: Existing) -> bool:
+async def is_as_listed(session: CallSession, source: Source, held: Existing) -> bool:
     """Does a listing of this run show ``held`` to be current? That spares a request."""
     listed: Version | None = getattr(source, "_listed", None)
     if listed is None or source.size not in (None, listed.size):
@@ -88,7 +88,7 @@ async def is_as_listed(session: Session, source: Source, held: Existing) -> bool
     return held.is_current(await identify(session.reader(source, source.url), source.url), listed)
 
 
-def file_sink(session: Session, commit: Commit, *, keep_partial: bool) -> Sink:
+def file_sink(session: CallSession, commit: Commit, *, keep_partial: bool) -> Sink:
     stages = None
     if commit.shape.changes_bytes:
         from .sinks.pipeline import Pipeline  # it loads the codecs
@@ -99,7 +99,7 @@ def file_sink(session: Session, commit: Commit, *, keep_partial: bool) -> Sink:
     return stages or FileSink(commit, session.disk_workers)
 
 
-async def read_whole(session: Session, source: Source, limit: int) -> bytes:
+async def read_whole(session: CallSession, source: Source, limit: int) -> bytes:
     """The bytes of a manifest or a marker."""
     sink = WholeFile(source, limit)
     result = await copy(session, source, sink, name=own_name(source), quiet=True)
@@ -108,7 +108,7 @@ async def read_whole(session: Session, source: Source, limit: int) -> bytes:
     return bytes(sink.content)
 
 
-async def checksum_of(session: Session, url: str) -> Digest:
+async def checksum_of(session: CallSession, url: str) -> Digest:
     """The size and SHA-256 of a file, of which nothing is kept."""
     sink = HashingSink()
     source = Source(url)

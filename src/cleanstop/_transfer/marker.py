@@ -24,7 +24,7 @@ from .._stores.retries import gave_up
 from .destination.existing import in_the_way
 from .fetch import read_whole
 from .put import HashedBytes, put
-from .session import Session
+from .session import CallSession
 from .settings import IfExists
 from .source import Source
 
@@ -34,7 +34,7 @@ _LARGEST = 1 << 30  # it is held in memory, and the URL may be that of the data 
 class Marker:
     """The marker at ``url``, on a disk or in a store. Without ``overwrite``, an earlier one is an error."""
 
-    def __init__(self, session: Session, url: str, *, store: Store | None = None, overwrite: bool = True) -> None:
+    def __init__(self, session: CallSession, url: str, *, store: Store | None = None, overwrite: bool = True) -> None:
         self.records: list[stored.Record] = []
         self._session = session
         self._url = url

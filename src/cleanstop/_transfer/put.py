@@ -20,7 +20,7 @@ from .._stores.writing import RemoteSink
 from .copy.job import copy
 from .destination.existing import in_the_way
 from .report import Result
-from .session import Session
+from .session import CallSession
 from .settings import IfExists
 from .source import Source
 
@@ -93,7 +93,7 @@ class _BytesBody(Body):
 
 
 async def put(
-    session: Session,
+    session: CallSession,
     source: Source,
     content: Content,
     store: Store,

@@ -33,7 +33,7 @@ T = TypeVar("T")
 _LEAST_CONNECTIONS = 12  # that one large file may use
 
 
-class Session:
+class CallSession:
     """Make it in the caller's task, whose retry policy it may inherit, and enter it in a child task.
 
     Args:
@@ -137,7 +137,7 @@ class Session:
             await self.emit(Event(result.status, result.source, result.size or 0, result.size, result))
 
 
-async def with_session(settings: SessionSettings, work: Callable[[Session], Awaitable[T]]) -> T:
+async def with_session(settings: SessionSettings, work: Callable[[CallSession], Awaitable[T]]) -> T:
     """Await ``work`` in a child task, with a session that is closed afterwards."""
     scope = anyio.CancelScope()
     failures: list[Exception] = []
@@ -146,7 +146,7 @@ async def with_session(settings: SessionSettings, work: Callable[[Session], Awai
         failures.append(error)
         scope.cancel()
 
-    session = Session(settings, stop)
+    session = CallSession(settings, stop)
 
     async def main() -> T:
         with scope:

@@ -24,7 +24,7 @@ from .destination.folder import Destination
 from .fetch import fetch_file
 from .progress import FileProgress, current_file
 from .report import Result
-from .session import Session
+from .session import CallSession
 from .source import Source
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class _Flight:
 class Flights:
     """The downloads that one run makes into one destination."""
 
-    def __init__(self, session: Session, destination: Destination) -> None:
+    def __init__(self, session: CallSession, destination: Destination) -> None:
         self._session = session
         self._destination = destination
         self._locks = destination.locks

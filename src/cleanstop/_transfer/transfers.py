@@ -25,7 +25,7 @@ from .._core.units import format_size, plural
 from .planning.items import Item
 from .progress import Progress
 from .report import IngestError, Report, Result
-from .session import Session
+from .session import CallSession
 from .settings import Errors, Placement, SessionSettings, Steps
 
 Handle: TypeAlias = Callable[[Item], Awaitable[Result]]
@@ -45,7 +45,7 @@ class Transfers:
     _driver: Child[None]
 
     def __init__(self, settings: SessionSettings, errors: Errors) -> None:
-        self.session = Session(settings, self.stop)
+        self.session = CallSession(settings, self.stop)
         self.report = Report()
         self.results = Results[Result](settings.concurrency)
         self.hands_out = True  # the consumer takes each result

@@ -14,13 +14,13 @@ from ..._formats.manifests.stored import MARK
 from ..._stores.retries import gave_up
 from ..._stores.stall import StallTimer
 from ..._transfer.planning.items import Item, is_local_source
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 
 _HEAD = f'{{"{MARK}": '.encode()
 _MOST_SERIES = 64  # each costs a request
 
 
-async def without_markers(batches: Batches[Item], session: Session) -> Batches[Item]:
+async def without_markers(batches: Batches[Item], session: CallSession) -> Batches[Item]:
     """Leave out the markers in folders and prefixes, before the files are counted or shared.
 
     Names that differ only in their numbers are a series, and one look shows a series to be data.
@@ -47,7 +47,7 @@ def _series(item: Item) -> str:
     return re.sub(r"[0-9a-f]{8,}|[0-9]+", "0", (item.name or "").rpartition("/")[2])
 
 
-async def _is_marker(item: Item, session: Session) -> bool:
+async def _is_marker(item: Item, session: CallSession) -> bool:
     if is_local_source(item.source):
         return await run_io(is_marker, local_path(item.source.url))
     reader = session.reader(item.source, item.source.url)

@@ -19,7 +19,7 @@ from ..._transfer.destination.folder import Destination
 from ..._transfer.planning import braces, names
 from ..._transfer.planning.items import NAMED_AT_ONCE, Item, Sources, as_source, needs_listing
 from ..._transfer.planning.plan import Plan
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from ..._transfer.settings import Choice, Steps
 from ..ingestion import Marked
 from .markers import without_markers
@@ -47,7 +47,7 @@ class Order:
         self._choice = choice
         self._steps = steps
 
-    async def turns(self, session: Session, destination: Destination) -> Batches[Turn]:
+    async def turns(self, session: CallSession, destination: Destination) -> Batches[Turn]:
         choice = self._choice
         sources = self._sources if self._marked is None else await self._marked.sources(session)
         # A plan reads an iterator lazily, and does not reorder it.

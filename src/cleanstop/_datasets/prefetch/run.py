@@ -28,7 +28,7 @@ from ..._transfer.destination.folder import Destination, remove_leftovers
 from ..._transfer.fetch import fetch_file
 from ..._transfer.progress import FileProgress
 from ..._transfer.report import Result
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from ..._transfer.settings import Errors, Placement, SessionSettings, Steps
 from .budget import Budget, Reservation
 from .markers import is_marker
@@ -111,7 +111,7 @@ class _Prefetcher:
         self._steps = steps
         self._placement = placement
         self._errors = errors
-        self._session = Session(settings, self._stop)
+        self._session = CallSession(settings, self._stop)
         self._ahead: deque[PrefetchedFile] = deque()
         self._current: PrefetchedFile | None = None  # the consumer's
         self._failure: list[Exception] = []  # raised at once
@@ -195,7 +195,7 @@ class PrefetchedFile:
 
     def __init__(
         self,
-        session: Session,
+        session: CallSession,
         cache: OpenCache | None,
         turn: Turn,
         shape: Shape,

@@ -11,7 +11,7 @@ from ..._disk.floor import MinFree
 from ..._disk.quota import Space
 from ..._disk.target import StrPath
 from ..._stores.local import LocalStore
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from ..._transfer.settings import SessionSettings
 from .batches import Batcher
 from .folder import ShardFolder
@@ -77,7 +77,7 @@ def shard_writer(
     settings = SessionSettings(store_options=store_options, min_rate=1, allow_placeholders=True)
 
     def make() -> ShardWriter:
-        session = Session(settings)
+        session = CallSession(settings)
         local = LocalStore(durable=durable, min_free=min_free, follows_links=False)
         store = session.stores.bucket_store if names.in_cloud else local
         if goes_on:

@@ -25,7 +25,7 @@ from ..._stores.base import AlreadyExists, Found, Sink, Store
 from ..._transfer.destination import ownership, provenance
 from ..._transfer.destination.provenance import Provenance, name_hash
 from ..._transfer.marker import Marker
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from .batches import Position
 from .journal import Journal, Note, Shard, encode_marker
 from .names import ShardNames
@@ -36,7 +36,7 @@ _MARK = "cleanstopshard"  # in an object's metadata: "1:" and a hash of its name
 class ShardFolder:
     """For a dataset that starts at shard 0. Without ``overwrite``, an earlier one is an error."""
 
-    def __init__(self, names: ShardNames, session: Session, store: Store, *, overwrite: bool) -> None:
+    def __init__(self, names: ShardNames, session: CallSession, store: Store, *, overwrite: bool) -> None:
         self.shards: list[Shard] = []  # those that have their names
         self.position = Position()  # after the last of them
         self.is_finished = False

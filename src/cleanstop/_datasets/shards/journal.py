@@ -25,7 +25,7 @@ from ..._stores.base import AlreadyExists, Store, Version, writing
 from ..._stores.local import version_of
 from ..._transfer.destination.provenance import name_hash
 from ..._transfer.marker import Marker
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from .batches import Position
 from .names import ShardNames
 
@@ -93,7 +93,7 @@ def damaged_record(label: str) -> ManifestError:
 class Journal:
     """A hidden folder beside the marker, which is there only while the dataset is unfinished."""
 
-    def __init__(self, names: ShardNames, session: Session, store: Store) -> None:
+    def __init__(self, names: ShardNames, session: CallSession, store: Store) -> None:
         assert names.marker is not None
         self.files: dict[str, Version] = {}  # as they were when it was read
         self.notes: defaultdict[int, list[Shard]] = defaultdict(list)  # more than one, if a writer was stopped

@@ -13,7 +13,7 @@ from ..._core.run import one_batch, run
 from ..._core.threads import check_cancelled, run_io
 from ..._stores.base import Store, Version
 from ..._transfer.fetch import checksum_of
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from .journal import BASE, COUNT, Journal, Note, Shard, damaged_record, decode_marker
 from .names import ShardNames
 
@@ -26,7 +26,9 @@ class Earlier(NamedTuple):
     is_marked: bool  # the marker lists them all
 
 
-async def recover(names: ShardNames, session: Session, store: Store, journal: Journal, marker: bytes | None) -> Earlier:
+async def recover(
+    names: ShardNames, session: CallSession, store: Store, journal: Journal, marker: bytes | None
+) -> Earlier:
     assert names.marker is not None
     base = await journal.read(BASE) if marker is None and BASE in journal.files else marker
     note, listed = (Note(), {}) if base is None else await run_io(decode_marker, base, names.url_of(names.marker))

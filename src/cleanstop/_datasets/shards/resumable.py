@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.errors import CleanstopError
 from ..._stores.base import Store
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from .folder import ShardFolder
 from .journal import BASE, COUNT, Journal, Note, Shard, create, taken_over
 from .names import ShardNames
@@ -16,7 +16,7 @@ class ResumableFolder(ShardFolder):
 
     _journal: Journal
 
-    def __init__(self, names: ShardNames, session: Session, store: Store, *, appends: bool) -> None:
+    def __init__(self, names: ShardNames, session: CallSession, store: Store, *, appends: bool) -> None:
         super().__init__(names, session, store, overwrite=False)
         self._appends = appends
         self._old_marker: bytes | None = None

@@ -32,7 +32,7 @@ from ..._formats.codecs import codec_of
 from ..._formats.compressors import BATCH_BYTES, Compressor
 from ..._stores.base import AlreadyExists, Sink, writing
 from ..._temp.blocking import temp_root
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from .batches import Batcher, Position, as_state
 from .folder import ShardFolder
 from .journal import Note, Shard
@@ -68,7 +68,7 @@ class ShardWriter:
     _child: Child[None]
 
     def __init__(
-        self, names: ShardNames, batcher: Batcher, session: Session, folder: ShardFolder, min_free: MinFree
+        self, names: ShardNames, batcher: Batcher, session: CallSession, folder: ShardFolder, min_free: MinFree
     ) -> None:
         self.paths: list[Any] = []
         self._names = names

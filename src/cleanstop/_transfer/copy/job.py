@@ -22,7 +22,7 @@ from ..._stores.stall import StallTimer
 from ..identity import identify
 from ..progress import FileProgress, Reported, current_file
 from ..report import PROGRESS_EVERY, Event, Result
-from ..session import Session
+from ..session import CallSession
 from ..source import Source
 from .segments import Segmenter
 from .spans import Span
@@ -32,7 +32,7 @@ _YIELD_EVERY = 0.002  # seconds; a source whose bytes are always ready would hol
 
 
 async def copy(
-    session: Session,
+    session: CallSession,
     source: Source,
     sink: Sink,
     *,
@@ -104,7 +104,7 @@ class _Job:
     _reported_at = -math.inf
 
     def __init__(
-        self, session: Session, state: CopyState, sink: Sink, name: str, reader: Reader | None, quiet: bool
+        self, session: CallSession, state: CopyState, sink: Sink, name: str, reader: Reader | None, quiet: bool
     ) -> None:
         self._schedule = loop.begin(session.retrier.settings, state.source, TransferSchedule)
         self._session = session

@@ -17,7 +17,7 @@ from ..._core.errors import SourceError
 from ..._core.tasks import TaskGroup, reraise
 from ..._stores.base import Body, Reader, RestartDownload, Sink, TransientError
 from ..._stores.stall import StallTimer
-from ..session import Session
+from ..session import CallSession
 from .spans import Span
 from .state import CopyState, can_prove
 
@@ -29,7 +29,7 @@ _AUTO_FROM = 16  # times the least segment
 
 
 class Segmenter:
-    def __init__(self, session: Session, state: CopyState, reader: Reader, sink: Sink, receive: Receive) -> None:
+    def __init__(self, session: CallSession, state: CopyState, reader: Reader, sink: Sink, receive: Receive) -> None:
         self._session = session
         self._state = state
         self._reader = reader

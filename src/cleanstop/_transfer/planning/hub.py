@@ -11,7 +11,7 @@ from ..._disk.leftovers import is_hidden
 from ..._stores.hub.address import HubPath
 from ..._stores.hub.client import HubClient
 from ..._stores.hub.replies import HubFile
-from ..session import Session
+from ..session import CallSession
 from ..source import Source, is_unchecked_on_hub
 from .remote import Glob
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 _FEW_FOLDERS = 4  # up to so many are listed one by one
 
 
-async def connect(session: Session, source: Source | None = None) -> HubClient:
+async def connect(session: CallSession, source: Source | None = None) -> HubClient:
     """A client with the run's connections, retry policy and headers, and those of ``source``."""
 
     def retry(host: str, label: str, send: Callable[[], Awaitable[T]]) -> Awaitable[T]:
@@ -37,7 +37,7 @@ def source_of(pinned: HubPath, file: HubFile) -> Source:
     return Source(pinned._replace(path=file.path).url, checksum=file.checksum, size=file.size)
 
 
-async def one_file(source: Source, session: Session) -> Source:
+async def one_file(source: Source, session: CallSession) -> Source:
     """``source`` at its commit, with its checksum and size. Raises ``SourceError`` if it is not a file."""
     if not is_unchecked_on_hub(source):
         return source
@@ -46,7 +46,7 @@ async def one_file(source: Source, session: Session) -> Source:
     return file
 
 
-async def as_file(source: Source, session: Session) -> Source | None:
+async def as_file(source: Source, session: CallSession) -> Source | None:
     """As ``one_file``, but None for a folder."""
     where = parsed(source)
     try:
@@ -62,7 +62,7 @@ async def as_file(source: Source, session: Session) -> Source | None:
     return source._replace(url=where.url, checksum=source.checksum or file.checksum, size=size)
 
 
-async def files_beneath(source: Source, glob: Glob | None, session: Session) -> list[Source]:
+async def files_beneath(source: Source, glob: Glob | None, session: CallSession) -> list[Source]:
     """The files of a folder, or those that match ``glob``. The ``path`` of each is its relative name."""
     client = await connect(session, source)
     top = await client.pin(parsed(source if glob is None else Source(glob.folder)))

@@ -18,7 +18,7 @@ from ..._stores.base import Listed
 from ..._stores.buckets import buckets
 from ..._stores.fsspec import needs_fsspec
 from ..._stores.local import list_folder
-from ..session import Session
+from ..session import CallSession
 from ..settings import Choice, Steps
 from ..source import Source, is_unchecked_on_hub, plain_source, refusal_under_allow, set_listed
 from . import braces, names, remote
@@ -158,7 +158,7 @@ class SourceExpander:
         failure = self.selection.failure()
         return [] if failure is None else [Item(failure[0], None, failure[1])]
 
-    async def listed(self, source: Source, session: Session) -> list[Item]:
+    async def listed(self, source: Source, session: CallSession) -> list[Item]:
         """The files of a source that ``needs_listing``."""
 
         def name_all(files: Sequence[Listed], reach: Reach) -> list[Item]:
@@ -204,7 +204,7 @@ class SourceExpander:
         except ValueError as error:
             return [self._failed(source, SourceError(f"{source} cannot be expanded: {error}"))]
 
-    async def _listed_on_hub(self, source: Source, session: Session) -> list[Item]:
+    async def _listed_on_hub(self, source: Source, session: CallSession) -> list[Item]:
         from . import hub
 
         items: list[Item] = []

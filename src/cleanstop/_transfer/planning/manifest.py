@@ -33,7 +33,7 @@ from ..._stores.hub.address import HubPath
 from ..._stores.registry import Access
 from ..._stores.trust import Trust, origin_of, origins_of
 from ..fetch import read_whole
-from ..session import Session, with_session
+from ..session import CallSession, with_session
 from ..settings import Choice, Errors, SessionSettings
 from ..source import Source, is_unchecked_on_hub, plain_source
 from . import braces, names, remote
@@ -303,7 +303,7 @@ def _claimed(source: Source, base: str | None, taken: names.Names, choice: Choic
 LIMIT = 1 << 30  # it is held in memory, and the URL may be that of the data by mistake
 
 
-async def read_remote(url: str, session: Session) -> bytes:
+async def read_remote(url: str, session: CallSession) -> bytes:
     source = Source(url)
     if is_unchecked_on_hub(source):
         from . import hub
@@ -315,7 +315,7 @@ async def read_remote(url: str, session: Session) -> bytes:
 def _download(url: str, access: Access) -> tuple[io.BytesIO, str]:
     """Its content and its URL, which on the Hub is at one commit, for the files beside it too. Blocks."""
 
-    async def read(session: Session) -> tuple[io.BytesIO, str]:
+    async def read(session: CallSession) -> tuple[io.BytesIO, str]:
         pinned = url
         if scheme_of(url) == "hf":
             from . import hub

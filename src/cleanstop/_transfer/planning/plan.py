@@ -12,7 +12,7 @@ from ..._core.errors import SpaceError
 from ..._core.threads import run_io
 from ..._core.user_code import one_by_one
 from ..destination.folder import Destination
-from ..session import Session
+from ..session import CallSession
 from ..settings import Choice, Steps
 from ..source import Source
 from . import braces
@@ -55,7 +55,7 @@ class Plan:
         self._keeps_all = keeps_all
         self._share = Share(choice)
 
-    async def batches(self, session: Session) -> AsyncGenerator[list[Item]]:
+    async def batches(self, session: CallSession) -> AsyncGenerator[list[Item]]:
         """A collection is checked whole before its first item; an iterator or a long range, as slots come free."""
         self.expander.is_guarded = session.stores.is_guarded
         sources, resolved = self._sources, isinstance(self._sources, Collection)
@@ -94,7 +94,7 @@ class Plan:
         if unmatched := self.expander.unmatched():
             yield unmatched
 
-    async def _with_server_names(self, sources: Iterable[Any], session: Session) -> tuple[list[Source], list[Item]]:
+    async def _with_server_names(self, sources: Iterable[Any], session: CallSession) -> tuple[list[Source], list[Item]]:
         from .server_names import with_server_names
 
         named, failed = await with_server_names(sources, session, self._choice)
@@ -104,7 +104,7 @@ class Plan:
     def _share_of(self, files: list[Source]) -> list[Item]:
         return [item for file in files for item in self.expander.items(file) if self._share.takes(item)]
 
-    def _whole(self, sources: Iterable[Any], session: Session) -> tuple[list[Item], list[Source]]:
+    def _whole(self, sources: Iterable[Any], session: CallSession) -> tuple[list[Item], list[Source]]:
         items, later = self.expander.up_front(sources)
         ours = self._checked(session, items)
         if not self.expander.selection.active:
@@ -113,7 +113,7 @@ class Plan:
             )
         return ours, later
 
-    def _checked(self, session: Session, items: list[Item]) -> list[Item]:
+    def _checked(self, session: CallSession, items: list[Item]) -> list[Item]:
         """This rank's share; or, if the run is bound to stop, only the item that will stop it."""
         stops = self._choice.errors == "raise"
         if stops and (doomed := next((item for item in items if item.error), None)):

@@ -17,12 +17,12 @@ from ..._disk.leftovers import is_hidden
 from ..._stores.base import Listed
 from ..._stores.buckets.buckets import SCHEMES
 from ..._stores.fsspec import needs_fsspec
-from ..session import Session
+from ..session import CallSession
 from ..source import Source
 
 
 async def files_beneath(
-    prefix: str, source: Source, session: Session, enters: Callable[[str], bool], *, may_be_absent: bool
+    prefix: str, source: Source, session: CallSession, enters: Callable[[str], bool], *, may_be_absent: bool
 ) -> Sequence[Listed]:
     """``prefix`` is from ``source``. ``enters`` spares the listing of subfolders, where a store has real ones."""
     try:
@@ -34,14 +34,14 @@ async def files_beneath(
     return await run_io(lambda: [file for file in files if not is_hidden(file.name)])
 
 
-async def files_matching(glob: Glob, source: Source, session: Session) -> list[Listed]:
+async def files_matching(glob: Glob, source: Source, session: CallSession) -> list[Listed]:
     start = "" if needs_fsspec(glob.folder) else glob.start  # a prefix may end anywhere
     files = await files_beneath(glob.folder + start, source, session, glob.may_match_in, may_be_absent=False)
     named = (file._replace(name=start + file.name) for file in files)
     return await run_io(lambda: [file for file in named if glob.matches(file.name) and not is_hidden(file.name)])
 
 
-async def may_exist(source: Source, session: Session) -> bool:
+async def may_exist(source: Source, session: CallSession) -> bool:
     """False if its store says that no file has this very name."""
     try:
         await session.stat(source)

@@ -14,14 +14,16 @@ from ..._formats.disposition import stated_name
 from ..._formats.names import CONTROL, quoted
 from ..._stores.base import RestartDownload
 from ..._stores.stall import StallTimer
-from ..session import Session
+from ..session import CallSession
 from ..settings import Choice
 from ..source import Source
 from . import braces, names
 from .items import Item, as_source
 
 
-async def with_server_names(given: Iterable[Any], session: Session, choice: Choice) -> tuple[list[Source], list[Item]]:
+async def with_server_names(
+    given: Iterable[Any], session: CallSession, choice: Choice
+) -> tuple[list[Source], list[Item]]:
     """The sources in their order, those on HTTP with a ``path``; and an item for each that could not be asked."""
     sources = await run_io(lambda: [one for each in given for one in _single_files(as_source(each), session, choice)])
     failed: dict[int, Item] = {}
@@ -39,7 +41,7 @@ async def with_server_names(given: Iterable[Any], session: Session, choice: Choi
     return [source for index, source in enumerate(sources) if index not in failed], list(failed.values())
 
 
-def _single_files(source: Source, session: Session, choice: Choice) -> Iterator[Source]:
+def _single_files(source: Source, session: CallSession, choice: Choice) -> Iterator[Source]:
     """Any source that is not to be asked about stays as it was given."""
     check_cancelled()
     resolved = names.resolve_given(source, choice.base_url)
@@ -56,7 +58,7 @@ def _single_files(source: Source, session: Session, choice: Choice) -> Iterator[
             yield resolved._replace(_problem=f"{resolved} cannot be expanded: {error}")
 
 
-async def _named(source: Source, session: Session, choice: Choice) -> Source:
+async def _named(source: Source, session: CallSession, choice: Choice) -> Source:
     name = await _ask_any(source, session)
     if name in ("", names.own_name(source)):
         return source
@@ -74,7 +76,7 @@ def _folder_of(source: Source, choice: Choice) -> str:
     return names.name_of(source._replace(url=f"{folder}/x"), choice.base_url, choice.keep_paths)[:-1]
 
 
-async def _ask_any(source: Source, session: Session) -> str:
+async def _ask_any(source: Source, session: CallSession) -> str:
     if refusal := session.refusal(source):
         raise refusal
     errors = []
@@ -86,7 +88,7 @@ async def _ask_any(source: Source, session: Session) -> str:
     raise errors[0]
 
 
-async def _ask(source: Source, location: str, session: Session) -> str:
+async def _ask(source: Source, location: str, session: CallSession) -> str:
     """With a GET whose body is not read, since HEAD is often refused or answered differently. Empty for no name."""
     reader = session.reader(source, location, names.own_name(source))
 

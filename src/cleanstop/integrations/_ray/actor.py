@@ -26,7 +26,7 @@ from ..._temp.api import sweep
 from ..._transfer.destination.folder import Destination
 from ..._transfer.fetch import fetch_file
 from ..._transfer.report import Event, Result
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from ..._transfer.source import Source
 
 _NEWS = 0.2  # seconds between a file's batches of events
@@ -87,7 +87,7 @@ class Actor:
         else:
             return False
         settings, retry, self._steps, placement, cache = cloudpickle.loads(packed)
-        self._session = Session(replace(settings, on_event=_note if listening else None), retry=retry)
+        self._session = CallSession(replace(settings, on_event=_note if listening else None), retry=retry)
         hook = None if ledger is None else partial(booking, ledger)
         self._folder = Destination(os.path.dirname(probe), placement, around_commit=hook)
         self._fetch: Callable[..., Awaitable[Result]] = partial(fetch_file, self._session)

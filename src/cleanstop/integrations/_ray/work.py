@@ -26,7 +26,7 @@ from ..._transfer.destination.folder import Destination
 from ..._transfer.planning.items import Sources
 from ..._transfer.progress import Reported, current_file
 from ..._transfer.report import Event, Result
-from ..._transfer.session import Session
+from ..._transfer.session import CallSession
 from ..._transfer.settings import Placement, SessionSettings, Steps
 from ..._transfer.source import Source
 from ..._transfer.transfers import Run, Transfers, transferring
@@ -115,7 +115,7 @@ class _Remote:
     """One file, on one worker after another until one lives to see its end."""
 
     def __init__(
-        self, session: Session, crew: WorkerPool, source: Source, path: Path, call: tuple[int, Source, str]
+        self, session: CallSession, crew: WorkerPool, source: Source, path: Path, call: tuple[int, Source, str]
     ) -> None:
         self.result: Result | None = None
         self._session = session
