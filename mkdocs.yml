@@ -53,23 +53,26 @@ plugins:
             signature_crossrefs: true
 
 nav:
-  - Home:
-      - Introduction: index.md
-      - Overview and limits: project/README.md
-      - project/CHANGELOG.md
-  - Tutorial: tutorial.md
-  - How-to:
-      - Retry and guard calls: [retrying.md, transient.md, guards.md, rate-limits.md, bulk.md, integrations.md]
-      - Write files: [temp-files.md, file-operations.md, windows.md]
-      - Download: [ingestion.md, choosing-files.md, manifests.md, archives.md, pipelines.md, cache.md, services.md]
-      - Connect to a source or a store: [http.md, cloud.md, hub.md, other-schemes.md, uploading.md]
-      - Train models: [prefetching.md, checkpoints.md, torch-distributed.md, lightning.md, clusters.md, mds.md]
-      - Test and migrate: [testing.md, migrating.md, compat.md]
-  - Explanation:
+  - Manual:
+      - Home: index.md  # docs/_hooks/links.py makes it of the README
+      - tutorial.md
       - cancellation.md
-      - performance.md
-      - architecture.md
-      - project/CONTRIBUTING.md
+      - retrying.md
+      - guards.md
+      - files.md
+      - downloading.md
+      - lists.md
+      - pipelines.md
+      - services.md
+      - buckets.md
+      - training-data.md
+      - checkpoints.md
+      - command-line.md
+      - testing.md
+      - migrating.md
+      - limits.md
+      - speed.md
+      - project/CHANGELOG.md
   - Reference:  # docs/_hooks/reference.py makes these pages
       - cleanstop:
           - reference/retries.md
@@ -98,4 +101,9 @@ nav:
       - Drop-in modules:
           - reference/compat.ray.md
           - reference/compat.streaming.md
-      - Command line: [command-line.md]
+  - Contributing:
+      - project/CONTRIBUTING.md
+      - contributing/architecture.md
+      - contributing/behaviour.md
+      - contributing/formats.md
+      - contributing/benchmarks.md

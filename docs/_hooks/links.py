@@ -14,6 +14,8 @@ LINK = re.compile(r"```.*?```|`[^`\n]*`|\]\((?P<target>[\w./-]+)(?P<anchor>#[^)\
 
 def page_for(path):
     """The page of the site that shows a path in the repository."""
+    if path == "README.md":
+        return "index.md"
     if path.startswith("docs/"):
         return path.removeprefix("docs/")
     # MkDocs takes no page from a hidden folder.
