@@ -1,4 +1,4 @@
-"""The cache's stored format, version 1, which docs/cache.md describes. Everything here blocks.
+"""The cache's stored format, version 1, which docs/contributing/formats.md describes. Everything here blocks.
 
 Invariants:
 - A file gets its name only when whole and verified, and its name says what it must hash to. Records only spare work.
