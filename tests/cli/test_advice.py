@@ -38,7 +38,7 @@ def test_a_quota_is_told_as_it_was_typed(cli, tmp_path):
 
 
 def test_the_manual_lists_every_option():
-    page = (Path(__file__).parents[2] / "docs" / "cloud.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "buckets.md").read_text(encoding="utf-8")
     table = page.partition("## Options")[2].partition("\n## ")[0]
     accepted = " ".join([settings._COMMON_OPTIONS, *settings._OPTIONS.values()]).split()
     assert set(accepted) <= set(re.findall(r"`(\w+)`", table))

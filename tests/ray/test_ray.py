@@ -268,12 +268,12 @@ def test_an_address_where_nothing_listens_is_an_error_at_once(tmp_path):
 
 
 async def test_the_example_in_the_docs_runs(server, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/clusters.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/training-data.md").read_text(encoding="utf-8")
     [code] = re.findall(r"^```py\n(.*?)^```$", page, re.M | re.S)
     for number in range(4):
         server.put(f"shard-{number:03}.tar", b"shard")
     code = code.replace("https://example.com/", server.url("")).replace("/mnt/shared", str(tmp_path))
-    await eval(compile(code, "clusters.md", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
+    await eval(compile(code, "training-data.md", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
     assert contents(tmp_path / "data") == server.files
 
 

@@ -8,25 +8,28 @@ from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
 
 
-def examples(page):
-    return re.findall(r"^```py\n(.*?)^```$", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
+def example(heading):
+    section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    [code] = re.findall(r"^```py\n(.*?)^```$", section, re.M | re.S)
+    return code
 
 
 @pytest.mark.parametrize(
-    ("page", "saved"),
+    ("heading", "saved"),
     [
-        ("lightning.md", ["run/last.ckpt"]),
-        ("torch-distributed.md", ["run/step-00000003/DONE", "checkpoint/.metadata"]),
+        ("With Lightning", "run/last.ckpt"),
+        ("Save from several ranks", "run/step-00000003/DONE"),
+        ("Replace one sharded checkpoint", "checkpoint/.metadata"),
     ],
 )
-def test_the_examples_save_and_then_resume(page, saved, tmp_path):
-    script = "\n".join(examples(page) * 2)
+def test_the_examples_save_and_then_resume(heading, saved, tmp_path):
+    script = example(heading) * 2
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [name for name in saved if not (tmp_path / name).exists()] == []
+    assert (tmp_path / saved).exists()
 
 
 # Runs the example three times in one process, since importing transformers takes seconds.
@@ -56,7 +59,7 @@ torch.testing.assert_close(train("stopped"), unbroken, rtol=0, atol=0)
 
 
 def test_the_callback_for_transformers_stops_on_sigterm_and_resumes(tmp_path):
-    command = [sys.executable, "-c", STOP_AND_RESUME, *examples("checkpoints.md")]
+    command = [sys.executable, "-c", STOP_AND_RESUME, example("With transformers")]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

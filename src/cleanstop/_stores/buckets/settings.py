@@ -143,7 +143,7 @@ def _checked(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
             guess = f" (the nearest is {nearest[0]!r})" if nearest else ""
             raise ValueError(
                 f"{name!r} is not an option of {scheme}:// stores{guess}. "
-                "docs/cloud.md lists them, and CHANGELOG.md those that were removed"
+                "docs/buckets.md lists them, and CHANGELOG.md those that were removed"
             )
     return {name: as_text(value) for name, value in options.items() if value is not None}
 
