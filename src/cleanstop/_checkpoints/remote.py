@@ -243,7 +243,7 @@ class _RemoteUpdate:
         source = item.source
         url = f"{prefix}/{item.name}"
         content = HashedFile(source)
-        await run_io(content.measure)
+        await content.measure(self._session, item.size)
         self._require_intact(item, content)
         result = await put(self._session, source, content, self._session.stores.at(url), url)
         self._require_intact(item, content)  # a file that changes on the way is measured again

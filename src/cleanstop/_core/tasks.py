@@ -449,8 +449,9 @@ async def despite_cancellation(fn: Callable[[], Awaitable[object]], grace: Calla
     try:
         await ended.wait()
     finally:
-        shield.deadline = anyio.current_time() + grace()
-        await child.wait_out()
+        if not child.done:
+            shield.deadline = anyio.current_time() + grace()
+            await child.wait_out()
     child.raise_error()
 
 

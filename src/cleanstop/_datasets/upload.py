@@ -18,6 +18,7 @@ from .._core.urls import scheme_of
 from .._disk.target import StrPath, local_path
 from .._formats.names import Shape
 from .._formats.patterns import NameFilter
+from .._stores.base import Survey
 from .._stores.local import LocalStore, list_folder
 from .._stores.registry import Stores
 from .._transfer.destination.folder import Destination
@@ -69,6 +70,7 @@ class Upload:
             raise ValueError('marker and if_exists="skip" exclude each other: it would vouch for unchecked files')
         self._items: list[Item] = []
         self._is_folder = False
+        self._survey: Survey | None = None
         self._place_of: Callable[[str], str] = str  # the same text for all the names of one file in the target
 
     def sending(self) -> AbstractAsyncContextManager[Run]:
@@ -95,6 +97,8 @@ class Upload:
             )
         async with nullcontext() if destination is None else destination.opened(transfers.report):
             marker = await self._new_marker(session, destination)
+            if destination is None and self._is_folder and self.placement.if_exists != "overwrite":
+                self._survey = await self._look_at_target(session, items)
             await transfers.run(one_batch(items), partial(self._send, session, destination, marker))
             if transfers.report.failed or not (marker or self._delete):
                 return
@@ -104,6 +108,14 @@ class Upload:
                 await self._mark(transfers, marker)
             if self._delete:
                 await self._delete_extras(transfers)
+
+    async def _look_at_target(self, session: CallSession, items: list[Item]) -> Survey | None:
+        place = self._place
+        urls = await run_io(lambda: [place.url_of(item.name) for item in items if item.name is not None])
+        try:
+            return await session.stores.at(place.folder).survey(place.folder, urls)
+        except SourceError:  # each file will meet it, and have it in its result
+            return None
 
     async def _new_marker(self, session: CallSession, destination: Destination | None) -> Marker | None:
         if self._marker is None:
@@ -124,7 +136,7 @@ class Upload:
         unmark = None if marker is None else partial(marker.remove, or_warn=True)
         content = HashedFile(source)
         try:
-            await run_io(content.measure)
+            await content.measure(session, item.size)
         except SourceError as error:
             return Result(source, Path(name), "failed", attempts=1, error=error)
         if destination is not None:
@@ -143,6 +155,7 @@ class Upload:
                 if_exists=if_exists,
                 # Over HTTP a look is a download, and a lone file's URL is mostly signed for PUT only.
                 looks=self._is_folder or not self._place.http or if_exists != "update",
+                survey=self._survey,
                 resumable=self.placement.keep_partial,
                 before_change=unmark,
             )

@@ -261,6 +261,10 @@ class Found(NamedTuple):
     metadata: Mapping[str, str] = {}
 
 
+Survey: TypeAlias = Mapping[str, int | None]
+"""The size of each file that is there, by its URL."""
+
+
 class Store:
     """One kind of place, such as HTTP or buckets. A reader makes one attempt; all else is retried here.
 
@@ -290,6 +294,10 @@ class Store:
     async def find(self, url: str, size: int | None = None) -> Found | None:
         """What has this name. None also if the store will not say: credentials may allow writing only."""
         raise self._read_only(url)
+
+    async def survey(self, folder: str, urls: Sequence[str]) -> Survey | None:
+        """Which of ``urls``, all beneath ``folder``, are there. None if ``find`` is the better way, or the only one."""
+        return None
 
     async def delete(self, url: str) -> None:
         """What is not there counts as deleted."""

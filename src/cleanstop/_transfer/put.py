@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
+import stat
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +15,9 @@ from .._core.errors import SourceError, add_note
 from .._core.redact import redact
 from .._core.threads import run_io
 from .._core.urls import local_path
+from .._disk.locks import retry_if_locked
 from .._formats import checksums
-from .._stores.base import AlreadyExists, Body, Reader, RestartDownload, Store, Version
+from .._stores.base import AlreadyExists, Body, Found, Reader, RestartDownload, Store, Survey, Version
 from .._stores.local import LocalReader, version_of
 from .._stores.writing import RemoteSink
 from .copy.job import copy
@@ -23,6 +26,8 @@ from .report import Result
 from .session import CallSession
 from .settings import IfExists
 from .source import Source
+
+_SMALL = 1 << 20
 
 
 class Content(Reader, Protocol):
@@ -33,35 +38,58 @@ class Content(Reader, Protocol):
 
 
 class HashedFile(Reader):
-    """A local file as it was when it was hashed. If it has changed since, it is hashed again and the copy restarts."""
+    """A local file as it was when it was hashed.
+
+    A small one is kept in memory. A large one is read again; if it has changed, it is hashed anew and the copy restarts.
+    """
 
     host: str | None = None
     size = 0
     checksum = ""
     _version: Version | None = None
+    _content: bytes | None = None
 
     def __init__(self, source: Source) -> None:
         self.label = str(source)
         self._path = local_path(source.url)
 
-    def measure(self) -> None:
-        """Blocks."""
+    async def measure(self, session: CallSession, listed_size: int | None) -> None:
+        """Hash it. ``listed_size`` only tells whether that will be quick."""
+        is_small = listed_size is not None and listed_size <= _SMALL
+        await (session.short_io if is_small else run_io)(self._measure)
+
+    def _measure(self) -> None:
         try:
-            if not os.path.isfile(self._path) and os.path.exists(self._path):
+            info = os.stat(self._path)
+            if not stat.S_ISREG(info.st_mode):
                 raise SourceError(f"{self.label} is not a regular file, so it cannot be uploaded.")
-            version = version_of(os.stat(self._path))
-            digest = checksums.of_file(self._path)
+            version = version_of(info)
+            self._content = self._read_whole(version) if info.st_size <= _SMALL else None
+            if self._content is None:
+                digest = checksums.of_file(self._path)
+            else:
+                digest = checksums.Digest(None)
+                digest.update(self._content)
         except OSError as error:
             raise SourceError(f"{self.label} cannot be read: {error.strerror}.") from error
         self.size = digest.size
         self.checksum = digest.checksum
         self._version = version
 
+    def _read_whole(self, version: Version) -> bytes | None:
+        """None unless one read gives all of that very version."""
+        with retry_if_locked(io.FileIO, self._path) as file:
+            content = retry_if_locked(file.read, (version.size or 0) + 1)
+            is_whole = len(content) == version.size and version_of(os.fstat(file.fileno())) == version
+        return content if is_whole else None
+
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
+        if self._content is not None:
+            return _BytesBody(self._content)
         body = await LocalReader(self._path).open(start, end, held)
         if body.version != self._version:
             await body.aclose()
-            await run_io(self.measure)
+            await run_io(self._measure)
             raise RestartDownload(f"{self.label} changed while it was read", changed=True)
         return body
 
@@ -85,7 +113,7 @@ class _BytesBody(Body):
     def __init__(self, content: bytes) -> None:
         self.version = Version(len(content))
         self.end = len(content)
-        self._left = content
+        self.content = self._left = content
 
     async def read(self) -> bytes:
         left, self._left = self._left, b""
@@ -102,6 +130,7 @@ async def put(
     path: Path | None = None,
     if_exists: IfExists = "overwrite",
     looks: bool = True,
+    survey: Survey | None = None,
     resumable: bool = False,
     quiet: bool = False,
     before_change: Callable[[], Awaitable[None]] | None = None,
@@ -117,6 +146,7 @@ async def put(
         path: For the result.
         if_exists: With ``"update"``, a target that has the same checksum is left.
         looks: False where asking what is there would only cost a request.
+        survey: Of the folder of ``url``. The store is asked only what this cannot tell.
         resumable: Keep an unfinished multipart upload for the next run.
         quiet: As for ``copy``.
         before_change: Awaited unless the file is found to be there.
@@ -128,8 +158,16 @@ async def put(
     def skipped() -> Result:
         return Result(source, path, "skipped", content.size, content.checksum)
 
+    async def look() -> Found | None:
+        if survey is not None:
+            if url not in survey:
+                return None
+            if if_exists != "update" or survey[url] not in (None, content.size):
+                return Found()  # its checksum would decide nothing
+        return await store.find(url, content.size)
+
     try:
-        found = await store.find(url, content.size) if looks and if_exists != "overwrite" else None
+        found = await look() if looks and if_exists != "overwrite" else None
         if found is not None and if_exists == "error":
             raise in_the_way(redact(url))
         if found is not None and (if_exists == "skip" or found.checksum == content.checksum):

@@ -161,6 +161,8 @@ class Bucket:
         raise SourceError(f"{label}: the store's redirects lead nowhere. Check the endpoint.")
 
     async def _in_time(self, method: str, url: HttpUrl, headers: dict[str, str], label: str) -> Response:
+        if self._read_timeout == math.inf:  # as it mostly is, and a scope costs as much as a signature
+            return await self.connections.send(method, url, headers, label)
         with anyio.move_on_after(self._read_timeout):
             return await self.connections.send(method, url, headers, label)
         raise TransientError(f"{label}: no reply within {self._read_timeout:g} s")
@@ -216,6 +218,8 @@ class _Content:
 
 def query_string(query: Mapping[str, str]) -> str:
     """In the canonical form of AWS signatures, which suits every store."""
+    if not query:
+        return ""
     return "&".join(f"{name}={quote(value, '', errors='surrogateescape')}" for name, value in sorted(query.items()))
 
 

@@ -17,6 +17,7 @@ from typing import Protocol, Self, TypeAlias
 
 import anyio
 
+from ..._core.cancel import now
 from ..._core.errors import SourceError
 from ..._core.signals import logger, notify
 from ..._core.threads import run_io
@@ -58,7 +59,7 @@ class ObjectRequests:
         body: Callable[[], AsyncIterable[bytes]] | None = None,
     ) -> Reply:
         timeout = self.bucket.settings.timeout or _TIMEOUT
-        with anyio.move_on_after(timeout):
+        with anyio.CancelScope(deadline=now() + timeout):
             return await self.bucket.send(method, self.key, self.label, query=query, headers=headers, body=body)
         raise TransientError(f"{self.label}: a request took longer than {timeout:g} s")
 
@@ -100,7 +101,7 @@ class _Pieces:
         self._left = memoryview(b"")
         self._timer = timer
         self._sent = 0
-        self._started = anyio.current_time()
+        self._started = now()
 
     def __aiter__(self) -> Self:
         return self
@@ -109,7 +110,7 @@ class _Pieces:
         self._left = self._left or next(self._chunks, self._left)
         if not self._left:
             raise StopAsyncIteration
-        most = max(_LEAST_PIECE, int(self._sent / (anyio.current_time() - self._started + 2)))
+        most = max(_LEAST_PIECE, int(self._sent / (now() - self._started + 2)))
         piece, self._left = self._left[:most], self._left[most:]
         self._sent += len(piece)
         self._timer.moved(len(piece))
@@ -123,7 +124,13 @@ _STATUS_OF = {"PreconditionFailed": 412, "NoSuchUpload": 404, "ConditionalReques
 
 
 class MultipartUpload:
-    """On GCS, only ``put`` can refuse to overwrite."""
+    """On GCS, only ``put`` can refuse to overwrite.
+
+    Attributes:
+        sha256: Of all the bytes, if they were hashed before. ``put`` then hashes them no more.
+    """
+
+    sha256: bytes | None = None
 
     def __init__(self, requests: ObjectRequests, metadata: Mapping[str, str], *, overwrite: bool) -> None:
         bucket = requests.bucket
@@ -144,7 +151,7 @@ class MultipartUpload:
         self._unanswered = 0  # requests to begin that may have had their effect
 
     async def put(self, whole: Part, timer: StallTimer) -> None:
-        headers = self.headers | self.condition | await self._digests(whole)
+        headers = self.headers | self.condition | await self._digests(whole, self.sha256)
         try:
             await self._requests.send_bytes("PUT", {}, headers, whole, timer)
         except SourceError as error:
@@ -223,14 +230,14 @@ class MultipartUpload:
             return RestartDownload(f"{self._requests.label}: the store no longer accepts this upload")
         return AlreadyExists() if error.status == 412 and self.condition else error
 
-    async def _digests(self, part: Part) -> dict[str, str]:
+    async def _digests(self, part: Part, sha256: bytes | None = None) -> dict[str, str]:
         """The headers by which the store checks what arrives."""
         if not self._keeps_checksums:
             headers = await _content_md5(part)
             if self._signs_content:
-                headers["x-amz-content-sha256"] = (await digest_of(part, "sha256")).hex()
+                headers["x-amz-content-sha256"] = (sha256 or await digest_of(part, "sha256")).hex()
             return headers
-        digest = await digest_of(part, "sha256")
+        digest = sha256 or await digest_of(part, "sha256")
         headers = {"x-amz-sdk-checksum-algorithm": "SHA256", "x-amz-checksum-sha256": base64.b64encode(digest).decode()}
         if self._signs_content:
             headers["x-amz-content-sha256"] = digest.hex()

@@ -98,9 +98,13 @@ class ObjectSink(RemoteSink):
         bucket = requests.bucket
         if bucket.scheme == "az":
             return BlockUpload(requests, self.metadata, overwrite=self._overwrite)
-        if self.resumes is not None:
-            return ResumableUpload(requests, self.metadata, self.resumes, overwrite=self._overwrite)
-        return MultipartUpload(requests, self.metadata, overwrite=self._overwrite)
+        if self.resumes is None:
+            upload = MultipartUpload(requests, self.metadata, overwrite=self._overwrite)
+        else:
+            upload = ResumableUpload(requests, self.metadata, self.resumes, overwrite=self._overwrite)
+        if self._content is not None and "sha256" in self.metadata:  # our own hash of it, and no source's claim
+            upload.sha256 = bytes.fromhex(self.metadata["sha256"])
+        return upload
 
     def write(self, offset: int, data: bytes) -> bool:
         if self.ended_early and self._failure is None:
@@ -129,7 +133,8 @@ class ObjectSink(RemoteSink):
             crc = await crc32c_of(self._content)
             return await self._publish_whole(self._content, partial(self._upload.put_streamed, self.size, crc))
         try:
-            await self.drain()
+            if self._parts or self._held > self._part_size:
+                await self.drain()
             if not self._parts:
                 size = self._held
                 return await self._publish(partial(self._upload.put, self._take(size)), size)
@@ -142,11 +147,11 @@ class ObjectSink(RemoteSink):
 
     async def abort(self, after: BaseException | None) -> None:
         try:
-            for child in self._sending:
-                child.cancel()
-            with anyio.CancelScope(shield=True):
-                await wait_out(self._changes.wait, lambda: not self._sending)
-                if self._may_have_begun:
+            if self._may_have_begun:  # or no part was sent either
+                for child in self._sending:
+                    child.cancel()
+                with anyio.CancelScope(shield=True):
+                    await wait_out(self._changes.wait, lambda: not self._sending)
                     await self._upload.clean_up(self.delivery.status == "done", REMOTE_GRACE - STEP_GRACE)
         finally:
             self._clear()

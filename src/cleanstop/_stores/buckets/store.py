@@ -10,7 +10,7 @@ from ..._core.errors import SourceError
 from ..._core.redact import redact
 from ..._core.threads import run_io
 from ..._guards.slots import Slots
-from ..base import Body, Found, Listed, Metadata, NotModified, Reader, RestartDownload, Store, Version, Wanted
+from ..base import Body, Found, Listed, Metadata, NotModified, Reader, RestartDownload, Store, Survey, Version, Wanted
 from ..encoding import ContentEncoding
 from ..http import rules
 from ..http.engines.base import Response
@@ -23,6 +23,8 @@ from .sink import ObjectSink
 
 _LARGE_AT_ONCE = 3  # multipart uploads of files, each of which holds several parts in memory
 _MAX_KEY = 1024  # bytes; on Azure, characters
+_LEAST_SURVEYED = 16  # a page of a listing costs about as much as a dozen HEAD requests
+_FILES_A_PAGE = 250  # a few files that join millions are not worth a listing of those
 
 
 class BucketStore(Store):
@@ -72,6 +74,26 @@ class BucketStore(Store):
         has_size = headers.get("content-length", str(size)) == str(size)
         return Found(f"sha256:{metadata['sha256']}" if has_size and "sha256" in metadata else None, metadata)
 
+    async def survey(self, folder: str, urls: Sequence[str]) -> Survey | None:
+        if len(urls) < _LEAST_SURVEYED:
+            return None
+        listing = Listing(self._buckets, folder)
+        host = self._retrier.host(listing.host)
+
+        async def more(timer: StallTimer) -> bool | None:
+            try:
+                return await listing.more()
+            except SourceError:  # credentials may forbid it. No policy may retry that, since `find` will do.
+                return None
+
+        for _ in range(1 + len(urls) // _FILES_A_PAGE):
+            goes_on = await self._retrier.request(host, listing.label, more)
+            if goes_on is None:
+                break
+            if not goes_on:
+                return await run_io(listing.sizes, urls)
+        return None
+
     async def head(self, url: str) -> Mapping[str, str] | None:
         """The object's headers, or None if there is no such object."""
         return await self._send("HEAD", url)
@@ -81,6 +103,7 @@ class BucketStore(Store):
 
     async def _send(self, method: str, url: str, absent: tuple[int, ...] = (404,)) -> Mapping[str, str] | None:
         """The reply's headers, or None for a status in ``absent``, which is an answer that no policy may retry."""
+        self.check_writable(url)
         requests = await self._requests(url)
         headers = requests.bucket.customer_key if method == "HEAD" else {}
 
@@ -95,7 +118,6 @@ class BucketStore(Store):
         return await self._retrier.request(self._retrier.host(split(url)[0], writing=True), requests.label, send)
 
     async def _requests(self, url: str) -> ObjectRequests:
-        self.check_writable(url)
         bucket, key = split(url)
         label = redact(url)
         return ObjectRequests(await self._buckets.open(bucket, label), key, label)
@@ -104,7 +126,7 @@ class BucketStore(Store):
 def problem_with(url: str) -> str | None:
     """Why no object can have this name, if so."""
     bucket, key = split(url)
-    if re.search("[\ud800-\udfff]", key):
+    if not key.isascii() and re.search("[\ud800-\udfff]", key):
         return "it is not valid UTF-8"
     if not {".", ".."}.isdisjoint(key.split("/")):
         return 'a server may take "." or ".." in it for another folder'
@@ -202,6 +224,10 @@ class Listing:
     def names(self) -> list[str]:
         """The relative name of each so far. That of a folder ends in a slash, or is empty for the prefix itself."""
         return [key[len(self._prefix) :] for key in self._objects]
+
+    def sizes(self, urls: Sequence[str]) -> Survey:
+        found = ((url, self._objects.get(split(url)[1])) for url in urls)
+        return {url: version.size for url, version in found if version is not None}
 
     def files(self) -> list[Listed]:
         """The URL, relative name and version of each, but for the empty objects that mark folders."""
