@@ -91,13 +91,17 @@ async def test_a_marker_that_fails_is_reported(server, engine, file):
 
 
 @on_every_loop
-async def test_a_file_that_changes_after_it_was_hashed_is_hashed_again(server, engine, file):
+@pytest.mark.parametrize(("size", "is_read_again"), [(1 << 20, False), ((1 << 20) + 1, True)])
+async def test_a_file_that_changes_goes_with_the_hash_of_what_is_sent(server, engine, file, size, is_read_again):
+    file.write_bytes(bytes(size))
+    sent = b"new" if is_read_again else bytes(size)
+
     def change(event):
         if event.kind == "started":
             file.write_bytes(b"new")
 
     (result,) = (await upload(file, server.url("a"), engine=engine, retry=QUICK, on_event=change)).done
-    assert (server.files, result.checksum) == ({"a": b"new"}, sha256(b"new"))
+    assert (server.files, result.checksum) == ({"a": sent}, sha256(sent))
 
 
 async def test_a_file_that_changes_is_not_copied_to_a_local_target(file, tmp_path):

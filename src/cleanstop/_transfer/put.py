@@ -40,7 +40,7 @@ class Content(Reader, Protocol):
 class HashedFile(Reader):
     """A local file as it was when it was hashed.
 
-    A small one is kept in memory. A large one is read again; if it has changed, it is hashed anew and the copy restarts.
+    A small one is kept in memory. A large one is read again; if it has changed, it is hashed anew and sent afresh.
     """
 
     host: str | None = None
