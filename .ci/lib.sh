@@ -50,3 +50,14 @@ need_minio() {
     ) 9>"$CACHE/minio.lock" || return
     export CLEANSTOP_TEST_MINIO="$prefix/bin/minio"
 }
+
+# Sets S5CMD, the benchmarks' peer for buckets.
+need_s5cmd() {
+    local prefix="$CACHE/s5cmd"
+    if [[ ! -e "$prefix/.complete" ]]; then
+        rm -rf "$prefix"
+        micromamba create -y -q -p "$prefix" --override-channels -c conda-forge s5cmd >&2 || return
+        touch "$prefix/.complete"
+    fi
+    S5CMD="$prefix/bin/s5cmd"
+}

@@ -20,7 +20,6 @@ from pathlib import Path
 import trustme
 
 MIB = 1 << 20
-GIB = 1 << 30
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 Command = Sequence[object]
@@ -132,7 +131,7 @@ def fetch(*arguments: object) -> Command:
 
 def require(*programs: str) -> None:
     if missing := [name for name in programs if not shutil.which(name)]:
-        packages = "nginx-light curl aria2 openssl rclone strace unzip"
+        packages = "nginx-light curl aria2 openssl unzip"
         raise SystemExit(f"{', '.join(missing)} not found. On Debian: apt-get install {packages}")
 
 

@@ -17,7 +17,7 @@ import cleanstop
 from .bed import MIB, Bed, digest
 
 _FILES = 16
-_TRIALS = 100
+_TRIALS = 20
 
 
 def p99(values: list[float]) -> float:

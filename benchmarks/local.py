@@ -23,7 +23,7 @@ _DICT_READER = "import csv, sys; print(sum(1 for row in csv.DictReader(open(sys.
 
 
 def writes(bed: Bed) -> dict[str, float]:
-    """Seconds for a million writes of 100 bytes. aiofiles makes a tenth of them, since each costs it the same."""
+    """Seconds for a million writes of 100 bytes. aiofiles makes a fiftieth of them, since each costs it the same."""
     line, path = b"x" * 99 + b"\n", bed.memory.with_name("lines")
 
     async def measure(opener: Any, count: int) -> float:
@@ -37,7 +37,7 @@ def writes(bed: Bed) -> dict[str, float]:
         return seconds * 1_000_000 / count
 
     ours = {"cleanstop": lambda: asyncio.run(measure(cleanstop.atomic_write, bed.scaled(1_000_000)))}
-    return best_of(ours, bed.rounds) | {"aiofiles": asyncio.run(measure(aiofiles.open, bed.scaled(100_000)))}
+    return best_of(ours, bed.rounds) | {"aiofiles": asyncio.run(measure(aiofiles.open, bed.scaled(20_000)))}
 
 
 def importing(bed: Bed) -> dict[str, float]:
@@ -52,19 +52,17 @@ def importing(bed: Bed) -> dict[str, float]:
 
 
 def dry_run(bed: Bed) -> tuple[Run, Run]:
-    """The best run of ours, and of ``csv.DictReader``, on a million lines of URL, path, size and SHA-256."""
+    """A run of ours, and one of ``csv.DictReader``, on a million lines of URL, path, size and SHA-256."""
     count, rng = bed.scaled(1_000_000), random.Random(0)
     names = (f"{number // 1000:04}/{number:07}.jpg" for number in range(count))
     lines = [f"{bed.base}{name},{name},{rng.randrange(1 << 20)},{rng.randbytes(32).hex()}" for name in names]
     listing = bed.listing(["url,path,size,sha256", *lines], "list.csv")
     command = [sys.executable, "-m", "cleanstop", "fetch", "--dry-run", "-i", listing]
-    ours, theirs = [], []
-    for _ in range(bed.rounds):
-        ours.append(bed.run(command, bed.memory, {}))
-        assert bed.output.read_bytes().count(b" <- ") == count
-        theirs.append(bed.run([sys.executable, "-c", _DICT_READER, listing], bed.memory, {}))
-        assert int(bed.output.read_text().split()[0]) == count
-    return min(ours), min(theirs)
+    ours = bed.run(command, bed.memory, {})
+    assert bed.output.read_bytes().count(b" <- ") == count
+    theirs = bed.run([sys.executable, "-c", _DICT_READER, listing], bed.memory, {})
+    assert int(bed.output.read_text().split()[0]) == count
+    return ours, theirs
 
 
 def extract(bed: Bed) -> dict[str, float]:

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PAGE = DOCS / "performance.md"
+SPEED = DOCS / "speed.md"  # for users: one table and one plot
+DETAILS = DOCS / "contributing" / "benchmarks.md"
 
 _STYLE = {
     "axes.grid": True,
@@ -27,7 +28,7 @@ _STYLE = {
 }
 
 
-def table(name: str, rows: Sequence[Mapping[str, str]], page: Path = PAGE) -> None:
+def table(name: str, rows: Sequence[Mapping[str, str]], page: Path = DETAILS) -> None:
     """Print ``rows``, whose keys are the headings, and put them between ``<!-- name -->`` and ``<!-- /name -->``."""
     headings = list(rows[0])
     lines = [headings, ["---"] * len(headings), *([row[heading] for heading in headings] for row in rows)]
@@ -42,10 +43,12 @@ def table(name: str, rows: Sequence[Mapping[str, str]], page: Path = PAGE) -> No
 
 
 @contextmanager
-def plot(name: str, title: str, rows: int = 1, columns: int = 1, **subplots: Any) -> Iterator[Any]:
+def plot(
+    name: str, title: str, rows: int = 1, columns: int = 1, row_height: float = 1.8, **subplots: Any
+) -> Iterator[Any]:
     """Give a grid of axes, ``axes[row, column]``, then save it as docs/plots/NAME.png with the first one's legend."""
     with style.context(["default", _STYLE]):
-        figure = Figure(figsize=(9, 1.4 + 1.8 * rows), layout="constrained")
+        figure = Figure(figsize=(9, 1.4 + row_height * rows), layout="constrained")
         figure.suptitle(title)
         axes = figure.subplots(rows, columns, squeeze=False, **subplots)
         yield axes

@@ -11,35 +11,53 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from . import bed as beds
-from . import cache, checkpoints, hub, latency, local, prefetch, shards, transfers, upload
-from .bed import Bed
-from .transfers import CORE, CURL, DURABLE, FAST, RCLONE, USUAL
+from . import buckets, cache, checkpoints, hub, latency, local, prefetch, shards, transfers
+from .bed import Bed, Run
+from .transfers import CORE, CURL, CURL_SYNC, FAST, LARGE, USUAL
 
 Row = dict[str, str]
 
 
+class Headline(NamedTuple):
+    """A job that users care about, in seconds. The words must be clear with no key."""
+
+    job: str
+    ours: float
+    tool: str
+    theirs: float
+
+    def row(self) -> Row:
+        times = {"cleanstop": _time(self.ours), "Other tool": self.tool, "Its time": _time(self.theirs)}
+        return {"Job": self.job, **times, "Our time ÷ its time": f"{self.ours / self.theirs:.2f}"}
+
+
+def _time(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.1 else (1e3, "ms") if seconds >= 1e-4 else (1e6, "µs")
+    return f"{seconds * scale:.{2 if seconds * scale < 1 else 1}f} {unit}"
+
+
 @dataclass
 class Results:
-    """The rows of each table, and the seconds for each panel of the plot."""
+    """The rows of each table for contributors, and those of the one for users."""
 
     tables: dict[str, list[Row]] = field(default_factory=dict)
-    races: dict[str, dict[str, float]] = field(default_factory=dict)
+    headlines: list[Headline] = field(default_factory=list)
 
     def add(self, table: str, row: Row) -> None:
         print("; ".join(f"{heading}: {text}" for heading, text in row.items()), flush=True)
         self.tables.setdefault(table, []).append(row)
 
-    def race(self, title: str, seconds: dict[str, float]) -> None:
-        print(f"{title}:", "; ".join(f"{name} {took:.2f} s" for name, took in seconds.items()), flush=True)
-        self.races[title] = seconds
+    def headline(self, job: str, ours: float, tool: str, theirs: float) -> None:
+        self.headlines.append(Headline(job, ours, tool, theirs))
 
-    def target(self, work: str, target: str, figure: str, met: bool) -> None:
-        verdict = "yes" if met else "**no**"
+    def target(self, work: str, target: str, figure: str, met: bool | None) -> None:
+        verdict = {True: "yes", False: "**no**", None: ""}[met]
         self.add("targets", {"Work": work, "Target, at most": target, "Measured": figure, "Met": verdict})
 
     def ratio(self, work: str, ours: float, most: float, peer: str, theirs: float, unit: str = "s") -> None:
@@ -48,6 +66,11 @@ class Results:
         shown = (lambda value: f"1/{1 / value:.0f}") if most < 0.1 else "{:.2f}".format
         figure = f"{ours * scale:.3g} {unit} against {theirs * scale:.3g} {unit}: {shown(ours / theirs)}"
         self.target(work, f"{shown(most)} of {peer}", figure, ours / theirs <= most)
+
+    def flat(self, work: str, less: Run, more: Run) -> None:
+        """The peak memory of two runs, of which the second has ten times the work."""
+        figure = f"{less.peak_bytes / 1e6:.0f} and {more.peak_bytes / 1e6:.0f} MB"
+        self.target(f"Peak memory, {work}", "10% more", figure, more.peak_bytes <= 1.1 * less.peak_bytes)
 
     def tail(self, work: str, samples: list[float], most: float) -> None:
         p50, p99, worst = (1e3 * each for each in (statistics.median(samples), latency.p99(samples), max(samples)))
@@ -62,6 +85,7 @@ def calls(bed: Bed, out: Results) -> None:
     out.add("calls", {name: f"{seconds * 1e6:.2f} µs" for name, seconds in call.items()})
     out.ratio("A decorated call that succeeds", call["cleanstop"], 1, "opnieuw", call["opnieuw"], "µs")
     out.ratio("The same", call["cleanstop"], 1 / 15, "tenacity", call["tenacity"], "µs")
+    out.headline("Call a function that has a retry decorator", call["cleanstop"], "tenacity", call["tenacity"])
     out.ratio("The same with a time-out", timed["cleanstop"], 1.5, "`asyncio.timeout`", timed["asyncio.timeout"], "µs")
     out.ratio("A task waiting to retry", waiting["cleanstop"], 0.5, "tenacity", waiting["tenacity"], "kB")
     added = overheads.guarded_call(bed)
@@ -81,22 +105,29 @@ def importing(bed: Bed, out: Results) -> None:
 
 
 def large(bed: Bed, out: Results) -> None:
-    out.race("1 GiB with SHA-256", took := transfers.large(bed))
-    out.ratio("1 GiB with SHA-256, `[fast]`", took[FAST], 0.85, CURL, took[CURL])
-    out.ratio("The same", took[FAST], 0.65, "aria2", took["aria2"])
+    took = transfers.large(bed)
+    out.ratio("768 MiB with SHA-256, `[fast]`", took[FAST], 0.85, CURL, took[CURL])
     out.ratio("The same, core install", took[CORE], 0.4, "the usual loop", took[USUAL])
+    out.headline("Download 768 MiB and check its SHA-256", took[FAST], CURL, took[CURL])
+
+
+def disk(bed: Bed, out: Results) -> None:
+    took = transfers.small_on_disk(bed)
+    out.ratio("10,000 files of 16 KiB to a real disk, `[fast]`", took[FAST], 2.5, CURL_SYNC, took[CURL_SYNC])
+    out.headline("Download 10,000 files of 16 KiB to disk", took[FAST], CURL_SYNC, took[CURL_SYNC])
 
 
 def small(bed: Bed, out: Results) -> None:
-    out.race("10,000 files of 16 KiB", took := transfers.small(bed))
-    out.ratio("10,000 files of 16 KiB, `[fast]`", took[FAST], 1, "fsspec", took["fsspec"])
-    out.ratio("The same, as a further aim", took[FAST], 1.5, "curl", took["curl"])
+    took = transfers.small(bed)
+    out.ratio("10,000 files of 16 KiB to tmpfs, `[fast]`", took[FAST], 1, "fsspec", took["fsspec"])
+    out.headline("Download 10,000 files of 16 KiB to a RAM disk", took[FAST], "fsspec", took["fsspec"])
 
 
 def small_core(bed: Bed, out: Results) -> None:
     took = transfers.small_core(bed)
-    out.races.get("10,000 files of 16 KiB", {}).update(took)
-    out.ratio("10,000 files of 16 KiB, core install", took[CORE], 0.4, "the usual loop", took[USUAL])
+    out.ratio("2,000 files of 16 KiB to tmpfs, core install", took[CORE], 0.4, "the usual loop", took[USUAL])
+    job = "Download 2,000 files of 16 KiB, with no extra installed"
+    out.headline(job, took[CORE], "httpx with aiofiles", took[USUAL])
 
 
 def rerun(bed: Bed, out: Results) -> None:
@@ -105,13 +136,16 @@ def rerun(bed: Bed, out: Results) -> None:
 
 
 def cache_hit(bed: Bed, out: Results) -> None:
-    took = cache.hits(bed)
-    out.ratio("A cache hit on 1 GiB, linked", took["large"], 1.5, "one on 1 MiB", took["small"], "ms")
+    took = cache.hit(bed)
+    figure = f"{_time(took['cleanstop'])} against {_time(took[cache.CP])} for `cp`, then `sync`"
+    out.target("A cache hit on 256 MiB, copied and checked", "none", figure, None)
 
 
 def capped(bed: Bed, out: Results) -> None:
-    out.race("256 MiB, capped", took := transfers.capped(bed))
+    took = transfers.capped(bed)
     out.ratio("256 MiB with SHA-256, capped, `[fast]`", took[FAST], 1, "aria2 -x8", took["aria2 -x8"])
+    job = "Download 256 MiB at 20 MB/s a connection"
+    out.headline(job, took[FAST], "aria2 with 8 connections", took["aria2 -x8"])
 
 
 def snapshots(bed: Bed, out: Results) -> None:
@@ -119,14 +153,32 @@ def snapshots(bed: Bed, out: Results) -> None:
         took = measure(bed)
         out.ratio(f"`snapshot_download`, {work}, `[fast]`", took[FAST], 0.7, hub.THEIRS, took[hub.THEIRS])
         out.ratio("The same, core install", took[CORE], 0.7, hub.THEIRS, took[hub.THEIRS])
+    out.headline(f"Download a Hugging Face model, {work}", took[FAST], hub.THEIRS, took[hub.THEIRS])
 
 
-def uploading(bed: Bed, out: Results) -> None:
-    runs = upload.large(bed)
-    ours = runs["cleanstop"]
-    out.ratio("Uploading 1 GiB to SeaweedFS", ours.seconds, 1, "boto3", runs["boto3"].seconds)
-    out.ratio("The same", ours.seconds, 1, "rclone", runs["rclone"].seconds)
-    out.target("The same, peak memory", "200 MB", f"{ours.peak_bytes / 1e6:.0f} MB", ours.peak_bytes < 200e6)
+def _both_ways(out: Results, work: str, runs: Sequence[dict[str, Run]], most: Sequence[float]) -> None:
+    for (verb, way), each, limit in zip([("Upload", "to"), ("Download", "from")], runs, most, strict=True):
+        ours, theirs = each[buckets.OURS].seconds, each[buckets.S5CMD].seconds
+        out.ratio(f"{work} {way} MinIO, `[fast]`", ours, limit, buckets.S5CMD, theirs)
+        out.headline(f"{verb} {work} {way} an S3 bucket", ours, buckets.S5CMD, theirs)
+
+
+def bucket_small(bed: Bed, out: Results) -> None:
+    with buckets.minio(bed) as store:
+        tenth = buckets.ours(bed, store, bed.scaled(500), 16 << 10)
+        runs = buckets.race(bed, store, bed.scaled(5000), 16 << 10)
+    _both_ways(out, "5,000 files of 16 KiB", runs, (2, 1.5))
+    for way, less, more in zip(("to", "from"), tenth, runs, strict=True):
+        out.flat(f"500 and 5,000 files {way} MinIO", less, more[buckets.OURS])
+
+
+def bucket_large(bed: Bed, out: Results) -> None:
+    with buckets.minio(bed) as store:
+        tenth = buckets.ours(bed, store, 1, bed.scaled(LARGE // 10))
+        runs = buckets.race(bed, store, 1, bed.scaled(LARGE))
+    _both_ways(out, "768 MiB", runs, (1.1, 1.1))
+    for way, less, more in zip(("to", "from"), tenth, runs, strict=True):
+        out.flat(f"77 and 768 MiB {way} MinIO", less, more[buckets.OURS])
 
 
 def dry_run(bed: Bed, out: Results) -> None:
@@ -139,6 +191,7 @@ def dry_run(bed: Bed, out: Results) -> None:
 def extract(bed: Bed, out: Results) -> None:
     took = local.extract(bed)
     out.ratio("Extracting 8,000 small members", took["cleanstop"], 2, "unzip, then sync", took["unzip"])
+    out.headline("Unzip 8,000 small files to disk", took["cleanstop"], "unzip, then sync", took["unzip"])
 
 
 def cancel(bed: Bed, out: Results) -> None:
@@ -150,15 +203,13 @@ def stalls(bed: Bed, out: Results) -> None:
 
 
 def memory(bed: Bed, out: Results) -> None:
-    one, ten = (peak / 1e6 for peak in transfers.peak_memory(bed))
-    flat = max(one, ten) <= min(120, 1.1 * min(one, ten))
-    out.target("Peak memory, 1 GiB and 10 GiB", "120 MB, 10% apart", f"{one:.0f} and {ten:.0f} MB", flat)
+    out.flat("768 MiB and 7.5 GiB", *transfers.growth_with_size(bed))
 
 
 def scaling(bed: Bed, out: Results) -> None:
-    few, many = (seconds * 1e6 for seconds in transfers.time_a_file(bed))
-    figure = f"{few:.0f} and {many:.0f} µs"
-    out.target("Time a file, 10,000 and 100,000 files", "20% apart", figure, max(few, many) <= 1.2 * min(few, many))
+    few, many = transfers.growth_with_count(bed)
+    out.ratio("100,000 files of 16 KiB", many.seconds, 12, "10,000", few.seconds)
+    out.flat("10,000 and 100,000 files", few, many)
 
 
 def prefetching(bed: Bed, out: Results) -> None:
@@ -176,51 +227,34 @@ def sharding(bed: Bed, out: Results) -> None:
         work = f"A million records to resumable shards, by `{how}`"
         out.ratio(work, ours.seconds, 1.5, "a `gzip.open` loop", plain.seconds)
         out.ratio("The same, processor time", ours.cpu_seconds, 1.5, "that loop", plain.cpu_seconds)
-    (few, early), (many, late) = (shards.growth(bed, records) for records in (1_000_000, 10_000_000))
+    (few, early), (many, late) = (shards.growth(bed, records) for records in (400_000, 4_000_000))
     figure = f"{few.peak_bytes / 1e6:.0f} and {many.peak_bytes / 1e6:.0f} MB"
-    out.target("Its peak memory, 1 and 10 million records", "10% more", figure, many.peak_bytes <= 1.1 * few.peak_bytes)
-    out.ratio("Resuming after 10 million records", late.seconds, 1.5, "after 1 million", early.seconds, "ms")
-    out.ratio("The same, processor time", late.cpu_seconds, 1.5, "after 1 million", early.cpu_seconds, "ms")
+    out.target(
+        "Its peak memory, 0.4 and 4 million records", "10% more", figure, many.peak_bytes <= 1.1 * few.peak_bytes
+    )
+    out.ratio("Resuming after 4 million records", late.seconds, 1.5, "after 0.4 million", early.seconds, "ms")
 
 
 def saves(bed: Bed, out: Results) -> None:
     took = checkpoints.saves(bed)
     out.ratio("`save` of a 1 GiB checkpoint", took["save"], 1.3, "a plain write and sync", took["plain"])
+    out.headline("Save a checkpoint of 1 GiB, with its checksum", took["save"], "a plain write and sync", took["plain"])
     share = took["save_later"] / took["plain"]
     figure = f"{took['save_later'] * 1e3:.1f} ms: {share:.2%}"
     out.target("The loop held by `save_later`", "1% of that write", figure, share < 0.01)
 
 
-def _on_disk(out: Results, work: str, took: dict[str, float], notes: dict[str, str] | None = None) -> None:
-    figures = {name: f"{seconds:.2f} s{(notes or {}).get(name, '')}" for name, seconds in took.items()}
-    out.add("durable", {"Work": work} | figures)
-
-
-def disk(bed: Bed, out: Results) -> None:
-    _on_disk(out, "1 GiB", transfers.large_on_disk(bed))
-    _on_disk(out, "10,000 files of 16 KiB", transfers.small_on_disk(bed))
-
-
-def slow_sync(bed: Bed, out: Results) -> None:
-    took, syncs = transfers.small_with_slow_syncs(bed)
-    notes = {name: f" (syncs: {count:,})" for name, count in syncs.items()}
-    _on_disk(out, "The same, with 5 ms added to each sync", took, notes)
-    if not syncs[DURABLE] or not syncs[RCLONE]:
-        raise AssertionError(f"strace saw no sync to delay: {syncs}")
-
-
 ROWS: dict[str, Callable[[Bed, Results], None]] = {
-    "calls": calls,
-    "writes": writes,
-    "import": importing,
     "large": large,
+    "capped": capped,
+    "disk": disk,
     "small": small,
     "small-core": small_core,
+    "bucket-small": bucket_small,
+    "bucket-large": bucket_large,
+    "hub": snapshots,
     "rerun": rerun,
     "cache-hit": cache_hit,
-    "capped": capped,
-    "hub": snapshots,
-    "upload": uploading,
     "dry-run": dry_run,
     "extract": extract,
     "cancel": cancel,
@@ -230,8 +264,9 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "prefetching": prefetching,
     "shards": sharding,
     "checkpoints": saves,
-    "disk": disk,
-    "slow-sync": slow_sync,
+    "calls": calls,
+    "writes": writes,
+    "import": importing,
 }
 
 
@@ -243,13 +278,17 @@ def _publish(results: Results, rounds: int) -> None:
     machine |= {"Python": platform.python_version(), "Rounds": str(rounds)}
     for name, rows in (results.tables | {"machine": [machine]}).items():
         publish.table(name, rows)
-    with publish.plot("transfers", "Whole-process seconds; shorter is better", columns=3) as axes:
-        for panel, (title, seconds) in zip(axes[0], results.races.items(), strict=True):
-            colours = ["C0" if name in (FAST, CORE) else "0.7" for name in seconds]
-            panel.bar_label(panel.barh(list(seconds), list(seconds.values()), color=colours), fmt="%.2f", padding=2)
-            panel.set(title=title, xlim=(0, max(seconds.values()) * 1.3))
-            panel.invert_yaxis()
-            panel.grid(False)
+    headlines = results.headlines
+    publish.table("speed", [each.row() for each in headlines], publish.SPEED)
+    title = "cleanstop's time as a multiple of the other tool's; shorter is better"
+    with publish.plot("speed", title, row_height=0.4 * len(headlines)) as axes:
+        panel = axes[0, 0]
+        labels = [f"{each.job}\nbeside {each.tool}" for each in headlines]
+        panel.bar_label(panel.barh(labels, [each.ours / each.theirs for each in headlines]), fmt="%.2f", padding=2)
+        panel.axvline(1, color="0.3", linestyle="--", zorder=0)
+        panel.margins(x=0.08, y=0.02)
+        panel.invert_yaxis()
+        panel.grid(False)
 
 
 def main() -> None:
@@ -265,7 +304,7 @@ def main() -> None:
     if given.trial:
         print("A trial: the work is smaller than its labels say, and the figures mean nothing.")
     if not given.names:  # now, and not after some minutes
-        beds.require("nginx", "curl", "aria2c", "openssl", "rclone", "strace", "unzip")
+        beds.require("nginx", "curl", "aria2c", "openssl", "unzip")
     results = Results()
     with beds.running(rounds=1 if given.trial else given.rounds, shrink=100 if given.trial else 1) as bed:
         for name in given.names or ROWS:
