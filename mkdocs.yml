@@ -68,6 +68,8 @@ nav:
   - Explanation:
       - cancellation.md
       - performance.md
+      - speed.md
+      - contributing/benchmarks.md
       - architecture.md
       - project/CONTRIBUTING.md
   - Reference:  # docs/_hooks/reference.py makes these pages
