@@ -123,6 +123,11 @@ async def test_a_wait_that_a_host_announced_holds_for_later_calls_whose_policy_a
             await read(session.stream(url))
         with anyio.move_on_after(0.1):
             await read(session.stream(url))
+        for impatient in (ONCE.replace(timeout=10), ONCE.replace(give_up_after=10)):
+            with pytest.raises(SourceError, match="told us to wait") as raised:
+                await read(session.stream(url, retry=impatient))
+            assert raised.value.status == 429
+            assert 10 < int(raised.value.headers["retry-after"]) <= 50
         assert len(server.requests) == 1
         assert await read(session.stream(url, retry=ONCE.replace(max_retry_after=1))) == DATA
 

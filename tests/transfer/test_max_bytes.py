@@ -95,7 +95,8 @@ async def test_it_holds_on_the_way_into_a_cache_and_out_of_it(server, tmp_path):
     await refused(download(server.url("f"), tmp_path / "out/f", cache=cache, max_bytes="1MiB"))
     assert await cache.entries() == []
     await download(server.url("f"), tmp_path / "out/f", cache=cache)
-    await refused(download(server.url("f"), tmp_path / "out/again", cache=cache, max_bytes="1MiB"))
+    with pytest.raises(SpaceError, match=f"^{server.url('f')} has at least"):  # and not the cache's own path
+        await download(server.url("f"), tmp_path / "out/again", cache=cache, max_bytes="1MiB")
     assert contents(tmp_path / "out") == {"f": large}
 
 

@@ -55,7 +55,7 @@ class MaxBytes(NamedTuple):
     size: int
     given: units.Size  # as the user wrote it, for its units
 
-    def check(self, size: int, what: str) -> None:
+    def check(self, size: int, what: object) -> None:
         if size > self.size:
             found, limit = format_excess(size, self.size, self.given)
             raise SpaceError(f"{what} has at least {found}, but max_bytes is {limit}. Raise max_bytes.", "max_bytes")

@@ -117,6 +117,10 @@ class Host:
         if 0 < seconds <= self._longest_wait and skipped_waits() is None:
             self._busy_until, self.restricted = max(self._busy_until, now() + seconds), True
 
+    @property
+    def seconds_held_off(self) -> float:
+        return max(0.0, self._busy_until - now())
+
     async def wait(self) -> None:
         """Sleep through the waits that the host has announced."""
         waited_for = 0.0

@@ -88,9 +88,22 @@ class TransferSchedule(Schedule):
 
     async def wait_for_slot(self, host: Host) -> None:
         """``host.acquire``, within ``timeout``. It is no part of an attempt, nor of an outage."""
+        self._refuse_hopeless_wait(host.seconds_held_off)
         if self.deadline == math.inf:
             return await self._acquire(host)
         await loop.within(self.deadline, lambda: self._acquire(host), self._call_timed_out)
+
+    def _refuse_hopeless_wait(self, seconds: float) -> None:
+        """Another file or call may have been told to wait, so this one would time out with no hint of why."""
+        limit = min(self.deadline, self.started + self.settings.give_up_after)
+        if seconds and self.now() + seconds > limit:
+            error = SourceError(
+                f"{self.name} was not asked for: its host has told us to wait {seconds:.0f} s more, which is longer "
+                "than the retry policy allows. Try again later.",
+                429,
+            )
+            error._keep_reply({"retry-after": str(math.ceil(seconds))}, b"")
+            raise error
 
     async def _acquire(self, host: Host) -> None:
         await host.wait()

@@ -218,7 +218,7 @@ class CopyState:
             return Step.SKIP
         if self._max_bytes is not None:
             known = (self.version.size, body.encoded_size, self._required_size, self.received)
-            self._max_bytes.check(max(size or 0 for size in known), self.label)
+            self._max_bytes.check(max(size or 0 for size in known), self.source)
         self.content_type = self.content_type or body.version.headers.get("content-type") or None
         return step
 
@@ -251,7 +251,7 @@ class CopyState:
         if self._required_size is not None and self.received + len(chunk) > self._required_size:
             raise size_error(self.label, self.source.size, f"more than {self.source.size}")
         if self._max_bytes is not None:
-            self._max_bytes.check(self.received + len(chunk), self.label)
+            self._max_bytes.check(self.received + len(chunk), self.source)
         span.start += len(chunk)
         span.received += len(chunk)
         self.received += len(chunk)
