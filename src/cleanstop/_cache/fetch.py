@@ -90,6 +90,8 @@ class OpenCache:
 class _CacheCommit(Commit):
     """A download gets its name from its checksum, which is known only now."""
 
+    joins_batches = False  # a small entry is not synced
+
     def __init__(self, cache: OpenCache, cached: CachedSource) -> None:
         super().__init__(cache.folder, Target(cache.folder.path(cached.key), None), cached.source, Shape(cached.key))
         self._cache = cache

@@ -152,15 +152,18 @@ class Call(Generic[T]):
 
     def run(self) -> None:
         try:
-            self._context.run(current_flag.set, self._flag)
-            self._context.run(_depth.set, self.lane.depth + 1)
-            sniffio = sys.modules.get("sniffio")
-            if sniffio is not None:  # or the thread would seem to run a loop
-                self._context.run(sniffio.current_async_library_cvar.set, None)
+            self._context.run(self._set_up)
             self._value = self._context.run(self._fn)
         except BaseException as error:
             self._error = error
         del self._fn, self._context  # the arguments may be large, and the call lives until its result is taken
+
+    def _set_up(self) -> None:
+        current_flag.set(self._flag)
+        _depth.set(self.lane.depth + 1)
+        sniffio = sys.modules.get("sniffio")
+        if sniffio is not None:  # or the thread would seem to run a loop
+            sniffio.current_async_library_cvar.set(None)
 
     def ask_to_stop(self) -> None:
         self._flag.set()

@@ -3,6 +3,8 @@
 A final name holds the old content or the whole new content. With ``durable``, that holds after a power
 cut too. Everything here blocks. Each object exists before what it owns, so ``discard`` is always safe.
 
+A file's commit has three steps: prepare, sync and name. Small files take each together with others (``batch``).
+
 A file takes one of three routes, and a folder one of three:
 
 | What | The final name | Route |
@@ -26,7 +28,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from .._core.contexts import contextmanager
 from .._core.signals import notify
@@ -44,6 +46,11 @@ from .tree import open_to_sync, sync_tree, walk
 
 Annotate: TypeAlias = Callable[[str | int, os.stat_result], bool]
 """Sets a file's extended attributes, given its path or descriptor, and its status. False if it cannot have any."""
+
+
+class _Prepared(NamedTuple):
+    wanted: access.Access | None
+    status: os.stat_result
 
 
 class Staged:
@@ -81,7 +88,10 @@ class StagedFile(Staged, OpenFile):
     """A file that is written, then committed or discarded."""
 
     is_annotated = False
+    is_synced = False  # since it was prepared
+    device: int | None = None  # once it is prepared
     temp_kind = "t"  # the KIND in its temp name
+    _prepared: _Prepared | None = None
 
     def create_for(self, target: Target, *, private: bool = False) -> None:
         """Open an empty file beside ``target``. On Linux it has no name, so not even ``kill -9`` leaves it behind."""
@@ -130,6 +140,26 @@ class StagedFile(Staged, OpenFile):
         self.folder = os.path.dirname(path)
         self.fd = open_to_sync(path)
 
+    def prepare(self, target: Target, *, mtime_ns: int | None, annotate: Annotate) -> None:
+        """Take the first step of a ``commit`` with these arguments ahead of it. Nothing may be written afterwards."""
+        try:
+            self._prepared = self._prepare(_access_for(target, None), None, mtime_ns, annotate)
+        except OSError as error:
+            name_step(error, target.path, self._step)
+            raise
+        self.device = self._prepared.status.st_dev
+        self._final_path = target.path
+
+    def sync(self) -> None:
+        """After ``prepare``, take the second step ahead too."""
+        check_cancelled()
+        try:
+            system.sync(self.fd)
+        except OSError as error:
+            name_step(error, self._final_path, self._step)
+            raise
+        self.is_synced = True
+
     def commit(
         self,
         target: Target,
@@ -151,14 +181,21 @@ class StagedFile(Staged, OpenFile):
             self.space.check_disk(target.folder, 0, self.what)
         check_cancelled()
         try:
-            wanted = (target if target.old is None else target.seen_again()).new_access(most)
-            status = self._finish(wanted, mode, mtime_ns, annotate)
+            wanted = _access_for(target, most)
+            prepared = self._prepared
+            is_ready = prepared is not None and prepared.wanted == wanted  # the old file's may have changed since
+            if prepared is None or not is_ready:
+                self._prepared = None
+                prepared = self._prepare(wanted, mode, mtime_ns, annotate)
+            if self.durable and not (is_ready and self.is_synced):
+                system.sync(self.fd)  # or a power cut could keep the name and lose the bytes
+            status = prepared.status
             self._step = "giving the file its name"
             if self.path is None:
                 self._commit_by_link(target, overwrite, annotate, status)
             if not self.committed:
                 self._commit_by_rename(target, overwrite, mtime_ns)
-                if annotate and status:
+                if annotate:
                     self.is_annotated |= _annotate_if_still_ours(target.path, annotate, status)
             if self.durable and sync_folder:
                 self._step = "syncing its folder"
@@ -171,27 +208,25 @@ class StagedFile(Staged, OpenFile):
                 replaced_size = target.old.st_size if target.old else 0
                 self.space.settle(self.keeper, replaced_size, target.path)
 
-    def _finish(
+    def _prepare(
         self, wanted: access.Access | None, mode: int | None, mtime_ns: int | None, annotate: Annotate | None
-    ) -> os.stat_result | None:
-        """Do all that must be done before anyone can see the file. Returns its status, if ``annotate`` needs it."""
+    ) -> _Prepared:
+        """Make the last changes to the file, which its sync must cover."""
         self._step = "syncing the file"
         if self.fd < 0 and self.path is not None:
             self.fd = open_to_sync(self.path)  # it was closed, and a sync needs a descriptor
         if mtime_ns is not None and sys.platform != "win32":
             metadata.set_mtime(self.fd, mtime_ns)
         # Asked after the time is set, since the filesystem may have rounded it.
-        status = None if annotate is None else os.fstat(self.fd)
+        status = os.fstat(self.fd)
         if wanted is not None or mode is not None:
-            if annotate and status:
+            if annotate:
                 self.is_annotated = annotate(self.fd, status)  # now, since a read-only mode would prevent it
             access.set_final(self.path or self.fd, wanted, mode, self.initial)
-        if self.durable:
-            system.sync(self.fd)  # or a power cut could keep the name and lose the bytes
-        return status
+        return _Prepared(wanted, status)
 
     def _commit_by_link(
-        self, target: Target, overwrite: bool, annotate: Annotate | None, status: os.stat_result | None
+        self, target: Target, overwrite: bool, annotate: Annotate | None, status: os.stat_result
     ) -> None:
         """Link a file that has no name to its final one. If that is taken, give it a temp name to rename instead."""
         if not self.durable:
@@ -207,7 +242,7 @@ class StagedFile(Staged, OpenFile):
             self._link(self.path)  # a link cannot replace, a rename can
             return
         self.committed = True
-        if annotate and status:
+        if annotate:
             self.is_annotated |= annotate(self.fd, status)
         self.close()
 
@@ -252,6 +287,10 @@ class StagedFile(Staged, OpenFile):
                 info = os.lstat(self.path)
                 if stat.S_ISREG(info.st_mode) and info.st_nlink == 1:
                     os.truncate(self.path, 0)
+
+
+def _access_for(target: Target, most: int | None) -> access.Access | None:
+    return (target if target.old is None else target.seen_again()).new_access(most)
 
 
 def _annotate_if_still_ours(path: str, annotate: Annotate, status: os.stat_result) -> bool:

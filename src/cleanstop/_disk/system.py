@@ -156,16 +156,23 @@ def _filesystem_type(fd: int) -> int:
     return int(info[0]) if call and call(fd, info) == 0 else 0
 
 
-def open_filesystem(folder: str) -> int | None:
-    """A descriptor for ``sync_filesystem``, or None where that is no match for syncing each file.
+def can_sync_filesystem(fd: int) -> bool:
+    """Is ``sync_filesystem`` a match for syncing each file?
 
-    Open it before writing: failed writes are reported from then on, and only since Linux 5.8.
+    Open ``fd`` before writing: failed writes are reported from then on, and only since Linux 5.8.
     """
     if sys.platform == "linux" and _libc("syncfs"):
         version = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]]
+        return version >= [5, 8] and _filesystem_type(fd) in _SYNCFS_IS_COMPLETE
+    return False
+
+
+def open_filesystem(folder: str) -> int | None:
+    """A descriptor for ``sync_filesystem``, or None where that is no match for syncing each file."""
+    if sys.platform == "linux":
         with suppress(OSError):
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            if version >= [5, 8] and _filesystem_type(fd) in _SYNCFS_IS_COMPLETE:
+            if can_sync_filesystem(fd):
                 return fd
             os.close(fd)
     return None
@@ -208,6 +215,20 @@ def disk_inodes(folder: str) -> tuple[int, int]:
             if 0 <= info.f_favail <= info.f_files:
                 return info.f_favail, info.f_files
     return 0, 0
+
+
+def spare_descriptors() -> int:
+    """How many more files this process may open."""
+    if sys.platform == "win32":
+        return 4096  # half of what the C runtime allows
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        in_use = len(os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd"))
+    except OSError:
+        return 0
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit - in_use
 
 
 def umask() -> int:

@@ -2,18 +2,26 @@
 
 A thread for each small file is slow, because the threads pass the interpreter lock around at each system call. So
 there is one worker while the processor is the limit, and there are more only while they wait, as for a sync.
+
+A call in steps goes to the back of the queue after each. So the files that have piled up are all prepared, then all
+synced, then all named, and each keeps its own outcome. Between its steps a file is open, which takes a descriptor.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
+import os
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .._core.pool import pool
 from .._core.threads import Call, ThreadCall, check_cancelled
+from . import system
 
 _MAX_WORKERS = 64
 _REVIEW_EVERY = 0.005  # seconds
@@ -21,6 +29,80 @@ _STUCK_AFTER = 4  # reviews: a call waits for a lock, or hashes a large file
 # The share of the time in which the loop or a worker computes. Below the first, more workers would find work to do.
 _IDLE = 0.6
 _SATURATED = 0.9
+
+# A batch waits for more files until it reaches one of these.
+_BATCH_FILES = 128
+_BATCH_BYTES = 4 << 20
+_BATCH_SECONDS = 0.05
+# With those of the batches that are being committed.
+MOST_FILES = 3 * _BATCH_FILES
+MOST_BYTES = 4 * _BATCH_BYTES
+_COUNT_DESCRIPTORS_EVERY = 0.25  # seconds
+
+
+class _Descriptors:
+    """What the batches of all loops may keep open: a quarter of what the process has left."""
+
+    def __init__(self) -> None:
+        self.allowed = 0
+        self.holders: set[Steps] = set()
+        self._counted_at = -math.inf
+
+    def take(self, call: Steps) -> bool:
+        """Blocks. False if ``call`` must not pause with its file open."""
+        now = time.monotonic()
+        if now - self._counted_at > _COUNT_DESCRIPTORS_EVERY:
+            self._counted_at = now
+            self.allowed = (system.spare_descriptors() + len(self.holders)) // 4
+        if len(self.holders) >= self.allowed:
+            return False
+        self.holders.add(call)
+        return True
+
+
+_descriptors = _Descriptors()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=partial(_Descriptors.__init__, _descriptors))
+
+
+class Steps(ThreadCall[None]):
+    """A call that pauses wherever ``steps`` yields, and has ``size`` bytes to commit.
+
+    With ``more_to_come``, it waits a moment for other files before it begins.
+    """
+
+    __slots__ = ("_steps", "more_to_come", "size")
+
+    def __init__(self, steps: Iterator[None], workers: DiskWorkers, size: int, *, more_to_come: bool) -> None:
+        self._steps = steps
+        self.size = size
+        self.more_to_come = more_to_come
+        super().__init__(self._advance, workers=workers)
+
+    def take_step(self) -> bool:
+        """True if there is another."""
+        try:
+            self._context.run(self._advance)
+            if self in _descriptors.holders:
+                return True
+        except BaseException as error:
+            self._error = error
+        self._value = None
+        del self._fn, self._context, self._steps
+        return False
+
+    def _advance(self) -> None:
+        has_paused = self in _descriptors.holders
+        pauses = False
+        try:
+            if not has_paused:
+                self._set_up()
+            for _ in self._steps:
+                if pauses := has_paused or _descriptors.take(self):
+                    return
+        finally:
+            if not pauses:
+                _descriptors.holders.discard(self)
 
 
 class DiskWorkers:
@@ -37,9 +119,39 @@ class DiskWorkers:
         # Of the calls that have ended since the last review. These are estimates, which need no lock.
         self._cpu_seconds = self._wall_seconds = 0.0
         self._idle_reviews = 0  # in a row in which no call ended
+        self._batch: list[Steps] = []  # it waits for more
+        self._batch_bytes = 0
+        self._batch_timer: asyncio.TimerHandle | None = None
+        self._files = self._bytes = 0  # of all the calls in steps that have not ended
+
+    @property
+    def has_room(self) -> bool:
+        """May more files be on their way than would be without batches?"""
+        return self._files < MOST_FILES and self._bytes < MOST_BYTES
 
     def submit(self, call: ThreadCall[Any]) -> None:
-        self._queue.append(call)
+        if not isinstance(call, Steps):
+            self._queue.append(call)
+            return self._dispatch_soon()
+        self._files += 1
+        self._bytes += call.size
+        self._batch.append(call)
+        self._batch_bytes += call.size
+        if not call.more_to_come or len(self._batch) >= _BATCH_FILES or self._batch_bytes >= _BATCH_BYTES:
+            self._close_batch()
+        elif self._batch_timer is None:
+            self._batch_timer = self._loop.call_later(_BATCH_SECONDS, self._close_batch)
+
+    def _close_batch(self) -> None:
+        if self._batch_timer is not None:
+            self._batch_timer.cancel()
+            self._batch_timer = None
+        self._queue += self._batch
+        self._batch = []
+        self._batch_bytes = 0
+        self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
         if not self._dispatch_is_due and self._workers < self._limit:
             self._dispatch_is_due = True
             self._loop.call_soon(self._dispatch)  # after the other tasks that are ready have added theirs
@@ -65,21 +177,30 @@ class DiskWorkers:
             except IndexError:  # another worker was quicker
                 return
             pool.running.add(call)
-            call.run()
+            if isinstance(call, Steps):
+                goes_on = call.take_step()
+            else:
+                call.run()
+                goes_on = False
             pool.running.discard(call)
-            self._finished.append(call)
+            (self._queue if goes_on else self._finished).append(call)
             cpu = time.thread_time()
             wall = time.perf_counter()
             self._cpu_seconds += cpu - cpu_before
             self._wall_seconds += wall - wall_before
             cpu_before = cpu
             wall_before = wall
-            if self._queue and self._workers > 1 and len(self._finished) == 1:  # they wait, so the loop has time
+            # Several workers wait for the disk, so the loop has time.
+            if not goes_on and self._queue and self._workers > 1 and len(self._finished) == 1:
                 self._loop.call_soon_threadsafe(self._wake_callers)
 
     def _wake_callers(self) -> None:
         while self._finished:
-            self._finished.popleft().wake()
+            call = self._finished.popleft()
+            if isinstance(call, Steps):
+                self._files -= 1
+                self._bytes -= call.size
+            call.wake()
 
     def _worker_ended(self) -> None:
         self._workers -= 1

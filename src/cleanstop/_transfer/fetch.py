@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from .._core.run import Slot, current_slot
 from .._core.tasks import reraise
 from .._disk.target import Target
 from .._formats.checksums import Digest
@@ -65,8 +66,10 @@ async def fetch_file(
     except Exception as error:
         return Result(source, path, "failed", attempts=1, error=error)
     commit = Commit(destination, target, source, shape, held)
-    sink = file_sink(session, commit, keep_partial=destination.keep_partial and resumable and cached is None)
     quiet = cached is not None
+    # A file keeps its slot while it holds an entry of the cache, or may have to be unpacked.
+    slot = None if quiet or shape.sniff else current_slot()
+    sink = file_sink(session, commit, keep_partial=destination.keep_partial and resumable and not quiet, slot=slot)
     return await copy(
         session,
         source,
@@ -88,7 +91,7 @@ async def is_as_listed(session: CallSession, source: Source, held: Existing) -> 
     return held.is_current(await identify(session.reader(source, source.url), source.url), listed)
 
 
-def file_sink(session: CallSession, commit: Commit, *, keep_partial: bool) -> Sink:
+def file_sink(session: CallSession, commit: Commit, *, keep_partial: bool, slot: Slot | None = None) -> Sink:
     stages = None
     if commit.shape.changes_bytes:
         from .sinks.pipeline import Pipeline  # it loads the codecs
@@ -96,7 +99,7 @@ def file_sink(session: CallSession, commit: Commit, *, keep_partial: bool) -> Si
         stages = Pipeline(FileSink(commit, verifies=False), commit.source, commit.shape, verifies=not keep_partial)
     if keep_partial:
         return PartialSink(commit, session.disk_workers, session.stores.http.scope, then=stages)
-    return stages or FileSink(commit, session.disk_workers)
+    return stages or FileSink(commit, session.disk_workers, slot=slot)
 
 
 async def read_whole(session: CallSession, source: Source, limit: int) -> bytes:

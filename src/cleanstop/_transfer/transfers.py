@@ -18,7 +18,7 @@ import anyio
 from .._core.cancel import causes, stop_if_cancelled
 from .._core.contexts import asynccontextmanager
 from .._core.errors import CleanstopError, NotAllowed, add_note, add_way_out, describe, shorten
-from .._core.run import Batches, Results, one_batch, run
+from .._core.run import Batches, Results, current_slot, one_batch, run
 from .._core.signals import logger, notify, observers
 from .._core.tasks import Child, StrayCancellation, as_failure, reraise
 from .._core.units import format_size, plural
@@ -98,10 +98,17 @@ class Transfers:
     async def _run(self, batches: Batches[Item], handle: Handle) -> None:
         transfer = partial(self._transfer, handle)
         if not self.has_one_file:
-            return await run(batches, transfer, concurrency=self.session.concurrency, results=self.results)
+            concurrency = self.session.concurrency
+            return await run(
+                batches, transfer, concurrency=concurrency, results=self.results, may_run_ahead=self._is_unpaced
+            )
         for item in [item async for batch in batches for item in batch]:
             self.results.put(self.results.reserve(), await transfer(item))
         await stop_if_cancelled()
+
+    def _is_unpaced(self) -> bool:
+        """No code of the user's sets the pace, and the files need not come one by one."""
+        return not (self.hands_out or self.session.listening) and self.session.concurrency > 1
 
     async def _transfer(self, handle: Handle, item: Item) -> Result | None:
         """Returns the result if the consumer is to take it."""
@@ -139,6 +146,8 @@ class Transfers:
         if self.session.listening:
             await self.session.emit_result(result)
         if error is not None and self._errors == "raise":
+            if (slot := current_slot()) is not None:
+                await slot.wind_up()  # the files that came whole before this one failed are kept
             failure = IngestError(_failure_text(result, error), self.report)
             failure.__cause__ = error
             self.stop(failure)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import errno
 import io
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ..._core import sizes
 from ..._core.threads import check_cancelled
 from ..._core.urls import is_local, local_path
 from ..._disk import access
+from ..._disk.batch import sync_with_others
 from ..._disk.quota import Space
 from ..._disk.staging import StagedFile, StagedFolder
 from ..._disk.target import Target, folder_target
@@ -31,6 +33,8 @@ from ..source import Source
 
 class Commit:
     """Gives one verified file its place in ``destination``, with a record of where it came from."""
+
+    joins_batches = True  # `publish` commits the file as `steps` has prepared it
 
     def __init__(
         self, destination: Destination, target: Target, source: Source, shape: Shape, held: Existing | None = None
@@ -74,8 +78,8 @@ class Commit:
                     guards.append(folder)
         return guards
 
-    def __call__(self, file: StagedFile, arrival: Arrival, local_checksum: str | None) -> None:
-        """``local_checksum`` is that of ``file``, if stages have made it of the source's bytes."""
+    def steps(self, file: StagedFile, arrival: Arrival, local_checksum: str | None, turn: int | None) -> Iterator[None]:
+        """``local_checksum`` is that of ``file``, if stages made it. With a ``turn``, it is synced with others."""
         version = arrival.version or Version()
         extracts = bool(self.shape.archive) or (self.shape.sniff and self._is_archive(file, version))
         record = Provenance(
@@ -88,13 +92,24 @@ class Commit:
             proof=version.proof,
             login=arrival.login or "",
             local_checksum=local_checksum,
+            **self._place(),
         )
-        self.finish(file, record, version, extracts=extracts)
+        if turn is not None and file.durable and self.joins_batches and not extracts:
+            file.prepare(self.limited_target(), mtime_ns=record.mtime_ns, annotate=record.attach)
+            yield from sync_with_others(file, turn)
+        self._finish(file, record, version, extracts=extracts)
 
-    def finish(self, file: StagedFile, record: Provenance, version: Version, *, extracts: bool = False) -> None:
+    def finish(self, file: StagedFile, record: Provenance, version: Version) -> None:
+        """For a file that has the bytes of another, and its ``record``."""
+        self._finish(file, record._replace(**self._place()), version, extracts=False)
+
+    def _place(self) -> dict[str, Any]:
+        """The fields of a record that say what the file is here."""
         shape = self.shape
         home = home_of(self.source, shape.source_name)
-        record = record._replace(name=name_hash(shape.name), home=home, source_name=shape.former_name)
+        return {"name": name_hash(shape.name), "home": home, "source_name": shape.former_name}
+
+    def _finish(self, file: StagedFile, record: Provenance, version: Version, *, extracts: bool) -> None:
         try:
             if extracts:
                 self._extract(file, record)

@@ -1,6 +1,6 @@
 """Write and hash chunks in a thread while the next ones are read, then commit.
 
-One thread call runs at a time. A small file needs only the last, and a disk worker takes that.
+One thread call runs at a time. A small file needs only the last, and a disk worker takes that, with others.
 """
 
 from __future__ import annotations
@@ -8,16 +8,19 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 
 import anyio
 
 from ..._core import sizes
 from ..._core.errors import ChecksumError
+from ..._core.run import Slot
 from ..._core.threads import ThreadCall, check_cancelled, run_io, run_to_completion
+from ..._disk.batch import next_turn
 from ..._disk.quota import Space
 from ..._disk.staging import StagedFile
-from ..._disk.workers import DiskWorkers
+from ..._disk.workers import MOST_BYTES, DiskWorkers, Steps
 from ..._formats.checksums import Digest
 from ..._stores.base import Arrival, Kept, Sink, Version
 from .commit import Commit
@@ -32,6 +35,7 @@ class FileSink(Sink):
         commit: Gives it its name.
         workers: For a small file's one thread call.
         verifies: False behind a pipeline, which has the source's own bytes and verifies those.
+        slot: What a small file may give up while it waits for its commit, so that a batch can outgrow ``concurrency``.
     """
 
     version = Version()
@@ -40,16 +44,20 @@ class FileSink(Sink):
     _digest: Digest | None = None
     _call: ThreadCall[None] | None = None
     _turn: anyio.Lock | None = None
+    _turn_in_batch: int | None = None
     _gathered_size = 0
     _is_open = False
     _keeps_partial = False  # then closing has work to do even with no open file
 
-    def __init__(self, commit: Commit, workers: DiskWorkers | None = None, *, verifies: bool = True) -> None:
+    def __init__(
+        self, commit: Commit, workers: DiskWorkers | None = None, *, verifies: bool = True, slot: Slot | None = None
+    ) -> None:
         super().__init__(commit.delivery)
         self._commit = commit
         self._destination = commit.destination
         self._verifies = verifies
         self._workers = workers
+        self._slot = slot
         self._gathered: dict[int, tuple[int, list[bytes]]] = {}  # runs of adjacent chunks, by where they end
         self._full: list[tuple[int, list[bytes]]] = []
         self._queue: deque[tuple[int, list[bytes]]] = deque()
@@ -94,14 +102,24 @@ class FileSink(Sink):
         return await run_io(self._destination.writes_at_offsets, self._commit.target.folder)
 
     async def commit(self) -> None:
-        small = self._call is None and self._file is None and self._gathered_size <= _SMALL
+        size = self._gathered_size
+        small = self._call is None and self._file is None and size <= _SMALL
         if self._call is not None:
             await self._wait_for_thread()
         self._enqueue()
-        if small and not self._commit.shape.archive:
-            await ThreadCall(self._finish, workers=self._workers).result()
-        else:
-            await run_io(self._finish)
+        workers = self._workers
+        if workers is None or not small or self._commit.shape.archive:
+            return await run_io(self._finish_alone)
+        slot = self._slot
+        # Near a quota, the files that are done may have to be deleted before others fit.
+        if slot is not None and not (workers.has_room and self._destination.space.headroom > 2 * MOST_BYTES):
+            slot = None
+        try:
+            await Steps(self._finish(alone=False), workers, size, more_to_come=bool(slot and slot.give_up())).result()
+        except ChecksumError:
+            if slot is not None:
+                await slot.take_back()  # it may be fetched again
+            raise
 
     async def abort(self, after: BaseException | None) -> None:
         self._destination.writers -= self._is_open
@@ -194,8 +212,16 @@ class FileSink(Sink):
             catch_up -= len(data)
         return file
 
-    def _finish(self) -> None:
+    def _finish_alone(self) -> None:
+        for _ in self._finish(alone=True):
+            pass
+
+    def _finish(self, *, alone: bool) -> Iterator[None]:
         check_cancelled()
+        self._turn_in_batch = None
+        if not alone:
+            self._create()
+            self._turn_in_batch = next_turn()
         file = self._write_queue(catch_up=math.inf)
         assert self._digest is not None
         if self._verifies:
@@ -204,8 +230,9 @@ class FileSink(Sink):
             except ChecksumError as error:
                 self._close(error)
                 raise
-        self._publish(file)
+        yield from self._publish(file)
 
-    def _publish(self, file: StagedFile) -> None:
+    def _publish(self, file: StagedFile) -> Iterator[None]:
         assert self._digest is not None
-        self._commit(file, self._arrival, None if self._verifies else self._digest.checksum)
+        local_checksum = None if self._verifies else self._digest.checksum
+        return self._commit.steps(file, self._arrival, local_checksum, self._turn_in_batch)

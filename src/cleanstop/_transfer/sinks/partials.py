@@ -85,9 +85,9 @@ class PartialSink(FileSink):
 
     # The rest runs in the thread.
 
-    def _publish(self, file: StagedFile) -> None:
+    def _publish(self, file: StagedFile) -> Iterator[None]:
         if self._then is None:
-            super()._publish(file)
+            yield from super()._publish(file)
 
     def _key(self, path: str | None = None) -> str:
         return partial_key(path or self._commit.target.path)
