@@ -35,7 +35,7 @@ _BATCH_FILES = 128
 _BATCH_BYTES = 4 << 20
 _BATCH_SECONDS = 0.05
 # With those of the batches that are being committed.
-MOST_FILES = 3 * _BATCH_FILES
+_MOST_FILES = 3 * _BATCH_FILES
 MOST_BYTES = 4 * _BATCH_BYTES
 _COUNT_DESCRIPTORS_EVERY = 0.25  # seconds
 
@@ -48,12 +48,16 @@ class _Descriptors:
         self.holders: set[Steps] = set()
         self._counted_at = -math.inf
 
-    def take(self, call: Steps) -> bool:
-        """Blocks. False if ``call`` must not pause with its file open."""
+    def count(self) -> None:
+        """Blocks."""
         now = time.monotonic()
         if now - self._counted_at > _COUNT_DESCRIPTORS_EVERY:
             self._counted_at = now
             self.allowed = (system.spare_descriptors() + len(self.holders)) // 4
+
+    def take(self, call: Steps) -> bool:
+        """False if ``call`` must not pause with its file open."""
+        self.count()
         if len(self.holders) >= self.allowed:
             return False
         self.holders.add(call)
@@ -126,8 +130,8 @@ class DiskWorkers:
 
     @property
     def has_room(self) -> bool:
-        """May more files be on their way than would be without batches?"""
-        return self._files < MOST_FILES and self._bytes < MOST_BYTES
+        """May more files be on their way than would be without batches? Each may hold a lock file."""
+        return self._files < min(_MOST_FILES, _descriptors.allowed) and self._bytes < MOST_BYTES
 
     def submit(self, call: ThreadCall[Any]) -> None:
         if not isinstance(call, Steps):
@@ -168,6 +172,8 @@ class DiskWorkers:
             self._loop.call_later(_REVIEW_EVERY, self._review, time.perf_counter(), time.thread_time())
 
     def _work(self) -> None:
+        if self._files > 1:
+            _descriptors.count()
         cpu_before = time.thread_time()
         wall_before = time.perf_counter()
         while self._queue:
