@@ -63,7 +63,8 @@ def test_no_file_gets_a_name_before_its_sync(tmp_path, disk, replaces):
     folder.mkdir()
     for name in FILES if replaces else ():
         (folder / name).write_bytes(b"old")
-    strace = ["strace", "-f", "-qq", "-o", log, "--signal=none", "--trace=pwrite64,fchmod,fsync,syncfs,linkat"]
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", log, "--signal=none"]
+    strace.append("--trace=pwrite64,fchmod,fsync,syncfs,linkat")
     subprocess.run([*strace, sys.executable, "-c", PROGRAM, folder, disk, "1024"], check=True)
 
     unsynced, covered = set(), {}
