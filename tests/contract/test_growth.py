@@ -17,7 +17,8 @@ def assert_few(added):
 
 
 @cases("row, loop_name", on_their_loops(row for row in ROWS if row.many), each_pair)
-def test_many_items(scene_for, row, loop_name):
+def test_many_items(scene_for, row, loop_name, sizes):
+    sizes(commit_files=3)  # a whole batch would be nearly half of the items
     scene = scene_for(row)
     scene.count = scaled(300)
     arrivals = itertools.count(1)

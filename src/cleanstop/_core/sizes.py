@@ -3,6 +3,9 @@
 BATCH = 1 << 20
 """What a download gathers before it hands it to a thread."""
 
+COMMIT_FILES = 128
+"""The small files that a batch gathers for its commit. Two more batches may be under way."""
+
 LEAST_SEGMENT = 1 << 20
 """The least part of a file that gets a connection of its own."""
 

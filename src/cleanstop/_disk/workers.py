@@ -19,6 +19,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from .._core import sizes
 from .._core.pool import pool
 from .._core.threads import Call, ThreadCall, check_cancelled
 from . import system
@@ -30,13 +31,10 @@ _STUCK_AFTER = 4  # reviews: a call waits for a lock, or hashes a large file
 _IDLE = 0.6
 _SATURATED = 0.9
 
-# A batch waits for more files until it reaches one of these.
-_BATCH_FILES = 128
+# A batch waits for more files until it has `sizes.COMMIT_FILES`, or reaches one of these.
 _BATCH_BYTES = 4 << 20
 _BATCH_SECONDS = 0.05
-# With those of the batches that are being committed.
-_MOST_FILES = 3 * _BATCH_FILES
-MOST_BYTES = 4 * _BATCH_BYTES
+MOST_BYTES = 3 * _BATCH_BYTES  # with the batches that are being committed
 _COUNT_DESCRIPTORS_EVERY = 0.25  # seconds
 
 
@@ -131,7 +129,7 @@ class DiskWorkers:
     @property
     def has_room(self) -> bool:
         """May more files be on their way than would be without batches? Each may hold a lock file."""
-        return self._files < min(_MOST_FILES, _descriptors.allowed) and self._bytes < MOST_BYTES
+        return self._files < min(3 * sizes.COMMIT_FILES, _descriptors.allowed) and self._bytes < MOST_BYTES
 
     def submit(self, call: ThreadCall[Any]) -> None:
         if not isinstance(call, Steps):
@@ -141,7 +139,7 @@ class DiskWorkers:
         self._bytes += call.size
         self._batch.append(call)
         self._batch_bytes += call.size
-        if not call.more_to_come or len(self._batch) >= _BATCH_FILES or self._batch_bytes >= _BATCH_BYTES:
+        if not call.more_to_come or len(self._batch) >= sizes.COMMIT_FILES or self._batch_bytes >= _BATCH_BYTES:
             self._close_batch()
         elif self._batch_timer is None:
             self._batch_timer = self._loop.call_later(_BATCH_SECONDS, self._close_batch)
