@@ -45,8 +45,13 @@ def _called_by_library(frame):
     return False
 
 
+FORBIDDEN = True  # a test may patch this, to run plain code and relative paths on its loop
+
+
 def _or_not_ours(harmless):
-    return lambda *args, **kwargs: not _called_by_library(sys._getframe(1)) or harmless(*args, **kwargs)
+    return lambda *args, **kwargs: (
+        not FORBIDDEN or not _called_by_library(sys._getframe(1)) or harmless(*args, **kwargs)
+    )
 
 
 @contextmanager

@@ -146,8 +146,8 @@ class Cache:
 
         Examples:
             ```python
-            async with cache.open("https://example.com/vocab.json") as path:
-                vocabulary = json.loads(path.read_bytes())
+            async with cache.open("https://example.com/data.json") as path:
+                data = json.loads(path.read_bytes())
             ```
         """
         keywords = dict(locals())

@@ -12,7 +12,6 @@ from typing import IO, NamedTuple, TypeVar, cast
 from .._core.errors import ChecksumError, ManifestError, SourceError
 from .._core.redact import redact
 from .._core.run import one_batch, run
-from .._core.tasks import reraise
 from .._core.threads import check_cancelled, run_io
 from .._core.urls import is_local, local_path
 from .._disk.handles import OpenMode
@@ -20,13 +19,11 @@ from .._disk.locks import retry_if_locked
 from .._disk.tree import is_real_folder
 from .._formats import checksums
 from .._formats.manifests.stored import Record
-from .._stores.base import Sink, Version
 from .._temp.blocking import atomic_write
-from .._transfer.copy.job import copy
+from .._transfer.fetch import checksum_of
 from .._transfer.marker import Marker
 from .._transfer.session import CallSession, with_session
 from .._transfer.settings import SessionSettings
-from .._transfer.source import Source
 from ..fs._cloud import BucketFolders
 from .changes import Stamp, Suspects, mismatch, plain_change
 from .layout import MARKER, NAME, RECORD, Inventory, RunRecord, StepFolder, step_of
@@ -197,43 +194,15 @@ class BucketCatalog(Catalog):
         return await self.folders.listdir(folder)
 
     async def _check(self, folder: str, file: Record) -> str | None:
-        sink = _HashingSink()
-        error = (await copy(self._session, Source(f"{folder}/{file.path}"), sink, name=file.path)).error
-        if error is None:
-            return mismatch(file, sink.digest.size, sink.digest.checksum)
-        if isinstance(error, ChecksumError):
+        try:
+            digest = await checksum_of(self._session, f"{folder}/{file.path}")
+        except ChecksumError:
             return mismatch(file, file.size, None)
-        if isinstance(error, SourceError) and error.status == 404:
+        except SourceError as error:
+            if error.status != 404:
+                raise
             return mismatch(file, None, None)
-        reraise(error)
-
-
-class _HashingSink(Sink):
-    """Keeps nothing of the bytes but their size and checksum."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.digest = checksums.Digest(None)
-        self._chunks: list[bytes] = []
-
-    async def restart(self, version: Version) -> None:
-        self.digest = checksums.Digest(None)
-        self._chunks.clear()
-
-    def write(self, offset: int, data: bytes) -> bool:
-        self._chunks.append(data)
-        return True
-
-    async def drain(self) -> None:
-        await run_io(self._hash)
-
-    def _hash(self) -> None:
-        while self._chunks:
-            self.digest.update(self._chunks.pop(0))
-
-    async def commit(self) -> None:
-        await self.drain()
-        self.delivery.status = "done"
+        return mismatch(file, digest.size, digest.checksum)
 
 
 def catalog_at(location: str, session: CallSession, suspects: Suspects | None = None) -> Catalog:

@@ -121,7 +121,7 @@ async def ingest(
         transform: A function that takes a file's chunks as an async iterator of bytes, and yields the bytes to save. It
             runs on the event loop, after ``decompress``.
         compress: Compress each file with this codec, and add its suffix. It cannot be combined with ``extract``.
-        cache: A ``Cache``. Each file is then downloaded once on this machine, and linked or copied from there.
+        cache: A ``Cache``. Each file is then downloaded once on this machine, and cloned or copied from there.
         max_bytes: The most bytes of one file, before and after each of ``decompress``, ``transform``, ``compress`` and
             ``extract``. A larger one fails with ``SpaceError``: at once, if its size is announced.
         quota: The most bytes that this run may write and keep, such as ``"50GB"``.

@@ -41,7 +41,6 @@ class NameLocks:
 
     uses_files = True
     others_seen = False  # another run has been at work in the folder
-    small_in_a_row = 0  # downloads; for them, lock files are not worth their cost
 
     def __init__(self) -> None:
         self._fd = -1

@@ -57,8 +57,10 @@ def fallback(
         TypeError: ``handler`` is async and the function is plain.
 
     Examples:
-        >>> @fallback(lambda error, key: cache.get(key), with_args=True)
-        ... async def look_up(key): ...
+        ```python
+        @fallback(lambda error, key: cache.get(key), with_args=True)
+        async def look_up(key): ...
+        ```
     """
     require_function(handler, "handler")
     if not isinstance(with_args, bool):

@@ -100,9 +100,11 @@ def keyed(factory: Callable[[Any], G], *, max_keys: int = 1024) -> Keyed[Any, G]
             that is in use, or a breaker that is open or is counting failures.
 
     Examples:
-        >>> breakers = keyed(lambda host: CircuitBreaker(name=host))
-        >>> with breakers["example.com"]:
-        ...     pass
+        ```python
+        breakers = keyed(lambda host: CircuitBreaker(name=host))
+        with breakers["example.com"]:
+            pass
+        ```
     """
     require_function(factory, "factory")
     if isinstance(factory, Guard) or is_async(factory) or not accepts(factory, 1):

@@ -65,7 +65,9 @@ def transient(error: BaseException) -> bool:
         error: Any exception. A group is transient if all of its members are.
 
     Examples:
-        >>> policy = retrying(on=(transient, KeyError))
+        ```python
+        policy = retrying(on=(transient, KeyError))
+        ```
     """
     error, known = look_up(error)
     if isinstance(error, BaseExceptionGroup):
@@ -98,7 +100,9 @@ def throttled(error: BaseException) -> bool:
         error: Any exception. A group is throttled if all of its members are.
 
     Examples:
-        >>> policy = retrying(on=throttled, attempts=20)
+        ```python
+        policy = retrying(on=throttled, attempts=20)
+        ```
     """
     error, _ = look_up(error)
     if isinstance(error, BaseExceptionGroup):

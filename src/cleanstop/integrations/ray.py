@@ -139,7 +139,7 @@ async def ingest(
 
     Examples:
         ```python
-        report = await ingest("s3://bucket/dataset/", "/mnt/shared/data", workers=8)
+        report = await ingest("s3://bucket/dataset/", "/mnt/shared/data", workers=2)
         ```
     """
     return await finish(spreading(sources, dest, marker, dict(locals()), address, workers))

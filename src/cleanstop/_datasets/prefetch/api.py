@@ -63,7 +63,7 @@ def prefetching(
 
     Examples:
         ```python
-        async with prefetching("https://example.com/shard-{000..999}.tar", budget="10GB", shuffle=epoch) as files:
+        async with prefetching("https://example.com/shard-{000..003}.tar", budget="10GB", shuffle=epoch) as files:
             async for result in files:
                 await train_on(result.path)
         ```

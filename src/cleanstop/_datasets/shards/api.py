@@ -62,9 +62,11 @@ def shard_writer(
         OSError: A shard or the marker could not be written.
         SourceError: The store does not take ``store_options``, or refused a request.
 
-    Example:
-        >>> async with shard_writer("out/part-{:05}.jsonl.gz", max_bytes="256MB", marker="DONE") as out:
-        ...     await out.write('{"text": "hello"}\\n')
+    Examples:
+        ```python
+        async with shard_writer("out/part-{:05}.jsonl.gz", max_bytes="256MB", marker="DONE") as out:
+            await out.write('{"text": "hello"}\\n')
+        ```
     """
     if if_exists not in ("overwrite", "resume", "append", "error"):
         raise ValueError(f'if_exists must be "overwrite", "resume", "append" or "error", not {if_exists!r}')
