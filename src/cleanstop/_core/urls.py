@@ -23,6 +23,8 @@ def as_text(given: Any) -> Any:
 
 def scheme_of(location: str) -> str:
     """In lower case; empty for a path."""
+    if location.startswith("https://"):  # it is asked several times for each file
+        return "https"
     match = _SCHEME.match(location)
     if match:
         return match[1].lower()

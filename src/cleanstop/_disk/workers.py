@@ -188,12 +188,13 @@ class DiskWorkers:
                 goes_on = False
             pool.running.discard(call)
             (self._queue if goes_on else self._finished).append(call)
-            cpu = time.thread_time()
             wall = time.perf_counter()
-            self._cpu_seconds += cpu - cpu_before
-            self._wall_seconds += wall - wall_before
-            cpu_before = cpu
-            wall_before = wall
+            if wall - wall_before > _REVIEW_EVERY / 5 or not self._queue:  # the other clock takes a system call
+                cpu = time.thread_time()
+                self._cpu_seconds += cpu - cpu_before
+                self._wall_seconds += wall - wall_before
+                cpu_before = cpu
+                wall_before = wall
             # Several workers wait for the disk, so the loop has time.
             if not goes_on and self._queue and self._workers > 1 and len(self._finished) == 1:
                 self._loop.call_soon_threadsafe(self._wake_callers)

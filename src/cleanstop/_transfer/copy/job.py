@@ -231,13 +231,12 @@ class _Job:
         """One request and its reply; for a large file, with the segments that join it."""
         state = self._state
         timer = self._timer
-        body = None
-        if state.login is None:
-            with timer:
-                state.log_in(await identify(reader, state.location))
-        span, start, end = state.next_request(reader.label, reader.host is not None)
+        span = body = None
         try:
             with timer:
+                if state.login is None:
+                    state.log_in(await identify(reader, state.location))
+                span, start, end = state.next_request(reader.label, reader.host is not None)
                 body = await reader.open(start, end, state.held)
             self._host.record_reply()
             if not self.keeps_slot:
@@ -259,7 +258,8 @@ class _Job:
             else:
                 await Segmenter(self._session, state, reader, self._sink, self._receive).run(span, body, timer)
         finally:
-            state.spans.release(span)
+            if span is not None:
+                state.spans.release(span)
             if body is not None:
                 await body.aclose()
         if state.spans.gaps and timer.dripping:

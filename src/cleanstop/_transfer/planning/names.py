@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._core.errors import SourceError
@@ -98,6 +99,11 @@ def is_for_server(source: Source) -> bool:
     return source.path is None and not source._problem and scheme_of(source.url) in ("http", "https")
 
 
+# With no query, password or escape, so the URL is its folder and its name, and holds no secret.
+_PLAIN_FOLDER = re.compile(r"https?://[\w.:-]+/([\w./-]*/)?")
+_PLAIN_NAME = re.compile(r"[\w./-]*[\w.-]")
+
+
 def home_of(source: Source, name: str) -> str:
     """A hash of the folder at the source that ``name`` is relative to, which all the files of one dataset share.
 
@@ -106,8 +112,21 @@ def home_of(source: Source, name: str) -> str:
     """
     if not name or source._stream is not None:
         return ""
+    folder = source.url.removesuffix(name)
+    if folder != source.url and _PLAIN_NAME.fullmatch(name) and _PLAIN_FOLDER.fullmatch(folder):
+        return _home_of_folder(folder)
+    return _home_of(source.url, name)
+
+
+@lru_cache(maxsize=64)
+def _home_of_folder(folder: str) -> str:
+    """The same for each of its files, which may be millions."""
+    return _home_of(folder + "file", "file")
+
+
+def _home_of(url: str, name: str) -> str:
     try:
-        place, path = split(source.url)
+        place, path = split(url)
     except ValueError:
         return ""
     if not place:
