@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import partial
 
@@ -237,3 +238,17 @@ async def test_if_exists_error_keeps_an_earlier_marker_and_sends_nothing(server,
         with pytest.raises(IngestError, match="Already there"):
             await upload(file, target, marker="DONE", if_exists="error")
     assert server.files == contents(tmp_path / "to") == {"DONE": b"old"}
+
+
+@on_every_loop
+async def test_a_file_that_was_sent_from_memory_does_not_wait_for_the_collector(server, engine, file):
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        await upload(file, server.url("a"), engine=engine)
+        gc.collect()
+        held = [each for each in gc.get_referents(*gc.garbage) if isinstance(each, bytes)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert held.count(DATA) == 0

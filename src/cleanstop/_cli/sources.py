@@ -43,7 +43,6 @@ def gather(
 ) -> tuple[list[Source], set[str]]:
     """The sources, and which of "decompressed", "compressed" and "extracted" the manifest says of any."""
     from .._formats import checksums
-    from .._transfer.planning.manifest import stray
 
     if not arguments and manifest is None:
         raise click.UsageError("nothing to fetch: give a SOURCE, or a list of them with -i")
@@ -60,6 +59,8 @@ def gather(
                 )
                 if parts.choice.errors == "raise":
                     raise error
+                from .._transfer.planning.manifest import stray
+
                 source = stray(entry, error)
             sources.append(source)
             if entry.output:

@@ -78,7 +78,7 @@ async def identity_of(location: str, login: str) -> Identity:
     salt = _salts.get(path) or await run_io(_load_salt, path)
     # The place goes in too, so that two records do not show that one login fetched both.
     text = f"{place_of(location)} {login}".encode(errors="surrogatepass")
-    return Identity(location, hmac.digest(salt, text, "sha256").hex()[:32])
+    return Identity(location, hmac.new(salt, text, "sha256").hexdigest()[:32])
 
 
 def place_of(location: str) -> str:

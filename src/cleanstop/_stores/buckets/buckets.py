@@ -27,6 +27,21 @@ def split(url: str) -> tuple[str, str]:
     return f"{scheme.lower()}://{bucket}", key
 
 
+def _kind(scheme: str) -> type[Bucket]:
+    """Blocks, to import it."""
+    if scheme == "az":
+        from .azure import AzureContainer
+
+        return AzureContainer
+    if scheme == "gs":
+        from .gcs import GcsBucket
+
+        return GcsBucket
+    from .s3 import S3Bucket
+
+    return S3Bucket
+
+
 def _unusable(label: str, error: Exception) -> SourceError:
     return SourceError(f"{label} cannot be used: {error}. Check store_options and the environment.")
 
@@ -67,11 +82,10 @@ class Buckets:
 
     def _load(self, url: str, engine: str, label: str) -> Bucket:
         """Blocks, to import and to read the settings' files."""
-        from . import azure, gcs, s3
         from .settings import StoreSettings
 
         scheme, _, name = url.partition("://")
-        kind: type[Bucket] = {"s3": s3.S3Bucket, "gs": gcs.GcsBucket, "az": azure.AzureContainer}[scheme]
+        kind = _kind(scheme)
         try:
             settings = StoreSettings(scheme, self._options)
             bucket = kind(name, settings)

@@ -6,7 +6,6 @@ Only an upload whose id the store gave to us is ever aborted: nothing in a listi
 from __future__ import annotations
 
 import base64
-import html
 import math
 import os
 import re
@@ -119,6 +118,7 @@ class _Pieces:
 
 _INSIST = Settings(transient, math.inf, Backoff(0.05, cap=0.5), name="cleaning up after an upload")
 _HASHED_IN_PLACE = 64 << 10  # quicker than a trip to a thread
+_XML_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _WAY_OUT = "Abort it with the store's own tools, or by a lifecycle rule."
 _STATUS_OF = {"PreconditionFailed": 412, "NoSuchUpload": 404, "ConditionalRequestConflict": 409}
 
@@ -195,7 +195,7 @@ class MultipartUpload:
         self._note_part(number, reply.etag, digests)
 
     def _note_part(self, number: int, etag: str, digests: Mapping[str, str]) -> None:
-        fields = f"<PartNumber>{number}</PartNumber><ETag>{html.escape(etag, quote=False)}</ETag>"
+        fields = f"<PartNumber>{number}</PartNumber><ETag>{etag.translate(_XML_ESCAPES)}</ETag>"
         if self._keeps_checksums:
             fields += f"<ChecksumSHA256>{digests['x-amz-checksum-sha256']}</ChecksumSHA256>"
         self._parts[number] = f"<Part>{fields}</Part>"

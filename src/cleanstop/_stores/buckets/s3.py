@@ -169,10 +169,11 @@ class S3Bucket(Bucket):
         canonical = "\n".join([method, url.path, query_string(query), *lines, "", ";".join(names), payload])
         scope = f"{stamp[:8]}/{self._region}/{'s3express' if self._express else 's3'}/aws4_request"
         text = f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}"
-        signature = hmac.digest(_signing_key(credential["secret_access_key"], scope), text.encode(), "sha256").hex()
+        signer = _signer(credential["secret_access_key"], scope).copy()
+        signer.update(text.encode())
         headers["authorization"] = (
             f"AWS4-HMAC-SHA256 Credential={credential['access_key_id']}/{scope}, "
-            f"SignedHeaders={';'.join(names)}, Signature={signature}"
+            f"SignedHeaders={';'.join(names)}, Signature={signer.hexdigest()}"
         )
         return url
 
@@ -181,11 +182,12 @@ class S3Bucket(Bucket):
 
 
 @functools.lru_cache(maxsize=8)
-def _signing_key(secret: str, scope: str) -> bytes:
+def _signer(secret: str, scope: str) -> hmac.HMAC:
+    """To be copied. ``hmac.digest`` would hand the interpreter lock to another thread for every request."""
     key = f"AWS4{secret}".encode()
     for part in scope.split("/"):
         key = hmac.digest(key, part.encode(), "sha256")
-    return key
+    return hmac.new(key, digestmod="sha256")
 
 
 async def list_objects(bucket: Bucket, prefix: str, position: Mapping[str, str], label: str) -> Page:

@@ -79,6 +79,7 @@ async def copy(
         if sink.delivery.status is None:
             raise
     finally:
+        sink.delivery.listener = None  # or job and sink keep each other, and the bytes, until a garbage collection
         if sink.delivery.in_doubt and sink.delivery.status is None:
             session.unconfirmed += 1
     if held is not None and state.skipped:

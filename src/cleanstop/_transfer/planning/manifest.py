@@ -26,7 +26,6 @@ from ..._formats.names import CONTROL, quoted, safe_name
 from ..._retry.policy import RetryPolicy
 from ..._stores.buckets import buckets
 from ..._stores.fsspec import needs_fsspec
-from ..._stores.fsspec.clients import filesystem_class
 from ..._stores.http.session import UserHeaders
 from ..._stores.http.url import HttpUrl
 from ..._stores.hub.address import HubPath
@@ -236,6 +235,8 @@ def _source(entry: Entry, base: str | None, is_remote: bool) -> Source:
     for location in (source.url, *source.mirrors):
         scheme = scheme_of(location)
         if needs_fsspec(location):
+            from ..._stores.fsspec.clients import filesystem_class
+
             filesystem_class(location)
             # Many of fsspec's filesystems read this machine's files, or log in with its keys.
             if is_remote and scheme not in ("ftp", scheme_of(base or "")):
