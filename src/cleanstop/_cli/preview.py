@@ -16,10 +16,12 @@ from .._core.errors import SourceError
 from .._core.portal import run_blocking
 from .._core.units import format_size, plural
 from .._core.urls import is_local, local_path, scheme_of
+from .._formats.placeholders import PAGE
 from .._stores.base import Wanted
 from .._stores.buckets.buckets import SCHEMES
 from .._stores.fsspec import needs_fsspec
 from .._stores.fsspec.clients import filesystem_class
+from .._stores.http.rules import NO_LISTING
 from .._stores.registry import Stores
 from .._transfer.planning import braces, names, remote
 from .._transfer.planning.items import Item, Selection, SourceExpander, is_local_source, needs_listing
@@ -249,8 +251,10 @@ def _files(given: Source, parts: Parts, selection: Selection, *, ask: bool) -> I
     if not ask:
         return [Item(source, None, None, source.size)] if _taken(source, parts, selection) else []
     try:
-        size = run_blocking(partial(with_session, parts.session, lambda session: session.stat(source))).size
-        return [Item(source, None, None, size)] if _taken(source, parts, selection) else []
+        reply = run_blocking(partial(with_session, parts.session, lambda session: session.peek(source)))
+        if reply.placeholder == PAGE and (reply.redirected_to or names.split(source.url)[1] or "/").endswith("/"):
+            raise SourceError(f"{source} is a web page. {NO_LISTING}")
+        return [Item(source, None, None, reply.version.size)] if _taken(source, parts, selection) else []
     except SourceError as error:
         if error.status == 404 and scheme_of(source.url) in SCHEMES:  # a prefix, typed without its slash
             return beneath(Source(source.url + "/"), expander, parts)

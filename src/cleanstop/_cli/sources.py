@@ -6,6 +6,7 @@ curl and wget give ``-o`` and ``-O`` other meanings, so slips with them are poin
 from __future__ import annotations
 
 import gc
+import io
 import os
 import re
 import stat
@@ -28,13 +29,15 @@ if TYPE_CHECKING:
     from .flags import Parts
 
 
-def listed(manifest: str, parts: Parts) -> Iterator[tuple[Entry, Source]]:
+def listed(manifest: str, parts: Parts, piped: bytes | None = None) -> Iterator[tuple[Entry, Source]]:
+    """``piped`` is what stdin held, if that has been read already."""
     from .._transfer.planning.manifest import read
 
     if manifest == "-" and sys.stdin is None:
         raise ManifestError("cannot read stdin: it is closed")
     if manifest == "-":
-        return read("stdin", parts.choice.base_url, sys.stdin.buffer, choice=parts.choice)
+        file = sys.stdin.buffer if piped is None else io.BytesIO(piped)
+        return read("stdin", parts.choice.base_url, file, choice=parts.choice)
     return read(manifest, parts.choice.base_url, choice=parts.choice, access=parts.session)
 
 

@@ -101,7 +101,7 @@ async def ingest(
             ``"skip"`` keeps it unchecked, ``"overwrite"`` always fetches it, and ``"error"`` fails it.
         errors: What to do when a file fails. ``"raise"`` stops the others and raises ``IngestError``. ``"continue"``
             fetches the others, and lists the failure in ``report.failed``.
-        keep_partial: Keep unfinished files under hidden names, for the next run with this option to resume.
+        keep_partial: Keep unfinished files under hidden names. The next run resumes them, with or without it.
         keep_paths: Save each remote source under its URL's whole path, and not only the last part.
         server_names: Name each HTTP source that has no ``path`` by its ``Content-Disposition``, or else by the URL
             that it redirects to. That takes one more request for each, before any is fetched.

@@ -72,3 +72,11 @@ def as_recorded(source_checksum: str | None, path: str) -> Content | None:
     if record is None or source_checksum is None or record.checksum != source_checksum:
         return None
     return Content(record.local_checksum, record.local_size) if record.steps and record.local_checksum else None
+
+
+def is_as_extracted(source_checksum: str | None, folder: str) -> bool | None:
+    """Does ``folder`` hold what was extracted from that source? None if its record cannot tell."""
+    record = provenance.read(folder)
+    if record is None or source_checksum is None or record.checksum != source_checksum or not record.members_checksum:
+        return None
+    return provenance.content_of(folder) == record.members_checksum

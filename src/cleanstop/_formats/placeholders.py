@@ -89,8 +89,9 @@ def identify(head: bytes, name: str, headers: Mapping[str, str], *, whole: bool)
 def advice(kind: str) -> str:
     if kind == PAGE:
         return (
-            "It may be a login, a warning or an error. Open it in a browser to find the direct link, or send "
-            "credentials. To keep the page, name it .html, give its checksum or use allow_placeholders=True."
+            "It may be a login, a warning, an error, or an HTTP folder, which cannot be listed. Open it in a browser "
+            "to find the direct link, or send credentials. "
+            "To keep the page, name it .html, give its checksum or use allow_placeholders=True."
         )
     way = "Open it in a browser to read it" if kind == ERROR else "Use the host's download link, or that tool's pull"
     return f"{way}. To keep it as it is, give its checksum or use allow_placeholders=True."

@@ -176,6 +176,7 @@ class Retrier:
     def __init__(self, settings: Settings, min_rate: int, hosts: Recent[tuple[str | None, bool, float], Host]) -> None:
         self.settings = settings
         self.min_rate = min_rate
+        self.failing: dict[TransferSchedule, Exception] = {}  # what is being retried now, and why
         self._hosts = hosts
         self._began = tick()
 
@@ -220,11 +221,16 @@ class Retrier:
                 return await host.call(timed)
             except (AlreadyExists, RestartDownload) as answer:  # no policy may repeat these
                 return answer
+            except Exception as error:
+                self.failing[schedule] = error
+                raise
 
         try:
             outcome = await loop.run(schedule, attempt)
         except TransientError as error:
             raise schedule.final_error(error) from error
+        finally:
+            self.failing.pop(schedule, None)
         if isinstance(outcome, AlreadyExists | RestartDownload):
             raise outcome
         return outcome  # type: ignore[no-any-return]

@@ -63,13 +63,17 @@ async def fetch_file(
                 return held.result(source, path, source.size if held.steps else held.info.st_size)
         if before_change is not None:
             await before_change()
+        resumes = resumable and cached is None
+        if resumes and not destination.keep_partial:
+            is_likely = destination.may_hold_partial(target.folder)
+            resumes = is_likely and await session.short_io(partial(destination.holds_partial, target))
     except Exception as error:
         return Result(source, path, "failed", attempts=1, error=error)
     commit = Commit(destination, target, source, shape, held)
     quiet = cached is not None
     # A file keeps its slot while it holds an entry of the cache, or may have to be unpacked.
     slot = None if quiet or shape.sniff else current_slot()
-    sink = file_sink(session, commit, keep_partial=destination.keep_partial and resumable and not quiet, slot=slot)
+    sink = file_sink(session, commit, keep_partial=resumes, slot=slot)
     return await copy(
         session,
         source,

@@ -103,6 +103,7 @@ class Report:
     would_delete: Sequence[str] = field(default=(), init=False)
     _notes: list[str] = field(default_factory=list, init=False)  # warnings that are about no one file
     _cut_short: bool = field(default=False, init=False)
+    _met_partials: bool = field(default=False, init=False)
     _unconfirmed: int = field(default=0, init=False)
 
     @property

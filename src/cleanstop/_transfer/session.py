@@ -15,7 +15,7 @@ from .._core.tasks import in_background, in_child, reraise
 from .._core.threads import ThreadCall
 from .._core.user_code import call_hook
 from .._retry.settings import Settings
-from .._stores.base import Reader, Version, Wanted
+from .._stores.base import Body, Reader, Version, Wanted
 from .._stores.network import limiters_for
 from .._stores.registry import Stores
 from .._stores.stall import StallTimer
@@ -73,7 +73,9 @@ class CallSession:
             self._calls.add(self, self.stop)
             self._to_close.callback(self._calls.remove, self)
         if self._shows_progress:
-            await self._to_close.enter_async_context(in_background(partial(show, self.tally)))
+            await self._to_close.enter_async_context(
+                in_background(partial(show, self.tally, self.retrier.failing.values()))
+            )
         return self
 
     async def __aexit__(self, *exc_info: Any) -> None:
@@ -104,13 +106,17 @@ class CallSession:
         return Trust(source._homes + self._base_origins, hosts, second_hand=True)
 
     async def stat(self, source: Source) -> Version:
-        """Ask for the file itself, since listing and HEAD may be forbidden. Raises ``SourceError``."""
+        """Raises ``SourceError``."""
+        return (await self.peek(source)).version
+
+    async def peek(self, source: Source) -> Body:
+        """The closed reply to a request for the file itself, since listing and HEAD may be forbidden."""
         reader = self.reader(source, source.url)
 
-        async def ask(timer: StallTimer) -> Version:
+        async def ask(timer: StallTimer) -> Body:
             body = await reader.open(0, None, None)
             await body.aclose()
-            return body.version
+            return body
 
         return await self.retrier.request(self.retrier.host(reader.host), reader.label, ask)
 

@@ -302,16 +302,20 @@ def what_was_kept(
     if placement.all_or_nothing and not (report is not None and report.done):
         return f"Nothing was kept, and {dest} is as it was."
     resumable = "Any partial files stay, for the same command to resume."
+    keeps = placement.keep_partial
+    if not keeps and report is not None and report._met_partials:
+        keeps = True
+        resumable = "Any partial files of an earlier run stay, for the same command to resume."
     doubt = ""
     if report is not None and report._unconfirmed:
         doubt = f"{plural(report._unconfirmed, 'file')} went out whole with no answer, and may be in {dest}. "
     if not whole and doubt:
-        return doubt + (resumable if placement.keep_partial else "Nothing partial was kept.")
-    if not whole and placement.keep_partial:
+        return doubt + (resumable if keeps else "Nothing partial was kept.")
+    if not whole and keeps:
         return f"No file was finished. {resumable}"
     if not whole:
         return "No file was finished, and nothing partial was kept."
     amount = format_size(sum(result.size or 0 for result in whole))
     amount += " at the source" if steps and steps.renames else ""
     kept = f"Kept {plural(len(whole), 'whole file')} ({amount}) in {dest}"
-    return doubt + (f"{kept}. {resumable}" if placement.keep_partial else f"{kept}, and nothing partial.")
+    return doubt + (f"{kept}. {resumable}" if keeps else f"{kept}, and nothing partial.")

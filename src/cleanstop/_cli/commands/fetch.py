@@ -18,6 +18,7 @@ from ..._disk.target import cloud_url
 from .. import flags, output
 from ..results import Results
 from ..running import run
+from ..sections import Sectioned
 from ..signals import Stopped
 from ..sources import count_files, first_file, gather, may_be_source, named_file, warn_if_file_like
 
@@ -28,7 +29,7 @@ def _folder_or_prefix(context: click.Context, parameter: click.Parameter, value:
     return cloud_url(value) or flags.path(context, parameter, value)
 
 
-@click.command(short_help="Fetch URLs, files and folders into a folder.")
+@click.command(cls=Sectioned, short_help="Fetch URLs, files and folders into a folder.")
 @flags.sources
 @flags.manifest("Read sources from a manifest: a list of URLs, SHA256SUMS, CSV or JSON lines. - is stdin.")
 @click.option(

@@ -12,10 +12,11 @@ import cleanstop
 from .. import flags, output
 from ..results import Results
 from ..running import run
+from ..sections import Sectioned
 from ..signals import Stopped
 
 
-@click.command(short_help="Send a file or a folder to a store, a URL or a path.")
+@click.command(cls=Sectioned, short_help="Send a file or a folder to a store, a URL or a path.")
 @click.argument("path", shell_complete=flags.files)
 @click.argument("url", shell_complete=flags.files)
 @click.option(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..._core.errors import ManifestError
 from ..._core.units import plural
 from .. import flags, output
 from ..sources import listed
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
     from cleanstop import Source
 
     from ..._formats.manifests.entries import Content, Entry, Output
+    from ..._transfer.planning.items import Item
     from ..._transfer.settings import Steps
+    from ..flags import Parts
 
 _ONLY_THE_SOURCE = "and the manifest describes only its source. One from fetch --write-manifest can check it"
 
@@ -25,52 +29,64 @@ _ONLY_THE_SOURCE = "and the manifest describes only its source. One from fetch -
 @click.command(short_help="Check the files in a folder against a manifest.")
 @click.argument("folder", metavar="DIR", callback=flags.path, shell_complete=flags.folders)
 @flags.manifest("The manifest to compare with. - is stdin.", required=True)
-@click.option("--base-url", metavar="URL", help="The --base-url that was given to fetch.")
-@click.option("--keep-paths", is_flag=True, help="The files were fetched with --keep-paths.")
-@click.option("--decompress", is_flag=True, help="The files were fetched with --decompress.")
-@click.option(
-    "--compress",
-    type=click.Choice(["gzip", "zstd", "xz", "bz2", "brotli", "snappy"]),
-    metavar="CODEC",
-    help="The --compress that was given to fetch.",
-)
-@click.option("--extract", is_flag=True, help="The files were fetched with --extract.")
+@click.option("--base-url", metavar="URL", help="Treat the manifest's sources as relative to URL.")
+# These say how the files were fetched, which only a copy that has lost its records cannot show.
+@click.option("--keep-paths", is_flag=True, hidden=True)
+@click.option("--decompress", is_flag=True, hidden=True)
+@click.option("--compress", type=click.Choice(["gzip", "zstd", "xz", "bz2", "brotli", "snappy"]), hidden=True)
+@click.option("--extract", is_flag=True, hidden=True)
 @flags.connection
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON per file on stdout.")
 @click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
 def verify(folder: str, manifest: str, as_json: bool, quiet: bool, **given: Any) -> int:
     """Hash the files in DIR and compare them with a manifest. Fetches no source and changes nothing.
 
-    Prints each file that is wrong, is missing or cannot be checked, and then exits with 1. The connection options
-    are for a manifest that is a URL.
+    Prints each file that is wrong, is missing or cannot be checked, and then exits with 1. It finds out by itself how
+    the files were named and unpacked. The connection options are for a manifest that is a URL.
     """
-    from ..._transfer.planning.items import SourceExpander
     from ..flags import Parts
+    from ..layout import made_of, placed
 
     if not os.path.isdir(folder):
         raise click.UsageError(f"DIR must be a folder, and there is none at {folder}")
     with flags.usage_errors():
         settings = Parts(flags.keywords(given))
-    expander = SourceExpander(settings.choice, settings.steps)
+    files = _files(manifest, settings)  # whole, so that a bad line comes before any hashing
+    names = placed(folder, files)
+    taken = set(names)
     counts: Counter[str] = Counter()
-    for entry, source in list(listed(manifest, settings)):  # whole, so that a bad line comes before any hashing
-        for item in expander.items(source):
-            name, status, detail = item.name, "failed", item.error and output.explained(item.error)
-            if name is not None:
-                made = _output(folder, name, entry, settings.steps)
-                name = made.name if made else name
-                status, detail = _check(os.path.join(folder, name), item.source, made, entry.inside)
-            counts[status] += 1
-            if as_json:
-                output.emit(json.dumps({"source": str(item.source), "path": name, "status": status, "detail": detail}))
-            elif status != "ok":
-                output.emit(f"{status}: {name or item.source}: {detail}")
+    for (entry, item), name in zip(files, names, strict=True):
+        status, detail = "failed", item.error and output.explained(item.error)
+        if name is not None:
+            made = _output(folder, name, entry, settings.steps) or made_of(folder, name, taken)
+            name = made.name if made else name
+            status, detail = _check(os.path.join(folder, name), item.source, made, entry.inside)
+        counts[status] += 1
+        if as_json:
+            output.emit(json.dumps({"source": str(item.source), "path": name, "status": status, "detail": detail}))
+        elif status != "ok":
+            output.emit(f"{status}: {name or item.source}: {detail}")
     if not quiet:
         rest = "".join(
             f", {counts[kind]:,} {kind}" for kind in ("wrong", "missing", "failed", "unchecked") if counts[kind]
         )
         output.say(f"Verified {counts['ok']:,} of {plural(counts.total(), 'file')} in {folder}{rest}.")
     return 1 if counts.keys() - {"ok"} else 0
+
+
+def _files(manifest: str, parts: Parts) -> list[tuple[Entry, Item]]:
+    from ..._transfer.planning.items import SourceExpander
+
+    piped = sys.stdin.buffer.read() if manifest == "-" and sys.stdin is not None else None
+    try:
+        sources = list(listed(manifest, parts, piped))
+    except ManifestError as error:
+        if "keep_paths=True" not in str(error):
+            raise
+        parts.choice.keep_paths = True  # names clash, so the fetch must have kept their folders
+        sources = list(listed(manifest, parts, piped))
+    expander = SourceExpander(parts.choice, parts.steps)
+    return [(entry, item) for entry, source in sources for item in expander.items(source)]
 
 
 def _output(folder: str, name: str, entry: Entry, steps: Steps) -> Output | None:
@@ -94,7 +110,9 @@ def _check(path: str, source: Source, made: Output | None, inside: Content | Non
     steps = made.steps if made else ()
     try:
         os.stat(path)
-        return _check_folder(path, inside) if "extracted" in steps else _check_file(path, source, steps, inside)
+        if "extracted" in steps:
+            return _check_folder(path, source, inside)
+        return _check_file(path, source, steps, inside)
     except (FileNotFoundError, NotADirectoryError):
         return "missing", "it is not there"
     except DecodeError as error:
@@ -105,13 +123,16 @@ def _check(path: str, source: Source, made: Output | None, inside: Content | Non
         return "failed", f"it cannot be read: {error.strerror}"
 
 
-def _check_folder(path: str, expected: Content | None) -> tuple[str, str | None]:
+def _check_folder(path: str, source: Source, expected: Content | None) -> tuple[str, str | None]:
     from ..._datasets import contents
 
     if not os.path.isdir(path):
         return "wrong", "it is not a folder"
     if expected is None:
-        return "unchecked", f"it was extracted, {_ONLY_THE_SOURCE}"
+        is_intact = contents.is_as_extracted(source.checksum, path)
+        if is_intact is None:
+            return "unchecked", f"it was extracted, {_ONLY_THE_SOURCE}"
+        return ("ok", None) if is_intact else ("wrong", "its files are not those that were extracted")
     actual = contents.of_folder(path)
     if actual.size != expected.size:
         return "wrong", f"it holds {plural(actual.size or 0, 'file')}, not {expected.size:,}"

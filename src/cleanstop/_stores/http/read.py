@@ -78,6 +78,7 @@ class HttpReader:
                 await dismiss(response)
                 raise
             explained = self.session.explain(error, self.url, response, self.trust, self.secrets)
+            explained = rules.for_folder_or_glob(explained, self.url)
             raise await with_reply(explained, response) from error.__cause__
         except Exception:
             await dismiss(response)

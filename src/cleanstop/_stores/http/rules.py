@@ -16,6 +16,7 @@ from ..._retry.backoff import parse_http_date, parse_retry_after
 from ..._retry.clients import retryable_reply
 from ..base import RestartDownload, TransientError, Version
 from . import digests
+from .url import HttpUrl
 
 Headers = Mapping[str, str]  # with lower-case names and stripped values
 
@@ -23,6 +24,11 @@ REDIRECTS = frozenset({301, 302, 303, 307, 308})
 MAX_REDIRECTS = 20
 
 _RANGE = re.compile(r"bytes[ =]*(?:([0-9]{1,19}) *- *([0-9]{1,19})|\*) */ *(?:([0-9]{1,19})|\*)", re.IGNORECASE)
+# A "?" is a wildcard only where what follows is no query, as in part-?.csv.
+_GLOB = re.compile(r"^[^?]*(?:\*|\[[^/?]+\]|/$)|\?[^=&]*\.\w+$")
+NO_LISTING = (
+    "An HTTP folder or glob cannot be listed: give the files' own URLs, a range such as part-{0..9}.csv, or a manifest."
+)
 _ADVICE = {
     401: "Send credentials with headers=.",
     403: "Check the credentials, and that a signed URL has not expired.",
@@ -42,6 +48,14 @@ def refusal(label: str, status: int, headers: Headers) -> SourceError:
     if limited or retryable_reply(status, headers):
         return TransientError(f"{label}: HTTP {status}{phrase}", status, parse_retry_after(headers, status))
     return SourceError(f"{label}: HTTP {status}{phrase}. {_ADVICE.get(status, '')}".strip(), status)
+
+
+def for_folder_or_glob(error: SourceError, url: HttpUrl) -> SourceError:
+    """``error``, with better advice if ``url`` looks like many files. Only a refusal shows that it is not one."""
+    target = url.path + "".join(url.text.partition("?")[1:])
+    if type(error) is SourceError and error.status in (400, 403, 404) and _GLOB.search(target):
+        return error._reworded(f"{error} {NO_LISTING}")
+    return error
 
 
 def place(

@@ -80,6 +80,7 @@ async def copy(
             raise
     finally:
         sink.delivery.listener = None  # or job and sink keep each other, and the bytes, until a garbage collection
+        job.stop_failing()
         if sink.delivery.in_doubt and sink.delivery.status is None:
             session.unconfirmed += 1
     if held is not None and state.skipped:
@@ -149,6 +150,9 @@ class _Job:
                 if step is Step.REQUEST:  # with no wait, in which a cancellation would be noticed
                     await stop_if_cancelled()
 
+    def stop_failing(self) -> None:
+        self._session.retrier.failing.pop(self._schedule, None)
+
     def _take(self, step: Step) -> Awaitable[Step]:
         return self._request() if step is Step.REQUEST else self._prepare_next_attempt(step)
 
@@ -186,6 +190,7 @@ class _Job:
             if state.got_further(by=self._timer.min_rate * sizes.STALL_WINDOW if dripping else 1):
                 schedule.spent = 0
             schedule.has_mirror = state.has_untried_mirror
+            self._session.retrier.failing[schedule] = state.error
             await schedule.wait_to_retry(state.error)
         await self.retrying()
         return Step.REQUEST
@@ -240,6 +245,7 @@ class _Job:
                 span, start, end = state.next_request(reader.label, reader.host is not None)
                 body = await reader.open(start, end, state.held)
             self._host.record_reply()
+            self.stop_failing()
             if not self.keeps_slot:
                 self._release_slot(None)
             step = state.on_reply(span, body)

@@ -27,7 +27,7 @@ from ..._core.threads import check_cancelled, cleaning_up, run_io, run_to_comple
 from ..._disk import access, leftovers, system
 from ..._disk.failures import name_step
 from ..._disk.floor import full_disk_as_space_error
-from ..._disk.leftovers import PARTIAL_NAME
+from ..._disk.leftovers import PARTIAL_NAME, PARTIAL_PREFIX, partial_key
 from ..._disk.locks import CLEANUP_GRACE, retry_if_locked
 from ..._disk.name_locks import NameLocks
 from ..._disk.quota import Space, space_at
@@ -310,6 +310,17 @@ class Destination:
             self._partials[folder] = found
         return self._partials[folder]
 
+    def may_hold_partial(self, folder: str) -> bool:
+        """False if ``holds_partial`` can be spared. Does not block."""
+        return folder in self.folders.with_partials or not (self._was_empty or folder in self.folders.ready)
+
+    def holds_partial(self, target: Target) -> bool:
+        """Has an earlier run kept a part of this file? It costs no listing but the one for leftovers."""
+        folder = target.folder
+        if os.path.isdir(folder):
+            self.make(folder)
+        return folder in self.folders.with_partials and partial_key(target.path) in self.partials(folder)
+
     def forget_partials(self) -> None:
         """Another run may have left one since we looked. Does not block."""
         self._partials = {}
@@ -323,6 +334,8 @@ class Destination:
             yield
             complete = report is None or not report.failed
         finally:
+            if report is not None:
+                report._met_partials = bool(self.folders.with_partials)
             with anyio.CancelScope(shield=True):
                 await run_to_completion(self.close, complete=complete)
 
@@ -361,6 +374,7 @@ class Subfolders:
     def __init__(self, space: Space, check: Callable[[str], None]) -> None:
         self.made: set[str] = set()
         self.ready: set[str] = set()
+        self.with_partials: set[str] = set()  # the ready ones that held any
         self.root_remade = False  # it went after the run had begun to use it
         self.originals: dict[str, str] = {}  # the local folders that some are copies of
         self._root_was_there = False
@@ -381,10 +395,10 @@ class Subfolders:
         if folder in self.ready:
             return
         self._check(folder)
-        if os.path.isdir(folder):
-            remove_leftovers(folder)
-        else:
+        if not os.path.isdir(folder):
             self._create(folder, root)
+        elif remove_leftovers(folder):
+            self.with_partials.add(folder)
         self.ready.add(folder)
         self._root_was_there = True
 
@@ -434,20 +448,22 @@ class Subfolders:
                 logger.warning("%s could not be synced (%s)", folder, error.strerror)
 
 
-def remove_leftovers(folder: str) -> None:
-    """Remove the temp files and folders in ``folder`` whose owners are dead."""
+def remove_leftovers(folder: str) -> bool:
+    """Remove the temp files and folders in ``folder`` whose owners are dead. True if it saw kept partials there."""
     start = time.monotonic()
     if start < _next_listing.get(folder, 0):
-        return
+        return False
     try:
         entries = os.listdir(folder)
     except OSError:
-        return
+        return False
     if len(entries) > _LARGE_FOLDER:
         _next_listing[folder] = start + _REST_AFTER_LISTING * (time.monotonic() - start)
-    if leftovers.PREFIX in "/".join(entries):  # many times quicker than a loop, and the sweep looks closely
+    names = "/".join(entries)  # many times quicker to search than a list, and the sweep looks closely
+    if leftovers.PREFIX in names:
         with suppress(FileNotFoundError):
             sweep_folder(folder, recursive=False, age=math.inf, partials=False, dry_run=False)
+    return PARTIAL_PREFIX in names
 
 
 def is_link(path: str) -> bool:

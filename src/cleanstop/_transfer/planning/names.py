@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from ..._core.errors import SourceError
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._formats.names import PLAIN_NAME, PLAIN_PART, WINDOWS, quoted, safe_name
+from ..._stores.http.rules import NO_LISTING
 from ..._stores.trust import origins_of
 from ..destination.aliases import Aliases
 from ..identity import place_of
@@ -82,8 +83,9 @@ def name_of(source: Source, base_url: str | None, keep_paths: bool = False) -> s
         return safe_name(name)
     except ValueError as error:
         problem = f"cannot be saved as {quoted(name)}: {error}" if name is not None else "is not a valid URL"
-        offer = " If its server names it, use server_names=True." if name == "" and is_for_server(source) else ""
-        raise SourceError._advising(f"{source} {problem}.{offer}", RENAME_ADVICE) from None
+        if is_for_server(source) and name is not None and name.rpartition("/")[2] == "":
+            problem = f"names no file. {NO_LISTING} If it is one file and its server names it, use server_names=True"
+        raise SourceError._advising(f"{source} {problem}.", RENAME_ADVICE) from None
 
 
 def own_name(source: Source) -> str:

@@ -105,7 +105,8 @@ class PartialSink(FileSink):
                     yield name
 
     def _create(self) -> StagedFile:
-        if not self._worth_keeping():
+        # Without keep_partial, a run only carries on with what an earlier one kept.
+        if not (self._destination.keep_partial and self._worth_keeping()):
             return super()._create()
         file = self._new_file()
         folder = self._commit.target.folder
