@@ -114,7 +114,7 @@ def test_an_edited_output_is_not_recorded_as_the_right_one(cli, packed, tmp_path
     cli("fetch", *packed, "--if-exists", "skip", "--write-manifest", "lock")
     done = cli("verify", "-q", "-i", "lock", "out")
     assert done.returncode == 1
-    assert "wrong: c: " in done.stdout and "unchecked: d: it was extracted" in done.stdout
+    assert "wrong: c: " in done.stdout and "wrong: d: " in done.stdout
 
 
 def test_a_compressed_file_is_verified_by_what_it_holds(cli, server, tmp_path):

@@ -63,11 +63,11 @@ def _describe(tally: Tally, failing: Collection[Exception] = (), room: int = sys
 
 
 def _reason(error: Exception) -> str:
-    """Without the URL that our messages begin with."""
+    """Without the URL and host that our messages begin with."""
     status = getattr(error, "status", None)
     if isinstance(status, int) and status >= 400:
         return f"HTTP {status}"
-    return printable(re.sub(r"^\S+://\S+ ", "", explain(error)))
+    return printable(re.sub(r"^\S+://\S+ (at \S+, )?", "", explain(error)))
 
 
 def _width() -> int:

@@ -462,8 +462,12 @@ def remove_leftovers(folder: str) -> bool:
     names = "/".join(entries)  # many times quicker to search than a list, and the sweep looks closely
     if leftovers.PREFIX in names:
         with suppress(FileNotFoundError):
-            sweep_folder(folder, recursive=False, age=math.inf, partials=False, dry_run=False)
+            sweep_folder(folder, recursive=False, age=math.inf, partials=False, dry_run=False, only=_is_no_partial)
     return PARTIAL_PREFIX in names
+
+
+def _is_no_partial(name: str) -> bool:
+    return not name.startswith(PARTIAL_PREFIX)
 
 
 def is_link(path: str) -> bool:

@@ -84,7 +84,7 @@ def name_of(source: Source, base_url: str | None, keep_paths: bool = False) -> s
     except ValueError as error:
         problem = f"cannot be saved as {quoted(name)}: {error}" if name is not None else "is not a valid URL"
         if is_for_server(source) and name is not None and name.rpartition("/")[2] == "":
-            problem = f"names no file. {NO_LISTING} If it is one file and its server names it, use server_names=True"
+            problem += f". {NO_LISTING} If it is one file and its server names it, use server_names=True"
         raise SourceError._advising(f"{source} {problem}.", RENAME_ADVICE) from None
 
 
