@@ -13,7 +13,7 @@ from .._disk.workers import DiskWorkers
 from .allow import Allow
 from .buckets.buckets import Buckets
 from .hosts import Host
-from .http.connections import Connections, choose_engine
+from .http.connections import Connections
 from .http.environment import Netrc
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Pools:
 
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
-        self.connections = Connections(choose_engine(reach.engine), client=reach.client, allows=reach.allows)
+        self.connections = Connections(reach.engine, client=reach.client, allows=reach.allows)
         self.buckets = Buckets(reach.store_options, reach.engine)
         self.unsigned_buckets = Buckets(reach.store_options | {"skip_signature": True}, reach.engine)
 

@@ -11,7 +11,7 @@ import anyio
 from ..._core.errors import SourceError
 from ..._core.recent import Recent
 from ..._core.threads import run_io
-from ..http.connections import Connections, choose_engine
+from ..http.connections import Connections
 
 if TYPE_CHECKING:
     from .client import Bucket
@@ -68,7 +68,7 @@ class Buckets:
             async with self._loading:
                 bucket = self._open.get(url)
                 if bucket is None:
-                    bucket = self._open.put(url, await run_io(self._load, url, choose_engine(self._engine), label))
+                    bucket = self._open.put(url, await run_io(self._load, url, label))
         return bucket
 
     def check_options(self, scheme: str, label: str) -> None:
@@ -80,7 +80,7 @@ class Buckets:
         except (ValueError, TypeError) as error:
             raise _unusable(label, error) from None
 
-    def _load(self, url: str, engine: str, label: str) -> Bucket:
+    def _load(self, url: str, label: str) -> Bucket:
         """Blocks, to import and to read the settings' files."""
         from .settings import StoreSettings
 
@@ -91,7 +91,7 @@ class Buckets:
             bucket = kind(name, settings)
             if scheme not in self._connections:
                 tls = settings.tls_context()  # only now, since a profile may name an authority
-                self._connections[scheme] = Connections(engine, tls=tls, proxy_for=settings.proxy_for)
+                self._connections[scheme] = Connections(self._engine, tls=tls, proxy_for=settings.proxy_for)
             bucket.connections = self._connections[scheme]
             return bucket
         except (ValueError, TypeError) as error:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from ..._core.cancel import native_task
 from ..._core.errors import requiring
 from ..._core.recent import Recent
 from ..._core.threads import run_io
@@ -34,7 +33,7 @@ class _Route:
 class Connections:
     """Sends a request as it is given, with no redirect, login or cookie. Nothing is loaded before the first.
 
-    ``engine`` comes from ``choose_engine``. A user's ``client`` or a ``tls`` context of one's own takes its place.
+    A user's ``client`` or a ``tls`` context of one's own takes the place of ``engine``.
     All of ``allows`` must hold. They never change, so no request finds a connection that was made under other rules.
     """
 
@@ -122,12 +121,3 @@ class Connections:
         from .engines.httpcore import HttpxEngine
 
         return HttpxEngine(self._tls)
-
-
-def choose_engine(engine: str) -> str:
-    """The engine for the running loop. Ours for libcurl works only on asyncio."""
-    if native_task() is not None:
-        return engine
-    if engine == "fast":
-        raise ValueError('engine="fast" needs asyncio; on trio, use "httpx" or "auto"')
-    return "httpx"

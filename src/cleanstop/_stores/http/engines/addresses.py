@@ -14,12 +14,16 @@ from ...._core.cancel import native_task
 from ...allow import out_of_bounds
 
 
+async def look_up(host: str, port: int) -> Sequence[Any]:
+    getaddrinfo = anyio.getaddrinfo if native_task() is None else asyncio.get_running_loop().getaddrinfo
+    return await getaddrinfo(host, port, type=socket.SOCK_STREAM)
+
+
 async def permitted_addresses(host: str, port: int, permits: Callable[[str], bool]) -> list[Any]:
     """As ``getaddrinfo`` gives them. A name that has none is refused alike, whether it is unknown or private."""
-    look_up = anyio.getaddrinfo if native_task() is None else asyncio.get_running_loop().getaddrinfo
     found: Sequence[Any] = ()
     with suppress(OSError, UnicodeError):
-        found = await look_up(host, port, type=socket.SOCK_STREAM)
+        found = await look_up(host, port)
     permitted = [each for each in found if permits(each[4][0])]
     if not permitted:
         raise out_of_bounds()

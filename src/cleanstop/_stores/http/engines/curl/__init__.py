@@ -1,1 +1,1 @@
-"""The fast engine: libcurl, through pycurl, driven on the event loop's thread."""
+"""The fast engine: libcurl, through pycurl, in a thread of its own."""

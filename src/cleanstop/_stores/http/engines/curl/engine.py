@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 import socket
 import time
-from collections.abc import AsyncIterable, Callable
-from typing import Any
+from contextlib import suppress
 
 import pycurl
 
@@ -19,13 +18,13 @@ from ... import environment
 from ...rules import refusal
 from ...url import Origin
 from ..base import Engine, Request, Response, untrusted, where
-from .multi import DONE, Multi, Transfer
-from .options import Route, can_set_authorities, check_usable, find_route, header_lines, set_route, trust_options
+from .options import Route, can_set_authorities, check_usable, find_route, trust_options
+from .thread import CurlThread
+from .transfer import DONE, Transfer
 
 # Any interim responses, then the final one's status and fields.
 _HEAD = re.compile(rb"(?:HTTP/\S+\s+1\d\d.*\n(?:[^\r\n].*\n)*+\r?\n)*+HTTP/\S+\s+(\d{3}).*\n((?:[^\r\n].*\n)*+)\r?\n")
 _FIELD = re.compile(r"^([^:\s]+):[ \t]*(.*)", re.MULTILINE)
-_MAX_IDLE = 256  # handles, which hold buffers but no connection
 _CONNECTION_ERRORS = (pycurl.E_COULDNT_CONNECT, pycurl.E_SSL_CONNECT_ERROR, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR)
 
 
@@ -34,82 +33,80 @@ class CurlEngine:
         self._authorities = environment.authorities()
         check_usable()
         self._trust: dict[int, object] = {}
-        self._for_tls: Engine | None = None  # in place of libcurl
-        self._multi: Multi | None = None
-        self._idle: list[Transfer] = []
+        self._stand_in: Engine | None = None  # where libcurl cannot serve
+        self._thread: CurlThread | None = None
         self._routes: Recent[Origin, Route] = Recent()
 
     def prepare(self, *, tls: bool) -> Engine:
-        if tls and not can_set_authorities():
-            from ..httpcore import HttpxEngine
+        if not tls or can_set_authorities():
+            if tls and not self._trust:
+                self._trust = trust_options(self._authorities)
+            with suppress(RuntimeError):  # no thread can start, as in an exit hook on Python 3.12
+                self._thread = self._thread or CurlThread()
+                return self
+        from ..httpcore import HttpxEngine
 
-            self._for_tls = self._for_tls or HttpxEngine()
-            return self._for_tls.prepare(tls=True)
-        if tls and not self._trust:
-            self._trust = trust_options(self._authorities)
-        return self
+        self._stand_in = self._stand_in or HttpxEngine()
+        return self._stand_in.prepare(tls=tls)
 
     async def send(self, request: Request) -> Response:
+        thread = self._thread
+        assert thread is not None
         route = self._routes.get(request.url.origin)
         if route is None or route.expires < time.monotonic():
             route = self._routes.put(request.url.origin, await find_route(request, self._trust, route))
-        multi = self._multi = self._multi or Multi()
-        is_plain = request.method == "GET"  # only those leave a handle fit for the next request
-        if not is_plain:  # a GET that is already cancelled ends at its first wait, and has changed nothing
+        if request.method != "GET":  # a GET that is already cancelled ends at its first wait, and has changed nothing
             await stop_if_cancelled()
-        transfer = self._idle.pop() if is_plain and self._idle else Transfer()
-        transfer.outcome = None
-        transfer.sent = False
-        transfer.paused = False
+        transfer = Transfer(request, route)
         try:
-            transfer.restrict(request.permits)
-            if transfer.route is not route:
-                set_route(transfer.easy, route)
-                transfer.route = route
-            if transfer.headers != request.headers:
-                transfer.easy.setopt(pycurl.HTTPHEADER, header_lines(request.headers))
-                transfer.headers = request.headers
-            transfer.easy.setopt(pycurl.URL, request.url.text)
-            if not is_plain:
-                transfer.easy.setopt(pycurl.CUSTOMREQUEST, request.method)
-                transfer.easy.setopt(pycurl.NOBODY, request.method == "HEAD")
-            upload = None if request.body is None else _Upload(transfer, request, request.body)
-            multi.run(transfer)
-
-            while not (head := transfer.sent and _HEAD.match(b"".join(transfer.lines))):
-                if transfer.outcome is not None:
-                    self._routes.forget(request.url.origin)  # the host may have moved
-                    raise self._no_reply(request, transfer, *transfer.outcome)
-                if upload is not None and upload.hungry:
-                    await upload.refill(multi)
-                else:
-                    transfer.waiter = multi.loop.create_future()
-                    await transfer.waiter
-            transfer.lines.clear()
+            thread.start(transfer)
+            head = await self._head(thread, transfer)
+            transfer.answered = True
             status = int(head[1])
             fields = _FIELD.findall(head[2].decode(errors="surrogateescape"))
-            if not is_plain or transfer.outcome != DONE:
-                return _StreamedResponse(request, status, fields, multi, transfer, self._keep)
-            response = Response(request, status, fields, b"".join(transfer.chunks))
-        except BaseException:
-            multi.discard(transfer)
+            if request.method != "GET" or transfer.outcome != DONE:
+                return _StreamedResponse(status, fields, thread, transfer)
+            return Response(request, status, fields, transfer.take_chunks())
+        except GeneratorExit:
+            thread.abandon(transfer)
             raise
-        transfer.chunks.clear()
-        self._keep(transfer)
-        return response
+        except BaseException:
+            await thread.discard(transfer)
+            raise
 
-    def _keep(self, transfer: Transfer) -> None:
-        self._idle.append(transfer)
-        if len(self._idle) > _MAX_IDLE:
-            self._idle.pop(0).easy.close()
+    async def _head(self, thread: CurlThread, transfer: Transfer) -> re.Match[bytes]:
+        """Feed libcurl the request's body until the head of the reply is there."""
+        request = transfer.request
+        upload = transfer.upload
+        pieces = None if request.body is None else aiter(request.body)
+        seen = 0
+
+        def has_changed() -> bool:
+            if transfer.outcome is not None or (transfer.sent and len(transfer.lines) != seen):
+                return True
+            return upload is not None and upload.has_room()
+
+        while True:
+            await thread.wait(transfer, has_changed)
+            outcome = transfer.outcome  # first, since the lines are complete only once there is one
+            lines = transfer.lines[:] if transfer.sent else []
+            seen = len(lines)
+            if head := _HEAD.match(b"".join(lines)):
+                return head
+            if outcome is not None:
+                self._routes.forget(request.url.origin)  # the host may have moved
+                raise transfer.error or self._no_reply(request, transfer, *outcome)
+            if upload is not None and pieces is not None and upload.has_room():
+                upload.give(await anext(pieces, b""))
+                if upload.starved:
+                    upload.starved = False
+                    thread.resume(transfer)
 
     def _no_reply(self, request: Request, transfer: Transfer, code: int, message: str) -> Exception:
         if transfer.refused and not transfer.sent:
             return out_of_bounds()
-        if not (transfer.sent or transfer.easy.closed):
-            status = transfer.easy.getinfo(pycurl.HTTP_CONNECTCODE)
-            if status >= 400:
-                return refusal(f"{request.label}, at the proxy", status, {})
+        if transfer.proxy_status >= 400:
+            return refusal(f"{request.label}, at the proxy", transfer.proxy_status, {})
         if code == pycurl.E_PEER_FAILED_VERIFICATION:
             return untrusted(request, message)
         if code == pycurl.E_SSL_CACERT_BADFILE:
@@ -126,14 +123,12 @@ class CurlEngine:
         return _broken(request, "no reply", code, message)
 
     async def aclose(self) -> None:
-        while self._idle:
-            self._idle.pop().easy.close()
-        multi = self._multi
-        self._multi = None
-        if multi is not None:
-            await multi.aclose()
-        if self._for_tls is not None:
-            await self._for_tls.aclose()
+        try:
+            if self._thread is not None:
+                await self._thread.aclose()
+        finally:
+            if self._stand_in is not None:
+                await self._stand_in.aclose()
 
 
 def _broken(request: Request, doing: str, code: int, message: str) -> TransientError:
@@ -142,79 +137,28 @@ def _broken(request: Request, doing: str, code: int, message: str) -> TransientE
     return TransientError(f"{where(request)}{doing} ({reason})")
 
 
-class _Upload:
-    """Hands libcurl a request's body, and pauses it while the next chunk is read."""
-
-    def __init__(self, transfer: Transfer, request: Request, body: AsyncIterable[bytes]) -> None:
-        self.hungry = False
-        self._transfer = transfer
-        self._chunks = aiter(body)
-        self._left = memoryview(b"")
-        self._ended = False
-        transfer.easy.setopt(pycurl.UPLOAD, 1)
-        transfer.easy.setopt(pycurl.UPLOAD_BUFFERSIZE, 256 << 10)
-        transfer.easy.setopt(pycurl.INFILESIZE_LARGE, int(request.headers["content-length"]))
-        transfer.easy.setopt(pycurl.READFUNCTION, self._take)
-
-    def _take(self, size: int) -> Any:
-        if self._left or self._ended:
-            taken = self._left[:size]
-            self._left = self._left[size:]
-            return bytes(taken)
-        self.hungry = True
-        if self._transfer.waiter is not None and not self._transfer.waiter.done():
-            self._transfer.waiter.set_result(None)
-        return pycurl.READFUNC_PAUSE
-
-    async def refill(self, multi: Multi) -> None:
-        self._left = memoryview(await anext(self._chunks, b""))
-        self.hungry = False
-        self._ended = not self._left
-        if self._transfer.outcome is None:
-            multi.run(self._transfer)
-
-
 class _StreamedResponse(Response):
-    def __init__(
-        self,
-        request: Request,
-        status: int,
-        fields: list[tuple[str, str]],
-        multi: Multi,
-        transfer: Transfer,
-        keep: Callable[[Transfer], None],
-    ) -> None:
-        super().__init__(request, status, fields)
-        self._multi = multi
-        self._transfer: Transfer | None = transfer
-        self._keep = keep
+    def __init__(self, status: int, fields: list[tuple[str, str]], thread: CurlThread, transfer: Transfer) -> None:
+        super().__init__(transfer.request, status, fields)
+        self._thread = thread
+        self._transfer = transfer
+        self._closed = False
 
     async def read(self) -> bytes:
         transfer = self._transfer
-        if transfer is None:
-            raise TransientError(f"{where(self.request)}the response is closed")
-        while not transfer.chunks and transfer.outcome is None:
-            transfer.lines.clear()  # trailers
-            transfer.waiter = self._multi.loop.create_future()
-            await transfer.waiter
-        if transfer.chunks:
-            data = b"".join(transfer.chunks)
-            transfer.chunks.clear()
-            if transfer.paused and transfer.outcome is None:
-                self._multi.run(transfer)
-            return data
-        if transfer.outcome is not None and transfer.outcome != DONE:
-            raise _broken(self.request, "the connection broke", *transfer.outcome)
-        return b""
+        while not self._closed:
+            outcome = transfer.outcome  # first, since the chunks are complete only once there is one
+            data = transfer.take_chunks()
+            if transfer.paused and outcome is None:
+                self._thread.resume(transfer)
+            if data or outcome == DONE:
+                return data
+            if outcome is not None:
+                raise _broken(self.request, "the connection broke", *outcome)
+            await self._thread.wait(transfer, transfer.has_news)
+        raise TransientError(f"{where(self.request)}the response is closed")
 
     async def aclose(self) -> None:
-        transfer = self._transfer
-        self._transfer = None
-        if transfer is None:
-            return
-        if self.request.method == "GET" and transfer.outcome == DONE:
-            transfer.lines.clear()
-            transfer.chunks.clear()
-            self._keep(transfer)
-        else:
-            self._multi.discard(transfer)
+        self._closed = True
+        await self._thread.discard(self._transfer)
+        self._transfer.chunks.clear()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import ipaddress
 import math
 import re
@@ -14,7 +13,7 @@ from urllib.parse import quote_from_bytes
 import pycurl
 
 from ...environment import Authorities
-from ..addresses import permitted_addresses
+from ..addresses import look_up, permitted_addresses
 from ..base import Request, network_error, proxy_of
 
 _ADDRESS_LIFETIME = 60
@@ -87,7 +86,7 @@ async def find_route(request: Request, trust: dict[int, object], expired: Route 
     try:
         # The look-up holds nothing of ours, so a cancellation need not wait for it. libcurl would wait for its own.
         if request.permits is None:
-            found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            found = await look_up(host, port)
         else:
             found = await permitted_addresses(host, port, request.permits)
     except UnicodeError:

@@ -1,0 +1,196 @@
+"""The thread that owns an engine's libcurl. The loop posts commands to it, and is woken once for many transfers.
+
+It is no job of the pool, whose exit hook stops every job: the clean-up of those may still need the network.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import anyio
+import pycurl
+
+from ....._core.cancel import in_loop, native_task
+from ....._core.errors import describe
+from ....._core.tasks import wait_out
+from ....._core.threads import run_to_completion
+from .multi import Multi
+from .transfer import Transfer
+
+_LONGEST_TURN = 2.0
+
+
+class CurlThread:
+    """Making one blocks, and raises ``RuntimeError`` if no thread can start. The rest is for one event loop."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()  # held while the thread may be inside libcurl
+        self._pid = os.getpid()
+        self._closed = False
+        self._commands: deque[tuple[Callable[[Multi, Transfer], None], Transfer]] = deque()
+        self._new_event: Callable[[], Any] = anyio.Event
+        self._soon: Callable[..., object] | None = None  # from any thread
+        self._later: Callable[..., object]  # from the loop's
+        with ExitStack() as undo:
+            self._button, self._bell = map(undo.enter_context, socket.socketpair())
+            self._button.setblocking(False)
+            self._bell.setblocking(False)
+            multi = Multi(self._bell)
+            undo.callback(multi.close)
+            self._thread = threading.Thread(target=self._work, args=[multi], name="cleanstop-curl", daemon=True)
+            self._thread.start()
+            undo.pop_all()
+        _open.add(self)
+
+    def start(self, transfer: Transfer) -> None:
+        if self._soon is None:
+            task = native_task()
+            if task is None:
+                self._soon = self._later = anyio.lowlevel.current_token().native_token.run_sync_soon  # type: ignore[attr-defined]
+            else:
+                self._new_event = asyncio.Event
+                self._later = task.get_loop().call_soon
+                self._soon = task.get_loop().call_soon_threadsafe
+        self._post(Multi.start, transfer)
+
+    def resume(self, transfer: Transfer) -> None:
+        self._post(Multi.resume, transfer)
+
+    async def wait(self, transfer: Transfer, ready: Callable[[], object]) -> None:
+        """Return if ``ready()``, or else when the thread has news of ``transfer``."""
+        if self._is_gone():
+            transfer.outcome = transfer.outcome or (pycurl.E_RECV_ERROR, "the run has ended")
+            return
+        transfer.waiter = waiter = self._new_event()
+        try:
+            if not ready():
+                await waiter.wait()
+        finally:
+            if transfer.waiter is waiter:
+                transfer.waiter = None
+
+    def abandon(self, transfer: Transfer) -> None:
+        """Have the thread end a transfer, and close its connection."""
+        if transfer.outcome is None and not self._is_gone():
+            self._commands.append((Multi.discard, transfer))
+            self._ring()
+
+    async def discard(self, transfer: Transfer) -> None:
+        """``abandon``, and wait until that is done, through any cancellation."""
+        self.abandon(transfer)
+        if transfer.outcome is not None or not in_loop():  # a task that repeated Ctrl-C left behind is being collected
+            return
+
+        def has_ended() -> bool:
+            return transfer.outcome is not None
+
+        reader = transfer.waiter  # another task may be in the midst of a read
+        try:
+            await wait_out(lambda: self.wait(transfer, has_ended), has_ended)
+        finally:
+            if reader is not None:
+                reader.set()
+
+    async def aclose(self) -> None:
+        """Close every connection, and end the thread."""
+        if self._is_gone():
+            return
+        self._closed = True
+        self._ring()
+        try:
+            if in_loop():
+                await run_to_completion(self._thread.join)
+        finally:
+            if not self._thread.is_alive():
+                self._button.close()
+                self._bell.close()
+
+    def _is_gone(self) -> bool:
+        """A forked child has no thread, and the bell and the connections are its parent's."""
+        return self._closed or self._pid != os.getpid()
+
+    def _post(self, command: Callable[[Multi, Transfer], None], transfer: Transfer) -> None:
+        if not self._is_gone():
+            self._commands.append((command, transfer))
+            if len(self._commands) == 1:  # one ring for all that this turn of the loop posts
+                self._later(self._ring)
+
+    def _ring(self) -> None:
+        with suppress(OSError):  # it is full of rings, or closed
+            self._button.send(b"\0")
+
+    def _work(self, multi: Multi) -> None:
+        # A forked child never frees this frame, so it cannot take leave of the parent's servers either.
+        while not self._closed:
+            try:
+                ready = multi.wait()
+                with self.turn:
+                    self._obey(multi)
+                    multi.drive(ready)
+            except Exception as error:  # nobody may be left waiting
+                with self.turn:
+                    multi.discard_all(describe(error))
+                self._ring()  # for the commands that are left
+            self._wake(multi.waiters())
+        with self.turn:
+            self._obey(multi)
+            multi.close()
+        self._wake(multi.waiters())
+        _open.discard(self)
+
+    def _obey(self, multi: Multi) -> None:
+        while self._commands:
+            command, transfer = self._commands.popleft()
+            command(multi, transfer)
+
+    def _wake(self, waiters: list[Any]) -> None:
+        if waiters and self._soon is not None:
+            with suppress(RuntimeError):  # the loop has closed
+                self._soon(_set_all, waiters)
+
+
+def _set_all(events: list[Any]) -> None:
+    for event in events:
+        event.set()
+
+
+_open: set[CurlThread] = set()
+_halted: dict[int, list[CurlThread]] = {}  # by the thread that did it
+
+
+def _halt() -> None:
+    """Keep every thread out of libcurl. A fork would copy the locks of its TLS, and an exit frees that under it."""
+    halted = _halted[threading.get_ident()] = []
+    for each in list(_open):
+        if each.turn.acquire(timeout=_LONGEST_TURN):
+            halted.append(each)
+
+
+def _go_on() -> None:
+    for each in _halted.pop(threading.get_ident(), ()):
+        each.turn.release()
+
+
+def _forget() -> None:
+    _open.clear()
+    _halted.clear()
+
+
+class _HaltWhenDropped:
+    """Any exit hook may still transfer. ``atexit`` drops its arguments only when all of them have run."""
+
+    def __del__(self) -> None:
+        _halt()
+
+
+atexit.register(id, _HaltWhenDropped())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_halt, after_in_parent=_go_on, after_in_child=_forget)
