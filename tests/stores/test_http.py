@@ -9,7 +9,6 @@ from email.utils import formatdate
 
 import httpx
 import pytest
-from support import on_every_loop
 from support.ingestion import QUICK, noise, sha256
 from support.web import PAGE, ranges, raw
 
@@ -198,12 +197,6 @@ async def test_a_host_name_is_tried_at_each_of_its_addresses(get, server, monkey
 
     monkeypatch.setattr(socket, "getaddrinfo", two_addresses)
     assert await get(f"http://files.test:{port}/f.bin", retry=QUICK.replace(attempts=1)) == DATA
-
-
-@on_every_loop("trio")
-async def test_on_trio_asking_for_the_fast_engine_is_an_error(get):
-    with pytest.raises(ValueError, match="needs asyncio"):
-        await get(engine="fast")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import ssl
 import subprocess
 import sys
 import threading
-import time
 from contextlib import asynccontextmanager
 from hashlib import sha1
 from pathlib import Path
@@ -26,7 +25,6 @@ from support.ingestion import QUICK, noise
 
 from cleanstop import Allow, NotAllowed, SourceError, download, upload
 from cleanstop._stores.base import TransientError, Wanted
-from cleanstop._stores.http.engines.curl.multi import Multi
 from cleanstop._stores.registry import Access, Stores
 from cleanstop.testing import Fault
 
@@ -67,24 +65,56 @@ async def test_a_large_file_goes_up_and_comes_down_over_tls(tls_server, tmp_path
     assert (tmp_path / "down").read_bytes() == DATA
 
 
-async def test_a_loop_that_cannot_watch_sockets_will_do(server, monkeypatch):
-    def add_reader(*arguments):
-        raise NotImplementedError
+@on_every_loop
+async def test_the_fast_engine_has_one_thread_which_ends_with_it(server):
+    def ours():
+        return [thread for thread in threading.enumerate() if thread.name == "cleanstop-curl"]
 
-    monkeypatch.setattr(asyncio.get_running_loop(), "add_reader", add_reader)
     server.put("f", DATA)
-    tasks = asyncio.all_tasks()
+    server.script("f", None, Fault(stall_after=50_000))
+    before = len(ours())
     async with opener("fast") as open:
         bodies = [await open(server.url("f")) for _ in range(3)]
-        assert await asyncio.gather(*map(read_all, bodies)) == [DATA] * 3
-    assert asyncio.all_tasks() == tasks
+        assert len(ours()) == before + 1
+        assert await read_all(bodies[0]) == DATA
+    assert len(ours()) == before
+    assert open_sockets(urlsplit(server.url()).port) == []
+    with pytest.raises(TransientError, match="the run has ended"):
+        await read_all(bodies[1])
+
+
+async def test_where_no_thread_can_start_the_other_engine_stands_in(server, monkeypatch):
+    real = threading.Thread.start
+
+    def start(thread):
+        if thread.name == "cleanstop-curl":
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        real(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    server.put("f", b"data")
+    async with opener("fast") as open:
+        assert await read_all(await open(server.url("f"))) == b"data"
+
+
+@on_every_loop
+async def test_a_cancelled_request_has_closed_its_connection(server, engine):
+    server.put("f", b"data")
+    server.always("f", Fault(delay=math.inf))
+    async with opener(engine) as open:
+        async with anyio.create_task_group() as group:
+            group.start_soon(open, server.url("f"))
+            while not server.requests:
+                await anyio.sleep(0.001)
+            group.cancel_scope.cancel()
+        assert open_sockets(urlsplit(server.url()).port) == []
 
 
 async def test_a_socket_that_cannot_be_watched_is_a_transient_error(server, monkeypatch):
-    real, loop_thread = selectors.DefaultSelector.register, threading.current_thread()
+    real = selectors.DefaultSelector.register
 
     def register(*arguments):
-        if threading.current_thread() is loop_thread:  # and not the server's
+        if threading.current_thread().name == "cleanstop-curl":  # and not the server's
             raise OSError(errno.ENOSPC, "too many watches")
         return real(*arguments)
 
@@ -147,30 +177,26 @@ async def test_closing_a_body_does_not_read_the_rest_of_it(engine):
         assert len(sent) - before < 20
 
 
-async def test_the_fast_engine_lets_other_tasks_run_between_slow_sockets(monkeypatch):
-    loop, writers, calls = asyncio.get_running_loop(), [], []
+@on_every_loop
+async def test_the_loop_runs_while_libcurl_is_busy(server, monkeypatch):
+    inside, go_on, waits = threading.Event(), threading.Event(), []
 
     class Slow(pycurl.CurlMulti):
         def socket_action(self, fd, events):
-            if fd != pycurl.SOCKET_TIMEOUT:
-                calls.append("s")
-                loop.call_soon(calls.append, " ")
-                time.sleep(0.02)
+            inside.set()
+            waits.append(go_on.wait(30))
             return super().socket_action(fd, events)
 
-    async def serve(reader, writer):
-        await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 5001\r\n\r\n" + DATA[:5000])
-        writers.append(writer)
+    async def release():
+        await anyio.to_thread.run_sync(inside.wait, 30)
+        go_on.set()
 
     monkeypatch.setattr(pycurl, "CurlMulti", Slow)
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listener, opener("fast") as open:
-        bodies = [await open(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/f") for _ in range(8)]
-        for writer in writers:  # all become ready at once
-            writer.write(b"!")
-            writer.close()
-        assert [await read_all(body) for body in bodies] == [DATA[:5000] + b"!"] * 8
-    assert max(map(len, "".join(calls).split())) <= 3  # in a turn: for a new request, a socket and a timer
+    server.put("f", b"data")
+    async with opener("fast") as open, anyio.create_task_group() as group:
+        group.start_soon(release)
+        assert await read_all(await open(server.url("f"))) == b"data"
+    assert set(waits) == {True}
 
 
 async def test_a_connection_is_reused_and_a_request_that_it_loses_is_not_repeated(server, engine):
@@ -306,7 +332,7 @@ async def test_a_socks_proxy_is_left_to_look_the_name_up(monkeypatch):
 
 async def test_an_old_pycurl_is_passed_over_unless_it_is_asked_for(server, monkeypatch):
     monkeypatch.setattr("pycurl.version", "PycURL/7.45.2 libcurl/7.88.1")
-    monkeypatch.setattr(Multi, "run", None)
+    monkeypatch.setattr(pycurl, "CurlMulti", None)
     server.put("f", b"data")
     async with opener("auto") as open:
         assert await read_all(await open(server.url("f"))) == b"data"
@@ -315,28 +341,52 @@ async def test_an_old_pycurl_is_passed_over_unless_it_is_asked_for(server, monke
             await open(server.url("f"))
 
 
-@pytest.mark.parametrize("callback", ["multi.Multi._watch", "multi.Transfer._before_request", "engine._Upload._take"])
-def test_ctrl_c_inside_a_libcurl_callback_comes_through(server, tmp_path, callback):
-    (tmp_path / "f").write_bytes(b"data")
-    code = f"""
+@pytest.mark.parametrize("presses", [1, 2, 3])
+def test_the_process_exits_cleanly_after_ctrl_c_with_a_transfer_open(server, presses):
+    server.put("f", DATA)
+    server.always("f", Fault(stall_after=100))
+    code = """
         import asyncio, sys, cleanstop
-        from cleanstop._stores.http.engines.curl import engine, multi
 
-        real, presses = {callback}, [KeyboardInterrupt]
+        def press(left):
+            if left > 1:
+                asyncio.get_running_loop().call_soon(press, left - 1)
+            raise KeyboardInterrupt
 
-        def interrupted(*arguments):
-            if presses:
-                raise presses.pop()
-            return real(*arguments)
+        async def main():
+            async with cleanstop.stream(sys.argv[1], engine="fast") as chunks:
+                async for chunk in chunks:
+                    asyncio.get_running_loop().call_soon(press, int(sys.argv[2]))
 
-        {callback} = interrupted
         try:
-            asyncio.run(cleanstop.upload(sys.argv[1], sys.argv[2], engine="fast"))
+            asyncio.run(main())
         except KeyboardInterrupt:
             print("interrupted")
     """
-    done = python(code, tmp_path / "f", server.url("f"))
-    assert (done.stdout.strip(), done.stderr) == ("interrupted", "")
+    done = python(code, server.url("f"), presses)
+    assert (done.returncode, done.stdout.strip()) == (0, "interrupted")
+    assert "curl" not in done.stderr
+
+
+def test_any_exit_hook_can_use_a_session_that_is_open(server, tmp_path):
+    server.put("f", b"data")
+    code = """
+        import asyncio, atexit, sys
+
+        loop = asyncio.new_event_loop()
+
+        @atexit.register
+        def last():
+            loop.run_until_complete(session.download(sys.argv[1], sys.argv[2] + "/last"))
+
+        import cleanstop
+
+        session = loop.run_until_complete(cleanstop.Session(engine="fast").__aenter__())
+        loop.run_until_complete(session.download(sys.argv[1], sys.argv[2] + "/first"))
+    """
+    done = python(code, server.url("f"), tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "last").read_bytes() == b"data"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")

@@ -69,9 +69,9 @@ def _params(item):
 
 
 def _cannot_be(item):
-    """The fast engine does not run on trio, and no engine takes part when the client is the user's."""
+    """No engine takes part when the client is the user's."""
     given = _params(item)
-    return given.get("engine") == "fast" and (given.get("loop_name") == "trio" or given.get("get_any", "own") != "own")
+    return given.get("engine") == "fast" and given.get("get_any", "own") != "own"
 
 
 def _skips_here(item):

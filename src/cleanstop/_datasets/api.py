@@ -95,8 +95,8 @@ async def ingest(
             as patterns such as ``"*.example.com"``.
         allow: An ``Allow``, for URLs that you do not trust. Each source must then be one HTTP URL that leads only to
             public addresses, or it fails with ``NotAllowed``.
-        engine: The HTTP library, if there is no ``client``. ``"fast"`` is libcurl, which needs the ``fast`` extra and
-            asyncio. ``"auto"`` uses it if it can, and else ``"httpx"``.
+        engine: The HTTP library, if there is no ``client``. ``"fast"`` is libcurl, which needs the ``fast`` extra.
+            ``"auto"`` uses it if it can, and else ``"httpx"``.
         if_exists: What to do with a file that is already in ``dest``. ``"update"`` fetches it unless it is up to date,
             ``"skip"`` keeps it unchecked, ``"overwrite"`` always fetches it, and ``"error"`` fails it.
         errors: What to do when a file fails. ``"raise"`` stops the others and raises ``IngestError``. ``"continue"``

@@ -51,12 +51,14 @@ class Upload:
         """In the thread."""
         if self._first_asked is None:
             self._first_asked = time.monotonic()
+        if self._taken >= self.size:
+            return b""
         if not self._pieces:
             self.starved = True
             if not self._pieces:
                 return pycurl.READFUNC_PAUSE
         piece = self._pieces.popleft()
-        if len(piece) > most:
+        if len(piece) > most or not piece:  # the end stays
             self._pieces.appendleft(piece[most:])
         self._taken += min(len(piece), most)
         return bytes(piece[:most])
