@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gzip
 import os
 import random
 import shutil
 import statistics
 import time
+from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import cleanstop
 
-from .bed import MIB, Bed, digest
+from . import peers
+from .bed import MIB, Bed, best_of, digest
+from .transfers import FAST, USUAL
 
 _FILES = 16
 _TRIALS = 20
@@ -60,6 +66,44 @@ def cancellation(bed: Bed) -> list[float]:
         return asyncio.run(measure())
 
 
+async def _lateness(task: asyncio.Task[Any]) -> list[float]:
+    """How late each timer of 1 ms fires until ``task`` is done."""
+    samples = []
+    while not task.done():
+        start = time.perf_counter()
+        await asyncio.sleep(0.001)
+        samples.append(max(0.0, time.perf_counter() - start - 0.001))
+    return samples
+
+
+def timer_lateness(bed: Bed) -> dict[str, float]:
+    """The p99 of a 1 ms timer's lateness beside 16 downloads of 32 MiB: ours, and those of the usual loop."""
+    bed.serve("part.bin", bed.scaled(32 * MIB))
+    # The usual loop names a file after the end of its URL.
+    urls = [f"{bed.base}copies/{number}/part.bin?{number}" for number in range(_FILES)]
+
+    def late(fetch: Callable[[], Coroutine[Any, Any, object]]) -> float:
+        async def measure() -> list[float]:
+            task = asyncio.create_task(fetch())
+            samples = await _lateness(task)
+            task.result()
+            return samples
+
+        bed.memory.mkdir(exist_ok=True)
+        with contextlib.chdir(bed.memory):
+            samples = asyncio.run(measure())
+        assert [digest(path) for path in bed.memory.glob("*")] == [bed.sha256["part.bin"]] * _FILES
+        shutil.rmtree(bed.memory)
+        return p99(samples)
+
+    contenders = {
+        FAST: partial(late, lambda: cleanstop.ingest(_copies(bed, "part.bin"), bed.memory, engine="fast")),
+        USUAL: partial(late, lambda: peers.usual(urls)),
+    }
+    with mock.patch.dict(os.environ, SSL_CERT_FILE=bed.ca, NO_PROXY="*", no_proxy="*"):
+        return best_of(contenders, bed.rounds)
+
+
 def loop_holds(bed: Bed) -> list[float]:
     """How late a 1 ms timer fires while 16 gzipped files of 64 MiB are fetched and decompressed."""
     text = random.Random(0).randbytes(bed.scaled(32 * MIB)).hex().encode()
@@ -67,11 +111,8 @@ def loop_holds(bed: Bed) -> list[float]:
     (bed.root / "www" / "rows.gz").write_bytes(gzip.compress(text, 1))
 
     async def measure() -> list[float]:
-        task, samples = asyncio.create_task(cleanstop.ingest(_copies(bed, "rows.gz"), bed.memory, decompress=True)), []
-        while not task.done():
-            start = time.perf_counter()
-            await asyncio.sleep(0.001)
-            samples.append(max(0.0, time.perf_counter() - start - 0.001))
+        task = asyncio.create_task(cleanstop.ingest(_copies(bed, "rows.gz"), bed.memory, decompress=True))
+        samples = await _lateness(task)
         assert [result.path.read_bytes() == text for result in task.result().done] == [True] * _FILES
         shutil.rmtree(bed.memory)
         return samples

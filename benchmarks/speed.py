@@ -202,6 +202,11 @@ def stalls(bed: Bed, out: Results) -> None:
     out.tail("The loop held, while decompressing", latency.loop_holds(bed), 0.02)
 
 
+def timers(bed: Bed, out: Results) -> None:
+    late = latency.timer_lateness(bed)
+    out.ratio("A 1 ms timer's lateness at p99, beside 16 downloads", late[FAST], 2, "the usual loop", late[USUAL], "ms")
+
+
 def memory(bed: Bed, out: Results) -> None:
     out.flat("768 MiB and 7.5 GiB", *transfers.growth_with_size(bed))
 
@@ -259,6 +264,7 @@ ROWS: dict[str, Callable[[Bed, Results], None]] = {
     "extract": extract,
     "cancel": cancel,
     "stalls": stalls,
+    "timers": timers,
     "memory": memory,
     "scaling": scaling,
     "prefetching": prefetching,
