@@ -31,7 +31,6 @@ docs: $(VENV)/.has-docs
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.session 20
 	$(BIN)/python -m benchmarks.outage
 	$(BIN)/python -m benchmarks.hedging
 	$(BIN)/python -m benchmarks.adaptive
