@@ -11,7 +11,7 @@ import anyio
 from ..._core.errors import SourceError
 from ..._core.recent import Recent
 from ..._core.threads import run_io
-from ..http.connections import Connections, choose_engine
+from ..http.connections import Connections
 
 if TYPE_CHECKING:
     from .client import Bucket
@@ -25,6 +25,21 @@ def split(url: str) -> tuple[str, str]:
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
     return f"{scheme.lower()}://{bucket}", key
+
+
+def _kind(scheme: str) -> type[Bucket]:
+    """Blocks, to import it."""
+    if scheme == "az":
+        from .azure import AzureContainer
+
+        return AzureContainer
+    if scheme == "gs":
+        from .gcs import GcsBucket
+
+        return GcsBucket
+    from .s3 import S3Bucket
+
+    return S3Bucket
 
 
 def _unusable(label: str, error: Exception) -> SourceError:
@@ -53,7 +68,7 @@ class Buckets:
             async with self._loading:
                 bucket = self._open.get(url)
                 if bucket is None:
-                    bucket = self._open.put(url, await run_io(self._load, url, choose_engine(self._engine), label))
+                    bucket = self._open.put(url, await run_io(self._load, url, label))
         return bucket
 
     def check_options(self, scheme: str, label: str) -> None:
@@ -65,19 +80,18 @@ class Buckets:
         except (ValueError, TypeError) as error:
             raise _unusable(label, error) from None
 
-    def _load(self, url: str, engine: str, label: str) -> Bucket:
+    def _load(self, url: str, label: str) -> Bucket:
         """Blocks, to import and to read the settings' files."""
-        from . import azure, gcs, s3
         from .settings import StoreSettings
 
         scheme, _, name = url.partition("://")
-        kind: type[Bucket] = {"s3": s3.S3Bucket, "gs": gcs.GcsBucket, "az": azure.AzureContainer}[scheme]
+        kind = _kind(scheme)
         try:
             settings = StoreSettings(scheme, self._options)
             bucket = kind(name, settings)
             if scheme not in self._connections:
                 tls = settings.tls_context()  # only now, since a profile may name an authority
-                self._connections[scheme] = Connections(engine, tls=tls, proxy_for=settings.proxy_for)
+                self._connections[scheme] = Connections(self._engine, tls=tls, proxy_for=settings.proxy_for)
             bucket.connections = self._connections[scheme]
             return bucket
         except (ValueError, TypeError) as error:

@@ -6,11 +6,13 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..._core.errors import SourceError
 from ..._core.urls import is_local, local_path, scheme_of
 from ..._formats.names import PLAIN_NAME, PLAIN_PART, WINDOWS, quoted, safe_name
+from ..._stores.http.rules import NO_LISTING
 from ..._stores.trust import origins_of
 from ..destination.aliases import Aliases
 from ..identity import place_of
@@ -81,8 +83,9 @@ def name_of(source: Source, base_url: str | None, keep_paths: bool = False) -> s
         return safe_name(name)
     except ValueError as error:
         problem = f"cannot be saved as {quoted(name)}: {error}" if name is not None else "is not a valid URL"
-        offer = " If its server names it, use server_names=True." if name == "" and is_for_server(source) else ""
-        raise SourceError._advising(f"{source} {problem}.{offer}", RENAME_ADVICE) from None
+        if is_for_server(source) and name is not None and name.rpartition("/")[2] == "":
+            problem += f". {NO_LISTING} If it is one file and its server names it, use server_names=True"
+        raise SourceError._advising(f"{source} {problem}.", RENAME_ADVICE) from None
 
 
 def own_name(source: Source) -> str:
@@ -98,6 +101,11 @@ def is_for_server(source: Source) -> bool:
     return source.path is None and not source._problem and scheme_of(source.url) in ("http", "https")
 
 
+# With no query, password or escape, so the URL is its folder and its name, and holds no secret.
+_PLAIN_FOLDER = re.compile(r"https?://[\w.:-]+/([\w./-]*/)?")
+_PLAIN_NAME = re.compile(r"[\w./-]*[\w.-]")
+
+
 def home_of(source: Source, name: str) -> str:
     """A hash of the folder at the source that ``name`` is relative to, which all the files of one dataset share.
 
@@ -106,8 +114,21 @@ def home_of(source: Source, name: str) -> str:
     """
     if not name or source._stream is not None:
         return ""
+    folder = source.url.removesuffix(name)
+    if folder != source.url and _PLAIN_NAME.fullmatch(name) and _PLAIN_FOLDER.fullmatch(folder):
+        return _home_of_folder(folder)
+    return _home_of(source.url, name)
+
+
+@lru_cache(maxsize=64)
+def _home_of_folder(folder: str) -> str:
+    """The same for each of its files, which may be millions."""
+    return _home_of(folder + "file", "file")
+
+
+def _home_of(url: str, name: str) -> str:
     try:
-        place, path = split(source.url)
+        place, path = split(url)
     except ValueError:
         return ""
     if not place:
