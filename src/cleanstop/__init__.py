@@ -118,7 +118,7 @@ if TYPE_CHECKING:  # loaded on first use, so that a program that only retries pa
     from ._transfer.source import Source as Source
     from ._transfer.transfers import Run as Run
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
     _homes = _exports.imported_by(sys._getframe().f_code)
