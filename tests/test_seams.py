@@ -27,6 +27,7 @@ MAY_USE_INTERNALS = {
     "core/test_tasks.py",
     "core/test_threads.py",
     "core/test_units.py",
+    "disk/test_batches.py",
     "disk/test_floor_readings.py",
     "disk/test_locks.py",
     "disk/test_owners.py",
