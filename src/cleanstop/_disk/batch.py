@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 from collections.abc import Iterator
 
 from . import system
@@ -17,38 +18,52 @@ _MANY_FILES = 16  # with fewer, a sync of each is as quick, and waits for no oth
 
 _turns = itertools.count()
 _waiting: dict[StagedFile, int] = {}  # prepared and not synced, with their turns
+_claimed: dict[StagedFile, threading.Event] = {}  # another file's thread is syncing them
 
 next_turn = _turns.__next__
 """Take one after a file is opened and before it is written."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_waiting.clear)
+    os.register_at_fork(after_in_child=_claimed.clear)
 
 
-def sync_with_others(file: StagedFile, turn: int) -> Iterator[None]:
-    """Force a prepared file to the medium. It yields where the other files are to catch up."""
+def sync_with_others(file: StagedFile, turn: int) -> Iterator[bool]:
+    """Force a prepared file to the medium. It yields where the other files are to catch up: True if it synced them."""
     _waiting[file] = turn
     try:
-        yield
-        if len(_waiting) >= _MANY_FILES and file in _waiting:
-            _sync_at_once(file, turn)
+        yield False
+        if (ended := _claimed.get(file)) is not None:
+            ended.wait()
+        elif len(_waiting) >= _MANY_FILES and file in _waiting and _sync_at_once(file, turn):
+            yield True
     finally:
         _waiting.pop(file, None)
     if not file.is_synced:
         system.start_write_back(file.fd)
-        yield
+        yield False
         file.sync()
-        yield  # a new name would give the next sync something to commit
+        yield False  # a new name would give the next sync something to commit
 
 
-def _sync_at_once(first: StagedFile, turn: int) -> None:
+def _sync_at_once(first: StagedFile, turn: int) -> bool:
     """Where one call can, sync the files that wait. If it fails, the sync of each shows whose failure that was."""
     # The call reports the failed writes since `first` was opened, so it vouches for no file that began earlier.
     files = [file for file, its_turn in _waiting.copy().items() if its_turn >= turn and file.device == first.device]
-    for file in files:
-        _waiting.pop(file, None)
-    if len(files) < _MANY_FILES or not (system.can_sync_filesystem(first.fd) and system.little_to_sync(first.fd)):
-        return
-    if system.sync_filesystem(first.fd):
+    if len(files) < _MANY_FILES:
+        return False
+    ended = threading.Event()
+    try:
+        for file in files:
+            _claimed[file] = ended
+            _waiting.pop(file, None)
+        fd = first.fd
+        if not (system.can_sync_filesystem(fd) and system.little_to_sync(fd) and system.sync_filesystem(fd)):
+            return False
         for file in files:
             file.is_synced = True
+        return True
+    finally:
+        for file in files:
+            _claimed.pop(file, None)
+        ended.set()

@@ -30,6 +30,7 @@ _STUCK_AFTER = 4  # reviews: a call waits for a lock, or hashes a large file
 # The share of the time in which the loop or a worker computes. Below the first, more workers would find work to do.
 _IDLE = 0.6
 _SATURATED = 0.9
+_ALONE_FOR = 0.25  # seconds after one call has synced a whole batch: more workers would only split the next
 
 # A batch waits for more files until it has `sizes.COMMIT_FILES`, or reaches one of these.
 _BATCH_BYTES = 4 << 20
@@ -70,13 +71,16 @@ if hasattr(os, "register_at_fork"):
 class Steps(ThreadCall[None]):
     """A call that pauses wherever ``steps`` yields, and has ``size`` bytes to commit.
 
+    ``steps`` yields True once it has synced other files too.
+
     With ``more_to_come``, it waits a moment for other files before it begins.
     """
 
-    __slots__ = ("_steps", "more_to_come", "size")
+    __slots__ = ("_steps", "_workers", "more_to_come", "size")
 
-    def __init__(self, steps: Iterator[None], workers: DiskWorkers, size: int, *, more_to_come: bool) -> None:
+    def __init__(self, steps: Iterator[bool], workers: DiskWorkers, size: int, *, more_to_come: bool) -> None:
         self._steps = steps
+        self._workers = workers
         self.size = size
         self.more_to_come = more_to_come
         super().__init__(self._advance, workers=workers)
@@ -99,7 +103,9 @@ class Steps(ThreadCall[None]):
         try:
             if not has_paused:
                 self._set_up()
-            for _ in self._steps:
+            for synced_others in self._steps:
+                if synced_others:
+                    self._workers.alone_until = time.perf_counter() + _ALONE_FOR
                 if pauses := has_paused or _descriptors.take(self):
                     return
         finally:
@@ -116,6 +122,7 @@ class DiskWorkers:
         self._finished: deque[ThreadCall[Any]] = deque()
         self._workers = 0
         self._limit = 1
+        self.alone_until = 0.0
         self._dispatch_is_due = False
         self._review_is_due = False
         # Of the calls that have ended since the last review. These are estimates, which need no lock.
@@ -219,7 +226,9 @@ class DiskWorkers:
         busy = cpu / max(time.perf_counter() - since, _REVIEW_EVERY)
         self._idle_reviews = 0 if self._wall_seconds else self._idle_reviews + 1
         waiting = self._wall_seconds > 2 * cpu  # and not for the interpreter lock, whose holder would be computing
-        if self._queue and ((waiting and busy < _IDLE) or self._idle_reviews >= _STUCK_AFTER):
+        if since < self.alone_until:
+            self._limit = 1
+        elif self._queue and ((waiting and busy < _IDLE) or self._idle_reviews >= _STUCK_AFTER):
             self._limit = min(_MAX_WORKERS, 2 * max(1, self._workers))
         elif busy > _SATURATED:
             self._limit = max(1, min(self._limit, self._workers) - 1)

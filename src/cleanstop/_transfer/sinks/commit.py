@@ -78,7 +78,7 @@ class Commit:
                     guards.append(folder)
         return guards
 
-    def steps(self, file: StagedFile, arrival: Arrival, local_checksum: str | None, turn: int | None) -> Iterator[None]:
+    def steps(self, file: StagedFile, arrival: Arrival, local_checksum: str | None, turn: int | None) -> Iterator[bool]:
         """``local_checksum`` is that of ``file``, if stages made it. With a ``turn``, it is synced with others."""
         version = arrival.version or Version()
         extracts = bool(self.shape.archive) or (self.shape.sniff and self._is_archive(file, version))

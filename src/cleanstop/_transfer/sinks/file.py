@@ -216,7 +216,7 @@ class FileSink(Sink):
         for _ in self._finish(alone=True):
             pass
 
-    def _finish(self, *, alone: bool) -> Iterator[None]:
+    def _finish(self, *, alone: bool) -> Iterator[bool]:
         check_cancelled()
         self._turn_in_batch = None
         if not alone:
@@ -232,7 +232,7 @@ class FileSink(Sink):
                 raise
         yield from self._publish(file)
 
-    def _publish(self, file: StagedFile) -> Iterator[None]:
+    def _publish(self, file: StagedFile) -> Iterator[bool]:
         assert self._digest is not None
         local_checksum = None if self._verifies else self._digest.checksum
         return self._commit.steps(file, self._arrival, local_checksum, self._turn_in_batch)

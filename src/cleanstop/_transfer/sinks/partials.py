@@ -85,7 +85,7 @@ class PartialSink(FileSink):
 
     # The rest runs in the thread.
 
-    def _publish(self, file: StagedFile) -> Iterator[None]:
+    def _publish(self, file: StagedFile) -> Iterator[bool]:
         if self._then is None:
             yield from super()._publish(file)
 
