@@ -199,6 +199,21 @@ async def test_the_loop_runs_while_libcurl_is_busy(server, monkeypatch):
     assert set(waits) == {True}
 
 
+async def test_the_fast_engine_gives_what_has_piled_up_in_pieces_and_lets_other_tasks_run(server):
+    server.put("f", large := bytes(24 << 20))
+    server.script("f", Fault(stall_after=20 << 20))
+    async with opener("fast") as open:
+        body = await open(server.url("f"))
+        assert await read_all(await open(server.url("f"))) == large  # time enough for the first to get ahead
+        await body.read()  # what was looked at ahead
+        for _ in range(6):
+            turns = []
+            asyncio.get_running_loop().call_soon(turns.append, None)
+            assert 0 < len(await body.read()) < 600 << 10
+            assert turns
+        await body.aclose()
+
+
 async def test_a_connection_is_reused_and_a_request_that_it_loses_is_not_repeated(server, engine):
     server.put("f", b"data")
     server.script("f", None, None, Fault(drop=True))

@@ -66,7 +66,9 @@ class CurlEngine:
             fields = _FIELD.findall(head[2].decode(errors="surrogateescape"))
             if request.method != "GET" or transfer.outcome != DONE:
                 return _StreamedResponse(status, fields, thread, transfer)
-            return Response(request, status, fields, transfer.take_chunks())
+            content = b"".join(transfer.chunks)
+            transfer.chunks.clear()
+            return Response(request, status, fields, content)
         except GeneratorExit:
             thread.abandon(transfer)
             raise
@@ -147,15 +149,16 @@ class _StreamedResponse(Response):
     async def read(self) -> bytes:
         transfer = self._transfer
         while not self._closed:
+            if transfer.outcome is None:
+                await self._thread.wait(transfer, transfer.has_news)
             outcome = transfer.outcome  # first, since the chunks are complete only once there is one
             data = transfer.take_chunks()
-            if transfer.paused and outcome is None:
+            if transfer.paused and outcome is None and not transfer.is_ahead():
                 self._thread.resume(transfer)
             if data or outcome == DONE:
                 return data
             if outcome is not None:
                 raise _broken(self.request, "the connection broke", *outcome)
-            await self._thread.wait(transfer, transfer.has_news)
         raise TransientError(f"{where(self.request)}the response is closed")
 
     async def aclose(self) -> None:

@@ -13,7 +13,6 @@ import pycurl
 
 from .transfer import DONE, Handle, Transfer
 
-_MAX_CHUNKS = 32  # of at most 16 KiB. With more than these unread, a transfer is paused.
 _MAX_IDLE = 256  # handles, which hold buffers but no connection
 _ROUNDS = 8  # over the ready sockets, before the loop hears of them
 _TURN_SECONDS = 0.005
@@ -132,9 +131,9 @@ class Multi:
         for easy, code, message in failed:
             self._end(running[easy], (code, message))
         for easy, transfer in running.items():
-            if len(transfer.chunks) >= _MAX_CHUNKS and not transfer.paused:
+            if transfer.is_ahead() and not transfer.paused:
                 transfer.paused = True
-                if len(transfer.chunks) >= _MAX_CHUNKS:  # else the reader has just been, and saw no pause to end
+                if transfer.is_ahead():  # else the reader has just been, and saw no pause to end
                     with suppress(pycurl.error):  # it has just ended
                         easy.pause(pycurl.PAUSE_RECV)
                 else:

@@ -65,13 +65,15 @@ class CurlThread:
         self._post(Multi.resume, transfer)
 
     async def wait(self, transfer: Transfer, ready: Callable[[], object]) -> None:
-        """Return if ``ready()``, or else when the thread has news of ``transfer``."""
+        """Return soon if ``ready()``, or else when the thread has news of ``transfer``."""
         if self._is_gone():
             transfer.outcome = transfer.outcome or (pycurl.E_RECV_ERROR, "the run has ended")
             return
         transfer.waiter = waiter = self._new_event()
         try:
-            if not ready():
+            if ready():  # the thread may always be ahead, and other tasks must have their turn
+                await anyio.lowlevel.checkpoint()
+            else:
                 await waiter.wait()
         finally:
             if transfer.waiter is waiter:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import socket
 import time
+from bisect import bisect_left
 from collections import deque
+from itertools import accumulate
 from typing import Any
 
 import pycurl
@@ -18,6 +20,8 @@ from .options import Route, header_lines, set_route
 DONE = (pycurl.E_OK, "")
 
 _END_OF_HEAD = (b"\r\n", b"\n")
+_MAX_CHUNKS = 32  # of at most 16 KiB
+_MAX_READ = 512 << 10
 _MAX_AHEAD = 2 << 20
 _AHEAD_SECONDS = 0.1
 
@@ -93,9 +97,15 @@ class Transfer:
         return self.upload is not None and self.upload.has_room()
 
     def take_chunks(self) -> bytes:
-        chunks = self.chunks[:]
-        del self.chunks[: len(chunks)]  # more may have come
-        return b"".join(chunks)
+        """Not all at once: libcurl empties a socket of megabytes in one call, and joining those would hold the loop."""
+        chunks = self.chunks[:]  # more may come
+        count = min(len(chunks), bisect_left(list(accumulate(map(len, chunks))), _MAX_READ) + 1)
+        del self.chunks[:count]
+        return b"".join(chunks[:count])
+
+    def is_ahead(self) -> bool:
+        """Of its reader, and so far that it should be paused."""
+        return len(self.chunks) >= _MAX_CHUNKS
 
     def open_socket(self, purpose: int, address: Any) -> Any:
         """Have the last word on each address, since libcurl reads a host by rules of its own."""
