@@ -82,7 +82,10 @@ async def test_a_kept_partial_of_a_folder_that_is_current_is_dropped(server, tmp
     server.script("set.tar", Fault(cut_after=50_000))
     url, options = server.url("set.tar"), {"extract": True, "retry": QUICK.replace(attempts=1), "errors": "continue"}
     assert not (await ingest(url, tmp_path, keep_partial=True, **options)).ok
+    partial = contents(tmp_path)
     assert (await ingest(url, tmp_path, **options)).done
+    for name, data in partial.items():  # as if a run beside that one had left it
+        (tmp_path / name).write_bytes(data)
     assert len(contents(tmp_path)) == 3
     assert (await ingest(url, tmp_path, keep_partial=True, **options)).skipped
     assert contents(tmp_path) == {"set/a.bin": content}

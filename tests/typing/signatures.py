@@ -14,6 +14,7 @@ from cleanstop import (
     hedge,
     keyed,
     retrying,
+    sync,
     timeout,
 )
 
@@ -113,6 +114,6 @@ async def sessions() -> None:
         await session.download("a", "b", durable="no")  # type: ignore[arg-type]
         async with session.ingesting("a", "b") as run:
             assert_type(run, cleanstop.Run)
-    with cleanstop.sync.Session(max_rate="1MB") as blocking:
+    with sync.Session(max_rate="1MB") as blocking:
         assert_type(blocking.upload("a", "b"), cleanstop.Report)
         blocking.ingest("a", "b", misspelt=1)  # type: ignore[call-arg]
