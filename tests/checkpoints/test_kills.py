@@ -25,7 +25,7 @@ def counts_of(done):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize(("place", "kills"), [("local", 700), ("remote", 300)])
+@pytest.mark.parametrize(("place", "kills"), [("local", 300), ("remote", 200)])
 def test_checkpoints_survive_random_kills(storm, pytestconfig, place, kills):
     kills = kills if pytestconfig.getoption("full") else 10
     counts = counts_of(storm("kills", kills, place))

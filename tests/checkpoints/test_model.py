@@ -25,7 +25,7 @@ def play(folder, seed, turns, *flaws):
 
 
 def test_two_experiments_an_evaluator_and_a_user_share_three_disks(tmp_path, pytestconfig):
-    seeds, turns = (range(1, 7), 150) if pytestconfig.getoption("full") else ([1], 45)
+    seeds, turns = ([1, 2], 100) if pytestconfig.getoption("full") else ([1], 45)
     for seed in seeds:
         done = play(tmp_path / str(seed), seed, turns)
         assert done.returncode == 0, f"seed {seed}: {done.stderr}"

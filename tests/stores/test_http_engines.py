@@ -11,7 +11,7 @@ import ssl
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from hashlib import sha1
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -141,40 +141,22 @@ async def test_closing_a_body_midway_closes_its_connection(server, engine):
         assert await read_all(await open(server.url("f"))) == DATA
 
 
-@asynccontextmanager
-async def server_that_is_always_ahead(sent):
-    """Its clients' sockets are ready in each turn of the loop. It gives its URL, and adds to `sent` for each write."""
-    writers, pieces = [], 5000
-
-    def send(writer):
-        if len(sent) < pieces and not writer.is_closing():
-            writer.write(bytes(100))
-            sent.append(100)
-            asyncio.get_running_loop().call_later(0, send, writer)  # timers run after the turn's reads
+async def test_closing_a_body_does_not_read_the_rest_of_it(engine):
+    hung_up = asyncio.Event()
 
     async def serve(reader, writer):
-        writers.append(writer)
         await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % (pieces * 100))
-        send(writer)
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 500000\r\n\r\n" + bytes(50_000))  # and never the rest
+        with suppress(ConnectionError):
+            await reader.read()
+        writer.transport.abort()
+        hung_up.set()
 
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listener:
-        try:
-            yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/f"
-        finally:
-            for writer in writers:
-                writer.transport.abort()
-
-
-async def test_closing_a_body_does_not_read_the_rest_of_it(engine):
-    sent = []
-    async with server_that_is_always_ahead(sent) as url, opener(engine) as open:
-        body = await open(url)
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listener, opener(engine) as open:
+        body = await open(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/f")
         await body.read()
-        await body.read()
-        before = len(sent)
         await body.aclose()
-        assert len(sent) - before < 20
+        await hung_up.wait()
 
 
 @on_every_loop

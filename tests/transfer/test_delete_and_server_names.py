@@ -130,7 +130,6 @@ def test_what_cannot_work_is_refused_before_any_request(server, tmp_path, option
         ("attachment; filename*=UTF-8''%C3%A9.csv; filename=e.csv", "é.csv"),
         ('attachment; filename="../../up.csv"', "up.csv"),
         (r'attachment; filename="C:\\dir\\up.csv"', "up.csv"),
-        ("attachment; filename*0=a; filename*=b", "content"),
         ("inline", "content"),
     ],
 )

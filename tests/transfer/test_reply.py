@@ -197,7 +197,7 @@ async def test_a_bucket_s_error_has_its_reply_after_the_last_retry(server):
     assert (caught.value.code, caught.value.body) == ("SlowDown", b"<Code>SlowDown</Code>")
 
 
-@on_every_loop
+@on_every_loop("asyncio", "uvloop")  # under a cancelled scope of trio's, no `finally` can await
 async def test_a_hook_that_runs_for_a_resume_can_clean_up_when_the_block_is_left(server):
     server.put("f", DATA)
     server.script("f", Fault(cut_after=30_000))

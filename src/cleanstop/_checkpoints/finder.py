@@ -21,6 +21,7 @@ from .folder import RunFolder, create_folder
 from .holdings import Holdings
 from .layout import Lineage, Rollback, RunRecord, StepFolder, name_of, newest_first
 from .lineage import Membership, has_strayed, is_of
+from .presence import FETCH_LOCK
 from .remote import Remote
 from .retention import Retention
 from .settings import CheckpointSettings
@@ -161,7 +162,7 @@ class Finder:
             warn(f"passed over the checkpoint {redact(entry.location)}: {problem}")
 
     async def _fetch(self, entry: StepFolder) -> str | None:
-        lock = FileLock(os.path.join(self._folder.path, ".cleanstop-fetch-1"))
+        lock = FileLock(os.path.join(self._folder.path, FETCH_LOCK))
         try:
             await run_io(create_folder, self._folder.path, self._settings.lock_timeout)
             await lock.acquire()  # one rank fetches, and the others then find it here

@@ -104,7 +104,7 @@ class RunFolder:
 
     def trim_downloads(self, keep: int | None, in_use: StepFolder) -> None:
         """Remove what readers fetched longest ago, and what killed ones left."""
-        sweep_folder(self.path, recursive=False, age=_DAY, partials=False, dry_run=False)
+        sweep(self.path)
         if keep is None:
             return
         downloads = [entry for entry in local_entries(self.path) if entry.fetched_by == "reader" and entry.has_our_name]
@@ -145,6 +145,11 @@ class RunFolder:
     def close(self, after: BaseException | None) -> None:
         while self._doomed:
             leftovers.discard(self._doomed.pop(), after)
+
+
+def sweep(folder: str) -> None:
+    """Remove the temp files of dead processes. Those of another machine get a day. Blocks."""
+    sweep_folder(folder, recursive=False, age=_DAY, partials=False, dry_run=False)
 
 
 def create_folder(folder: str, lock_timeout: float) -> None:

@@ -20,6 +20,7 @@ from .._disk.sweep import sweep_folder
 
 _LOCK_NAME = re.compile(rf"\.cleanstop-run-1-(?P<owner>{owners.STAMP})-[0-9a-f]{{12}}-rank-(?P<rank>[0-9]+)")
 _DAY = 24 * 3600
+FETCH_LOCK = ".cleanstop-fetch-1"
 VOTES = ".votes"
 """Ends the name of the file in which a rank answers ``should_stop``, beside its lock file."""
 
@@ -80,6 +81,8 @@ class Presence:
                 _remove_votes(lock)
                 lock.release(remove=True)
         self.alone = self._rank not in self._seen
+        if FETCH_LOCK in names:
+            _remove_if_free(os.path.join(self._folder, FETCH_LOCK))
 
     def live_ranks(self) -> dict[int, str]:
         """The lock file of each rank that has the folder open."""
@@ -117,6 +120,15 @@ class Presence:
         if self._lock.held:
             _remove_votes(self._lock)
         self._lock.release(remove=not leave_trace)
+
+
+def _remove_if_free(path: str) -> None:
+    lock = FileLock(path)
+    try:
+        with suppress(OSError):
+            lock.try_acquire()
+    finally:
+        lock.release(remove=True)
 
 
 def _remove_votes(lock: FileLock) -> None:

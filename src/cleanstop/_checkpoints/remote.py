@@ -39,7 +39,7 @@ from .._transfer.source import Source
 from .._transfer.transfers import Transfers, finish, transferring
 from .catalog import NO_MARKER, BucketCatalog, Contents, FolderCatalog, catalog_at, with_catalog
 from .changes import Suspects
-from .folder import create_folder
+from .folder import create_folder, sweep
 from .holdings import Holdings
 from .layout import MARKER, NAME, RECORD, Inventory, Rollback, RunRecord, StepFolder, name_of, new_writer, newest_first
 from .lineage import Membership, has_strayed, is_of
@@ -188,6 +188,7 @@ class _RemoteUpdate:
             )
         if self._is_folder:
             await run_io(create_folder, remote.location, self._lock_timeout)
+            await run_io(sweep, remote.location)
         if remote.may_claim:
             record = await self._claim(record)
         await self._remove_unfinished(await self._catalog.names())
