@@ -115,7 +115,8 @@ def test_an_http_folder_or_glob_says_that_it_cannot_be_listed(cli, server, comma
     done = cli(command, *many, *others, *(["--keep-going"] if command == "fetch" else []))
     errors = [line for line in done.stderr.splitlines() if line.startswith("error:")]
     assert (done.returncode, len(errors)) == (1, 8)
-    assert sum("cannot be listed" in line for line in errors) == len(many)
+    refused_by_name = command == "fetch" and sys.platform == "win32"  # no file there can be called *.csv
+    assert sum("cannot be listed" in line for line in errors) == len(many) - refused_by_name
 
 
 @pytest.mark.parametrize(("name", "end"), [("export/", "export/"), ("a*.csv", "a*.csv"), ("a.csv", "a.csv?v1.2")])

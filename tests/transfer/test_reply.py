@@ -1,15 +1,16 @@
 """What a handler can see of a reply: of a stream, of a result and of an error."""
 
 import gzip
+import importlib
 import pickle
 
 import anyio
 import httpx
-import pydantic
 import pytest
 from support import on_every_loop
 from support.cloud_memory import memory_store
 from support.ingestion import QUICK, contents, noise
+from support.platforms import WINE
 from support.web import PAGE, raw
 
 from cleanstop import (
@@ -156,7 +157,16 @@ async def test_a_refused_upload_and_a_page_in_place_of_a_file_have_theirs(server
     assert report.failed[0].error.body == b"read only"
 
 
-@pytest.mark.parametrize("kind", [httpx.URL, pydantic.HttpUrl, pydantic.AnyUrl])
+@pytest.fixture
+def kind(request):
+    if request.param == "URL":
+        return httpx.URL
+    if WINE:
+        pytest.skip("Wine 8 cannot load pydantic")
+    return getattr(importlib.import_module("pydantic"), request.param)
+
+
+@pytest.mark.parametrize("kind", ["URL", "HttpUrl", "AnyUrl"], indirect=True)
 async def test_url_objects_are_urls(server, tmp_path, kind):
     server.put("a b", DATA)
     server.put("list.txt", b"a%20b\n")
@@ -172,7 +182,7 @@ async def test_url_objects_are_urls(server, tmp_path, kind):
     assert len(await anyio.to_thread.run_sync(read_manifest, kind(server.url("list.txt")))) == 1
 
 
-@pytest.mark.parametrize("kind", [httpx.URL, pydantic.AnyUrl])
+@pytest.mark.parametrize("kind", ["URL", "AnyUrl"], indirect=True)
 async def test_url_objects_name_what_is_in_a_bucket(server, kind):
     server.put("f", DATA)
     with memory_store() as store:
