@@ -42,7 +42,11 @@ def blocks():
             yield pytest.param(textwrap.dedent(block["code"]), block["needs"], id=f"{page.name}:{line}")
 
 
-@pytest.mark.parametrize(("code", "needs"), list(blocks()))
+def pytest_generate_tests(metafunc):
+    """Each takes a process, so without --full only every third runs."""
+    metafunc.parametrize(("code", "needs"), list(blocks())[:: 1 if metafunc.config.getoption("full") else 3])
+
+
 def test_example_runs(code, needs, tmp_path):
     if needs and not find_spec(needs):
         pytest.skip(f"testbed: {needs} is not installed")

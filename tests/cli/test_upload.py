@@ -48,7 +48,9 @@ def test_a_missing_path_fails(cli):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
-def test_a_signal_stops_it(start, finish, server):
+def test_a_signal_stops_it(start, finish, server, pytestconfig):
+    if not pytestconfig.getoption("full"):
+        pytest.skip("it waits 10 s for the answer: run with --full")
     server.always("x", Fault(status=503, delay=600))
     process = start("upload", "ckpt/x", server.url("x"))
     while not server.requests and process.poll() is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import inspect
 import os
 import threading
@@ -328,7 +329,9 @@ async def test_the_hosts_used_longest_ago_are_forgotten_but_none_that_is_in_use(
             for other in others:
                 assert await read(session.stream(other.url("a").replace("127.0.0.1", "localhost"))) == DATA
             assert await is_held_off(busy)
-            assert await read(session.stream(idle.url("a"))) == DATA
+            gc.collect()  # the error's traceback has held that host
+            with anyio.fail_after(20):
+                assert await read(session.stream(idle.url("a"))) == DATA
     assert len(busy.requests) == 1
 
 

@@ -73,7 +73,8 @@ def outlive_signals_as_fork_server() -> None:
         while previous:
             signal.signal(*previous.popitem())
 
-    os.register_at_fork(after_in_child=restore)
+    if sys.platform == "linux":
+        os.register_at_fork(after_in_child=restore)
 
 
 def _pass_over_announced(pid: int) -> dict[int, Any]:
@@ -99,8 +100,7 @@ def _is_announced(pid: int, number: int) -> bool:
 
 
 def _socket() -> socket.socket:
-    assert sys.platform == "linux"
-    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    return socket.socket(socket.AddressFamily["AF_UNIX"], socket.SOCK_DGRAM)  # a name that Windows lacks
 
 
 def _address(pid: int, number: int) -> str:
