@@ -322,17 +322,16 @@ async def test_the_hosts_used_longest_ago_are_forgotten_but_none_that_is_in_use(
     with ExitStack() as stack:
         busy, idle, *others = [stack.enter_context(FlakyServer({"a": DATA})) for _ in range(5)]
         busy.script("a", Fault(stall_after=100, headers={"ratelimit-remaining": "0", "ratelimit-reset": "50"}))
-        idle.script("a", Fault(status=429, headers={"retry-after": "50"}))
+        idle.script("a", Fault(headers={"ratelimit-remaining": "0", "ratelimit-reset": "50"}))
         async with Session(engine=engine, retry=ONCE) as session, session.stream(busy.url("a")):
-            with pytest.raises(SourceError):
-                await read(session.stream(idle.url("a")))
+            assert await read(session.stream(idle.url("a"))) == DATA
             for other in others:
                 assert await read(session.stream(other.url("a").replace("127.0.0.1", "localhost"))) == DATA
             assert await is_held_off(busy)
-            gc.collect()  # the error's traceback has held that host
+            gc.collect()  # an ended call's cycles may still hold that host
             with anyio.fail_after(20):
                 assert await read(session.stream(idle.url("a"))) == DATA
-    assert len(busy.requests) == 1
+    assert (len(busy.requests), len(idle.requests)) == (1, 2)
 
 
 async def test_a_bucket_logs_in_once_and_a_failed_login_is_not_for_good(server, tmp_path, sizes):
