@@ -129,7 +129,7 @@ def test_the_command_leaves_alone_the_remote_of_a_copy_that_was_trained_without_
 @pytest.mark.filterwarnings("ignore:cleanstop could not finish")
 def test_a_rank_of_an_earlier_launch_is_not_mixed_in():
     def launches():
-        rank = partial(sync.checkpoints, "a", world_size=2, rank_timeout=0.1)
+        rank = partial(sync.checkpoints, "a", world_size=2)
         with rank(rank=1) as old, rank(rank=1), rank(rank=0) as new:
             save(old, 1)
             save(new, 1)
