@@ -4,7 +4,7 @@ import asyncio
 import errno
 import math
 import os
-import selectors
+import select
 import socket
 import socketserver
 import ssl
@@ -110,20 +110,21 @@ async def test_a_cancelled_request_has_closed_its_connection(server, engine):
         assert open_sockets(urlsplit(server.url()).port) == []
 
 
-async def test_a_socket_that_cannot_be_watched_is_a_transient_error(server, monkeypatch):
-    real = selectors.DefaultSelector.register
+@pytest.mark.skipif(not hasattr(select, "poll"), reason="it patches poll")
+async def test_sockets_that_cannot_be_watched_are_a_transient_error(server, monkeypatch):
+    real = select.poll
 
-    def register(*arguments):
+    def poll():
         if threading.current_thread().name == "cleanstop-curl":  # and not the server's
-            raise OSError(errno.ENOSPC, "too many watches")
-        return real(*arguments)
+            raise OSError(errno.ENOMEM, "too many watches")
+        return real()
 
     server.put("f", b"data")
     server.script("f", None, Fault(delay=math.inf))
     async with opener("fast") as open:
         assert await read_all(await open(server.url("f"))) == b"data"
         with monkeypatch.context() as patch, pytest.raises(TransientError, match="too many watches"):
-            patch.setattr(selectors.DefaultSelector, "register", register)
+            patch.setattr(select, "poll", poll)
             await open(server.url("f"))
 
 

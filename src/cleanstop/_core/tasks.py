@@ -74,20 +74,35 @@ def _origin(error: BaseException) -> str:
 class Changes:
     """Wakes the tasks that wait for some state to change. Whoever changes it calls ``notify``."""
 
-    __slots__ = ("_event",)
+    __slots__ = ("_event", "_futures")
 
     def __init__(self) -> None:
-        self._event: asyncio.Event | anyio.Event | None = None
+        self._futures: list[asyncio.Future[None]] = []  # half the cost of an event, and each small file waits thrice
+        self._event: anyio.Event | None = None  # on trio
 
     def notify(self) -> None:
+        if futures := self._futures:
+            self._futures = []
+            for future in futures:
+                if not future.done():
+                    future.set_result(None)
         if self._event is not None:
             self._event.set()
             self._event = None
 
     async def wait(self) -> None:
-        if self._event is None:
-            self._event = anyio.Event() if asyncio._get_running_loop() is None else asyncio.Event()
-        await self._event.wait()
+        loop = asyncio._get_running_loop()
+        if loop is None:
+            self._event = self._event or anyio.Event()
+            return await self._event.wait()
+        future = loop.create_future()
+        futures = self._futures
+        futures.append(future)
+        try:
+            await future
+        except BaseException:
+            futures.remove(future)
+            raise
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

@@ -24,7 +24,7 @@ import anyio
 from .cancel import native_task, stop_if_cancelled
 from .contexts import asynccontextmanager, contextmanager
 from .pool import Lane, pool
-from .tasks import wait_out
+from .tasks import Changes, wait_out
 from .time_limit import thread_timed_out
 
 P = ParamSpec("P")
@@ -201,18 +201,15 @@ class ThreadCall(Call[T]):
     ) -> None:
         super().__init__(fn, users_code=users_code)
         self._soon: Callable[[Callable[[], None]], object]
-        self._ended: Any
+        self._ended = Changes()
         self.done = False
         if workers is not None:
-            self._ended = asyncio.Event()
             workers.submit(self)
             return
         task = native_task()
         if task is not None:
-            self._ended = asyncio.Event()
             self._soon = task.get_loop().call_soon_threadsafe
         else:
-            self._ended = anyio.Event()
             self._soon = anyio.lowlevel.current_token().native_token.run_sync_soon  # type: ignore[attr-defined]
         pool.submit(self, urgent=urgent)
 
@@ -243,12 +240,12 @@ class ThreadCall(Call[T]):
     def wake(self) -> None:
         """On the loop: ``fn`` has ended."""
         self.done = True
-        self._ended.set()
+        self._ended.notify()
 
     def announce(self) -> None:
         self.done = True
         with suppress(RuntimeError):  # the loop has closed
-            self._soon(self._ended.set)
+            self._soon(self._ended.notify)
 
 
 async def run_in_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -104,9 +104,9 @@ class NameLock:
         return self._locks._other(self._start, _RANGE)
 
     def beat(self) -> None:
-        if self._length:
-            self._length += 1
-            self._locks._set(_READ, self._start, self._length)
+        """It takes the lock if need be, whoever else has it."""
+        self._length += 1
+        self._locks._set(_READ, self._start, self._length)
 
     def release(self) -> None:
         if self._length:

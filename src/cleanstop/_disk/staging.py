@@ -95,7 +95,7 @@ class StagedFile(Staged, OpenFile):
 
     def create_for(self, target: Target, *, private: bool = False) -> None:
         """Open an empty file beside ``target``. On Linux it has no name, so not even ``kill -9`` leaves it behind."""
-        self.folder = folder = os.path.dirname(target.path)
+        self.folder = folder = target.folder
         self.path = None  # a first try may have failed under a name
         # No more readable while it is written than the file that it will replace.
         mode = 0o600 if private or target.limits_access else 0o666

@@ -10,6 +10,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from .._core.turns import turns
+
 O_BINARY: int = getattr(os, "O_BINARY", 0)
 # An unnamed file gets its name through /proc.
 O_TMPFILE: int = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
@@ -104,6 +106,7 @@ def rename_new(source: str, target: str) -> None:
 
 def sync(fd: int) -> None:
     """Force a file to the medium."""
+    turns.end()
     if sys.platform == "darwin":
         import fcntl
 
@@ -190,6 +193,7 @@ def little_to_sync(fd: int) -> bool:
 
 def sync_filesystem(fd: int) -> bool:
     """Force a whole filesystem to the medium. False if a write to any file on it has failed."""
+    turns.end()
     return bool(_libc("syncfs")(fd) == 0)
 
 

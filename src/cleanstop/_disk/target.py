@@ -32,7 +32,9 @@ class Target(NamedTuple):
 
     @property
     def folder(self) -> str:
-        return os.path.dirname(self.path)
+        folder = self.path.rpartition("/")[0]
+        is_plain = os.name == "posix" and folder[-1:] not in "/"  # then this is the same, and many times quicker
+        return folder if is_plain else os.path.dirname(self.path)
 
     @property
     def limits_access(self) -> bool:

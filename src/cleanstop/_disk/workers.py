@@ -22,6 +22,7 @@ from typing import Any
 from .._core import sizes
 from .._core.pool import pool
 from .._core.threads import Call, ThreadCall, check_cancelled
+from .._core.turns import turns
 from . import system
 
 _MAX_WORKERS = 64
@@ -114,7 +115,7 @@ class Steps(ThreadCall[None]):
 
 
 class DiskWorkers:
-    """Runs the ``ThreadCall``s of one asyncio loop. All but ``_work`` runs on that loop."""
+    """Runs the ``ThreadCall``s of one asyncio loop. All but ``_work`` and what it calls runs on that loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -177,6 +178,12 @@ class DiskWorkers:
             self._loop.call_later(_REVIEW_EVERY, self._review, time.perf_counter(), time.thread_time())
 
     def _work(self) -> None:
+        try:
+            self._empty_queue()
+        finally:
+            turns.end()
+
+    def _empty_queue(self) -> None:
         if self._files > 1:
             _descriptors.count()
         cpu_before = time.thread_time()
@@ -188,6 +195,10 @@ class DiskWorkers:
             except IndexError:  # another worker was quicker
                 return
             pool.running.add(call)
+            if isinstance(call, Steps) and self._limit == 1:
+                turns.take()
+            else:  # the call may be long, or the disk slow
+                turns.end()
             if isinstance(call, Steps):
                 goes_on = call.take_step()
             else:

@@ -5,6 +5,7 @@ The locks only save work. Whoever takes them must also be right when two runs go
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -29,8 +30,9 @@ from .source import Source
 
 T = TypeVar("T")
 
-_SMALL = 256 << 10  # a lock file costs about as much as fetching such a file
+_SMALL = 256 << 10  # a lock costs much of what fetching such a file does
 _ENOUGH_TO_TELL = 32  # small files in a row, after which one of unknown size is taken to be small
+_LOOK_EVERY = 0.005  # seconds, for other runs, while small files go without locks
 _jitter = random.SystemRandom()  # processes that were seeded alike must not keep colliding
 
 
@@ -65,6 +67,7 @@ class Flights:
         self._held: set[_Flight] = set()
         self._changes = Changes()
         self._small_in_a_row = 0
+        self._next_look = -math.inf
 
     @asynccontextmanager
     async def beating(self) -> AsyncIterator[Self]:
@@ -120,14 +123,29 @@ class Flights:
             """The holder may hang, while a third run has fetched the file."""
             return (await run_io(existing.look, destination, source, shape, destination.shown / shape.name)).skipped
 
-        if not self._locks.uses_files:
-            return await self.single_flight(shape.name, source, fetch, instead=already_there)
         seems_small = self._small_in_a_row >= _ENOUGH_TO_TELL if source.size is None else source.size <= _SMALL
-        result = await (
-            fetch() if seems_small else self.single_flight(shape.name, source, fetch, instead=already_there)
-        )
+        if seems_small and self._locks.uses_files:
+            result = await fetch()
+        elif seems_small and not self._has_company():
+            # If it takes long after all, its first heartbeat locks it.
+            flight = _Flight(self._locks.lock(shape.name), False, current_file())
+            self._held.add(flight)
+            try:
+                result = await fetch()
+            finally:
+                self._held.remove(flight)
+                flight.lock.release()
+        else:
+            result = await self.single_flight(shape.name, source, fetch, instead=already_there)
         self._small_in_a_row = self._small_in_a_row + 1 if (result.size or 0) <= _SMALL else 0
         return result
+
+    def _has_company(self) -> bool:
+        now = self._session.now()
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_EVERY
+            self._locks.look_for_others()
+        return self._locks.others_seen
 
     async def _try_acquire(self, flight: _Flight) -> bool:
         lock = flight.lock
@@ -170,7 +188,7 @@ class Flights:
                     flight.received = received
                     flight.moved_at = self._session.now()
                 # Another run's connection may have more luck than a silent one.
-                if self._session.now() - flight.moved_at < 2 * sizes.HOLDER_TIMEOUT:
+                if flight in self._held and self._session.now() - flight.moved_at < 2 * sizes.HOLDER_TIMEOUT:
                     await self._call(flight, flight.lock.beat)
                 await self._call(flight, self._locks.look_for_others)
             await anyio.sleep(sizes.HOLDER_TIMEOUT / 10)

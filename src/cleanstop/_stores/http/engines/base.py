@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -34,17 +34,30 @@ class Request:
 
 
 class Response:
-    """A status and headers. Subclasses stream the body; this class holds all of it, as ``content``."""
+    """A status, and headers with lower-case names. Subclasses stream the body; this class holds it, as ``content``."""
 
     def __init__(
-        self, request: Request, status: int, fields: Iterable[tuple[str, str]], content: bytes | None = None
+        self, request: Request, status: int, fields: Sequence[tuple[str, str]], content: bytes | None = None
     ) -> None:
         self.request = request
         self.status = status
         self.content = content  # what is still unread; None if it is streamed
         self.cookies: list[str] = []
-        self.headers: dict[str, str] = {}  # with lower-case names and stripped values
+        self.headers = headers = {name.lower(): value.strip(" \t\r") for name, value in fields}
+        if len(headers) < len(fields) or "set-cookie" in headers:
+            self._take_repeated(fields)
+        length = "" if "transfer-encoding" in headers else headers.get("content-length", "")
+        if "," in length:  # a proxy may repeat it, which is harmless if the values agree
+            values = {value.strip() for value in length.split(",")}
+            if len(values) == 1:
+                length = values.pop()
+        self.length = int(length) if length.isascii() and length.isdigit() and len(length) < 20 else None
+        # Otherwise only a closed connection marks its end, and a cut looks the same.
+        self.is_framed = self.length is not None or "chunked" in headers.get("transfer-encoding", "").lower()
+
+    def _take_repeated(self, fields: Sequence[tuple[str, str]]) -> None:
         headers = self.headers
+        headers.clear()
         for raw_name, raw_value in fields:
             name = raw_name.lower()
             value = raw_value.strip(" \t\r")
@@ -54,14 +67,6 @@ class Response:
                 headers[name] += f", {value}"
             else:
                 headers[name] = value
-        length = "" if "transfer-encoding" in headers else headers.get("content-length", "")
-        if "," in length:  # a proxy may repeat it, which is harmless if the values agree
-            values = {value.strip() for value in length.split(",")}
-            if len(values) == 1:
-                length = values.pop()
-        self.length = int(length) if length.isascii() and length.isdigit() and len(length) < 20 else None
-        # Otherwise only a closed connection marks its end, and a cut looks the same.
-        self.is_framed = self.length is not None or "chunked" in headers.get("transfer-encoding", "").lower()
 
     async def read(self) -> bytes:
         """The next bytes as they were sent, or ``b""`` at the end."""

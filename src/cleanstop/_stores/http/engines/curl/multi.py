@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import selectors
+import select
 import socket
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 import pycurl
 
@@ -17,11 +16,37 @@ _MAX_IDLE = 256  # handles, which hold buffers but no connection
 _ROUNDS = 8  # over the ready sockets, before the loop hears of them
 _TURN_SECONDS = 0.005
 _SPARE_CONNECTIONS = 64
-_EVENTS = {
-    pycurl.POLL_IN: selectors.EVENT_READ,
-    pycurl.POLL_OUT: selectors.EVENT_WRITE,
-    pycurl.POLL_INOUT: selectors.EVENT_READ | selectors.EVENT_WRITE,
-}
+if sys.platform != "win32":
+    _POLL_EVENTS = {
+        pycurl.POLL_IN: select.POLLIN,
+        pycurl.POLL_OUT: select.POLLOUT,
+        pycurl.POLL_INOUT: select.POLLIN | select.POLLOUT,
+    }
+
+
+class _Sockets:
+    """Those to wait for. libcurl changes them twice a request, which with ``selectors`` costs a system call each."""
+
+    def __init__(self) -> None:
+        self._wanted: dict[int, int] = {}
+
+    def watch(self, what: int, fd: int, *unused: object) -> None:
+        if what in (pycurl.POLL_IN, pycurl.POLL_OUT, pycurl.POLL_INOUT):
+            self._wanted[fd] = what
+        else:
+            self._wanted.pop(fd, None)
+
+    def ready(self, milliseconds: int) -> list[int]:
+        """With a negative time, wait without end."""
+        if sys.platform == "win32":
+            readers = [fd for fd, what in self._wanted.items() if what & pycurl.POLL_IN]
+            writers = [fd for fd, what in self._wanted.items() if what & pycurl.POLL_OUT]
+            found = select.select(readers, writers, writers, None if milliseconds < 0 else milliseconds / 1000)
+            return list(set().union(*found))
+        poll = select.poll()
+        for fd, what in self._wanted.items():
+            poll.register(fd, _POLL_EVENTS[what])
+        return [fd for fd, _ in poll.poll(milliseconds)]
 
 
 class Multi:
@@ -33,12 +58,10 @@ class Multi:
         self._ended: list[Transfer] = []
         self._idle: list[Handle] = []
         self._peak = 0
-        self._watched: set[int] = set()
-        self._unwatchable: OSError | None = None
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(bell, selectors.EVENT_READ)
+        self._sockets = _Sockets()
+        self._sockets.watch(pycurl.POLL_IN, bell.fileno())
         self._multi = pycurl.CurlMulti()
-        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._sockets.watch)
         if sys.platform == "win32":  # select() takes 512 sockets, and a new connection may try two at once
             self._multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, 250)
 
@@ -79,8 +102,7 @@ class Multi:
 
     def wait(self) -> list[int]:
         """Until libcurl has something to do, or the bell rings. Returns the sockets that are ready."""
-        milliseconds = self._multi.timeout()  # negative if libcurl waits only for sockets
-        ready = self._select(None if milliseconds < 0 else milliseconds / 1000)
+        ready = self._sockets.ready(self._multi.timeout())
         if self._bell.fileno() in ready:
             ready.remove(self._bell.fileno())
             with suppress(BlockingIOError):
@@ -101,26 +123,22 @@ class Multi:
             self._collect()
             if self._ended or bell in ready or time.perf_counter() > end:
                 break
-            ready = self._select(0)
+            ready = self._sockets.ready(0)
             if not ready:
                 break
 
-    def waiters(self) -> list[Any]:
-        """Those of the transfers that have ended, or have something else for the loop."""
+    def awaited(self) -> list[Transfer]:
+        """The transfers that have ended, or have something else that a task waits for."""
         transfers = [*self._ended, *self._running.values()]
         self._ended.clear()
-        return [waiter for each in transfers if (waiter := each.waiter) is not None and each.has_news()]
+        return [each for each in transfers if each.waiters and each.has_news()]
 
     def close(self) -> None:
         """Close every connection."""
-        with self._selector:
-            self.discard_all("the run has ended")
-            while self._idle:
-                self._idle.pop().easy.close()
-            self._multi.close()
-
-    def _select(self, seconds: float | None) -> list[int]:
-        return [key.fd for key, _ in self._selector.select(seconds)]
+        self.discard_all("the run has ended")
+        while self._idle:
+            self._idle.pop().easy.close()
+        self._multi.close()
 
     def _collect(self) -> None:
         """End the transfers that libcurl has done with, and pause those that are ahead of their readers."""
@@ -138,10 +156,6 @@ class Multi:
                         easy.pause(pycurl.PAUSE_RECV)
                 else:
                     transfer.paused = False
-        if self._unwatchable is not None:
-            reason = str(self._unwatchable)
-            self._unwatchable = None
-            self.discard_all(reason)
 
     def _end(self, transfer: Transfer, outcome: tuple[int, str]) -> None:
         handle = transfer.handle
@@ -160,14 +174,3 @@ class Multi:
         finally:
             transfer.outcome = outcome
             self._ended.append(transfer)
-
-    def _watch(self, what: int, fd: int, *unused: object) -> None:
-        if fd in self._watched:
-            self._watched.remove(fd)
-            self._selector.unregister(fd)
-        if what in _EVENTS:
-            try:
-                self._selector.register(fd, _EVENTS[what])
-                self._watched.add(fd)
-            except OSError as error:  # raised here, it would disable libcurl and leave every transfer waiting
-                self._unwatchable = error

@@ -5,7 +5,6 @@ It is no job of the pool, whose exit hook stops every job: the clean-up of those
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import os
 import socket
@@ -13,7 +12,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import anyio
 import pycurl
@@ -22,21 +20,20 @@ from ....._core.cancel import in_loop, native_task
 from ....._core.errors import describe
 from ....._core.tasks import wait_out
 from ....._core.threads import run_to_completion
+from ....._core.turns import turns
 from .multi import Multi
 from .transfer import Transfer
 
-_LONGEST_TURN = 2.0
+_LONGEST_CALL = 2.0
 
 
 class CurlThread:
     """Making one blocks, and raises ``RuntimeError`` if no thread can start. The rest is for one event loop."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()  # held while the thread may be inside libcurl
-        self._pid = os.getpid()
-        self._closed = False
+        self.in_libcurl = threading.Lock()
+        self.is_gone = False  # it is closed, or this is a forked child, where the connections are the parent's
         self._commands: deque[tuple[Callable[[Multi, Transfer], None], Transfer]] = deque()
-        self._new_event: Callable[[], Any] = anyio.Event
         self._soon: Callable[..., object] | None = None  # from any thread
         self._later: Callable[..., object]  # from the loop's
         with ExitStack() as undo:
@@ -56,7 +53,6 @@ class CurlThread:
             if task is None:
                 self._soon = self._later = anyio.lowlevel.current_token().native_token.run_sync_soon  # type: ignore[attr-defined]
             else:
-                self._new_event = asyncio.Event
                 self._later = task.get_loop().call_soon
                 self._soon = task.get_loop().call_soon_threadsafe
         self._post(Multi.start, transfer)
@@ -65,23 +61,22 @@ class CurlThread:
         self._post(Multi.resume, transfer)
 
     async def wait(self, transfer: Transfer, ready: Callable[[], object]) -> None:
-        """Return soon if ``ready()``, or else when the thread has news of ``transfer``."""
-        if self._is_gone():
+        """Return soon if ``ready()``, or else when the thread may have news of ``transfer``."""
+        if self.is_gone:
             transfer.outcome = transfer.outcome or (pycurl.E_RECV_ERROR, "the run has ended")
             return
-        transfer.waiter = waiter = self._new_event()
+        transfer.waiters += 1
         try:
             if ready():  # the thread may always be ahead, and other tasks must have their turn
                 await anyio.lowlevel.checkpoint()
             else:
-                await waiter.wait()
+                await transfer.news.wait()
         finally:
-            if transfer.waiter is waiter:
-                transfer.waiter = None
+            transfer.waiters -= 1
 
     def abandon(self, transfer: Transfer) -> None:
         """Have the thread end a transfer, and close its connection."""
-        if transfer.outcome is None and not self._is_gone():
+        if transfer.outcome is None and not self.is_gone:
             self._commands.append((Multi.discard, transfer))
             self._ring()
 
@@ -94,18 +89,13 @@ class CurlThread:
         def has_ended() -> bool:
             return transfer.outcome is not None
 
-        reader = transfer.waiter  # another task may be in the midst of a read
-        try:
-            await wait_out(lambda: self.wait(transfer, has_ended), has_ended)
-        finally:
-            if reader is not None:
-                reader.set()
+        await wait_out(lambda: self.wait(transfer, has_ended), has_ended)
 
     async def aclose(self) -> None:
         """Close every connection, and end the thread."""
-        if self._is_gone():
+        if self.is_gone:
             return
-        self._closed = True
+        self.is_gone = True
         self._ring()
         try:
             if in_loop():
@@ -115,12 +105,8 @@ class CurlThread:
                 self._button.close()
                 self._bell.close()
 
-    def _is_gone(self) -> bool:
-        """A forked child has no thread, and the bell and the connections are its parent's."""
-        return self._closed or self._pid != os.getpid()
-
     def _post(self, command: Callable[[Multi, Transfer], None], transfer: Transfer) -> None:
-        if not self._is_gone():
+        if not self.is_gone:
             self._commands.append((command, transfer))
             if len(self._commands) == 1:  # one ring for all that this turn of the loop posts
                 self._later(self._ring)
@@ -131,37 +117,45 @@ class CurlThread:
 
     def _work(self, multi: Multi) -> None:
         # A forked child never frees this frame, so it cannot take leave of the parent's servers either.
-        while not self._closed:
+        ready: list[int] = []
+        while not self.is_gone:
             try:
+                self._take_turn(multi, ready)
                 ready = multi.wait()
-                with self.turn:
-                    self._obey(multi)
-                    multi.drive(ready)
             except Exception as error:  # nobody may be left waiting
-                with self.turn:
+                ready = []
+                with self.in_libcurl:
                     multi.discard_all(describe(error))
-                self._ring()  # for the commands that are left
-            self._wake(multi.waiters())
-        with self.turn:
+        with self.in_libcurl:
             self._obey(multi)
             multi.close()
-        self._wake(multi.waiters())
+        self._announce(multi.awaited())
         _open.discard(self)
+
+    def _take_turn(self, multi: Multi, ready: list[int]) -> None:
+        turns.take()
+        try:
+            with self.in_libcurl:
+                self._obey(multi)
+                multi.drive(ready)
+        finally:
+            self._announce(multi.awaited())
+            turns.end()
 
     def _obey(self, multi: Multi) -> None:
         while self._commands:
             command, transfer = self._commands.popleft()
             command(multi, transfer)
 
-    def _wake(self, waiters: list[Any]) -> None:
-        if waiters and self._soon is not None:
+    def _announce(self, transfers: list[Transfer]) -> None:
+        if transfers and self._soon is not None:
             with suppress(RuntimeError):  # the loop has closed
-                self._soon(_set_all, waiters)
+                self._soon(_notify_all, transfers)
 
 
-def _set_all(events: list[Any]) -> None:
-    for event in events:
-        event.set()
+def _notify_all(transfers: list[Transfer]) -> None:
+    for transfer in transfers:
+        transfer.news.notify()
 
 
 _open: set[CurlThread] = set()
@@ -172,17 +166,18 @@ def _halt() -> None:
     """Keep every thread out of libcurl. A fork would copy the locks of its TLS, and an exit frees that under it."""
     halted = _halted[threading.get_ident()] = []
     for each in list(_open):
-        if each.turn.acquire(timeout=_LONGEST_TURN):
+        if each.in_libcurl.acquire(timeout=_LONGEST_CALL):
             halted.append(each)
 
 
 def _go_on() -> None:
     for each in _halted.pop(threading.get_ident(), ()):
-        each.turn.release()
+        each.in_libcurl.release()
 
 
 def _forget() -> None:
-    _open.clear()
+    while _open:
+        _open.pop().is_gone = True
     _halted.clear()
 
 

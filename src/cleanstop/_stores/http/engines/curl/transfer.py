@@ -14,6 +14,7 @@ from typing import Any
 
 import pycurl
 
+from ....._core.tasks import Changes
 from ..base import Request
 from .options import Route, header_lines, set_route
 
@@ -84,7 +85,8 @@ class Transfer:
         self.refused = False  # libcurl chose an address that is not permitted
         self.paused = False
         self.answered = False  # the loop has taken the head
-        self.waiter: Any = None  # an event, while the loop waits for news
+        self.news = Changes()
+        self.waiters = 0  # the tasks that wait for that
         self.handle: Handle | None = None  # only for the thread
 
     def has_news(self) -> bool:
