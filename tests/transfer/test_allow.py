@@ -97,6 +97,13 @@ async def test_https_checks_the_name_at_the_checked_address(get, tls_server, dns
     assert await get(tls_server.url("f.bin").replace("127.0.0.1", "localhost"), allow=ALLOW) == DATA
 
 
+@pytest.mark.parametrize("target", ["file:///f.bin", "file://127.0.0.1/f.bin", "data:,x"])
+async def test_a_redirect_out_of_http_is_refused_as_that(get, server, target):
+    server.always("f.bin", Fault(redirect=target))
+    with pytest.raises(NotAllowed, match="redirects to something that is no http or https URL"):
+        await get(allow=ALLOW)
+
+
 async def test_no_redirect_mirror_or_resumption_leads_inside_and_none_is_retried(get, server, inside):
     eager = retrying(on=Exception, attempts=3, wait=0)
     for target in [inside, "file:///f.bin"]:

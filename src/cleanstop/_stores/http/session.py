@@ -16,7 +16,7 @@ from ..._core.errors import NotAllowed, SourceError
 from ..._core.units import plural
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
-from ..allow import Allow, out_of_bounds, scope_of
+from ..allow import Allow, scope_of
 from ..base import TransientError
 from ..trust import Trust
 from .connections import Connections
@@ -191,9 +191,10 @@ def _redirected(response: Response, count: int, allows: tuple[Allow, ...], clien
     try:
         return HttpUrl(urljoin(response.request.url.text, response.headers["location"]))
     except ValueError:
+        problem = "redirects to something that is no http or https URL"
         if allows:
-            raise out_of_bounds() from None
-        raise SourceError(f"{label} redirects to something that is no http or https URL.", status) from None
+            raise NotAllowed(f"The URL is not allowed: it {problem}.") from None
+        raise SourceError(f"{label} {problem}.", status) from None
 
 
 async def ask_headers(secrets: Sequence[UserHeaders]) -> dict[str, str]:
