@@ -293,7 +293,8 @@ async def test_the_stored_format_and_that_format_1_of_a_source_is_read(server, c
     (written,) = json.loads(found[f"sources/{key}.json"])["replies"]
     record = {"format": 1, "checksum": f"sha256:{digest}", "size": 5, "location": key, "fetched_ns": 1}
     record |= {name: written[name] for name in ("mtime_ns", "tag", "proof")}
-    assert written | {"fetched_ns": 1, "format": 1} == record | {"login": "", "private": False}
+    added = {"login": "", "private": False, "content_type": "application/octet-stream"}
+    assert written | {"fetched_ns": 1, "format": 1} == record | added
     for suffix in (".json", ".lock"):
         (root / (file + suffix)).unlink()
     (root / f"sources/{key}.json").write_text(json.dumps(record))

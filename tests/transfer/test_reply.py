@@ -1,6 +1,7 @@
 """What a handler can see of a reply: of a stream, of a result and of an error."""
 
 import gzip
+import hashlib
 import importlib
 import pickle
 
@@ -121,6 +122,27 @@ async def test_a_result_has_the_content_type(server, tmp_path, cached):
     cache = Cache(tmp_path / "cache") if cached else None
     result = await download(server.url("f"), tmp_path / "f", retry=QUICK, cache=cache)
     assert result.content_type == "text/csv"
+
+
+@pytest.mark.parametrize("checksum", [None, "sha256:" + hashlib.sha256(DATA).hexdigest()])
+async def test_a_cache_hit_has_the_content_type_of_its_own_url(server, tmp_path, checksum):
+    types = {"f": "text/csv", "g": "text/plain"}
+    cache = Cache(tmp_path / "cache")
+    for name, kind in types.items():
+        server.put(name, DATA, headers={"Content-Type": kind})
+        await download(server.url(name), tmp_path / "first" / name, cache=cache)
+    for name, kind in types.items():
+        result = await download(Source(server.url(name), checksum=checksum), tmp_path / name, cache=cache)
+        assert (result.status, result.content_type) == ("done", kind)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("f.csv.gz", "application/gzip"), ("f.csv", "text/csv")])
+@pytest.mark.parametrize("size", [10, len(DATA)])
+async def test_the_content_type_is_that_of_the_bytes_that_are_kept(server, engine, tmp_path, name, kind, size):
+    server.put(name, gzip.compress(DATA[:size]), headers=CSV | {"Content-Encoding": "gzip"})
+    result = await download(server.url(name), tmp_path / name, engine=engine)
+    reply, _ = await read(server.url(name), engine=engine)
+    assert result.content_type == reply.headers["content-type"] == kind
 
 
 @pytest.mark.parametrize("status", [404, 503])

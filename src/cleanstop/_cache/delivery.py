@@ -98,9 +98,8 @@ class _Delivery:
                 self._session, self._destination, known, self._shape, name=self._name, cached=reader
             )
         notes = cached.notes + result.notes
-        return replace(
-            result, source=self._source, attempts=cached.attempts, notes=notes, content_type=cached.content_type
-        )
+        content_type = cached.content_type if result.status == "done" else None
+        return replace(result, source=self._source, attempts=cached.attempts, notes=notes, content_type=content_type)
 
     def _keep_newer(self, held: Existing | None, outage: Exception) -> Result:
         """It stands in itself, if it came from this source under this login."""

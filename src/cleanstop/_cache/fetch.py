@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ from .._disk.quota import MaxBytes
 from .._disk.staging import StagedFile
 from .._disk.target import Target
 from .._formats.names import Shape
-from .._stores.base import Version
+from .._stores.base import Arrival, Version
 from .._transfer.copy.job import copy
 from .._transfer.destination.existing import Existing, origin_of
 from .._transfer.destination.folder import Destination
@@ -101,6 +101,10 @@ class _CacheCommit(Commit):
         """All of them, since nobody asked for this copy to be where others look."""
         return list(Path(os.path.realpath(original)).parents)
 
+    def steps(self, file: StagedFile, arrival: Arrival, local_checksum: str | None, turn: int | None) -> Iterator[bool]:
+        self._cached.content_type = arrival.content_type
+        return super().steps(file, arrival, local_checksum, turn)
+
     def publish(self, file: StagedFile, record: Provenance, version: Version) -> None:
         cache = self._cache
         cached = self._cached
@@ -119,7 +123,7 @@ class _CacheCommit(Commit):
         may_keep = "no-store" not in directives and not (is_private and is_anonymous)
         cached.entry.is_passing = not may_keep and self.source.checksum is None
         if self.source._stream is None and (self.source.checksum is None or record.source == identity.place):
-            cache.store.remember(identity, record if may_keep else None, private=is_private)
+            cache.store.remember(identity, record if may_keep else None, cached.content_type, private=is_private)
         cache.limit.enforce()
 
 
@@ -132,7 +136,7 @@ class CachedSource:
     record: Provenance | None = None  # of what `entry` holds
     _origin: str | None = None
     attempts = 0
-    content_type: str | None = None  # if this run has fetched it
+    content_type: str | None = None  # as this source stated it for what `entry` holds
     outage: Exception | None = None  # why `entry` stands in for a source that could not be asked
 
     def __init__(self, cache: OpenCache, source: Source, name: str, max_bytes: MaxBytes | None = None) -> None:
@@ -179,13 +183,14 @@ class CachedSource:
         """Hold what the cache has for the source, current or not. Blocks."""
         source = self.source
         self.key = source.checksum.replace(":", "-") if source.checksum else self.identity.place
-        record = None if source._stream is not None else self._cache.store.recall(self.identity)
+        record, self.content_type = self._cache.store.recall(self.identity) if source._stream is None else (None, None)
         if self._cache.session.stores.is_guarded:
             # Neither a checksum nor an ETag earns a stranger a file: only that this URL gave it under the same rules.
             is_ours = record and record.login == self.identity.login and source.checksum in (None, record.checksum)
             record = record if is_ours else None
         elif source.checksum is not None and (record is None or record.checksum != source.checksum):
             record = Provenance(self.identity.place, "", source.checksum, None)
+            self.content_type = None
         self.record = None
         if record is None or record.checksum is None or not self.entry.find(record.checksum, source.url):
             return
@@ -232,7 +237,6 @@ class CachedSource:
             if cache.folder.keep_partial and sink.delivery.status is None:
                 await run_to_completion(cache.limit.recount)
         self.attempts = result.attempts
-        self.content_type = result.content_type
         if result.error is not None:
             if not (self._is_for_this_login() and self._is_unreachable(result.error, hosts)):
                 reraise(result.error)
@@ -241,7 +245,7 @@ class CachedSource:
         elif result.status == "skipped" and held is None:
             return result
         elif result.status == "skipped" and self.record is not None and not self._is_for_this_login():
-            await run_io(cache.store.remember, self.identity, self.record)
+            await run_io(cache.store.remember, self.identity, self.record, self.content_type)
         return None
 
     def _hosts(self) -> set[str]:

@@ -47,24 +47,28 @@ class CacheFolder:
         self.sources = os.path.join(self.root, "sources")
         self.listings = os.path.join(self.root, "listings")
 
-    def recall(self, identity: Identity) -> Provenance | None:
-        """What this place last gave this login. Failing that, what it gave another, which the server may confirm."""
+    def recall(self, identity: Identity) -> tuple[Provenance | None, str | None]:
+        """What this place last gave this login, and its content type. Else another's, which the server may confirm."""
         replies = replies_in(self._source_path(identity))
         own = [reply for reply in replies if reply.get("login", "") == identity.login]
         shared = [reply for reply in replies if not reply.get("private") and reply["tag"] == reply["proof"] is not None]
         for reply in own + shared:
             known: dict[str, Any] = {name: reply.get(name) for name in _REPLY_FIELDS}
             login = str(reply.get("login", ""))
-            return Provenance(reply["location"], "", written_ns=reply["fetched_ns"], login=login, **known)
-        return None
+            record = Provenance(reply["location"], "", written_ns=reply["fetched_ns"], login=login, **known)
+            content_type = reply.get("content_type")
+            return record, content_type if isinstance(content_type, str) else None
+        return None, None
 
-    def remember(self, identity: Identity, record: Provenance | None, *, private: bool = False) -> None:
+    def remember(
+        self, identity: Identity, record: Provenance | None, content_type: str | None, *, private: bool = False
+    ) -> None:
         """Note what this login was given, or with None that it is not to be kept."""
         path = self._source_path(identity)
         replies = [reply for reply in replies_in(path) if reply.get("login", "") != identity.login]
         if record is not None:
             fields = {name: getattr(record, name) for name in _REPLY_FIELDS}
-            fields |= {"location": record.source, "fetched_ns": time.time_ns()}
+            fields |= {"location": record.source, "fetched_ns": time.time_ns(), "content_type": content_type}
             replies.insert(0, fields | {"login": identity.login, "private": private})
         _write_replies(path, replies[:_MOST_REPLIES])
 

@@ -130,6 +130,7 @@ class Arrival(Protocol):
     version: Version | None
     received: int
     checksum: str | None  # once they are verified
+    content_type: str | None
 
     @property
     def is_checked(self) -> bool:

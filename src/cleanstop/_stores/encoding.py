@@ -26,6 +26,13 @@ _SUFFIXES = {  # besides the coding's own name
     "xz": (".txz",),
     "compress": (".z",),
 }
+_CONTENT_TYPES = {
+    "gzip": "application/gzip",
+    "deflate": "application/zlib",
+    "zstd": "application/zstd",
+    "bzip2": "application/x-bzip2",
+    "xz": "application/x-xz",
+}
 # Object stores repeat whatever the uploader put there, which is often a character set.
 _NO_CODING = r"|identity|none|null|binary|[78]bit|aws-chunked|utf[-_\w]*|(us-)?ascii|iso-?8859.*|latin-?1|windows-\d+"
 _ENOUGH_TO_INFLATE = 1024  # a gzip header and the longest Huffman table
@@ -71,6 +78,9 @@ class ContentEncoding:
         if self.keeps(listed[0]) and listed == ["gzip"] and whole and not self.is_second_choice:
             body = peeked = _Peeked(body)
             self._kept = not _holds_gzip(await peeked.peek(_ENOUGH_TO_INFLATE))  # the server compressed it once more
+        if self._kept:  # the server's type is that of what is inside
+            content_type = _CONTENT_TYPES.get(listed[0], "application/octet-stream")
+            body.version = replace(body.version, headers={**body.version.headers, "content-type": content_type})
         to_undo = listed[1:] if self._kept else listed
         if not to_undo:
             return body

@@ -29,8 +29,8 @@ class Result:
         attempts: How many attempts were made.
         error: Why it failed, or None.
         notes: Warnings that did not fail the file, such as an archive member that was left out.
-        content_type: The ``Content-Type`` that the server stated for the source's own bytes. None if it stated none, or
-            if nothing was fetched, as for a file that was skipped or was in the cache.
+        content_type: The type of the source's own bytes, as its server stated it. None if it stated none, or if the
+            file was skipped.
     """
 
     source: Source

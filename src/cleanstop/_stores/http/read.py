@@ -181,12 +181,12 @@ class _HttpBody(Body):
         """Give the file from now on, in place of the bytes as they were sent."""
         sent = copy.copy(self)
         file = await encoding.decode(sent, self._response.headers["content-encoding"])
+        self.version = file.version
         if file is not sent:
             self._head = b""
             self._read = file.read
             self.content = None
             self.may_be_placeholder = True
-            self.version = file.version
             self.end = file.end
             self.encoded_size = file.encoded_size
             self.final = file.final
