@@ -83,10 +83,10 @@ async def snapshot_download(
         ignore_patterns: Leave out the files that match one of these, even if they are allowed.
         cache_dir: By default ``HF_HUB_CACHE``, else ``hub`` in ``HF_HOME``, else ``~/.cache/huggingface/hub``.
         token: By default ``HF_TOKEN``, or that of ``hf auth login``. True insists on one, and False sends none.
-        local_dir: Put plain files in this folder, and nothing in the cache. Files there that differ are replaced,
-            one at a time.
+        local_dir: Put plain files in this folder, and nothing in the cache. They are updated one at a time.
         local_files_only: Send no request, as with ``HF_HUB_OFFLINE=1``.
-        force_download: Fetch also the files that are there.
+        force_download: Fetch also the files that are there, and replace those that you edited, which are otherwise
+            set aside in ``.cleanstop-replaced/``.
         endpoint: The Hub's URL. By default ``HF_ENDPOINT``, else ``https://huggingface.co``.
         max_workers: huggingface_hub's name for ``concurrency``, which it overrides.
         concurrency: The most files at once.

@@ -186,6 +186,24 @@ def test_damage_is_repaired(get, tmp_path, damage):
     assert contents(get(force_download=damage == "force")) == read_offline(REPO, tmp_path) == FILES
 
 
+@pytest.mark.parametrize("how", ["in place", "by rename", "without symlinks"])
+@pytest.mark.parametrize("forced", [False, True])
+def test_an_edited_file_is_set_aside_unless_the_download_is_forced(
+    get, hub, tmp_path, monkeypatch, caplog, how, forced
+):
+    if how == "without symlinks":
+        monkeypatch.setenv("HF_HUB_DISABLE_SYMLINKS", "1")
+    path = get() / "model.bin"
+    if how == "by rename":
+        path.unlink()
+    path.write_bytes(b"edited")
+    assert contents(get(force_download=forced)) == read_offline(REPO, tmp_path) == FILES
+    kept = [each.read_bytes() for each in tmp_path.glob("**/.cleanstop-replaced/*")]
+    assert kept == ([] if forced else [b"edited"])
+    assert ("is kept as" in caplog.text) != forced
+    assert scanned(tmp_path) == {hub.head: ({"main"}, len(FILES))}
+
+
 @pytest.mark.parametrize("lacking", ["switch", "symlink", "symlink link"])
 def test_without_symlinks_the_snapshot_holds_the_only_copy(get, hub, tmp_path, monkeypatch, disk_faults, lacking):
     if lacking == "switch":

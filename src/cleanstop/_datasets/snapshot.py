@@ -29,7 +29,7 @@ from .._transfer.settings import Placement
 from .._transfer.single_flight import Flights
 from .._transfer.source import Source
 from .._transfer.transfers import Transfers
-from .snapshot_layout import CachedRepo, Layout, why_unsafe
+from .snapshot_layout import Layout, why_unsafe
 
 _SMALL = 64 << 10  # keeping a part of such a file costs more than fetching it again
 _LOCK_MODE = 0o664
@@ -49,7 +49,7 @@ class Snapshot:
         self._layout = layout
         self._settings = settings
         self._forced = placement.if_exists == "overwrite"
-        self._destination = Destination(layout.dest, placement, may_replace=isinstance(layout, CachedRepo))
+        self._destination = Destination(layout.dest, placement)
         self._files: list[HubFile] = []
         self._missing: list[HubFile] = []
         self._by_name: dict[str, HubFile] = {}
@@ -182,7 +182,8 @@ class Snapshot:
     def commit(self) -> str | None:
         """The snapshot's folder, or None if another program has removed a file since it was fetched. Blocks."""
         commit, layout = self._pinned.revision, self._layout
-        if (self._missing or not os.path.isdir(layout.folder(commit))) and not layout.publish(commit, self._missing):
+        has_news = self._missing or not os.path.isdir(layout.folder(commit))
+        if has_news and not layout.publish(commit, self._missing, overwrite=self._forced):
             return None
         if self._missing and not all(os.path.isfile(layout.path(commit, file)) for file in self._files):
             return None

@@ -34,7 +34,7 @@ from .._disk.system import with_room
 from .._disk.target import Target
 from .._formats.names import safe_name
 from .._stores.hub.replies import HubFile
-from .._transfer.destination import provenance
+from .._transfer.destination import ownership, provenance
 from .._transfer.destination.existing import has_checksum
 from .._transfer.destination.folder import remove_leftovers
 from .._transfer.destination.provenance import Provenance
@@ -79,7 +79,7 @@ class Layout:
         """Remove what dead processes left, now that ``files`` are all there."""
         remove_leftovers(self.root)
 
-    def publish(self, commit: str, files: Sequence[HubFile]) -> bool:
+    def publish(self, commit: str, files: Sequence[HubFile], *, overwrite: bool) -> bool:
         """Show downloaded files in ``folder``. False if another program has taken one away meanwhile."""
         return True
 
@@ -263,7 +263,7 @@ class CachedRepo(Layout):
                     found.add((name, info.st_size, info.st_mtime_ns))
         return found
 
-    def publish(self, commit: str, files: Sequence[HubFile]) -> bool:
+    def publish(self, commit: str, files: Sequence[HubFile], *, overwrite: bool) -> bool:
         final = self.folder(commit)
         self.prepare()
         with StagedFolder() as staged, full_disk_as_space_error(final):
@@ -275,7 +275,7 @@ class CachedRepo(Layout):
                 with suppress(FileExistsError):
                     staged.commit(Target(final, None), overwrite=False, durable=self._durable)
             if not staged.committed:
-                self._merge(staged, commit, placed)
+                self._merge(staged, commit, placed, overwrite=overwrite)
         if not self._symlinks:
             self._drop_blobs(placed)
         return True
@@ -312,7 +312,7 @@ class CachedRepo(Layout):
             copy.fill_from(content.fileno())
             copy.commit(target, overwrite=False)
 
-    def _merge(self, staged: StagedFolder, commit: str, files: Sequence[HubFile]) -> None:
+    def _merge(self, staged: StagedFolder, commit: str, files: Sequence[HubFile], *, overwrite: bool) -> None:
         assert staged.path is not None
         if self._durable:
             staged.sync()
@@ -323,9 +323,20 @@ class CachedRepo(Layout):
             if (folder := os.path.dirname(path)) not in folders:
                 self._make(folder)
                 folders.add(folder)
+            if not overwrite:
+                self._make_way(path, file)
             staged.commit_entry(inside(staged.path, file.path), Target(path, None))
         for folder in folders if self._durable else ():
             system.sync_folder(folder)
+
+    def _make_way(self, path: str, file: HubFile) -> None:
+        """Set aside what is there, unless it leads to the blob or has its bytes. An editor may replace the link."""
+        if not os.path.lexists(path) or os.path.realpath(path) == os.path.realpath(inside(self.dest, blob_name(file))):
+            return
+        if not ownership.has_content(path, file.size, file.checksum):
+            kept = ownership.set_aside(path, self.dest, file.path)  # in one place with the blobs that were edited
+            if kept is not None:
+                logger.warning("%s was changed, so it is kept as %s", path, inside(self.dest, kept))
 
     def _drop_blobs(self, files: Sequence[HubFile]) -> None:
         """Complete their move into the snapshot. Left behind, they would outlive ``hf cache rm`` of the revision."""
