@@ -10,7 +10,7 @@ import tarfile
 import pytest
 from support.archives import entry, tar
 
-from cleanstop import Cache, fs, sync
+from cleanstop import Cache, IngestError, fs, sync
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX modes and access lists")
 
@@ -136,6 +136,39 @@ def test_a_marker_keeps_its_mode(source, dest):
     marker = made(dest.parent / "DONE", 0o600)
     sync.upload(source.parent, dest.parent, marker="DONE")
     assert marker.read_bytes() != b"old" and mode_of(marker) == 0o600
+
+
+@pytest.mark.parametrize("changes_more", [False, True])
+def test_a_marker_keeps_its_mode_through_a_run_that_fails(source, dest, disk_faults, changes_more):
+    marker = made(dest.parent / "DONE", 0o600)
+    disk_faults.fail("write", lambda call: OSError(errno.EIO, "Input/output error"), 1)
+    with pytest.raises(IngestError):
+        sync.upload(source.parent, dest.parent, marker="DONE")
+    assert not marker.exists()
+    if not changes_more:
+        sync.upload(source.parent, dest.parent)
+    sync.upload(source.parent, dest.parent, marker="DONE")
+    assert mode_of(marker) == 0o600
+    assert sorted(os.listdir(dest.parent)) == sorted(["DONE", dest.name])
+
+
+@pytest.mark.parametrize("if_exists", ["overwrite", "append"])
+def test_a_marker_of_shards_keeps_its_mode_through_a_run_that_fails(tmp_path, if_exists):
+    def write(if_exists, error=None):
+        with sync.shard_writer(tmp_path / "{}.txt", max_bytes=4, marker="DONE", if_exists=if_exists) as out:
+            for number in range(3):
+                out.write(b"row\n", state=number)
+            if error:
+                raise error
+
+    write("overwrite")
+    (tmp_path / "DONE").chmod(0o600)
+    with pytest.raises(KeyError):
+        write(if_exists, KeyError())
+    assert not (tmp_path / "DONE").exists()
+    write(if_exists)
+    assert mode_of(tmp_path / "DONE") == 0o600
+    assert not list(tmp_path.glob(".cleanstop-*"))
 
 
 def test_members_are_as_private_as_in_the_archive_and_as_before(tmp_path):

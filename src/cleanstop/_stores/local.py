@@ -12,9 +12,10 @@ from .._core.errors import SourceError
 from .._core.redact import redact
 from .._core.threads import check_cancelled, run_io, run_to_completion
 from .._core.urls import local_path
+from .._disk import access
 from .._disk.access import Access
 from .._disk.floor import MinFree
-from .._disk.leftovers import PREFIX
+from .._disk.leftovers import PREFIX, partial_key
 from .._disk.locks import retry_if_locked
 from .._disk.quota import Space
 from .._disk.staging import StagedFile
@@ -116,10 +117,32 @@ class LocalStore(Store):
         target = Target(local_path(url), None, self._remembered.get(url))
         return _LocalSink(file, target, overwrite=overwrite, follows_links=self._follows_links)
 
-    async def remember_access(self, url: str) -> None:
-        """Before a file is deleted that will be written again, so that it comes back no more readable."""
-        target = await run_io(Target(local_path(url), None, self._remembered.get(url)).seen_again)
-        self._remembered[url] = target.old_access
+    async def withdraw(self, url: str) -> None:
+        """Remove a file that this run or a later one will write again, so that it comes back no more readable."""
+        path = local_path(url)
+        await self.recall_access(url)
+
+        def hide_if_private() -> None:
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG(os.lstat(path).st_mode) and access.if_private(path):
+                    retry_if_locked(os.replace, path, _withdrawn(path))
+
+        await run_io(hide_if_private)
+        await self.delete(url)
+
+    async def recall_access(self, url: str) -> bool:
+        """For the next write of ``url``. True if a withdrawn file lies beside it, which ``forget`` then removes."""
+        path = local_path(url)
+
+        def look() -> bool:
+            withdrawn = Target(_withdrawn(path), None).seen_again().old_access
+            self._remembered[url] = Target(path, None, self._remembered.get(url) or withdrawn).seen_again().old_access
+            return withdrawn is not None
+
+        return await run_io(look)
+
+    async def forget(self, url: str) -> None:
+        await self.delete(_withdrawn(local_path(url)))
 
     async def find(self, url: str, size: int | None = None) -> Found | None:
         def look(path: str) -> Found | None:
@@ -133,6 +156,11 @@ class LocalStore(Store):
     async def delete(self, url: str) -> None:
         with suppress(FileNotFoundError):
             await run_io(retry_if_locked, os.remove, local_path(url))
+
+
+def _withdrawn(path: str) -> str:
+    """The hidden name under which a private file keeps its mode, group and access list, even through a kill."""
+    return os.path.join(os.path.dirname(path), f"{PREFIX}withdrawn-1-{partial_key(path)}")
 
 
 class _LocalSink(Sink):

@@ -55,9 +55,9 @@ class Marker:
             if not self._overwrite:
                 if await self._store.find(self._url) is not None:
                     raise in_the_way(redact(self._url))
+            elif isinstance(self._store, LocalStore):
+                await self._store.withdraw(self._url)
             else:
-                if isinstance(self._store, LocalStore):
-                    await self._store.remember_access(self._url)
                 try:
                     await self._store.delete(self._url)
                 except SourceError as error:
@@ -73,6 +73,8 @@ class Marker:
             content = await run_io(lambda: b"".join(stored.encode(self.records)))
         if_exists: IfExists = "update" if update and not self._is_removed else "overwrite"
         source = Source(self._url)
+        disk = self._store if isinstance(self._store, LocalStore) else None
+        was_withdrawn = disk is not None and await disk.recall_access(self._url)
         result = await put(
             self._session,
             source,
@@ -85,6 +87,8 @@ class Marker:
         if result.error is not None:
             reraise(result.error)
         self._is_removed = False
+        if disk is not None and was_withdrawn:
+            await disk.forget(self._url)
 
     async def read(self, headers: UserHeaders | None = None) -> bytes | None:
         """None if it is not there."""
