@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -45,6 +47,71 @@ async def test_only_unchanged_files_of_this_source_go(tmp_path):
     report = await ingest(source, out, delete=True, exclude="*.log")
     assert report.deleted == [str(out / "sub/gone")]
     assert {path.name for path in out.iterdir()} == {"kept", "edited", "renamed", "run.log", "other", "mine"}
+
+
+SWAPS = [(["a"], ["a/x", "a/y", "a/sub/z"]), (["a/x", "a/sub/z"], ["a"]), (["d/a"], ["d/a/b/x"])]
+
+
+def swapped(tmp_path, old, new):
+    """A source that had the files `old` when it was fetched, and now has `new`."""
+    source = fill(tmp_path / "source", "kept", *old)
+    sync.ingest(source, tmp_path / "out")
+    shutil.rmtree(source)
+    return fill(source, "kept", *new), tmp_path / "out"
+
+
+@pytest.mark.parametrize(("old", "new"), SWAPS)
+@pytest.mark.parametrize("if_exists", ["update", "skip", "overwrite"])
+def test_a_file_may_become_a_folder_and_a_folder_a_file(tmp_path, old, new, if_exists):
+    source, out = swapped(tmp_path, old, new)
+    report = sync.ingest(source, out, delete=True, if_exists=if_exists)
+    assert contents(out) == contents(source)
+    assert sorted(report.deleted) == sorted(str(out / name) for name in old)
+
+
+@pytest.mark.parametrize(("old", "new"), SWAPS)
+def test_an_edited_file_in_the_way_of_a_mirror_is_set_aside(tmp_path, caplog, old, new):
+    source, out = swapped(tmp_path, old, new)
+    (out / old[0]).write_text("EDITED")
+    with pytest.raises(IngestError):
+        sync.ingest(source, out, delete=True, if_exists="skip")
+    assert (out / old[0]).read_text() == "EDITED"
+    report = sync.ingest(source, out, delete=True)
+    assert contents(out) == contents(source) | {f".cleanstop-replaced/{old[0]}": b"EDITED"}
+    assert len([note for result in report.done for note in result.notes]) == 1
+    assert "is kept as" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="symlinks need a privilege there")
+def test_nothing_gives_way_behind_a_link_that_leads_out(tmp_path):
+    source, out = swapped(tmp_path, ["d/a"], ["d/a/x"])
+    (out / "d").rename(tmp_path / "elsewhere")
+    (out / "d").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(IngestError, match="leads out"):
+        sync.ingest(source, out, delete=True)
+    assert contents(tmp_path / "elsewhere") == {"a": b"d/a"}
+
+
+def test_a_file_may_become_an_archive_and_an_archive_a_file(tmp_path):
+    source, out = fill(tmp_path / "source", "a"), tmp_path / "out"
+    sync.ingest(source, out, extract=True)
+    (source / "a").unlink()
+    (source / "a.zip").write_bytes(zipped())
+    sync.ingest(source, out, extract=True, delete=True)
+    assert contents(out) == {"a/in/x": b"x"}
+    (source / "a.zip").unlink()
+    sync.ingest(fill(source, "a"), out, delete=True)
+    assert contents(out) == {"a": b"a"}
+
+
+@pytest.mark.parametrize(("old", "new"), SWAPS)
+def test_a_dry_run_knows_that_the_old_files_give_way(tmp_path, old, new):
+    source, out = swapped(tmp_path, old, new)
+    before = contents(out)
+    command = [sys.executable, "-m", "cleanstop", "fetch", source, "-o", out, "--delete", "--dry-run", "--json"]
+    lines = map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines())
+    assert {line["delete"] for line in lines if "delete" in line} == {str(out / name) for name in old}
+    assert contents(out) == before
 
 
 def test_one_file_is_no_list_of_its_folder(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core.threads import run_io
 from .._disk.target import StrPath, local_path
@@ -13,6 +13,9 @@ from .._transfer.planning.plan import Plan
 from .._transfer.settings import Choice, Placement
 from .._transfer.transfers import Transfers
 
+if TYPE_CHECKING:
+    from .mirror import Mirror
+
 
 class Ending:
     """Takes the keywords of ``ingest``, and checks them. ``place`` is the folder, or a prefix in a bucket."""
@@ -20,6 +23,7 @@ class Ending:
     def __init__(self, place: Destination | str, keywords: Mapping[str, Any]) -> None:
         choice = Choice.pick(keywords)
         manifest = keywords.get("write_manifest")
+        self.mirror: Mirror | None = None
         self._place = place
         self._keywords = dict(keywords)
         self._deletes = choice.delete
@@ -39,11 +43,16 @@ class Ending:
             assert isinstance(self._place, Destination)
             await run_io(check_manifest_path, self._manifest, self._place.shown)
 
-    async def run(self, transfers: Transfers, plan: Plan) -> None:
+    def follow(self, plan: Plan) -> None:
+        """With a marker, there is a plan only once that has been read."""
         if self._deletes:
             from .mirror import Mirror
 
-            await Mirror(self._place, plan.expander).delete(transfers)
+            self.mirror = Mirror(self._place, plan.expander)
+
+    async def run(self, transfers: Transfers) -> None:
+        if self.mirror is not None:
+            await self.mirror.delete(transfers)
         if self._manifest is not None and not transfers.report.failed:
             from .recording import Recording
 

@@ -82,12 +82,12 @@ def ingesting_work(
         fetching = partial(elsewhere, destination)
 
     ending = Ending(destination or str(dest), keywords)
-    plans: list[Plan] = []  # with a marker, it is made only once that has been read
 
     def plan(sources: Sources) -> Plan:
         prefix = dest if is_bucket(dest) else ""
-        plans.append(Plan(sources, choice, steps, destination, prefix=prefix, keeps_all=keeps_all))
-        return plans[0]
+        planned = Plan(sources, choice, steps, destination, prefix=prefix, keeps_all=keeps_all)
+        ending.follow(planned)
+        return planned
 
     batches = plan(sources).batches if marker is None else Marked(sources, marker, choice, placement).planned_by(plan)
 
@@ -99,11 +99,13 @@ def ingesting_work(
 
             def handle(item: Item) -> Awaitable[Result]:
                 assert item.name is not None
-                return fetch(item.source, steps.shape(item.name), item.name)
+                shape = steps.shape(item.name)
+                if ending.mirror is None:
+                    return fetch(item.source, shape, item.name)
+                return ending.mirror.fetch(transfers, partial(fetch, item.source, shape, item.name), shape.name)
 
             await fill(transfers, destination, batches(transfers.session), handle, gate)
-            if plans:
-                await ending.run(transfers, plans[0])
+            await ending.run(transfers)
 
     return work
 

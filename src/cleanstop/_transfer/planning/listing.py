@@ -40,4 +40,5 @@ class Listing:
 
     def has_lost(self, home: str, name: str) -> bool:
         """Would these sources have listed a file of that home and name, if it were still there?"""
-        return name not in self._names and any(reach.covers(name) for reach in self._homes.get(home, ()))
+        reaches = tuple(self._homes.get(home, ()))  # another thread may still be adding
+        return name not in self._names and any(reach.covers(name) for reach in reaches)
