@@ -116,6 +116,51 @@ def test_a_remote_that_vanishes_is_not_made_again():
     assert not os.path.exists("r")
 
 
+@pytest.mark.parametrize("call", [restored, partial(save_without_restoring, step=1)])
+def test_a_new_machine_does_not_start_afresh_where_the_remotes_parent_is_missing(tmp_path, call):
+    os.mkdir("mount")
+    with pytest.raises(CleanstopError, match="is mounted"):
+        call("a", remote="mount/runs/bert")
+    assert tree(tmp_path) == {"a": False, "mount": False}
+    os.mkdir("mount/runs")
+    call("a", remote="mount/runs/bert")
+
+
+def test_a_remote_beside_the_folder_needs_no_parent():
+    assert restored("out/a", remote="out/r", read_only=True) is None
+    train("out/a", [1], remote="out/r")
+
+
+@pytest.mark.parametrize(("remote", "run_id"), [("mount", None), ("mount/run", None), ("mount/run", "bert")])
+@pytest.mark.parametrize("folder", ["saved", "fetched"])
+def test_a_folder_does_not_take_a_bare_mount_point_for_its_remote(tmp_path, remote, run_id, folder):
+    os.mkdir("mount")
+    train("saved", [1], remote=remote, run_id="bert")
+    restored("fetched", remote=remote)
+    os.rename("mount", "unmounted")
+    os.mkdir("mount")
+    before = tree(tmp_path)
+    with pytest.raises(CleanstopError, match="is mounted"):
+        restored(folder, remote=remote, run_id=run_id)
+    assert tree(tmp_path) == before
+    with pytest.raises(CleanstopError, match="create the folder and pass run_id='bert'"):
+        save_without_restoring(folder, 2, remote=remote, run_id=run_id)
+    assert (listed(folder), os.listdir("mount")) == (names(1, 2), [])
+    os.makedirs(remote, exist_ok=True)
+    train(folder, [3], remote=remote, run_id="bert")
+    assert restored("new", remote=remote)[0] == 3
+
+
+def test_a_job_that_ended_before_its_first_upload_is_caught_up_with():
+    with sync.checkpoints("a", remote="r") as run, run.save(1) as folder:
+        (folder / "model.pt").write_text("weights")
+        copy("r", "as a kill leaves it")
+    shutil.rmtree("r")
+    os.rename("as a kill leaves it", "r")
+    restored("a", remote="r")
+    assert listed("r") == names(1)
+
+
 def test_the_command_leaves_alone_the_remote_of_a_copy_that_was_trained_without_it(tmp_path):
     train("a", [1], remote="r")
     copy("a", "fork")
@@ -360,13 +405,16 @@ def test_uploads_that_failed_are_made_before_a_clean_end(tmp_path):
             run.list()
         return str(getattr(raised.value, "__notes__", ""))
 
+    os.mkdir("r")
     with sync.checkpoints("a", remote="r/run", keep=None) as run:
         run.latest()
+        os.rmdir("r")
         (tmp_path / "r").write_text("in the way")
         save(run, 1)
         while "while updating the remote" not in next_error(run):
             pass
         (tmp_path / "r").unlink()
+        os.mkdir("r")
     assert listed("r/run") == names(1)
 
 

@@ -82,6 +82,8 @@ class World:
         self.counts, self.history = Counter(), []
 
     def start(self):
+        for remote in self.remotes.values():
+            remote.parent.mkdir(parents=True)
         for disk, name in self.owners.items():
             told = self.job(partial(self._train, name, disk, self.plan(3), None))
         for module in told["modules"][0]:  # once, and not in each job

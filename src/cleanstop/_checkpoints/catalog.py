@@ -214,10 +214,12 @@ async def with_catalog(location: str, settings: SessionSettings, work: Callable[
     return await with_session(settings, lambda session: work(catalog_at(location, session)))
 
 
-def write_small_file(path: str, content: bytes) -> None:
+def write_small_file(path: str, content: bytes, *, overwrite: bool = True) -> None:
     """Atomic, since others watch for it. No floor: on a full disk, it takes a marker to remove anything. Blocks."""
     mode = OpenMode("wb")
-    with atomic_write(path, mode, overwrite=True, durable=True, permissions=None, max_bytes=None, min_free=0) as handle:
+    with atomic_write(
+        path, mode, overwrite=overwrite, durable=True, permissions=None, max_bytes=None, min_free=0
+    ) as handle:
         cast(IO[bytes], handle.file).write(content)
 
 

@@ -107,7 +107,11 @@ class Finder:
 
     async def look(self) -> View:
         there = await self.look_there()
-        return self.view(await self._folder.catalog.contents(), there)
+        view = self.view(await self._folder.catalog.contents(), there)
+        if self._remote and not there.entries and not self._remote.may_claim:  # after a save, its upload tells
+            self._remote.run_at_home = self.membership.run_at_home(view.here.entries)
+            await self._remote.require_mounted()
+        return view
 
     def view(self, here: Contents, there: Contents) -> View:
         view = View(self.membership.to_read(here.entries, there.entries), here, there)

@@ -59,8 +59,11 @@ class Keeper:
             return
         membership = self._finder.membership
         here = await self._folder.catalog.contents()
-        if self._finder.last_there is None and not membership.is_at_home(here.entries):
+        run_at_home = membership.run_at_home(here.entries)
+        if self._finder.last_there is None and run_at_home is None:
             with anyio.move_on_after(_PATIENCE), suppress(OSError, SourceError):  # the first upload looks again
+                if self._remote:
+                    await self._remote.require_mounted()
                 await self._finder.look_there()
         there = self._finder.last_there or Contents([], RunRecord())
         view = self._finder.view(here, there)
@@ -69,6 +72,9 @@ class Keeper:
         run = taken_up(run, newest, self._finder.next_saved())
         if self._remote:
             self._remote.was_seen = bool(view.ours(there))
+            self._remote.run_at_home = run_at_home
+            if run_at_home is None:
+                await self._remote.prepare()
         await self._take_stock(view)
         self._run = self._run or run
 
@@ -187,7 +193,7 @@ class Keeper:
     def _require_remote(self, target: StepFolder) -> None:
         """A folder that is not mounted looks like an empty one, and the real one would keep what was undone."""
         there = self._finder.last_there
-        was_used = target.run and not target.run.offline and self._finder.membership.is_at_home([target])
+        was_used = target.run and not target.run.offline and self._finder.membership.run_at_home([target])
         if self._remote and was_used and there and not (there.entries or there.record.writer):
             raise CleanstopError(
                 f"{redact(self._remote.location)} holds nothing of this run, so nothing was rolled back. "

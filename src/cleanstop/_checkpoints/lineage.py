@@ -87,10 +87,10 @@ class Membership:
         run_id = run.id or self.id or os.urandom(6).hex()
         return replace(run, id=run_id, remote=self._remote or run.remote, offline=self._remote is None)
 
-    def is_at_home(self, here: Iterable[StepFolder]) -> bool:
-        """Does the folder remember this very remote?"""
+    def run_at_home(self, here: Iterable[StepFolder]) -> Lineage | None:
+        """The folder's run, if it remembers this very remote."""
         mine = self._run_in(here, self._dir, self.id)
-        return mine is not None and mine.remote == self._remote
+        return mine if mine is not None and mine.remote == self._remote else None
 
     def _run_in(self, entries: Iterable[StepFolder], place: str | None, wanted: str | None) -> Lineage | None:
         marked = newest_first(entries)

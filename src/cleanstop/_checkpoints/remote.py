@@ -10,6 +10,7 @@ Each operation has a session of its own, since hours of training may lie between
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -25,7 +26,7 @@ from .._core.run import one_batch
 from .._core.tasks import reraise
 from .._core.threads import run_io
 from .._core.urls import is_local
-from .._disk.locks import CLEANUP_GRACE
+from .._disk.locks import CLEANUP_GRACE, retry_if_locked
 from .._formats.names import Shape
 from .._stores.retries import gave_up
 from .._transfer.destination.folder import Destination
@@ -37,11 +38,23 @@ from .._transfer.report import IngestError, Result
 from .._transfer.settings import Placement
 from .._transfer.source import Source
 from .._transfer.transfers import Transfers, finish, transferring
-from .catalog import NO_MARKER, BucketCatalog, Contents, FolderCatalog, catalog_at, with_catalog
+from .catalog import NO_MARKER, BucketCatalog, Contents, FolderCatalog, catalog_at, with_catalog, write_small_file
 from .changes import Suspects
 from .folder import create_folder, sweep
 from .holdings import Holdings
-from .layout import MARKER, NAME, RECORD, Inventory, Rollback, RunRecord, StepFolder, name_of, new_writer, newest_first
+from .layout import (
+    MARKER,
+    NAME,
+    RECORD,
+    Inventory,
+    Lineage,
+    Rollback,
+    RunRecord,
+    StepFolder,
+    name_of,
+    new_writer,
+    newest_first,
+)
 from .lineage import Membership, has_strayed, is_of
 from .settings import CheckpointSettings
 
@@ -65,6 +78,7 @@ class Remote:
         self.writer = new_writer()
         self.has_claimed = False
         self.was_seen = False  # the block knew of its checkpoints before it saved
+        self.run_at_home: Lineage | None = None  # the local folder's, if an earlier job has used this remote
         self._first_record: RunRecord | None = None
 
     async def contents(self) -> Contents:
@@ -74,6 +88,44 @@ class Remote:
 
     async def entry(self, name: str) -> StepFolder:
         return await with_catalog(self.location, self.settings.session, lambda catalog: catalog.entry(name))
+
+    async def require_mounted(self) -> None:
+        """A folder that is not mounted looks like an empty one. Raise where it cannot be just that."""
+        if is_local(self.location):
+            await run_io(self._require_mounted)
+
+    def _require_mounted(self) -> None:
+        folder = Path(self.location)
+        run = self.run_at_home
+        if run is None:
+            # We make the local folder's parents ourselves, so a missing one of those tells nothing.
+            if not (folder.parent.exists() or Path(self.settings.dir).is_relative_to(folder.parent)):
+                raise CleanstopError(
+                    f"{folder.parent} is not there, so the remote {folder} may hold checkpoints that cannot be seen. "
+                    "Check that it is mounted. For a new remote, create that parent folder first."
+                )
+            return
+        with suppress(FileNotFoundError):
+            names = retry_if_locked(os.listdir, folder)
+            if self.settings.run_id is not None or RECORD in names or any(map(NAME.fullmatch, names)):
+                return
+        raise CleanstopError(
+            f"{folder} holds nothing of the run in {self.settings.dir}, whose remote it is. Check that it is mounted. "
+            f"To fill it anew, create the folder and pass run_id={run.id!r}."
+        )
+
+    async def prepare(self) -> None:
+        """Before a checkpoint first names a folder as its remote, so that a kill does not make that look unmounted."""
+        if is_local(self.location):
+            await run_io(self._prepare)
+
+    def _prepare(self) -> None:
+        record = os.path.join(self.location, RECORD)
+        with suppress(OSError, CleanstopError):  # an outage must not cost a checkpoint. The first upload reports it
+            if not os.path.lexists(record):
+                self._require_mounted()
+                create_folder(self.location, self.settings.lock_timeout)
+                write_small_file(record, RunRecord().encode(), overwrite=False)
 
     def check_turn(self, record: RunRecord) -> None:
         """Raise if a later writer has the remote. The one that had it when we first looked is earlier, by any clock."""
@@ -178,6 +230,7 @@ class _RemoteUpdate:
         remote.is_surveyed = False
         if remote.has_claimed:
             remote.check_turn(record)
+        await remote.require_mounted()
         entries = await self._catalog.entries()
         run = remote.membership.to_read([self._local], entries)
         ours = newest_first(entry for entry in entries if is_of(run, entry) and not record.undoes(entry))
