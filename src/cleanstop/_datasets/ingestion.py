@@ -34,8 +34,9 @@ from .._transfer.report import Result
 from .._transfer.session import CallSession
 from .._transfer.settings import Choice, Placement, SessionSettings, Steps
 from .._transfer.single_flight import Flights
+from .._transfer.small_files import SmallFiles
 from .._transfer.source import Source, is_unchecked_on_hub
-from .._transfer.transfers import Handle, Run, Transfers, transferring
+from .._transfer.transfers import Handle, Run, Sieve, Transfers, transferring
 from .ending import Ending
 from .index import IndexGate
 from .place import Place
@@ -104,7 +105,12 @@ def ingesting_work(
                     return fetch(item.source, shape, item.name)
                 return ending.mirror.fetch(transfers, partial(fetch, item.source, shape, item.name), shape.name)
 
-            await fill(transfers, destination, batches(transfers.session), handle, gate)
+            planned = batches(transfers.session)
+            if destination is None or elsewhere is not None or keywords.get("cache") not in (None, False):
+                await fill(transfers, destination, planned, handle, gate)
+            else:
+                async with aclosing(SmallFiles(transfers, destination, steps.shape, handle)) as small:
+                    await fill(transfers, destination, planned, small.handle, gate, small.rest_of)
             await ending.run(transfers)
 
     return work
@@ -165,6 +171,7 @@ async def fill(
     batches: Batches[Item],
     handle: Handle,
     gate: IndexGate | None = None,
+    rest_of: Sieve | None = None,
 ) -> None:
     """Transfer the items. An index, or the folder of ``all_or_nothing``, appears only once the rest are seen there."""
     report = transfers.report
@@ -174,7 +181,7 @@ async def fill(
             await run_io(destination.check_present, [*transfers.withheld, *report.done, *report.skipped])
 
     transfers.withholds = destination is not None and destination.all_or_nothing
-    last = await transfers.run(batches, handle)
+    last = await transfers.run(batches, handle, rest_of)
     if destination is not None and destination.folders.root_remade:
         await check_present()
     for item in last:

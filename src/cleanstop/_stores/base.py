@@ -77,6 +77,11 @@ class Body:
     redirected_to: str = ""  # the path of the URL that answered, if that is another
     content: bytes | None = None  # all that ``read`` will give, if that is in memory already
 
+    @property
+    def whole_file(self) -> bytes | None:
+        """``content``, if that is all of the file."""
+        return self.content if self.content is not None and len(self.content) == self.version.size else None
+
     async def read(self) -> bytes:
         """The next chunk, or ``b""`` at the end."""
         return b""

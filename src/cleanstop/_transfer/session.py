@@ -16,6 +16,8 @@ from .._core.threads import ThreadCall
 from .._core.user_code import call_hook
 from .._retry.settings import Settings
 from .._stores.base import Body, Reader, Version, Wanted
+from .._stores.hosts import Host
+from .._stores.http.ahead import Ahead, AsksAhead
 from .._stores.network import limiters_for
 from .._stores.registry import Stores
 from .._stores.stall import StallTimer
@@ -31,6 +33,35 @@ from .source import Source, refusal_under_allow
 T = TypeVar("T")
 
 _LEAST_CONNECTIONS = 12  # that one large file may use
+
+
+class Begun:
+    """A file's first request, which was sent before it had a task. With ``host``, it holds a slot of that."""
+
+    def __init__(self, reader: AsksAhead, ahead: Ahead, host: Host | None) -> None:
+        reader.ahead = ahead
+        self._reader: Reader | None = reader
+        self._ahead = ahead
+        self._host = host
+
+    def take_reader(self) -> Reader | None:
+        """Once. Its next ``open`` gives the reply."""
+        reader = self._reader
+        self._reader = None
+        return reader
+
+    def take_slot(self) -> bool:
+        """True if the caller now holds it."""
+        holds = self._host is not None
+        self._host = None
+        return holds
+
+    async def aclose(self) -> None:
+        """Give up whatever was not taken."""
+        host = self._host
+        if host is not None and self.take_slot():
+            host.release(None)
+        await self._ahead.aclose()
 
 
 class CallSession:
@@ -53,6 +84,7 @@ class CallSession:
         self.tally = Tally()
         self.stop = stop
         self.unconfirmed = 0  # files that a store may have committed without saying so
+        self.begun: dict[int, Begun] = {}  # by the id of its source
         self.concurrency = settings.concurrency
         self.segments = settings.segments
         self.allow_placeholders = settings.allow_placeholders

@@ -31,6 +31,9 @@ from .settings import Errors, Placement, SessionSettings, Steps
 Handle: TypeAlias = Callable[[Item], Awaitable[Result]]
 """Transfers one file. An error that it raises becomes a failed result."""
 
+Sieve: TypeAlias = Callable[[Batches[Item]], Batches[Item]]
+"""Ends some items itself, with ``add_ended``, and passes on the rest."""
+
 
 class Transfers:
     """The files of one call.
@@ -55,7 +58,7 @@ class Transfers:
         self._failure: list[Exception] = []
         self._cleared: dict[int, TracebackType | None] = {}
 
-    async def run(self, batches: Batches[Item], handle: Handle) -> list[Item]:
+    async def run(self, batches: Batches[Item], handle: Handle, rest_of: Sieve | None = None) -> list[Item]:
         """Transfer the items. Returns those that must come last, such as an index, which vouches for the others."""
         tally = self.session.tally
         last: list[Item] = []
@@ -68,7 +71,7 @@ class Transfers:
                     yield [item for item in batch if not item.source._last]
             tally.all_listed = True
 
-        await self._run(planned(), handle)
+        await self._run(planned() if rest_of is None else rest_of(planned()), handle)
         return last
 
     async def run_last(self, item: Item, handle: Handle) -> None:
@@ -80,6 +83,12 @@ class Transfers:
         self._count(result)
         self.results.put(self.results.reserve(), await self._tell(result))
         await stop_if_cancelled()
+
+    async def add_ended(self, item: Item, result: Result) -> None:
+        """Report an item that had no task. Only while the run ``is_unpaced``."""
+        tally = self.session.tally
+        tally.end(tally.begin(item.size), result)
+        await self._record(result)
 
     async def release(self) -> None:
         """The withheld files can now be seen."""
@@ -100,13 +109,13 @@ class Transfers:
         if not self.has_one_file:
             concurrency = self.session.concurrency
             return await run(
-                batches, transfer, concurrency=concurrency, results=self.results, may_run_ahead=self._is_unpaced
+                batches, transfer, concurrency=concurrency, results=self.results, may_run_ahead=self.is_unpaced
             )
         for item in [item async for batch in batches for item in batch]:
             self.results.put(self.results.reserve(), await transfer(item))
         await stop_if_cancelled()
 
-    def _is_unpaced(self) -> bool:
+    def is_unpaced(self) -> bool:
         """No code of the user's sets the pace, and the files need not come one by one."""
         return not (self.hands_out or self.session.listening) and self.session.concurrency > 1
 
@@ -121,6 +130,9 @@ class Transfers:
             result = await _result_of(handle, item)
         finally:
             tally.end(file, result)
+        return await self._record(result)
+
+    async def _record(self, result: Result) -> Result | None:
         if self.withholds and result.status == "done":
             self.withheld.append(result)
             return None

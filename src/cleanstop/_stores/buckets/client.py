@@ -13,6 +13,7 @@ import anyio
 
 from ..._core.errors import SourceError
 from ..base import TransientError, Version
+from ..http.ahead import Ahead
 from ..http.connections import Connections
 from ..http.engines.base import Response
 from ..http.rules import MAX_REDIRECTS, REDIRECTS
@@ -99,11 +100,13 @@ class Bucket:
         query: Mapping[str, str],
         headers: Mapping[str, str],
         body: Callable[[], AsyncIterable[bytes]] | None = None,
+        *,
+        ahead: Ahead | None = None,
     ) -> Response:
         """A response with a 2xx status, which the caller closes. An empty ``key`` is the bucket itself.
 
         It is repeated only for another region or for fresh credentials. Any other failure raises ``TransientError``
-        or ``SourceError``, with the status.
+        or ``SourceError``, with the status. ``ahead`` is from ``unsent``, with the same arguments, and has been sent.
         """
         credentials = self._credentials
         may_move = True
@@ -111,14 +114,12 @@ class Bucket:
         while True:
             credential = await credentials.get(label) if credentials else None
             region = self._region  # another request may change it while this one is under way
-            sent = {**self._headers, **headers}
-            try:
-                url = self._url(key, query)
-                if credential is not None:
-                    url = self._sign(method, url, query, sent, credential)
-            except (KeyError, ValueError):
-                raise SourceError(f"{label}: the name or the credentials are not valid for this store.") from None
-            response = await self._exchange(method, url, sent, label, body)
+            if ahead is None:
+                url, sent = self._signed(method, key, label, query, headers, credential)
+            else:
+                url, sent = ahead.request.url, ahead.request.headers
+            response = await self._exchange(method, url, sent, label, body, ahead)
+            ahead = None
             if response.status < 300:
                 return response
 
@@ -135,6 +136,30 @@ class Bucket:
                 raise error
             may_renew = False
 
+    async def unsent(self, key: str, label: str, headers: Mapping[str, str]) -> Ahead | None:
+        """The first request of a GET, which no time-out of the store's watches."""
+        if self._read_timeout != math.inf:
+            return None
+        credential = await self._credentials.get(label) if self._credentials else None
+        return self.connections.unsent(*self._signed("GET", key, label, {}, headers, credential), label)
+
+    def _signed(
+        self,
+        method: str,
+        key: str,
+        label: str,
+        query: Mapping[str, str],
+        headers: Mapping[str, str],
+        credential: Credential | None,
+    ) -> tuple[HttpUrl, dict[str, str]]:
+        """The URL to ask for, and the headers to send."""
+        sent = {**self._headers, **headers}
+        try:
+            url = self._url(key, query)
+            return url if credential is None else self._sign(method, url, query, sent, credential), sent
+        except (KeyError, ValueError):
+            raise SourceError(f"{label}: the name or the credentials are not valid for this store.") from None
+
     async def _exchange(
         self,
         method: str,
@@ -142,11 +167,13 @@ class Bucket:
         headers: dict[str, str],
         label: str,
         body: Callable[[], AsyncIterable[bytes]] | None,
+        ahead: Ahead | None,
     ) -> Response:
         if method not in ("GET", "HEAD"):
             return await self.connections.send(method, url, headers, label, body and body())
         for _ in range(MAX_REDIRECTS):  # gateways send readers on to a signed URL
-            response = await self._in_time(method, url, headers, label)
+            response = await self._in_time(method, url, headers, label, ahead)
+            ahead = None
             found = response.headers
             if response.status not in REDIRECTS or "location" not in found or "x-amz-bucket-region" in found:
                 return response
@@ -160,9 +187,11 @@ class Bucket:
             url = target
         raise SourceError(f"{label}: the store's redirects lead nowhere. Check the endpoint.")
 
-    async def _in_time(self, method: str, url: HttpUrl, headers: dict[str, str], label: str) -> Response:
+    async def _in_time(
+        self, method: str, url: HttpUrl, headers: dict[str, str], label: str, ahead: Ahead | None = None
+    ) -> Response:
         if self._read_timeout == math.inf:  # as it mostly is, and a scope costs as much as a signature
-            return await self.connections.send(method, url, headers, label)
+            return await self.connections.send(method, url, headers, label, ahead=ahead)
         with anyio.move_on_after(self._read_timeout):
             return await self.connections.send(method, url, headers, label)
         raise TransientError(f"{label}: no reply within {self._read_timeout:g} s")

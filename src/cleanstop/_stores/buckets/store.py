@@ -13,11 +13,13 @@ from ..._guards.slots import Slots
 from ..base import Body, Found, Listed, Metadata, NotModified, Reader, RestartDownload, Store, Survey, Version, Wanted
 from ..encoding import ContentEncoding
 from ..http import rules
+from ..http.ahead import Ahead, AsksAhead
 from ..http.engines.base import Response
 from ..http.session import dismiss
 from ..retries import Retrier
 from ..stall import StallTimer
 from .buckets import Buckets, split
+from .client import Bucket
 from .multipart import ObjectRequests
 from .sink import ObjectSink
 
@@ -135,7 +137,7 @@ def problem_with(url: str) -> str | None:
     return None
 
 
-class ObjectReader:
+class ObjectReader(AsksAhead):
     def __init__(self, buckets: Buckets, url: str, name: str) -> None:
         self.label = redact(url)
         self._bucket, self._key = split(url)
@@ -147,20 +149,18 @@ class ObjectReader:
         bucket = await self._buckets.open(self._bucket, self.label)
         return await bucket.login(self.label)
 
+    async def first_request(self) -> Ahead | None:
+        bucket = await self._buckets.open(self._bucket, self.label)
+        return await bucket.unsent(self._key, self.label, _read_headers(bucket, 0, None, None)) if self._key else None
+
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         bucket = await self._buckets.open(self._bucket, self.label)
         if not self._key:
             raise SourceError(f"{self.label} is a bucket, not an object. Use ingest, or name an object in it.")
-        headers = {"accept-encoding": bucket.accept_encoding, **bucket.customer_key}
         ranged = held is not None and not held.cached
-        if ranged:
-            headers["range"] = f"bytes={start}-{'' if end is None else end - 1}"
-        elif bucket.scheme == "s3":
-            headers["x-amz-checksum-mode"] = "ENABLED"
-        if held is not None and held.tag and held.tag.isascii() and (held.cached or held.tag == held.proof):
-            headers["if-none-match" if held.cached else "if-match"] = held.tag
+        headers = _read_headers(bucket, start, end, held)
         try:
-            response = await bucket.request("GET", self._key, self.label, {}, headers)
+            response = await bucket.request("GET", self._key, self.label, {}, headers, ahead=self._take_ahead())
         except SourceError as error:
             if error.status == 304 and held is not None and held.cached:
                 return NotModified(held)
@@ -174,6 +174,17 @@ class ObjectReader:
             raise
         coding = response.headers.get("content-encoding")
         return await self.encoding.decode(body, coding) if coding else body
+
+
+def _read_headers(bucket: Bucket, start: int, end: int | None, held: Version | None) -> dict[str, str]:
+    headers = {"accept-encoding": bucket.accept_encoding, **bucket.customer_key}
+    if held is not None and not held.cached:
+        headers["range"] = f"bytes={start}-{'' if end is None else end - 1}"
+    elif bucket.scheme == "s3":
+        headers["x-amz-checksum-mode"] = "ENABLED"
+    if held is not None and held.tag and held.tag.isascii() and (held.cached or held.tag == held.proof):
+        headers["if-none-match" if held.cached else "if-match"] = held.tag
+    return headers
 
 
 class _ObjectBody(Body):

@@ -15,6 +15,7 @@ from ..._core.threads import run_io
 from ..allow import Allow, out_of_bounds, permits_address, permits_host, require_hosts
 from ..base import TransientError
 from . import environment
+from .ahead import Ahead, QueuingEngine
 from .engines.base import Engine, Request, Response
 from .url import HttpUrl, Origin
 
@@ -64,11 +65,17 @@ class Connections:
         body: AsyncIterable[bytes] | None = None,
         *,
         trusted: bool = True,
+        ahead: Ahead | None = None,
     ) -> Response:
-        """A response of any status, which the caller closes. ``trusted`` says that it goes to the source's origin."""
+        """A response of any status, which the caller closes. ``trusted`` says that it goes to the source's origin.
+
+        ``ahead`` is this very request, if it was sent already.
+        """
         route = self._routes.get(url.origin) or await self._new_route(url.origin)
         answered = route.answered
         try:
+            if ahead is not None:
+                return await ahead.response()
             response = await route.engine.send(
                 Request(method, url, headers, label, trusted, body, route.proxy, answered, route.permits)
             )
@@ -78,6 +85,13 @@ class Connections:
             raise
         route.answered = True
         return response
+
+    def unsent(self, url: HttpUrl, headers: dict[str, str], label: str, *, trusted: bool = True) -> Ahead | None:
+        """A GET that a queue can send, if its origin has answered and its engine has queues."""
+        route = self._routes.get(url.origin)
+        if route is None or not route.answered or not isinstance(route.engine, QueuingEngine):
+            return None
+        return route.engine.unsent(Request("GET", url, headers, label, trusted, None, route.proxy, True, route.permits))
 
     async def aclose(self) -> None:
         if self._engine is not None:

@@ -13,6 +13,7 @@ from ..base import Body, NotModified, TransientError, Version, compare
 from ..encoding import ContentEncoding
 from ..trust import Trust
 from . import rules
+from .ahead import Ahead, AsksAhead
 from .engines.base import Response
 from .refusals import with_reply
 from .session import HttpSession, UserHeaders, ask_headers, dismiss
@@ -20,7 +21,7 @@ from .url import HttpUrl
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class HttpReader:
+class HttpReader(AsksAhead):
     """A file at a URL. If that redirects, ranges are asked of the target for as long as it serves them."""
 
     session: HttpSession
@@ -39,6 +40,10 @@ class HttpReader:
         if any(self.secrets) and self.trust.allows(self.url.origin):
             self._asked = await ask_headers(self.secrets)
         return await self.session.login(self.url, self.trust, self._asked or {})
+
+    async def first_request(self) -> Ahead | None:
+        headers = {"accept-encoding": self._accept}
+        return await self.session.unsent(self.url, headers, label=self.label, trust=self.trust, secrets=self.secrets)
 
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         headers = {"accept-encoding": self._accept}
@@ -121,6 +126,7 @@ class HttpReader:
             secrets=self.secrets,
             asked=asked,
             target=target,
+            ahead=self._take_ahead(),
         )
 
     async def _ask_target(self, headers: dict[str, str]) -> Response | None:

@@ -19,6 +19,7 @@ from ..._retry.backoff import parse_retry_after
 from ..allow import Allow, scope_of
 from ..base import TransientError
 from ..trust import Trust
+from .ahead import Ahead
 from .connections import Connections
 from .cookies import CookieJar
 from .engines.base import Response
@@ -58,6 +59,7 @@ class HttpSession:
         self._netrc: dict[str, tuple[str, str]] | None = {} if self._has_client or self.scope else None
         self._netrc_file = netrc
         self._cookies: CookieJar | None = None
+        self._has_quota = False  # a reply has told of a rate limit
         self._quota_listeners: list[Callable[[str, float], None]] = []
 
     def without_client_login(self) -> HttpSession:
@@ -82,10 +84,12 @@ class HttpSession:
         body: Callable[[], AsyncIterable[bytes]] | None = None,
         asked: dict[str, str] | None = None,
         target: HttpUrl | None = None,
+        ahead: Ahead | None = None,
     ) -> Response:
         """The response at the end of any redirects, which start at ``target`` if ``url`` is known to lead there.
 
         ``secrets`` go where ``trust`` allows, and are asked again after a 401. ``asked`` is what they gave just now.
+        ``ahead`` is from ``unsent``, with the same arguments, and has been sent.
         """
         if self._netrc is None:
             self._netrc = await self._netrc_file.logins()
@@ -109,7 +113,10 @@ class HttpSession:
             if cookies:
                 sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
 
-            response = await self._connections.send(method, url, sent, label, body and body(), trusted=as_client)
+            response = await self._connections.send(
+                method, url, sent, label, body and body(), trusted=as_client, ahead=ahead
+            )
+            ahead = None
             self._learn_from(response, url)
 
             if response.status == 401 and may_renew and trusted:
@@ -125,6 +132,16 @@ class HttpSession:
                 renewed = None
             else:
                 return response
+
+    async def unsent(
+        self, url: HttpUrl, headers: dict[str, str], *, label: str, trust: Trust, secrets: Sequence[UserHeaders]
+    ) -> Ahead | None:
+        """The first request of a GET. None if that may yet change, or have to wait, because of another's reply."""
+        if self._has_client or self._netrc is None or self._cookies or self._has_quota or any(map(callable, secrets)):
+            return None
+        private = await ask_headers(secrets) if any(secrets) and trust.allows(url.origin) else {}
+        sent = self._default_headers(url, url, trust, as_client=False) | private | headers
+        return self._connections.unsent(url, sent, label, trusted=False)
 
     async def login(self, url: HttpUrl, trust: Trust, private: dict[str, str]) -> str:
         """What a request for ``url`` with the user's ``private`` headers may tell any server of who is asking."""
@@ -169,6 +186,7 @@ class HttpSession:
     def _learn_from(self, response: Response, url: HttpUrl) -> None:
         """Take a reply's cookies, and pass on what it says of a rate limit."""
         if response.status < 400 and not _QUOTA_HEADERS.isdisjoint(response.headers):
+            self._has_quota = True
             for listener in self._quota_listeners:
                 listener(url.host, parse_retry_after(response.headers, response.status))
         if response.cookies and not self._has_client:

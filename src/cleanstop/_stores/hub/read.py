@@ -38,6 +38,9 @@ class HubReader(HttpReader):
         client = await self._hub.client(self.secrets, _once)
         return await client.login()
 
+    async def first_request(self) -> None:
+        """Its URL is not known yet."""
+
     async def open(self, start: int, end: int | None, held: Version | None) -> Body:
         if not self._pinned:
             client = await self._hub.client(self.secrets, _once)

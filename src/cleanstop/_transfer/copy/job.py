@@ -15,14 +15,14 @@ from ..._core.signals import logger
 from ..._core.tasks import reraise
 from ..._disk.quota import MaxBytes
 from ..._retry import loop
-from ..._stores.base import Body, Reader, Sink
+from ..._stores.base import Body, Delivery, Reader, Sink
 from ..._stores.hosts import Host
 from ..._stores.retries import TransferSchedule
 from ..._stores.stall import StallTimer
 from ..identity import identify
 from ..progress import FileProgress, Reported, current_file
 from ..report import PROGRESS_EVERY, Event, Result
-from ..session import CallSession
+from ..session import Begun, CallSession
 from ..source import Source
 from .segments import Segmenter
 from .spans import Span
@@ -85,15 +85,18 @@ async def copy(
             session.unconfirmed += 1
     if held is not None and state.skipped:
         return held.result(source, path, state.size)
-    if sink.delivery.status == "skipped":
+    return result_of(state, sink.delivery, path, job.attempts)
+
+
+def result_of(state: CopyState, delivery: Delivery, path: Path | None, attempts: int) -> Result:
+    """For a copy whose commit has ended well."""
+    source = state.source
+    if delivery.status == "skipped":
         return Result(source, path, "skipped")
-    notes = sink.delivery.notes
-    for note in notes:
+    for note in delivery.notes:
         logger.warning("%s: %s", path, note)
     size = state.received if state.checksum else state.size
-    return Result(
-        source, path, "done", size, state.checksum, job.attempts, notes=notes, content_type=state.content_type
-    )
+    return Result(source, path, "done", size, state.checksum, attempts, None, delivery.notes, state.content_type)
 
 
 class _Job:
@@ -199,9 +202,12 @@ class _Job:
         """One attempt, in a slot of its host and within the policy's time-outs."""
         session = self._session
         settings = self._schedule.settings
-        reader = self._reader or self._connect()
+        begun = session.begun.get(id(self._state.source)) if session.begun else None
+        reader = self._reader or self._connect(begun)
         host = self._host
-        if host.restricted:
+        if begun is not None and begun.take_slot():
+            pass  # its request is out, whatever the host has said since
+        elif host.restricted:
             await self._schedule.wait_for_slot(host)
         else:
             host.start()
@@ -225,10 +231,11 @@ class _Job:
             self._has_slot = False
             self._host.release(error)
 
-    def _connect(self) -> Reader:
+    def _connect(self, begun: Begun | None) -> Reader:
         session = self._session
         state = self._state
-        self._reader = reader = self._given_reader or session.reader(state.source, state.location, self._name)
+        given = self._given_reader or (None if begun is None else begun.take_reader())
+        self._reader = reader = given or session.reader(state.source, state.location, self._name)
         self._timer = StallTimer(reader.label, session.retrier.min_rate if reader.host else 0, session.now)
         self._host = self._schedule.host = session.retrier.host(reader.host)
         return reader
@@ -256,8 +263,8 @@ class _Job:
                 await self._sink.restart(body.version)
                 if self._sink.ended_early:
                     return Step.VERIFY
-                if body.content and len(body.content) == body.version.size and not self._metered:
-                    self._sink.write(0, state.on_chunk(span, body, body.content))
+                if not self._metered and (content := body.whole_file):
+                    self._sink.write(0, state.on_chunk(span, body, content))
                     body = None  # it holds no connection
                     return Step.VERIFY
             if (body.version.size or 0) < 2 * sizes.LEAST_SEGMENT:

@@ -102,24 +102,30 @@ class FileSink(Sink):
         return await run_io(self._destination.writes_at_offsets, self._commit.target.folder)
 
     async def commit(self) -> None:
-        size = self._gathered_size
-        small = self._call is None and self._file is None and size <= _SMALL
+        small = self._call is None and self._file is None and self._gathered_size <= _SMALL
         if self._call is not None:
             await self._wait_for_thread()
-        self._enqueue()
         workers = self._workers
         if workers is None or not small or self._commit.shape.archive:
+            self._enqueue()
             return await run_io(self._finish_alone)
         slot = self._slot
         # Near a quota, the files that are done may have to be deleted before others fit.
         if slot is not None and not (workers.has_room and self._destination.space.headroom > 2 * MOST_BYTES):
             slot = None
         try:
-            await Steps(self._finish(alone=False), workers, size, more_to_come=bool(slot and slot.give_up())).result()
+            await self.start_commit(more_to_come=bool(slot and slot.give_up())).result()
         except ChecksumError:
             if slot is not None:
                 await slot.take_back()  # it may be fetched again
             raise
+
+    def start_commit(self, *, more_to_come: bool) -> ThreadCall[None]:
+        """``commit``, for a small file that is all in memory. The call must have ended before ``abort``."""
+        assert self._workers is not None
+        size = self._gathered_size
+        self._enqueue()
+        return Steps(self._finish(alone=False), self._workers, size, more_to_come=more_to_come)
 
     async def abort(self, after: BaseException | None) -> None:
         self._destination.writers -= self._is_open

@@ -15,10 +15,12 @@ from ....._core.recent import Recent
 from ....allow import out_of_bounds
 from ....base import TransientError
 from ... import environment
+from ...ahead import ENCODING_HEADERS, Ahead, QueuingEngine
 from ...rules import refusal
 from ...url import Origin
 from ..base import Engine, Request, Response, untrusted, where
 from .options import Route, can_set_authorities, check_usable, find_route, trust_options
+from .queue import CurlQueue, Queued
 from .thread import CurlThread
 from .transfer import DONE, Transfer
 
@@ -28,7 +30,7 @@ _FIELD = re.compile(r"^([^:\s]+):[ \t]*(.*)", re.MULTILINE)
 _CONNECTION_ERRORS = (pycurl.E_COULDNT_CONNECT, pycurl.E_SSL_CONNECT_ERROR, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR)
 
 
-class CurlEngine:
+class CurlEngine(QueuingEngine):
     def __init__(self) -> None:
         self._authorities = environment.authorities()
         check_usable()
@@ -50,25 +52,27 @@ class CurlEngine:
         return self._stand_in.prepare(tls=tls)
 
     async def send(self, request: Request) -> Response:
-        thread = self._thread
-        assert thread is not None
         route = self._routes.get(request.url.origin)
         if route is None or route.expires < time.monotonic():
             route = self._routes.put(request.url.origin, await find_route(request, self._trust, route))
         if request.method != "GET":  # a GET that is already cancelled ends at its first wait, and has changed nothing
             await stop_if_cancelled()
         transfer = Transfer(request, route)
+        return await self.receive(transfer, start=True)
+
+    def unsent(self, request: Request) -> Ahead | None:
+        route = self._routes.get(request.url.origin)
+        if self._thread is None or route is None or route.expires < time.monotonic():
+            return None
+        return _Ahead(self, self._thread, request, route)
+
+    async def receive(self, transfer: Transfer, *, start: bool) -> Response:
+        thread = self._thread
+        assert thread is not None
         try:
-            thread.start(transfer)
-            head = await self._head(thread, transfer)
-            transfer.answered = True
-            status = int(head[1])
-            fields = _FIELD.findall(head[2].decode(errors="surrogateescape"))
-            if request.method != "GET" or transfer.outcome != DONE:
-                return _StreamedResponse(status, fields, thread, transfer)
-            content = b"".join(transfer.chunks)
-            transfer.chunks.clear()
-            return Response(request, status, fields, content)
+            if start:
+                thread.start(transfer)
+            return _response(thread, transfer, await self._head(thread, transfer))
         except GeneratorExit:
             thread.abandon(transfer)
             raise
@@ -131,6 +135,45 @@ class CurlEngine:
         finally:
             if self._stand_in is not None:
                 await self._stand_in.aclose()
+
+
+def _response(thread: CurlThread, transfer: Transfer, head: re.Match[bytes]) -> Response:
+    transfer.answered = True
+    status = int(head[1])
+    fields = _FIELD.findall(head[2].decode(errors="surrogateescape"))
+    if transfer.request.method != "GET" or transfer.outcome != DONE:
+        return _StreamedResponse(status, fields, thread, transfer)
+    content = b"".join(transfer.chunks)
+    transfer.chunks.clear()  # the idle handle still has this list
+    transfer.chunks = [content]
+    return Response(transfer.request, status, fields, content)
+
+
+class _Ahead(Queued):
+    _parsed: Response | None = None
+
+    def __init__(self, engine: CurlEngine, thread: CurlThread, request: Request, route: Route) -> None:
+        super().__init__(request, route)
+        self.engine = engine
+        self._thread = thread
+
+    def new_queue(self) -> CurlQueue:
+        return CurlQueue(self.engine, self._thread.serve)
+
+    def is_plain(self) -> bool:
+        head = _HEAD.match(b"".join(self.lines))
+        if head is None:
+            return False
+        self._parsed = response = _response(self._thread, self, head)
+        return not response.cookies and ENCODING_HEADERS.isdisjoint(response.headers)
+
+    async def response(self) -> Response:
+        parsed = self._parsed
+        self._parsed = None
+        return parsed or await self.engine.receive(self, start=False)
+
+    async def aclose(self) -> None:
+        await self._thread.discard(self)
 
 
 def _broken(request: Request, doing: str, code: int, message: str) -> TransientError:

@@ -10,6 +10,8 @@ from contextlib import suppress
 
 import pycurl
 
+from ....._core.tasks import Changes
+from .queue import CurlQueue
 from .transfer import DONE, Handle, Transfer
 
 _MAX_IDLE = 256  # handles, which hold buffers but no connection
@@ -56,6 +58,7 @@ class Multi:
         self._bell = bell
         self._running: dict[pycurl.Curl, Transfer] = {}
         self._ended: list[Transfer] = []
+        self._queues: set[CurlQueue] = set()
         self._idle: list[Handle] = []
         self._peak = 0
         self._sockets = _Sockets()
@@ -73,14 +76,16 @@ class Multi:
             self._multi.add_handle(handle.easy)
         except Exception as error:
             transfer.error = error
-            transfer.outcome = (pycurl.E_FAILED_INIT, "")
-            self._ended.append(transfer)
-            return
+            return self._end(transfer, (pycurl.E_FAILED_INIT, ""))
         transfer.handle = handle
         self._running[handle.easy] = transfer
         if len(self._running) > self._peak:
             self._peak = len(self._running)
             self._multi.setopt(pycurl.M_MAXCONNECTS, self._peak + _SPARE_CONNECTIONS)
+
+    def serve(self, queue: CurlQueue) -> None:
+        """Start its transfers from now on, until it stops."""
+        self._queues.add(queue)
 
     def resume(self, transfer: Transfer) -> None:
         if transfer.handle is not None:
@@ -97,6 +102,8 @@ class Multi:
             transfer.chunks.clear()
 
     def discard_all(self, reason: str) -> None:
+        for queue in self._queues:
+            queue.is_stopped = True
         for transfer in list(self._running.values()):
             self.discard(transfer, reason)
 
@@ -121,17 +128,21 @@ class Multi:
             if multi.timeout() == 0:
                 multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
             self._collect()
+            for queue in self._queues:
+                while transfer := queue.next_to_send():
+                    self.start(transfer)
             if self._ended or bell in ready or time.perf_counter() > end:
                 break
             ready = self._sockets.ready(0)
             if not ready:
                 break
 
-    def awaited(self) -> list[Transfer]:
-        """The transfers that have ended, or have something else that a task waits for."""
-        transfers = [*self._ended, *self._running.values()]
+    def news(self) -> list[Changes]:
+        """What to notify, for the transfers and queues that have something that a task waits for."""
+        sources: list[Transfer | CurlQueue] = [*self._ended, *self._running.values(), *self._queues]
         self._ended.clear()
-        return [each for each in transfers if each.waiters and each.has_news()]
+        self._queues = {queue for queue in self._queues if not queue.is_stopped}
+        return [each.news for each in sources if each.waiters and each.has_news()]
 
     def close(self) -> None:
         """Close every connection."""
@@ -152,6 +163,7 @@ class Multi:
             if transfer.is_ahead() and not transfer.paused:
                 transfer.paused = True
                 if transfer.is_ahead():  # else the reader has just been, and saw no pause to end
+                    transfer.on_pause()
                     with suppress(pycurl.error):  # it has just ended
                         easy.pause(pycurl.PAUSE_RECV)
                 else:
@@ -160,10 +172,13 @@ class Multi:
     def _end(self, transfer: Transfer, outcome: tuple[int, str]) -> None:
         handle = transfer.handle
         transfer.handle = None
+        status = 0
         try:
             if handle is None:  # it was interrupted before it could start
                 return
             del self._running[handle.easy]
+            if outcome == DONE:
+                status = handle.easy.getinfo(pycurl.RESPONSE_CODE)
             if not transfer.sent:
                 transfer.proxy_status = handle.easy.getinfo(pycurl.HTTP_CONNECTCODE)
             self._multi.remove_handle(handle.easy)
@@ -173,4 +188,5 @@ class Multi:
                 handle.easy.close()
         finally:
             transfer.outcome = outcome
+            transfer.on_end(status)
             self._ended.append(transfer)

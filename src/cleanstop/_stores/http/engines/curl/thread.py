@@ -12,17 +12,21 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
 
 import anyio
 import pycurl
 
 from ....._core.cancel import in_loop, native_task
 from ....._core.errors import describe
-from ....._core.tasks import wait_out
+from ....._core.tasks import Changes, wait_out
 from ....._core.threads import run_to_completion
 from ....._core.turns import turns
 from .multi import Multi
+from .queue import CurlQueue
 from .transfer import Transfer
+
+T = TypeVar("T")
 
 _LONGEST_CALL = 2.0
 
@@ -33,7 +37,7 @@ class CurlThread:
     def __init__(self) -> None:
         self.in_libcurl = threading.Lock()
         self.is_gone = False  # it is closed, or this is a forked child, where the connections are the parent's
-        self._commands: deque[tuple[Callable[[Multi, Transfer], None], Transfer]] = deque()
+        self._commands: deque[tuple[Callable[[Multi, Any], None], object]] = deque()
         self._soon: Callable[..., object] | None = None  # from any thread
         self._later: Callable[..., object]  # from the loop's
         with ExitStack() as undo:
@@ -56,6 +60,12 @@ class CurlThread:
                 self._later = task.get_loop().call_soon
                 self._soon = task.get_loop().call_soon_threadsafe
         self._post(Multi.start, transfer)
+
+    def serve(self, queue: CurlQueue) -> None:
+        """Only after some ``start``."""
+        if self.is_gone:
+            queue.is_stopped = True
+        self._post(Multi.serve, queue)
 
     def resume(self, transfer: Transfer) -> None:
         self._post(Multi.resume, transfer)
@@ -105,9 +115,9 @@ class CurlThread:
                 self._button.close()
                 self._bell.close()
 
-    def _post(self, command: Callable[[Multi, Transfer], None], transfer: Transfer) -> None:
+    def _post(self, command: Callable[[Multi, T], None], subject: T) -> None:
         if not self.is_gone:
-            self._commands.append((command, transfer))
+            self._commands.append((command, subject))
             if len(self._commands) == 1:  # one ring for all that this turn of the loop posts
                 self._later(self._ring)
 
@@ -129,7 +139,7 @@ class CurlThread:
         with self.in_libcurl:
             self._obey(multi)
             multi.close()
-        self._announce(multi.awaited())
+        self._announce(multi.news())
         _open.discard(self)
 
     def _take_turn(self, multi: Multi, ready: list[int]) -> None:
@@ -139,23 +149,23 @@ class CurlThread:
                 self._obey(multi)
                 multi.drive(ready)
         finally:
-            self._announce(multi.awaited())
+            self._announce(multi.news())
             turns.end()
 
     def _obey(self, multi: Multi) -> None:
         while self._commands:
-            command, transfer = self._commands.popleft()
-            command(multi, transfer)
+            command, subject = self._commands.popleft()
+            command(multi, subject)
 
-    def _announce(self, transfers: list[Transfer]) -> None:
-        if transfers and self._soon is not None:
+    def _announce(self, news: list[Changes]) -> None:
+        if news and self._soon is not None:
             with suppress(RuntimeError):  # the loop has closed
-                self._soon(_notify_all, transfers)
+                self._soon(_notify_all, news)
 
 
-def _notify_all(transfers: list[Transfer]) -> None:
-    for transfer in transfers:
-        transfer.news.notify()
+def _notify_all(news: list[Changes]) -> None:
+    for each in news:
+        each.notify()
 
 
 _open: set[CurlThread] = set()

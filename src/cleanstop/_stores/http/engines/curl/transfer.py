@@ -109,6 +109,12 @@ class Transfer:
         """Of its reader, and so far that it should be paused."""
         return len(self.chunks) >= _MAX_CHUNKS
 
+    def on_pause(self) -> None:
+        """In the thread."""
+
+    def on_end(self, status: int) -> None:
+        """In the thread, after ``outcome`` is set. ``status`` is 0 unless the reply is complete."""
+
     def open_socket(self, purpose: int, address: Any) -> Any:
         """Have the last word on each address, since libcurl reads a host by rules of its own."""
         permits = self.request.permits
