@@ -45,10 +45,11 @@ class _Sockets:
             writers = [fd for fd, what in self._wanted.items() if what & pycurl.POLL_OUT]
             found = select.select(readers, writers, writers, None if milliseconds < 0 else milliseconds / 1000)
             return list(set().union(*found))
-        poll = select.poll()
-        for fd, what in self._wanted.items():
-            poll.register(fd, _POLL_EVENTS[what])
-        return [fd for fd, _ in poll.poll(milliseconds)]
+        else:
+            poll = select.poll()
+            for fd, what in self._wanted.items():
+                poll.register(fd, _POLL_EVENTS[what])
+            return [fd for fd, _ in poll.poll(milliseconds)]
 
 
 class Multi:
