@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
+from support.batches import by_the_batch  # noqa: E402, F401
 from support.blocking import forbid_blocking_calls  # noqa: E402
 from support.disk import HAS_UNNAMED_FILES, Disk  # noqa: E402
 from support.hub import hub  # noqa: E402, F401

@@ -1,4 +1,4 @@
-"""Tests of behaviour use public names, and the seams in `support`: `sizes` and `disk_faults`."""
+"""Tests of behaviour use public names, and the seams in `support`: `sizes`, `disk_faults` and `by_the_batch`."""
 
 import ast
 import re
@@ -42,6 +42,7 @@ MAY_USE_INTERNALS = {
     "formats/test_manifest.py",
     "formats/test_placeholders.py",
     "retry/test_inherit.py",
+    "support/batches.py",
     "support/disk.py",
     "support/storms.py",
     "temp/test_batching.py",

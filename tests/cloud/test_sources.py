@@ -164,3 +164,17 @@ async def test_a_rerun_makes_no_request_for_a_listed_object_until_it_changes(buc
     await ingest(bucket.url("set/"), tmp_path, **via)
     assert contents(tmp_path) == {"a": b"1", "b": b"2"}
     assert [seen.key for seen in proxy.of("get", "head")] == ["set/b"]
+
+
+@pytest.mark.parametrize("fault", [None, 503, CUT])
+@on_each_s3_server
+async def test_small_objects_come_by_the_batch(bucket, proxy, via, tmp_path, by_the_batch, fault):
+    objects = {f"{number:02}": noise(number, number) for number in range(80)}
+    for name, content in objects.items():
+        bucket.put(f"set/{name}", content)
+    proxy.script("get", *[None] * 50, fault)
+    await ingest(bucket.url("set/"), tmp_path, engine="fast", concurrency=4, **via)
+    assert contents(tmp_path) == objects
+    assert len(proxy.of("get")) == len(objects) + bool(fault)
+    assert len(by_the_batch) > 30
+    assert len((await ingest(bucket.url("set/"), tmp_path, **via)).skipped) == len(objects)

@@ -18,6 +18,7 @@ _ELSEWHERE = {
     "parts_in_flight": "_stores.buckets.sink._IN_FLIGHT",
     "remote_manifest": "_transfer.planning.manifest.LIMIT",
     "short_range": "_transfer.planning.braces.FEW",
+    "slow_reply": "_transfer.small_files._SLOW",
     "write_chunk": "_disk.open_file.CHUNK",
 }
 
