@@ -110,8 +110,9 @@ async def test_twenty_redirects_are_followed_and_no_more(get_any, server):
 @pytest.mark.parametrize("target", ["file:///f.bin", "ftp://127.0.0.1/f", "data:,x", "http://[", "//127.0.0.1:x/"])
 async def test_a_redirect_out_of_http_is_refused(get_any, server, target):
     server.always("f.bin", Fault(redirect=target))
-    with pytest.raises(SourceError, match=r"redirects to|location header"):  # the latter is an httpx client's own
+    with pytest.raises(SourceError, match="redirects to"):
         await get_any()
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize("is_async", [False, True])

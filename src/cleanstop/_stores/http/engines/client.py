@@ -53,7 +53,17 @@ class ClientEngine:
             message.stream = type("Body", (self._library.AsyncByteStream,), {"__aiter__": lambda _: aiter(body)})()
             vars(message).pop("_content", None)
         errors = (self._library.TransportError,)
-        response = await send_through(request, message, lambda message: client.send(message, **options), errors)
+
+        async def send(message: Any) -> Any:
+            try:
+                return await client.send(message, **options)
+            except self._library.RemoteProtocolError as error:
+                # It reads a Location that it will not follow, and calls a bad one a fault of the connection.
+                if isinstance(error.__context__, self._library.InvalidURL):
+                    raise error.__context__ from None
+                raise
+
+        response = await send_through(request, message, send, errors)
         if response.is_stream_consumed:
             ours = _already_read(request, response)
         else:
