@@ -52,6 +52,15 @@ def test_it_goes_on_after_the_last_whole_shard(tmp_path):
     assert len((tmp_path / "DONE").read_text().splitlines()) == 1 + 7
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
+def test_the_state_stays_as_private_as_its_marker(tmp_path):
+    export(tmp_path, ROWS[:5])
+    (tmp_path / "DONE").chmod(0o600)
+    for stop_at in (12, 17):
+        export(tmp_path, stop_at=stop_at, if_exists="append")
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".*/*")} == {0o600}
+
+
 def test_a_finished_dataset_takes_no_write_but_can_be_appended_to(tmp_path):
     export(tmp_path, ROWS[:5])
     before = contents(tmp_path)

@@ -141,6 +141,12 @@ class LocalStore(Store):
 
         return await run_io(look)
 
+    async def lend_access(self, url: str, borrower: str) -> None:
+        """The next write of ``borrower`` is as readable as the file that is at ``url``, or was withdrawn from there."""
+        if url not in self._remembered:
+            await self.recall_access(url)
+        self._remembered[borrower] = self._remembered[url]
+
     async def forget(self, url: str) -> None:
         await self.delete(_withdrawn(local_path(url)))
 

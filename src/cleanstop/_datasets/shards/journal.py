@@ -22,7 +22,7 @@ from ..._disk import system
 from ..._disk.leftovers import PREFIX
 from ..._formats.manifests import stored
 from ..._stores.base import AlreadyExists, Store, Version, writing
-from ..._stores.local import version_of
+from ..._stores.local import LocalStore, version_of
 from ..._transfer.destination.provenance import name_hash
 from ..._transfer.marker import Marker
 from ..._transfer.session import CallSession
@@ -98,6 +98,7 @@ class Journal:
         self.files: dict[str, Version] = {}  # as they were when it was read
         self.notes: defaultdict[int, list[Shard]] = defaultdict(list)  # more than one, if a writer was stopped
         self._folder = names.url_of(f"{PREFIX}shards-{name_hash(names.marker)}")
+        self._marker_url = names.url_of(names.marker)
         self._names = names
         self._session = session
         self._store = store
@@ -137,6 +138,8 @@ class Journal:
     async def write(self, name: str, content: bytes) -> None:
         is_first = not self._written
         self._written.add(name)
+        if isinstance(self._store, LocalStore):  # it holds the state, as the marker does
+            await self._store.lend_access(self._marker_url, self.url_of(name))
         await Marker(self._session, self.url_of(name), store=self._store).write(content)
         if is_first and not self._names.in_cloud:  # the folder's own name must outlast a power cut too
             await run_io(system.sync_folder, self._names.folder)
