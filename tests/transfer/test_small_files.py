@@ -147,14 +147,15 @@ async def test_a_stalled_reply_holds_up_no_other_file(tmp_path, server, listed, 
     assert asked(server) == Counter(list(FILES))
 
 
-async def test_no_request_starts_once_a_host_has_said_to_wait(tmp_path, server, listed, by_the_batch):
+@pytest.mark.parametrize("rate", [None, 100], ids=["prompt", "with a slow body"])
+async def test_no_request_starts_once_a_host_has_said_to_wait(tmp_path, server, listed, by_the_batch, rate):
     told = threading.Event()
     told_at, times = [], []
 
     def refuse(request):
         told_at.append(time.monotonic())
         told.set()
-        return Fault(status=429, headers={"Retry-After": "1"})
+        return Fault(status=429, headers={"Retry-After": "1"}, body=bytes(70), rate=rate)
 
     def answer_after_the_refusal(request):
         times.append(time.monotonic())

@@ -16,6 +16,7 @@ from ..._core.errors import NotAllowed, SourceError
 from ..._core.units import plural
 from ..._core.user_code import call_hook
 from ..._retry.backoff import parse_retry_after
+from ..._retry.clients import THROTTLING_STATUSES
 from ..allow import Allow, scope_of
 from ..base import TransientError
 from ..trust import Trust
@@ -69,7 +70,7 @@ class HttpSession:
         return other
 
     def on_quota_spent(self, listener: Callable[[str, float], None]) -> None:
-        """Call ``listener(host, seconds)`` when a good reply says that a rate limit allows no more for that long."""
+        """Call ``listener(host, seconds)`` when a reply says that a rate limit allows no more for that long."""
         self._quota_listeners.append(listener)
 
     async def request(
@@ -185,8 +186,9 @@ class HttpSession:
 
     def _learn_from(self, response: Response, url: HttpUrl) -> None:
         """Take a reply's cookies, and pass on what it says of a rate limit."""
-        if response.status < 400 and not _QUOTA_HEADERS.isdisjoint(response.headers):
-            self._has_quota = True
+        has_quota = response.status < 400 and not _QUOTA_HEADERS.isdisjoint(response.headers)
+        self._has_quota |= has_quota
+        if has_quota or response.status in THROTTLING_STATUSES:  # now, since the body of a refusal may be slow
             for listener in self._quota_listeners:
                 listener(url.host, parse_retry_after(response.headers, response.status))
         if response.cookies and not self._has_client:

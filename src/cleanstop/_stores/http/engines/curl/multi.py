@@ -161,10 +161,11 @@ class Multi:
         for easy, code, message in failed:
             self._end(running[easy], (code, message))
         for easy, transfer in running.items():
+            if transfer.lines:
+                transfer.on_progress()
             if transfer.is_ahead() and not transfer.paused:
                 transfer.paused = True
                 if transfer.is_ahead():  # else the reader has just been, and saw no pause to end
-                    transfer.on_pause()
                     with suppress(pycurl.error):  # it has just ended
                         easy.pause(pycurl.PAUSE_RECV)
                 else:

@@ -21,8 +21,9 @@ class Queued(Transfer):
     sent_at: float | None = None
     has_arrived = False
 
-    def on_pause(self) -> None:
-        self.queue.is_stopped = True
+    def on_progress(self) -> None:
+        if self.is_ahead() or self.lines[0][9:12] != b"200":  # as in "HTTP/1.1 200 OK"
+            self.queue.is_stopped = True
 
     def on_end(self, status: int) -> None:
         queue = self.queue

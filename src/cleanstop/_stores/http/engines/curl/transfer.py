@@ -109,8 +109,8 @@ class Transfer:
         """Of its reader, and so far that it should be paused."""
         return len(self.chunks) >= _MAX_CHUNKS
 
-    def on_pause(self) -> None:
-        """In the thread."""
+    def on_progress(self) -> None:
+        """In the thread, while the reply has begun and not ended."""
 
     def on_end(self, status: int) -> None:
         """In the thread, after ``outcome`` is set. ``status`` is 0 unless the reply is complete."""
