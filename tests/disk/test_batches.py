@@ -92,6 +92,32 @@ def test_a_batch_keeps_within_a_low_limit_on_descriptors(tmp_path):
     assert len(contents(tmp_path)) == len(FILES)
 
 
+@pytest.mark.skipif(not system.O_TMPFILE, reason="it refuses unnamed files")
+async def test_a_batch_gives_way_when_the_program_takes_most_descriptors(tmp_path, monkeypatch):
+    refused = []
+    real_open = os.open
+
+    def open_one_of_twenty(path, flags, *args, **kwargs):
+        if flags & os.O_RDWR and len(open_files(tmp_path)) >= 20:
+            refused.append(path)
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real_open(path, flags, *args, **kwargs)
+
+    monkeypatch.setattr(os, "open", open_one_of_twenty)
+    await ingest(sources(), tmp_path)
+    assert contents(tmp_path) == FILES
+    assert refused
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps the record on the file")
+async def test_no_file_has_its_name_without_its_record(tmp_path, disk_faults, naming):
+    seen = []
+    disk_faults.after("rename", lambda call: seen.append(os.listxattr(call.args[1])))
+    await ingest(sources()[:20], tmp_path)
+    assert len(seen) >= 20
+    assert all("user.cleanstop" in names for names in seen)
+
+
 async def test_a_cancellation_discards_what_has_no_name_yet(tmp_path, disk_faults, one_by_one):
     loop = asyncio.get_running_loop()
     reports = []

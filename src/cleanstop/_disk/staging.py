@@ -25,6 +25,7 @@ import errno
 import os
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -46,6 +47,9 @@ from .tree import open_to_sync, sync_tree, walk
 
 Annotate: TypeAlias = Callable[[str | int, os.stat_result], bool]
 """Sets a file's extended attributes, given its path or descriptor, and its status. False if it cannot have any."""
+
+ANNOTATION_ALLOWS = 10**6
+"""The nanoseconds after its start in which an ``Annotate`` takes a change of the file's status to be ours."""
 
 
 class _Prepared(NamedTuple):
@@ -174,8 +178,8 @@ class StagedFile(Staged, OpenFile):
         """Give the file its final name. It keeps the old file's owner and lists and, unless given one, its mode.
 
         ``most`` is the mode of a file that it is a copy of, which the old file's may narrow.
-        The last call of ``annotate`` follows all our changes. Whatever is raised, ``committed`` says whether the
-        file has its final name.
+        ``annotate`` is called before the file gets its name, and the last call allows for all our changes. Whatever
+        is raised, ``committed`` says whether the file has its final name.
         """
         if not self.space.used and self.fd >= 0:  # an empty file: no write has looked at the floor
             self.space.check_disk(target.folder, 0, self.what)
@@ -191,9 +195,16 @@ class StagedFile(Staged, OpenFile):
                 system.sync(self.fd)  # or a power cut could keep the name and lose the bytes
             status = prepared.status
             self._step = "giving the file its name"
+            annotated_at = time.monotonic_ns()
+            if annotate:
+                self.is_annotated |= annotate(self.fd, status)
             if self.path is None:
-                self._commit_by_link(target, overwrite, annotate, status)
-            if not self.committed:
+                self._commit_by_link(target, overwrite)
+            if self.committed:
+                if annotate and time.monotonic_ns() - annotated_at > ANNOTATION_ALLOWS:
+                    annotate(self.fd, status)
+                self.close()
+            else:
                 self._commit_by_rename(target, overwrite, mtime_ns)
                 if annotate:
                     self.is_annotated |= _annotate_if_still_ours(target.path, annotate, status)
@@ -225,9 +236,7 @@ class StagedFile(Staged, OpenFile):
             access.set_final(self.path or self.fd, wanted, mode, self.initial)
         return _Prepared(wanted, status)
 
-    def _commit_by_link(
-        self, target: Target, overwrite: bool, annotate: Annotate | None, status: os.stat_result
-    ) -> None:
+    def _commit_by_link(self, target: Target, overwrite: bool) -> None:
         """Link a file that has no name to its final one. If that is taken, give it a temp name to rename instead."""
         if not self.durable:
             # Some filesystems report a full disk only at a sync or a close. Closing the file itself would delete it.
@@ -242,9 +251,6 @@ class StagedFile(Staged, OpenFile):
             self._link(self.path)  # a link cannot replace, a rename can
             return
         self.committed = True
-        if annotate:
-            self.is_annotated |= annotate(self.fd, status)
-        self.close()
 
     def _link(self, path: str) -> None:
         # Only with a dir_fd does Python call linkat, which follows the link in /proc. The path is absolute, so the

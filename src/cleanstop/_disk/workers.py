@@ -10,11 +10,12 @@ synced, then all named, and each keeps its own outcome. Between its steps a file
 from __future__ import annotations
 
 import asyncio
+import errno
 import math
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ _BATCH_BYTES = 4 << 20
 _BATCH_SECONDS = 0.05
 MOST_BYTES = 3 * _BATCH_BYTES  # with the batches that are being committed
 _COUNT_DESCRIPTORS_EVERY = 0.25  # seconds
+_DESCRIPTOR_WAIT = 0.001
 
 
 class _Descriptors:
@@ -55,6 +57,11 @@ class _Descriptors:
             self._counted_at = now
             self.allowed = (system.spare_descriptors() + len(self.holders)) // 4
 
+    def run_out(self) -> None:
+        """The program has opened many since they were counted."""
+        self._counted_at = time.monotonic()
+        self.allowed = 0
+
     def take(self, call: Steps) -> bool:
         """False if ``call`` must not pause with its file open."""
         self.count()
@@ -70,48 +77,61 @@ if hasattr(os, "register_at_fork"):
 
 
 class Steps(ThreadCall[None]):
-    """A call that pauses wherever ``steps`` yields, and has ``size`` bytes to commit.
+    """A call that opens a file with ``begin``, pauses wherever ``steps`` yields, and has ``size`` bytes to commit.
 
     ``steps`` yields True once it has synced other files too.
 
     With ``more_to_come``, it waits a moment for other files before it begins.
     """
 
-    __slots__ = ("_steps", "_workers", "more_to_come", "size")
+    __slots__ = ("_begin", "_steps", "_workers", "more_to_come", "size")
 
-    def __init__(self, steps: Iterator[bool], workers: DiskWorkers, size: int, *, more_to_come: bool) -> None:
+    def __init__(
+        self, begin: Callable[[], None], steps: Iterator[bool], workers: DiskWorkers, size: int, *, more_to_come: bool
+    ) -> None:
+        self._begin = begin
         self._steps = steps
         self._workers = workers
         self.size = size
         self.more_to_come = more_to_come
-        super().__init__(self._advance, workers=workers)
+        super().__init__(begin, workers=workers)
 
     def take_step(self) -> bool:
         """True if there is another."""
         try:
-            self._context.run(self._advance)
-            if self in _descriptors.holders:
+            if self._context.run(self._advance):
                 return True
         except BaseException as error:
             self._error = error
+        _descriptors.holders.discard(self)
         self._value = None
-        del self._fn, self._context, self._steps
+        del self._fn, self._context, self._begin, self._steps
         return False
 
-    def _advance(self) -> None:
+    def _advance(self) -> bool:
         has_paused = self in _descriptors.holders
-        pauses = False
+        if not has_paused and not self._try_to_begin():
+            return True
+        for synced_others in self._steps:
+            if synced_others:
+                self._workers.alone_until = time.perf_counter() + _ALONE_FOR
+            if has_paused or _descriptors.take(self):
+                return True
+        return False
+
+    def _try_to_begin(self) -> bool:
+        """False if it must wait for a descriptor that a paused file will give back."""
+        self._set_up()
+        others_hold_some = bool(_descriptors.holders)
         try:
-            if not has_paused:
-                self._set_up()
-            for synced_others in self._steps:
-                if synced_others:
-                    self._workers.alone_until = time.perf_counter() + _ALONE_FOR
-                if pauses := has_paused or _descriptors.take(self):
-                    return
-        finally:
-            if not pauses:
-                _descriptors.holders.discard(self)
+            self._begin()
+        except OSError as error:
+            if error.errno != errno.EMFILE or not (others_hold_some or _descriptors.holders):
+                raise
+            _descriptors.run_out()
+            time.sleep(_DESCRIPTOR_WAIT)  # they may be another worker's
+            return False
+        return True
 
 
 class DiskWorkers:

@@ -125,7 +125,7 @@ class FileSink(Sink):
         assert self._workers is not None
         size = self._gathered_size
         self._enqueue()
-        return Steps(self._finish(alone=False), self._workers, size, more_to_come=more_to_come)
+        return Steps(self._join_batch, self._finish(), self._workers, size, more_to_come=more_to_come)
 
     async def abort(self, after: BaseException | None) -> None:
         self._destination.writers -= self._is_open
@@ -219,15 +219,17 @@ class FileSink(Sink):
         return file
 
     def _finish_alone(self) -> None:
-        for _ in self._finish(alone=True):
-            pass
-
-    def _finish(self, *, alone: bool) -> Iterator[bool]:
         check_cancelled()
         self._turn_in_batch = None
-        if not alone:
-            self._create()
-            self._turn_in_batch = next_turn()
+        for _ in self._finish():
+            pass
+
+    def _join_batch(self) -> None:
+        check_cancelled()
+        self._create()
+        self._turn_in_batch = next_turn()
+
+    def _finish(self) -> Iterator[bool]:
         file = self._write_queue(catch_up=math.inf)
         assert self._digest is not None
         if self._verifies:
