@@ -1,11 +1,13 @@
 import os
 import stat
 import threading
+import time
 
+import pytest
 from support import on_every_loop
-from support.ingestion import chunks_of, contents
+from support.ingestion import QUICK, chunks_of, contents, noise, sha256
 
-from cleanstop import Source, ingest
+from cleanstop import Source, check_cancelled, download, ingest
 
 
 @on_every_loop
@@ -19,3 +21,32 @@ async def test_the_syncs_of_small_files_overlap(tmp_path, disk_faults):
     disk_faults.before("sync", meet)
     await ingest([Source.from_stream(chunks_of(b"data"), str(number)) for number in range(8)], tmp_path)
     assert contents(tmp_path) == {str(number): b"data" for number in range(8)}
+
+
+async def test_the_writes_of_many_large_files_overlap_on_a_slow_disk(tmp_path, disk_faults, sizes):
+    sizes(batch=1000)
+    together = threading.Barrier(8, timeout=60)
+    disk_faults.before("write", lambda call: call.args[2:] == (0,) and together.wait())
+    content = noise(20_000)
+    await ingest([Source.from_stream(chunks_of(content), str(number)) for number in range(8)], tmp_path)
+    assert contents(tmp_path) == {str(number): content for number in range(8)}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it looks at the offsets of writes")
+async def test_bytes_that_were_hashed_ahead_of_a_timed_out_write_count_once(tmp_path, server, disk_faults, sizes):
+    sizes(batch=20_000)
+    held = []
+
+    def hold_once(call):
+        if call.args[2:] > (1 << 20,) and not held:
+            held.append(call)
+            while True:
+                check_cancelled()
+                time.sleep(0.001)
+
+    disk_faults.before("write", hold_once)
+    server.put("f", content := noise(3 << 20))
+    retry = QUICK.replace(attempt_timeout=0.3, attempts=None)
+    result = await download(server.url("f"), tmp_path / "f", retry=retry, segments=1)
+    assert (result.checksum, contents(tmp_path)) == (sha256(content), {"f": content})
+    assert held

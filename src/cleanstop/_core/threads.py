@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import os
 import sys
 import threading
 import time
@@ -295,6 +294,23 @@ async def entered_in_thread(manager: AbstractContextManager[T]) -> AsyncIterator
         raise
 
 
+class Beside(Call[None]):
+    """In a thread: ``fn()`` runs to its end in another one, while the block does. Leaving the block waits for it."""
+
+    __slots__ = ("_ended",)
+
+    def __enter__(self) -> None:
+        self._ended = threading.Event()
+        pool.submit(self, urgent=True)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._ended.wait()
+        self.outcome()
+
+    def announce(self) -> None:
+        self._ended.set()
+
+
 @atexit.register
 def stop_threads() -> None:
     """End the calls that a repeated Ctrl-C left without a task to wait for them."""
@@ -303,21 +319,3 @@ def stop_threads() -> None:
             if isinstance(call, Call):
                 call.ask_to_stop()
         time.sleep(0.005)
-
-
-def _spare_cores() -> threading.Semaphore:
-    """One permit for each core but one, so that our threads do not crowd the event loop off the processor."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return threading.Semaphore(max(1, cores - 1))
-
-
-_spare = [_spare_cores()]
-if hasattr(os, "register_at_fork"):  # a thread that held one did not come along
-    os.register_at_fork(after_in_child=lambda: _spare.append(_spare_cores()))
-
-
-def on_spare_core(fn: Callable[..., T], *args: object) -> T:
-    """In a thread, call ``fn``, which computes for a few milliseconds and never waits, when a core is free for it."""
-    with _spare[-1]:
-        check_cancelled()
-        return fn(*args)

@@ -9,9 +9,10 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .._core.cores import spare_cores
 from .._core.errors import missing_extra, requiring
 from .._core.sizes import DECODER_MEMORY
-from .._core.threads import check_cancelled, on_spare_core, run_io
+from .._core.threads import check_cancelled, run_io
 from .._core.units import format_size
 
 SNAPPY_MAGIC = b"\xff\x06\x00\x00sNaPpY"  # no valid raw block begins so
@@ -184,7 +185,7 @@ def decoding(
                 data = await read()
                 decoder.feed(data)
                 ended = not data
-            out = await run_io(on_spare_core, decoder.read)
+            out = await run_io(spare_cores.run, decoder.read)
             hungry = len(out) < _OUTPUT_STEP and not (ended and out)
             if out:
                 return out

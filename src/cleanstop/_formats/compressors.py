@@ -7,7 +7,8 @@ import sys
 import zlib
 from collections.abc import Awaitable, Callable
 
-from .._core.threads import on_spare_core, run_io
+from .._core.cores import spare_cores
+from .._core.threads import run_io
 from .codecs import SNAPPY_MAGIC, optional
 
 BATCH_BYTES = 512 << 10
@@ -48,9 +49,9 @@ class Compressor:
     def compress(self, data: bytes, *, last: bool) -> bytes:
         """The output that is ready, which may be none; with ``last``, all the rest. Blocks."""
         view = memoryview(data)
-        pieces = [on_spare_core(self._compress, view[start : start + _STEP]) for start in range(0, len(view), _STEP)]
+        pieces = [spare_cores.run(self._compress, view[start : start + _STEP]) for start in range(0, len(view), _STEP)]
         if last:
-            pieces.append(on_spare_core(self._finish))
+            pieces.append(spare_cores.run(self._finish))
         return b"".join(pieces)
 
 

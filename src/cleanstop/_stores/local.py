@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from .._core.errors import SourceError
 from .._core.redact import redact
@@ -72,12 +73,12 @@ class _LocalBody(Body):
         self.version = version_of(os.fstat(self._file.fileno()))
         self.end = self.version.size
         self._file.seek(self.start)
-        self._first = self._read()
+        self._first = self._read(partial(self._file.read, _READ))
 
-    def _read(self) -> bytes:
+    def _read(self, read: Callable[[], bytes | None]) -> bytes:
         assert self._file is not None
         try:
-            chunk = retry_if_locked(self._file.read, _READ) or b""
+            chunk = retry_if_locked(read) or b""
         except OSError as error:
             raise SourceError(f"{self.label} cannot be read: {error.strerror}.") from error
         if not chunk or self._file.tell() >= (self.end or 0):
@@ -88,11 +89,22 @@ class _LocalBody(Body):
 
     async def read(self) -> bytes:
         chunk, self._first = self._first, b""
-        return chunk if chunk or self._file is None or self._file.closed else await run_io(self._read)
+        if chunk or self._file is None or self._file.closed:
+            return chunk
+        # Allocated here: glibc keeps freed memory for the thread that allocated it, so each would grow to a peak.
+        buffer = io.BytesIO(bytes(_READ))
+        return await run_io(self._read, partial(_read_into, self._file, buffer))
 
     async def aclose(self) -> None:
         if self._file is not None and not self._file.closed:
             await run_to_completion(self._file.close)
+
+
+def _read_into(file: io.FileIO, buffer: io.BytesIO) -> bytes:
+    with buffer.getbuffer() as view:
+        count = file.readinto(view)
+    buffer.truncate(count or 0)
+    return buffer.getvalue()  # no copy
 
 
 class LocalStore(Store):

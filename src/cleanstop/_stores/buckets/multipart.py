@@ -113,7 +113,7 @@ class _Pieces:
         piece, self._left = self._left[:most], self._left[most:]
         self._sent += len(piece)
         self._timer.moved(len(piece))
-        return bytes(piece)
+        return piece.obj if isinstance(piece.obj, bytes) and len(piece.obj) == len(piece) else bytes(piece)
 
 
 _INSIST = Settings(transient, math.inf, Backoff(0.05, cap=0.5), name="cleaning up after an upload")

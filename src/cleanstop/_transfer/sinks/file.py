@@ -10,13 +10,15 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 import anyio
 
 from ..._core import sizes
+from ..._core.cores import spare_cores
 from ..._core.errors import ChecksumError
 from ..._core.run import Slot
-from ..._core.threads import ThreadCall, check_cancelled, run_io, run_to_completion
+from ..._core.threads import Beside, ThreadCall, check_cancelled, run_io, run_to_completion
 from ..._disk.batch import next_turn
 from ..._disk.quota import Space
 from ..._disk.staging import StagedFile
@@ -26,6 +28,8 @@ from ..._stores.base import Arrival, Kept, Sink, Version
 from .commit import Commit
 
 _SMALL = 256 << 10  # beyond this, hashing is worth a thread of its own
+_FEW_FILES = 2  # under way, which leave a core idle
+_MANY_FILES = 4  # beyond this, their threads would keep the caller's loop waiting for a core
 
 
 class FileSink(Sink):
@@ -88,7 +92,7 @@ class FileSink(Sink):
             self._full.append(run)  # joined, written and hashed while it is in the processor's cache
         self._gathered_size += max(len(data), 256)  # tiny chunks cost memory and time too
         # Each hand-over stalls both threads for a moment. With few files nothing fills that gap, and memory is spare.
-        return self._gathered_size >= sizes.BATCH * (4 if self._destination.writers <= 2 else 1)
+        return self._gathered_size >= sizes.BATCH * (4 if self._destination.writers <= _FEW_FILES else 1)
 
     async def drain(self) -> None:
         self._turn = self._turn or anyio.Lock(fast_acquire=True)
@@ -190,8 +194,40 @@ class FileSink(Sink):
 
     def _write_batch(self) -> None:
         start = time.perf_counter()
-        self._write_queue(catch_up=8 * sizes.BATCH)
+        write_queue = partial(self._write_queue, catch_up=8 * sizes.BATCH)
+        writers = self._destination.writers
+        if writers <= _FEW_FILES and self._file is not None and self._digest is not None:
+            self._write_beside_hash(self._file, self._digest)
+        if writers > _MANY_FILES:
+            spare_cores.run(write_queue, may_wait=True)
+        else:
+            write_queue()
         self.busy_seconds += time.perf_counter() - start
+
+    def _write_beside_hash(self, file: StagedFile, digest: Digest) -> None:
+        """For the runs that are next in order. If this is cut short, the rest is written later and not hashed again."""
+        runs = []
+        end = digest.size
+        for offset, chunks in self._queue:
+            if offset != end:
+                break
+            runs.append(chunks)
+            end += sum(map(len, chunks))
+
+        def hash_runs() -> None:
+            for chunk in chain.from_iterable(runs):
+                digest.update(chunk)
+
+        with Beside(hash_runs):
+            for _ in runs:
+                self._write_first(file)
+
+    def _write_first(self, file: StagedFile) -> tuple[int, bytes]:
+        offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled
+        data = b"".join(chunks)
+        self._write(file, offset, data)
+        self._queue.popleft()
+        return offset, data
 
     def _write_queue(self, catch_up: float) -> StagedFile:
         """``catch_up`` is the most that is read back for the hash."""
@@ -200,10 +236,7 @@ class FileSink(Sink):
             self._digest = self._arrival.new_digest() if self._verifies else Digest(None)
         digest = self._digest
         while self._queue:
-            offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled
-            data = b"".join(chunks)
-            self._write(file, offset, data)
-            self._queue.popleft()
+            offset, data = self._write_first(file)
             if offset == digest.size:
                 digest.update(data)
             else:

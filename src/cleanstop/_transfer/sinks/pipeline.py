@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..._core.cores import spare_cores
 from ..._core.errors import SourceError
 from ..._core.task_state import Position
 from ..._core.tasks import Child, TaskGroup, reraise
-from ..._core.threads import on_spare_core, run_io
+from ..._core.threads import run_io
 from ..._formats.codecs import DecodeError, decoding
 from ..._formats.compressors import compressing
 from ..._formats.names import Shape
@@ -108,7 +109,7 @@ class Pipeline(Sink):
         async def read() -> bytes:
             data = await self._input.read()
             if len(data) > _HASH_ON_LOOP:
-                await run_io(on_spare_core, digest.update, data)
+                await run_io(spare_cores.run, digest.update, data)
             elif data:
                 digest.update(data)
             else:
