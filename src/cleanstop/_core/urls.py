@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")  # one letter is a Windows drive
+_USUAL_SCHEMES = {"https", "http", "s3", "gs", "az"}
 RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")  # as in shard-{000..127}.tar
 _URL_CLASSES = {"URL", "Url", "AnyUrl"}  # of httpx, yarl and Starlette; of pydantic-core; of pydantic
 
@@ -23,8 +24,9 @@ def as_text(given: Any) -> Any:
 
 def scheme_of(location: str) -> str:
     """In lower case; empty for a path."""
-    if location.startswith("https://"):  # it is asked several times for each file
-        return "https"
+    scheme, separator, _ = location.partition("://")
+    if separator and scheme in _USUAL_SCHEMES:  # it is asked several times for each file
+        return scheme
     match = _SCHEME.match(location)
     if match:
         return match[1].lower()

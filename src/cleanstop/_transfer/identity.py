@@ -16,6 +16,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from .._core.errors import SpaceError
@@ -74,7 +75,7 @@ async def identity_of(location: str, login: str) -> Identity:
         login += _parts(location).login
     if not login:
         return Identity(location)
-    path = state_path("salt-1")
+    path = _salt_path(os.environ.get("XDG_STATE_HOME"), os.environ.get("HOME"))
     salt = _salts.get(path) or await run_io(_load_salt, path)
     # The place goes in too, so that two records do not show that one login fetched both.
     text = f"{place_of(location)} {login}".encode(errors="surrogatepass")
@@ -122,6 +123,12 @@ def _parts(url: str) -> _Parts:
         else:
             kept.append(field)
     return _Parts(f"{address}?{'&'.join(kept)}" if kept else address, "&".join(login), bool(signature))
+
+
+@lru_cache(maxsize=1)
+def _salt_path(*environment: str | None) -> str:
+    """Each file asks, and it changes only with ``environment``."""
+    return state_path("salt-1")
 
 
 def _load_salt(path: str) -> bytes:

@@ -273,23 +273,28 @@ class _Stretch:
         """Have each file's state look at its reply, and start the commits of those that it accepts."""
         assert self._host is not None
         accepted: list[_Committing] = []
-        for number, ahead in enumerate(arrived, 1):
-            if not number % _YIELD_EVERY:
+        for start in range(0, len(arrived), _YIELD_EVERY):
+            if start:
                 await anyio.lowlevel.checkpoint()
-            file = self._asked.pop(ahead)
-            item = file.item
-            commit = Commit(self._destination, file.target, item.source, file.shape)
-            state = CopyState(item.source, max_bytes=file.shape.max_bytes)
-            state.allow_placeholders = self._session.allow_placeholders
-            committing = _Committing(file, state, FileSink(commit, self._session.disk_workers))
-            self._committing.append(committing)
-            with suppress(Exception):  # as above
-                if ahead.is_plain() and await self._receive(committing):
-                    accepted.append(committing)
+            # One step for all files, then the next, keeps the code in the processor's caches.
+            files = [self._prepare(self._asked.pop(ahead)) for ahead in arrived[start : start + _YIELD_EVERY]]
+            for committing in [each for each in files if each.file.ahead.is_plain()]:
+                with suppress(Exception):  # as above
+                    if await self._receive(committing):
+                        accepted.append(committing)
         for committing in accepted:
             committing.call = committing.sink.start_commit(more_to_come=committing is not accepted[-1])
         if accepted:
             self._host.record_reply()
+
+    def _prepare(self, file: _File) -> _Committing:
+        source = file.item.source
+        commit = Commit(self._destination, file.target, source, file.shape)
+        state = CopyState(source, max_bytes=file.shape.max_bytes)
+        state.allow_placeholders = self._session.allow_placeholders
+        committing = _Committing(file, state, FileSink(commit, self._session.disk_workers))
+        self._committing.append(committing)
+        return committing
 
     async def _receive(self, committing: _Committing) -> bool:
         """True if the sink now has the whole file."""

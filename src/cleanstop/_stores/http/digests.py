@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping
 # With their sizes in bytes, the cheapest first: SHA-256 is taken of every download anyway.
 _SIZES = {"sha256": 32, "crc64nvme": 8, "crc32c": 4, "crc32": 4, "sha1": 20, "sha512": 64, "md5": 16}
 _S3 = {f"x-amz-checksum-{algorithm}": algorithm for algorithm in _SIZES}
-_HEADERS = frozenset(
-    {"repr-digest", "content-digest", "digest", "content-md5", "x-goog-hash", "x-ms-blob-content-md5", *_S3}
-)
+_LISTS = ("digest", "repr-digest", "content-digest")
+_HEADERS = frozenset({*_LISTS, "content-md5", "x-goog-hash", "x-ms-blob-content-md5", *_S3})
 _LISTED = re.compile(r"([\w-]+) *= *:?([\w+/=]+)")
 _LABELS = ("x-amz-meta-sha256", "x-goog-meta-sha256", "x-ms-meta-sha256")
 
@@ -45,17 +44,20 @@ def is_known(checksum: object) -> bool:
 
 
 def _candidates(headers: Mapping[str, str], *, whole: bool) -> Iterator[tuple[str, str]]:
-    yield from _listed(headers.get("digest", ""))
-    yield from _listed(headers.get("repr-digest", ""))
-    if whole:  # else these are of the range
-        yield from _listed(headers.get("content-digest", ""))
-        yield "md5", headers.get("content-md5", "")
+    for name in _LISTS if whole else _LISTS[:2]:  # the last is of the range
+        if name in headers:
+            yield from _listed(headers[name])
+    if whole and "content-md5" in headers:
+        yield "md5", headers["content-md5"]
     if headers.get("etag", "").startswith("W/"):  # no store sends that: a cache has changed the bytes
         return
-    yield from _listed(headers.get("x-goog-hash", ""))
-    yield "md5", headers.get("x-ms-blob-content-md5", "")
+    if "x-goog-hash" in headers:
+        yield from _listed(headers["x-goog-hash"])
+    if "x-ms-blob-content-md5" in headers:
+        yield "md5", headers["x-ms-blob-content-md5"]
     if whole and _s3_covers_the_bytes(headers):
-        yield from ((algorithm, headers.get(name, "")) for name, algorithm in _S3.items())
+        for name in _S3.keys() & headers.keys():
+            yield _S3[name], headers[name]
 
 
 def _s3_covers_the_bytes(headers: Mapping[str, str]) -> bool:

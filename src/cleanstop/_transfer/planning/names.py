@@ -102,7 +102,7 @@ def is_for_server(source: Source) -> bool:
 
 
 # With no query, password or escape, so the URL is its folder and its name, and holds no secret.
-_PLAIN_FOLDER = re.compile(r"https?://[\w.:-]+/([\w./-]*/)?")
+_PLAIN_FOLDER = re.compile(r"(https?|s3|gs|az)://[\w.:-]+/([\w./-]*/)?")
 _PLAIN_NAME = re.compile(r"[\w./-]*[\w.-]")
 
 

@@ -43,9 +43,14 @@ class Response:
         self.status = status
         self.content = content  # what is still unread; None if it is streamed
         self.cookies: list[str] = []
-        self.headers = headers = {name.lower(): value.strip(" \t\r") for name, value in fields}
-        if len(headers) < len(fields) or "set-cookie" in headers:
-            self._take_repeated(fields)
+        self.headers: dict[str, str] = {}
+        headers = self.headers
+        for raw_name, value in fields:
+            name = raw_name.lower()
+            if name in headers or name == "set-cookie":
+                self._add_repeated(name, value.strip(" \t\r"))
+            else:
+                headers[name] = value.strip(" \t\r")
         length = "" if "transfer-encoding" in headers else headers.get("content-length", "")
         if "," in length:  # a proxy may repeat it, which is harmless if the values agree
             values = {value.strip() for value in length.split(",")}
@@ -55,18 +60,11 @@ class Response:
         # Otherwise only a closed connection marks its end, and a cut looks the same.
         self.is_framed = self.length is not None or "chunked" in headers.get("transfer-encoding", "").lower()
 
-    def _take_repeated(self, fields: Sequence[tuple[str, str]]) -> None:
-        headers = self.headers
-        headers.clear()
-        for raw_name, raw_value in fields:
-            name = raw_name.lower()
-            value = raw_value.strip(" \t\r")
-            if name == "set-cookie":
-                self.cookies.append(value)
-            elif name in headers and (name == "content-encoding" or headers[name] != value):
-                headers[name] += f", {value}"
-            else:
-                headers[name] = value
+    def _add_repeated(self, name: str, value: str) -> None:
+        if name == "set-cookie":
+            self.cookies.append(value)
+        elif name == "content-encoding" or self.headers[name] != value:
+            self.headers[name] += f", {value}"
 
     async def read(self) -> bytes:
         """The next bytes as they were sent, or ``b""`` at the end."""

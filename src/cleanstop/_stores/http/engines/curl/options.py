@@ -110,10 +110,11 @@ def set_route(easy: pycurl.Curl, route: Route) -> None:
 
 def header_lines(headers: dict[str, str]) -> list[bytes]:
     # To libcurl, "name:" removes a header of its own, and "name;" is one with no value.
-    lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
-    if "expect" not in headers:
-        lines.append("expect:")
-    return [line.encode(errors="surrogateescape") for line in lines]
+    lines = [
+        (f"{name}: {value}" if value else f"{name};").encode("utf-8", "surrogateescape")
+        for name, value in headers.items()
+    ]
+    return lines if "expect" in headers else [*lines, b"expect:"]
 
 
 def _is_address(host: str) -> bool:
