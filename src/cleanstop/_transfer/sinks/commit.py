@@ -95,6 +95,7 @@ class Commit:
             **self._place(),
         )
         if turn is not None and file.durable and self.joins_batches and not extracts:
+            yield False
             file.prepare(self.limited_target(), mtime_ns=record.mtime_ns, annotate=record.attach)
             yield from sync_with_others(file, turn)
         self._finish(file, record, version, extracts=extracts)

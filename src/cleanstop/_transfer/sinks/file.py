@@ -263,7 +263,12 @@ class FileSink(Sink):
         self._turn_in_batch = next_turn()
 
     def _finish(self) -> Iterator[bool]:
+        pauses = self._destination.durable  # it will anyway, and one step for many files is quicker than many for one
+        if pauses:
+            yield False
         file = self._write_queue(catch_up=math.inf)
+        if pauses:
+            yield False
         assert self._digest is not None
         if self._verifies:
             try:
