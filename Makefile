@@ -8,6 +8,7 @@ PYTEST := pytest -n auto --dist worksteal
 demo: $(VENV)/.has-core
 	$(BIN)/cleanstop demo
 
+test: PYTEST += -m "not slow"
 test-all: PYTEST += --full
 test test-all: $(VENV)/.has-test
 ifdef COVERAGE

@@ -150,6 +150,7 @@ def test_a_function_of_the_main_module_needs_no_guard(tmp_path, how):
     assert (done.stdout, done.stderr) == ("21\n", "")
 
 
+@pytest.mark.slow
 async def test_a_leftover_thread_or_child_does_not_hold_the_outcome_back(capfd):
     def leaves_process():
         import multiprocessing

@@ -26,6 +26,7 @@ def counts_of(done):
 
 
 @pytest.mark.parametrize(("place", "kills"), [("local", 300), ("remote", 200)])
+@pytest.mark.slow
 def test_checkpoints_survive_random_kills(storm, pytestconfig, place, kills):
     kills = kills if pytestconfig.getoption("full") else 10
     counts = counts_of(storm("kills", kills, place))
@@ -34,6 +35,7 @@ def test_checkpoints_survive_random_kills(storm, pytestconfig, place, kills):
 
 
 @pytest.mark.parametrize("place", ["local", "remote"])
+@pytest.mark.slow
 def test_checkpoints_survive_a_fault_at_each_file_operation(storm, pytestconfig, place):
     counts = counts_of(storm("faults", 1 if pytestconfig.getoption("full") else 23, place))
     assert counts["faults"] >= counts["errors"] + counts["kills"]
@@ -44,6 +46,7 @@ def test_checkpoints_survive_a_fault_at_each_file_operation(storm, pytestconfig,
     ("flaw", "complaint"),
     [("hasty", "a finished save was lost"), ("trusting", "returned a damaged"), ("littering", "the disk grew")],
 )
+@pytest.mark.slow
 def test_the_storm_catches_a_careless_run(storm, flaw, complaint):
     done = storm("kills", 100, flaw=flaw)
     assert done.returncode == 1 and complaint in done.stderr.splitlines()[-1]

@@ -24,6 +24,7 @@ def play(folder, seed, turns, *flaws):
     return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_two_experiments_an_evaluator_and_a_user_share_three_disks(tmp_path, pytestconfig):
     seeds, turns = ([1, 2], 100) if pytestconfig.getoption("full") else ([1], 45)
     for seed in seeds:
@@ -33,6 +34,7 @@ def test_two_experiments_an_evaluator_and_a_user_share_three_disks(tmp_path, pyt
         assert [event for event in EVENTS if not counts.get(event)] == []
 
 
+@pytest.mark.slow
 def test_the_model_catches_a_rule_that_is_switched_off(tmp_path, pytestconfig):
     for flaw in COMPLAINTS if pytestconfig.getoption("full") else ["mixes runs"]:
         done = play(tmp_path / flaw, 1, 300, flaw)

@@ -62,6 +62,7 @@ UNASKED = {
 
 
 @pytest.mark.parametrize("when", UNASKED)
+@pytest.mark.slow
 def test_a_signal_that_is_never_asked_about_ends_the_job_after_its_save(tmp_path, when):
     assert start(tmp_path, UNASKED[when]).wait(60) == -signal.SIGTERM
     assert (tmp_path / "r" / names(1)[0] / "DONE").exists()

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_the_demo_passes_its_own_checks_and_leaves_nothing(cli, tmp_path):
     done = cli("demo", env={"TMPDIR": str(tmp_path), "PYTHONIOENCODING": "ascii"})
     assert (done.returncode, done.stderr) == (0, "")

@@ -197,6 +197,7 @@ def test_a_broken_stderr_does_not_stop_the_run(cli, server, tmp_path, broken_pip
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(start, finish, server):
     import termios
 

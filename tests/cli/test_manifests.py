@@ -218,6 +218,7 @@ def test_a_host_in_a_servers_manifest_needs_the_flag_to_get_a_header(cli, server
     assert [each.headers.get("x-own") for each in server.requests if each.name == "a.csv"] == [None, "hunter2"]
 
 
+@pytest.mark.slow
 def test_a_replay_withholds_credentials_where_the_first_run_did(cli, server, tmp_path):
     login = ("-H", "Authorization: secret")
     with FlakyServer({"theirs": b"2"}) as other:

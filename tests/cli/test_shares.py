@@ -2,6 +2,7 @@ import pytest
 from support.ingestion import contents
 
 
+@pytest.mark.slow
 def test_each_rank_fetches_what_its_dry_run_says(cli, server, tmp_path):
     for rank, name in enumerate(["a.csv", "b.csv"]):
         command = ["fetch", server.url("b.csv"), server.url("a.csv"), "-o", rank, "--rank", rank, "--world-size", 2]

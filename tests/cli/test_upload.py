@@ -66,6 +66,7 @@ def test_wrong_usage(cli, arguments):
     assert cli("upload", *arguments).returncode == 2
 
 
+@pytest.mark.slow
 def test_delete_removes_what_the_source_lacks_and_a_marker_limits_a_fetch(cli, tmp_path):
     (tmp_path / "copy").mkdir()
     (tmp_path / "copy/stale").write_bytes(b"old")

@@ -105,6 +105,7 @@ async def test_no_records_make_no_shards(tmp_path):
     assert await run_in_thread(read_manifest, tmp_path / "DONE") == []
 
 
+@pytest.mark.slow
 async def test_cancelled_anywhere_it_leaves_whole_shards_and_the_marker_last(tmp_path):
     whole, writers = [b"ab", b"c"], []
 

@@ -157,6 +157,7 @@ def test_a_pax_time_keeps_its_fraction(unpacked, name):
     assert [(folder / each).stat().st_mtime for each in (name, "next")] == [WHEN + 0.5, WHEN]
 
 
+@pytest.mark.slow
 def test_a_tars_members_are_not_kept_in_memory(unpacked):
     data = tar(entry(".", tarfile.DIRTYPE))[:512] * 8000 + bytes(1024)
     tracemalloc.start()
@@ -407,6 +408,7 @@ async def test_it_is_cancellable_inside_one_member(server, tmp_path, monkeypatch
 
 @on_every_loop
 @pytest.mark.parametrize("name", ["d.tar.gz", "d.zip"])
+@pytest.mark.slow
 async def test_cancelled_at_every_point_it_leaves_the_whole_folder_or_nothing(server, tmp_path, name):
     server.put(name, FORMS[name](FILES))
     expected = {f"d/{name}": content for name, content in FILES.items()}

@@ -172,6 +172,7 @@ def test_a_long_document_on_one_line_is_read_whole(read):
 
 
 @pytest.mark.filterwarnings("ignore:list. :UserWarning")
+@pytest.mark.slow
 def test_arbitrary_input_gives_sources_or_a_manifest_error():
     rng = random.Random(3)
     bits = [*"\"'\\{}[],;:\t\r\n\0 #?%*@/", "..", "://", "file://", "{1..3}", "null", "\\ud800", "1e999", "url", "²"]

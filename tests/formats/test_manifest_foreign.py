@@ -219,6 +219,7 @@ def damaged_value(rng, value):
 
 
 @pytest.mark.filterwarnings("ignore:.*list. :UserWarning")
+@pytest.mark.slow
 def test_damaged_input_gives_sources_or_a_manifest_error(read, seed=13, rounds=1200):
     rng, outcomes = random.Random(seed), set()
     documents = [*DOCUMENTS.values(), json.loads(FORMS["frictionless"][0])]

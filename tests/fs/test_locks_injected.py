@@ -110,6 +110,7 @@ async def test_a_cancelled_write_whose_temp_file_is_locked_ends_and_warns(tmp_pa
     assert scope.cancelled_caught and str(left) in str(warned[0].message)
 
 
+@pytest.mark.slow
 def test_what_was_locked_goes_when_the_process_exits(tmp_path):
     code = """if True:
         import os, sys, cleanstop.sync

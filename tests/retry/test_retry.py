@@ -255,6 +255,7 @@ async def test_tasks_that_share_a_policy_have_their_own_counters(form):
 
 
 @on_virtual_clock("asyncio")
+@pytest.mark.slow
 async def test_many_attempts_a_circular_cause_and_a_jumping_clock_do_no_harm(monkeypatch, caplog):
     def circular():
         error = OSError("loop")

@@ -8,6 +8,7 @@ from support.pipelines import EXAMPLES, json_server, storm
 
 
 @pytest.mark.skipif(not find_spec("openai"), reason="testbed: openai is not installed")
+@pytest.mark.slow
 def test_each_answer_is_stored_once_through_throttling_dropped_connections_and_random_stops(victims, store, tmp_path):
     prompts = [f"{number}\n" for number in range(4)]
     (tmp_path / "prompts").write_text("".join(prompts))

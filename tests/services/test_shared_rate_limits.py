@@ -30,14 +30,17 @@ class TestInRedis(SharedLimit):
         with redis.Redis.from_url(shared) as client:
             client.hincrbyfloat(KEY, "at", -seconds)
 
+    @pytest.mark.slow
     def test_a_killed_waiter_loses_its_place(self, shared):
         self.check_a_killed_waiter_loses_its_place(shared)
 
 
+@pytest.mark.slow
 def test_a_killed_waiter_loses_its_place_in_a_file(tmp_path):
     SharedLimit().check_a_killed_waiter_loses_its_place(tmp_path / "limit")
 
 
+@pytest.mark.slow
 def test_a_process_that_hangs_with_the_files_lock_holds_up_others_only_briefly(tmp_path, caplog):
     hang_with_the_lock = "import json; json.dumps = lambda _: [print(flush=True), input()]; limiter.try_acquire()"
     with child(tmp_path / "limit", hang_with_the_lock) as process:
@@ -48,6 +51,7 @@ def test_a_process_that_hangs_with_the_files_lock_holds_up_others_only_briefly(t
     assert "held its lock" in caplog.text
 
 
+@pytest.mark.slow
 def test_while_redis_is_down_each_process_goes_on_and_then_they_share_again(redis_server, shared, caplog):
     caplog.set_level(logging.INFO, "cleanstop")
     one, other = pair(shared, 3)
@@ -62,6 +66,7 @@ def test_while_redis_is_down_each_process_goes_on_and_then_they_share_again(redi
 
 
 @pytest.mark.parametrize("burst", [None, 30])
+@pytest.mark.slow
 def test_while_redis_is_down_each_keeps_to_its_share_and_reports_it_afterwards(redis_server, shared, caplog, burst):
     caplog.set_level(logging.INFO, "cleanstop")
     limiters = [RateLimiter(30, HOUR, burst=burst, shared=shared, name="api") for _ in range(3)]
@@ -84,6 +89,7 @@ def test_a_limiter_that_has_gone_is_no_longer_counted(shared, client):
     assert one.try_acquire(10)
 
 
+@pytest.mark.slow
 async def test_a_redis_that_hangs_does_not_block_the_loop(redis_server, shared, caplog):
     limiter, ticks = RateLimiter(5, HOUR, shared=shared, name="api"), 0
     await limiter.acquire()

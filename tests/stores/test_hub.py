@@ -312,6 +312,7 @@ async def test_prefetching_reads_a_folder(commit, tmp_path):
         assert [result.path.name async for result in files] == ["a.csv", "b.bin", "c.csv"]
 
 
+@pytest.mark.slow
 async def test_the_rate_limit_is_waited_out(hub, commit, fetch):
     hub.limit(4, seconds=1)
     assert await fetch(concurrency=1) == FILES
@@ -391,6 +392,7 @@ async def test_manifests_name_the_hub_and_live_on_it(hub, commit, fetch, tmp_pat
     assert await fetch(sources, into="two") == {"d/a.csv": b"1"}
 
 
+@pytest.mark.slow
 def test_the_command_lists_previews_and_records_a_commit(hub, commit, tmp_path):
     def run(*arguments):
         program = "import sys; sys.modules['huggingface_hub'] = None; import cleanstop.__main__ as m; exit(m.main())"

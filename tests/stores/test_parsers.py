@@ -30,6 +30,7 @@ VALUES = text_of("bytes ", "0-9/10", "*/", "-", "/", ",", '"', "W/", "gzip", "We
 
 @many
 @given(st.sampled_from([200, 206, 416, 503, 999]), st.lists(st.tuples(st.sampled_from(NAMES), VALUES)), st.booleans())
+@pytest.mark.slow
 def test_any_headers(status, fields, ranged):
     response = Response(None, status, fields)
     headers = response.headers

@@ -42,6 +42,7 @@ def pytest_configure(config):
     _exhaustive = config.getoption("exhaustive")
     _full = config.getoption("full")
     config.addinivalue_line("markers", "storm: repeats its work many times; without --full, in one combination only")
+    config.addinivalue_line("markers", "slow: takes a second or more, so `make test` leaves it to `make test-all`")
 
 
 def pytest_itemcollected(item):

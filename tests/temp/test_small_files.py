@@ -17,6 +17,7 @@ def sources(folder, name, size, count):
     return [Source(folder / "source", name.format(number)) for number in range(count)]
 
 
+@pytest.mark.slow
 async def test_a_run_of_tiny_files_stops_at_the_floor(tmp_path, small_disk):
     disk = small_disk(8 * MIB)
     (disk / "other").write_bytes(bytes(6 * MIB))

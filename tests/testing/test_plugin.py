@@ -43,6 +43,7 @@ async def test_later(older, cancel_everywhere):
     [("@pytest.mark.anyio", ["-pno:asyncio"]), ("", ["-pno:anyio", "--asyncio-mode=auto"])],
     ids=["anyio", "pytest-asyncio"],
 )
+@pytest.mark.slow
 def test_the_fixtures_work_in_another_project(tmp_path, mark, options):
     (tmp_path / "pytest.ini").write_text("[pytest]\n")
     (tmp_path / "test_project.py").write_text(PROJECT.replace("MARK", mark))

@@ -81,6 +81,7 @@ async def test_a_current_file_in_the_destination_is_not_fetched_for_the_cache(se
 
 
 @on_every_loop
+@pytest.mark.slow
 async def test_it_works_offline_and_says_when_it_could_not_check(cache, tmp_path):
     with FlakyServer({}) as server:
         sources = [served(server, "a", LARGE), served(server, "b", SMALL, checked=False)]
@@ -302,6 +303,7 @@ async def test_the_stored_format_and_that_format_1_of_a_source_is_read(server, c
 
 
 @pytest.mark.storm
+@pytest.mark.slow
 async def test_cancelling_anywhere_leaves_nothing_held_or_partial(cache, tmp_path):
     (tmp_path / "a").write_bytes(LARGE)
 

@@ -34,11 +34,13 @@ async def test_cancelled_at_every_point_it_leaves_only_whole_files(scene, naming
 
 
 @on_every_loop
+@pytest.mark.slow
 async def test_cancelled_at_random_instants_it_leaves_only_whole_files(scene, naming):
     assert await cancel_at_random(*scene, trials=scaled(500)) > scaled(100)
 
 
 @pytest.mark.parametrize("loop_name", LOOPS)
+@pytest.mark.slow
 def test_ctrl_c_leaves_only_whole_files(scene, loop_name):
     assert ctrl_c_everywhere(*scene, loop_name) > 20
     assert ctrl_c_at_random(*scene, loop_name, trials=scaled(100)) > scaled(20)

@@ -61,6 +61,7 @@ async def test_what_inflates_hugely_stops_at_the_limit(server, small_disk, limit
 
 
 @on_every_loop
+@pytest.mark.slow
 async def test_cancelled_at_every_point_it_leaves_only_whole_files(server, tmp_path):
     server.put("f.gz", gzip.compress(CONTENT) * 2)
     check = leaves_only_whole_files(tmp_path, server, {"f": CONTENT * 2})

@@ -19,6 +19,7 @@ def refuse(server, status, seconds):
 
 
 @on_every_loop("asyncio", "trio")
+@pytest.mark.slow
 async def test_a_429_holds_off_every_worker_for_that_host(server, tmp_path):
     first, *others = refuse(server, 429, 1)
     arrivals, refused = {}, anyio.Event()

@@ -128,6 +128,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_share_a_small_cache_under_cancellation_and_kills(server, tmp_path):
     files = [noise(100_000 * (1 + number % 4), number) for number in range(10)]
     for number, data in enumerate(files):

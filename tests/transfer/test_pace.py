@@ -32,6 +32,7 @@ async def test_a_server_that_never_answers_is_given_up(get_any, server, short_wi
 
 
 @on_virtual_clock(patience=0.02)
+@pytest.mark.slow
 async def test_max_rate_is_shared_by_the_whole_run(tmp_path):
     sources = [Source.from_stream(chunks_of(DATA[:4000], 2000), name) for name in "abc"]
     began = anyio.current_time()
@@ -39,6 +40,7 @@ async def test_max_rate_is_shared_by_the_whole_run(tmp_path):
     assert anyio.current_time() - began == pytest.approx(120, abs=1)
 
 
+@pytest.mark.slow
 async def test_max_rate_holds_back_http_without_tripping_min_rate(get, server, sizes):
     sizes(stall_window=1)
     server.put("f.bin", DATA)

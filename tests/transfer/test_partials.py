@@ -180,6 +180,7 @@ async def test_sweep_removes_partials_on_request(server, tmp_path):
 
 
 @on_every_loop("asyncio", "trio")
+@pytest.mark.slow
 async def test_segments_cancelled_again_and_again_end_as_the_whole_file(server, tmp_path):
     server.put("f", content := noise(4_000_000))
     finished = []

@@ -115,6 +115,7 @@ def test_a_plain_url_is_resolved_named_and_shown_as_any_other(url, path, base):
 
 @thorough
 @given(st.lists(URLS.filter(lambda url: "://" in url), max_size=4), BASES, BASES, st.booleans())
+@pytest.mark.slow
 def test_a_list_is_planned_alike_and_so_are_its_sources_in_another_run(urls, base, next_base, decompress):
     def twice():
         first = planned(urls * 2, base_url=base, decompress=decompress)
@@ -127,6 +128,7 @@ def test_a_list_is_planned_alike_and_so_are_its_sources_in_another_run(urls, bas
 
 @thorough
 @given(manifests(), BASES)
+@pytest.mark.slow
 def test_a_manifest_is_read_alike(content, base):
     def read():
         return [(entry.line, source) for entry, source in reader.read("list", base, io.BytesIO(content.encode()))]

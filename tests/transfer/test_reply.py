@@ -159,6 +159,7 @@ async def test_an_error_has_its_reply_and_does_not_show_it(get_any, server, stat
         assert "private" not in f"{error} {error!r}"
 
 
+@pytest.mark.slow
 async def test_a_body_that_stalls_or_breaks_does_not_hide_the_status(server, tmp_path, engine):
     server.always("stalls", Fault(status=403, body=b"private" * 100, stall_after=7))
     server.always("breaks", Fault(status=403, body=b"private" * 100, cut_after=7))

@@ -84,6 +84,7 @@ async def test_any_mix_of_faults_changes_and_cancellations_gives_one_version_or_
     assert {"failed", "cancelled"} < set(outcomes)
 
 
+@pytest.mark.slow
 async def test_500_cancellations_leave_no_socket_and_the_next_download_works(get, server, tmp_path, engine):
     server.put("f.bin", content := noise(50_000))
     server.always("f.bin", Fault(cut_after=30_000))
@@ -100,6 +101,7 @@ async def test_500_cancellations_leave_no_socket_and_the_next_download_works(get
 
 
 @pytest.mark.parametrize("if_exists", ["update", "skip"])
+@pytest.mark.slow
 def test_two_processes_that_fetch_to_one_place_both_end_with_the_right_file(server, tmp_path, engine, if_exists):
     both = threading.Barrier(2, timeout=120)
 

@@ -148,6 +148,7 @@ async def test_a_stalled_reply_holds_up_no_other_file(tmp_path, server, listed, 
 
 
 @pytest.mark.parametrize("rate", [None, 100], ids=["prompt", "with a slow body"])
+@pytest.mark.slow
 async def test_no_request_starts_once_a_host_has_said_to_wait(tmp_path, server, listed, by_the_batch, rate):
     told = threading.Event()
     told_at, times = [], []

@@ -110,6 +110,7 @@ class Bytes(Sink):
 
 
 @on_virtual_clock("asyncio")
+@pytest.mark.slow
 async def test_no_sequence_joins_two_versions_and_every_one_ends(sizes, caplog):
     sizes(least_segment=2)
     caplog.set_level(logging.ERROR, "cleanstop")

@@ -176,6 +176,7 @@ async def test_a_cancelled_put_leaves_no_partial_file_and_nothing_open(server, e
 
 
 @on_every_loop
+@pytest.mark.slow
 async def test_a_cancelled_local_upload_never_leaves_a_marker_that_lies(file, tmp_path):
     target, old = tmp_path / "to", {"a": b"old", "DONE": b"vouches for old"}
 

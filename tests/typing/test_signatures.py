@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_decorators_keep_signatures_and_wrong_calls_are_caught(tmp_path):
     pytest.importorskip("mypy", reason="testbed: mypy is not installed")
     sample = Path(__file__).with_name("signatures.py")
