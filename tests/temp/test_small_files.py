@@ -34,6 +34,13 @@ async def test_a_run_leaves_inodes_and_says_so(tmp_path, small_disk, naming, nam
     assert os.statvfs(disk).f_favail >= 9
 
 
+async def test_a_batch_leaves_inodes_though_tmpfs_counts_records_among_them(tmp_path, small_disk):
+    disk = small_disk(64 * MIB, inodes=400)
+    with pytest.raises(IngestError, match=r"inode.*min_free"):
+        await ingest(sources(tmp_path, "{}", 0, 400), disk / "data")
+    assert os.statvfs(disk).f_favail >= 15
+
+
 async def test_an_archive_and_a_moved_tree_stop_before_the_last_inode(tmp_path, small_disk):
     disk = small_disk(64 * MIB, inodes=100)
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:

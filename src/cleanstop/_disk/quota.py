@@ -228,6 +228,9 @@ class Space:
             return write()
         return self._write_near_floor(self._floor, folder, what, write, size, entries)
 
+    def is_near_floor(self, folder: str) -> bool:
+        return self._floor is not None and not self._is_far(self._floor, folder, 0)
+
     def _is_far(self, floor: Floor, folder: str, size: int) -> bool:
         reading = self._readings.get(folder, _NO_READING)
         now = time.monotonic()

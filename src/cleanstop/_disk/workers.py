@@ -79,22 +79,22 @@ if hasattr(os, "register_at_fork"):
 class Steps(ThreadCall[None]):
     """A call that opens a file with ``begin``, pauses wherever ``steps`` yields, and has ``size`` bytes to commit.
 
-    ``steps`` yields True once it has synced other files too.
+    ``begin`` returns False if it must not pause. ``steps`` yields True once it has synced other files too.
 
     With ``more_to_come``, it waits a moment for other files before it begins.
     """
 
-    __slots__ = ("_begin", "_steps", "_workers", "more_to_come", "size")
+    __slots__ = ("_begin", "_may_pause", "_steps", "_workers", "more_to_come", "size")
 
     def __init__(
-        self, begin: Callable[[], None], steps: Iterator[bool], workers: DiskWorkers, size: int, *, more_to_come: bool
+        self, begin: Callable[[], bool], steps: Iterator[bool], workers: DiskWorkers, size: int, *, more_to_come: bool
     ) -> None:
         self._begin = begin
         self._steps = steps
         self._workers = workers
         self.size = size
         self.more_to_come = more_to_come
-        super().__init__(begin, workers=workers)
+        super().__init__(lambda: None, workers=workers)
 
     def take_step(self) -> bool:
         """True if there is another."""
@@ -115,7 +115,7 @@ class Steps(ThreadCall[None]):
         for synced_others in self._steps:
             if synced_others:
                 self._workers.alone_until = time.perf_counter() + _ALONE_FOR
-            if has_paused or _descriptors.take(self):
+            if has_paused or (self._may_pause and _descriptors.take(self)):
                 return True
         return False
 
@@ -124,7 +124,7 @@ class Steps(ThreadCall[None]):
         self._set_up()
         others_hold_some = bool(_descriptors.holders)
         try:
-            self._begin()
+            self._may_pause = self._begin()
         except OSError as error:
             if error.errno != errno.EMFILE or not (others_hold_some or _descriptors.holders):
                 raise

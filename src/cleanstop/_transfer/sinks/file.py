@@ -257,10 +257,12 @@ class FileSink(Sink):
         for _ in self._finish():
             pass
 
-    def _join_batch(self) -> None:
+    def _join_batch(self) -> bool:
         check_cancelled()
-        self._create()
+        file = self._create()
         self._turn_in_batch = next_turn()
+        # Names and records take room too, which the next file's look at the floor must see.
+        return not file.space.is_near_floor(file.folder)
 
     def _finish(self) -> Iterator[bool]:
         pauses = self._destination.durable  # it will anyway, and one step for many files is quicker than many for one
