@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
+# No pattern is compiled here, which would add a tenth to the time of `import cleanstop`.
 # These are about one connection, one server, or the form in which the bytes travelled.
-_NOT_PASSED_ON = re.compile(
+_NOT_PASSED_ON = (
     r"connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|alt-svc|date|server|set-cookie2?"
     r"|accept-ranges|content-(range|length|encoding)"
 )
-_OF_EXACT_BYTES = re.compile(r"etag|content-md5|(content-|repr-)?digest|x-goog-hash|x-amz-checksum-.*")
-_VALID_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_VALID_VALUE = re.compile(r"[\t -~\x80-\xff]*")
+_OF_EXACT_BYTES = r"etag|content-md5|(content-|repr-)?digest|x-goog-hash|x-amz-checksum-.*"
+_VALID_NAME = r"(?a)[\w!#$%&'*+.^`|~-]+"
+_VALID_VALUE = r"[\t -~\x80-\xff]*"
 
 
 class Headers(Mapping[str, str]):
@@ -39,10 +40,12 @@ def passed_on(received: Mapping[str, str], *, verbatim: bool) -> dict[str, str]:
     for_one_hop = {name.strip() for name in received.get("connection", "").lower().split(",")}
 
     def passes(name: str, value: str) -> bool:
-        if name in for_one_hop or _NOT_PASSED_ON.fullmatch(name):
+        if name in for_one_hop or re.fullmatch(_NOT_PASSED_ON, name):
             return False
-        if not verbatim and _OF_EXACT_BYTES.fullmatch(name):
+        if not verbatim and re.fullmatch(_OF_EXACT_BYTES, name):
             return False
-        return bool(_VALID_NAME.fullmatch(name) and _VALID_VALUE.fullmatch(value))  # or a server refuses to send it
+        return bool(
+            re.fullmatch(_VALID_NAME, name) and re.fullmatch(_VALID_VALUE, value)
+        )  # or a server refuses to send it
 
     return {name: value for name, value in received.items() if passes(name, value)}
