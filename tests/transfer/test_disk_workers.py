@@ -1,3 +1,5 @@
+import asyncio
+import gzip
 import os
 import stat
 import threading
@@ -23,6 +25,7 @@ async def test_the_syncs_of_small_files_overlap(tmp_path, disk_faults):
     assert contents(tmp_path) == {str(number): b"data" for number in range(8)}
 
 
+@pytest.mark.skipif(os.name == "nt", reason="it looks at the offsets of writes")
 async def test_the_writes_of_many_large_files_overlap_on_a_slow_disk(tmp_path, disk_faults, sizes):
     sizes(batch=1000)
     together = threading.Barrier(8, timeout=60)
@@ -30,6 +33,27 @@ async def test_the_writes_of_many_large_files_overlap_on_a_slow_disk(tmp_path, d
     content = noise(20_000)
     await ingest([Source.from_stream(chunks_of(content), str(number)) for number in range(8)], tmp_path)
     assert contents(tmp_path) == {str(number): content for number in range(8)}
+
+
+async def test_writes_that_hang_hold_up_no_other_calls_decoding(tmp_path, disk_faults, sizes):
+    sizes(batch=1000)
+    hanging, released = threading.Event(), threading.Event()
+
+    def hang(call):
+        if bytes(call.args[1]).startswith(b"hang"):
+            hanging.set()
+            released.wait(60)
+
+    disk_faults.before("write", hang)
+    stuck = [Source.from_stream(chunks_of(b"hang" * 5000), str(number)) for number in range(8)]
+    task = asyncio.create_task(ingest(stuck, tmp_path / "stuck"))
+    await asyncio.to_thread(hanging.wait)
+    packed = Source.from_stream(chunks_of(gzip.compress(noise(200_000))), "a.gz")
+    await ingest(packed, tmp_path / "free", decompress=True)
+    assert not task.done()
+    released.set()
+    await task
+    assert contents(tmp_path / "free") == {"a": noise(200_000)}
 
 
 @pytest.mark.skipif(os.name == "nt", reason="it looks at the offsets of writes")

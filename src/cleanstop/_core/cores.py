@@ -20,22 +20,26 @@ class SpareCores:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._permits = threading.Semaphore(max(1, cores - 1))
         self._last_taken = 0.0
+        self._may_be_waiting: list[None] = []  # an entry for each turn that was taken with `may_wait`
 
     def run(self, fn: Callable[..., T], *args: object, may_wait: bool = False) -> T:
         """In a thread, call ``fn``, which computes for a few milliseconds, when a core is free for it.
 
-        With ``may_wait`` it can also wait for a disk, as the others may. Then it goes ahead once no turn ends in time.
+        With ``may_wait`` it can also wait for a disk. Once its turn is overdue, the others go ahead without one.
         """
         permits = self._permits
-        while not permits.acquire(timeout=_OVERDUE if may_wait else None):
+        waiting = self._may_be_waiting if may_wait else []
+        while not permits.acquire(timeout=_OVERDUE):
             check_cancelled()
-            if time.monotonic() - self._last_taken > _OVERDUE:
+            if self._may_be_waiting and time.monotonic() - self._last_taken > _OVERDUE:
                 return fn(*args)
+        self._last_taken = time.monotonic()
+        waiting.append(None)
         try:
-            self._last_taken = time.monotonic()
             check_cancelled()
             return fn(*args)
         finally:
+            waiting.pop()
             permits.release()
 
 
