@@ -215,15 +215,16 @@ class DiskWorkers:
             except IndexError:  # another worker was quicker
                 return
             pool.running.add(call)
-            if isinstance(call, Steps) and self._limit == 1:
-                turns.take()
-            else:  # the call may be long, or the disk slow
-                turns.end()
-            if isinstance(call, Steps):
-                goes_on = call.take_step()
-            else:
+            if type(call) is not Steps:
+                turns.end()  # the call may be long
                 call.run()
                 goes_on = False
+            else:
+                if self._limit == 1:
+                    turns.take()
+                else:  # the disk is slow
+                    turns.end()
+                goes_on = call.take_step()
             pool.running.discard(call)
             (self._queue if goes_on else self._finished).append(call)
             wall = time.perf_counter()

@@ -109,10 +109,12 @@ class HttpSession:
             private = renewed if trusted else None
             if private is None:
                 private = await ask_headers(secrets) if trusted and any(secrets) else {}
-            sent = self._default_headers(url, first, trust, as_client) | private | headers
-            cookies = self._cookies.cookies_for(url) if self._cookies else None
-            if cookies:
-                sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
+            if ahead is not None:
+                sent = ahead.request.headers
+            else:
+                sent = self._default_headers(url, first, trust, as_client) | private | headers
+                if cookies := self._cookies and self._cookies.cookies_for(url):
+                    sent["cookie"] = "; ".join(filter(None, [private.get("cookie"), *cookies]))
 
             response = await self._connections.send(
                 method, url, sent, label, body and body(), trusted=as_client, ahead=ahead

@@ -28,6 +28,7 @@ from ..._stores.base import Arrival, Kept, Sink, Version
 from .commit import Commit
 
 _SMALL = 256 << 10  # beyond this, hashing is worth a thread of its own
+_FEW_CHUNKS = 16  # in a run, which are quicker written one by one than joined
 _FEW_FILES = 2  # under way, which leave a core idle
 _MANY_FILES = 4  # beyond this, their threads would keep the caller's loop waiting for a core
 
@@ -219,15 +220,12 @@ class FileSink(Sink):
                 digest.update(chunk)
 
         with Beside(hash_runs):
-            for _ in runs:
-                self._write_first(file)
-
-    def _write_first(self, file: StagedFile) -> tuple[int, bytes]:
-        offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled
-        data = b"".join(chunks)
-        self._write(file, offset, data)
-        self._queue.popleft()
-        return offset, data
+            for chunks in runs:
+                offset = self._queue[0][0]
+                for data in chunks if len(chunks) <= _FEW_CHUNKS else [b"".join(chunks)]:
+                    self._write(file, offset, data)
+                    offset += len(data)
+                self._queue.popleft()
 
     def _write_queue(self, catch_up: float) -> StagedFile:
         """``catch_up`` is the most that is read back for the hash."""
@@ -236,7 +234,10 @@ class FileSink(Sink):
             self._digest = self._arrival.new_digest() if self._verifies else Digest(None)
         digest = self._digest
         while self._queue:
-            offset, data = self._write_first(file)
+            offset, chunks = self._queue[0]  # stays queued until written, in case only this attempt is cancelled
+            data = b"".join(chunks)
+            self._write(file, offset, data)
+            self._queue.popleft()
             if offset == digest.size:
                 digest.update(data)
             else:
