@@ -366,6 +366,13 @@ async def in_a_scope(fn):
         await anyio.to_thread.run_sync(fn)
 
 
+async def in_a_generator(fn):
+    async def results():
+        yield await anyio.to_thread.run_sync(fn)
+
+    await anext(results())
+
+
 @pytest.mark.parametrize(
     ("run", "check"),
     [
@@ -373,6 +380,7 @@ async def in_a_scope(fn):
         (anyio.to_thread.run_sync, anyio.from_thread.check_cancelled),
         (anyio.to_thread.run_sync, lambda: anyio.from_thread.run(anyio.sleep, 30)),
         (in_a_scope, anyio.from_thread.check_cancelled),
+        (in_a_generator, anyio.from_thread.check_cancelled),
         (abandoning, anyio.from_thread.check_cancelled),
         (asyncio.to_thread, check_cancelled),
     ],

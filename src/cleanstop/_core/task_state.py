@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gc
 import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any, TypeAlias
 
 Task: TypeAlias = "asyncio.Task[Any]"
@@ -20,6 +22,26 @@ Task: TypeAlias = "asyncio.Task[Any]"
 def waiter_of(task: Task) -> asyncio.Future[Any] | None:
     """The future that ``task`` is suspended on; None if it is ready to run."""
     return getattr(task, "_fut_waiter", None)
+
+
+def anyio_thread_of(task: Task) -> asyncio.Future[Any] | None:
+    """The outcome of the thread that ``task`` waits for in ``anyio.to_thread``, which is not always its waiter."""
+    link: Any = task.get_coro()
+    while link is not None:
+        frame = getattr(link, "cr_frame", None)
+        if frame is not None and frame.f_code.co_name == "run_sync_in_worker_thread":
+            outcome = frame.f_locals.get("future")
+            return outcome if asyncio.isfuture(outcome) else None
+        link = _awaited_by(link)
+    return None
+
+
+def _awaited_by(link: object) -> object:
+    for name in ("cr_await", "ag_await", "gi_yieldfrom"):
+        if hasattr(link, name):
+            return getattr(link, name)
+    # A step of an async generator, or a coroutine's `__await__`, has no attribute for what it wraps.
+    return next((each for each in gc.get_referents(link) if isinstance(each, CoroutineType | AsyncGeneratorType)), None)
 
 
 def awaited_tasks(task: Task) -> Iterator[Task]:

@@ -22,7 +22,7 @@ import anyio
 
 from .cancel import causes, in_loop, native_task, now, trio_clock
 from .frames import has_yielded, plain_time_left
-from .task_state import Position, Task, awaited_tasks, scope_of, shields, stop_anyio_thread, waiter_of
+from .task_state import Position, Task, anyio_thread_of, awaited_tasks, scope_of, shields, stop_anyio_thread, waiter_of
 
 CANCEL_AGAIN_AFTER = 5.0
 _POLL_SECONDS = 0.05  # for changes that do not wake the task, such as a shield that another task lifts
@@ -54,6 +54,7 @@ class TimeLimit:
         "_expired_at",
         "_generator",
         "_open",
+        "_outcome",
         "_outer",
         "_outer_scope",
         "_requests",
@@ -70,6 +71,7 @@ class TimeLimit:
     )
     _cancels: int
     _children: set[Task]
+    _outcome: asyncio.Future[Any] | None  # of what `_watched` is for
     _shield: object
     _stale: int
     _steps: int
@@ -137,7 +139,7 @@ class TimeLimit:
         self._timer = None
         if self._expired_at is None:
             return False
-        self._watched = self._shield = None
+        self._watched = self._outcome = self._shield = None
         if _unwinding.get(task) is self:
             del _unwinding[task]
         for _ in range(self._cancels):
@@ -165,7 +167,7 @@ class TimeLimit:
         elif self._open and self._expired_at is None:
             self._cancels = self._stale = self._steps = 0
             self._children = set()
-            self._watched = self._shield = None
+            self._watched = self._outcome = self._shield = None
             self._expired_at = self._task.get_loop().time()
             self._try_to_cancel()
 
@@ -192,11 +194,14 @@ class TimeLimit:
             if waiter is not self._watched:
                 waiter.add_done_callback(self._after_step)
         self._watched = waiter
+        self._outcome = anyio_thread_of(obstacle) or waiter
 
     def _stopped_by_thread(self) -> bool:
         """Has the task been handed a cancellation that its thread raised? Another would hit its clean-up."""
-        waiter = self._watched
-        return waiter is not None and waiter.done() and not waiter.cancelled() and _is_cancellation(waiter.exception())
+        outcome = self._outcome
+        if outcome is None or not outcome.done() or outcome.cancelled():
+            return False
+        return _is_cancellation(outcome.exception())
 
     def _obstacle(self, task: Task) -> Task | None:
         """The task that must take a step before ``task`` can be cancelled safely, if any."""
@@ -234,7 +239,7 @@ class TimeLimit:
             self._try_to_cancel()
 
     def _mark_cancelled(self, task: Task) -> None:
-        self._watched = None
+        self._watched = self._outcome = None
         _unwinding[task] = self
         self._try_again(task, self._again_after)
 
