@@ -44,8 +44,7 @@ def passed_on(received: Mapping[str, str], *, verbatim: bool) -> dict[str, str]:
             return False
         if not verbatim and re.fullmatch(_OF_EXACT_BYTES, name):
             return False
-        return bool(
-            re.fullmatch(_VALID_NAME, name) and re.fullmatch(_VALID_VALUE, value)
-        )  # or a server refuses to send it
+        # A server would refuse to send any other.
+        return bool(re.fullmatch(_VALID_NAME, name) and re.fullmatch(_VALID_VALUE, value))
 
     return {name: value for name, value in received.items() if passes(name, value)}

@@ -124,8 +124,8 @@ class Space:
         global _written
         spaces = (self, *self._outer)
         growth = total - self.used if total > self.used else 0
-        for space in spaces if growth else ():
-            if space.limit is not None and space.used + growth > space.limit:
+        for space in spaces:
+            if growth and space.limit is not None and space.used + growth > space.limit:
                 self.check_quota(growth, what)
         for space in spaces:
             space.used += growth

@@ -48,8 +48,8 @@ from .tree import open_to_sync, sync_tree, walk
 Annotate: TypeAlias = Callable[[str | int, os.stat_result], bool]
 """Sets a file's extended attributes, given its path or descriptor, and its status. False if it cannot have any."""
 
-ANNOTATION_ALLOWS = 10**6
-"""The nanoseconds after its start in which an ``Annotate`` takes a change of the file's status to be ours."""
+CTIME_MARGIN_NS = 10**6
+"""For this long after it begins, an ``Annotate`` takes a change of the file's status to be ours."""
 
 
 class _Prepared(NamedTuple):
@@ -201,7 +201,7 @@ class StagedFile(Staged, OpenFile):
             if self.path is None:
                 self._commit_by_link(target, overwrite)
             if self.committed:
-                if annotate and time.monotonic_ns() - annotated_at > ANNOTATION_ALLOWS:
+                if annotate and time.monotonic_ns() - annotated_at > CTIME_MARGIN_NS:
                     annotate(self.fd, status)
                 self.close()
             else:

@@ -33,8 +33,9 @@ class Target(NamedTuple):
     @property
     def folder(self) -> str:
         folder = self.path.rpartition("/")[0]
-        is_plain = os.name == "posix" and folder[-1:] not in "/"  # then this is the same, and many times quicker
-        return folder if is_plain else os.path.dirname(self.path)
+        if os.name == "posix" and folder and folder[-1] != "/":
+            return folder  # the same as `dirname` gives, and many times quicker
+        return os.path.dirname(self.path)
 
     @property
     def limits_access(self) -> bool:

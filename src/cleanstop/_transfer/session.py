@@ -58,9 +58,9 @@ class Begun:
 
     async def aclose(self) -> None:
         """Give up whatever was not taken."""
-        host = self._host
-        if host is not None and self.take_slot():
-            host.release(None)
+        if self._host is not None:
+            self._host.release(None)
+            self._host = None
         await self._ahead.aclose()
 
 

@@ -96,7 +96,9 @@ def result_of(state: CopyState, delivery: Delivery, path: Path | None, attempts:
     for note in delivery.notes:
         logger.warning("%s: %s", path, note)
     size = state.received if state.checksum else state.size
-    return Result(source, path, "done", size, state.checksum, attempts, None, delivery.notes, state.content_type)
+    return Result(
+        source, path, "done", size, state.checksum, attempts, notes=delivery.notes, content_type=state.content_type
+    )
 
 
 class _Job:

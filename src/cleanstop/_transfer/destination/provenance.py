@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from ..._core.state import state_path
 from ..._disk import metadata
-from ..._disk.staging import ANNOTATION_ALLOWS
+from ..._disk.staging import CTIME_MARGIN_NS
 from ..._disk.tree import walk
 from ..._formats import checksums
 from ..._stores.base import Version
@@ -69,14 +69,14 @@ class Provenance(NamedTuple):
 
     def attach(self, handle: str | int, info: os.stat_result) -> bool:
         """Put the record on a file whose status is ``info``. False if the filesystem cannot hold it."""
-        written = time.time_ns() + ANNOTATION_ALLOWS  # writing the record is itself a change of the file's status
+        written = time.time_ns() + CTIME_MARGIN_NS  # writing the record is itself a change of the file's status
         if not metadata.set_attribute(handle, ATTRIBUTE, self._encoded(info.st_size, info.st_mtime_ns, written)):
             return False
         if info.st_size > _SMALL:  # a slow call, or a file server's clock, would cost it a reading on each rerun
             with suppress(OSError):
                 changed = os.stat(handle).st_ctime_ns
                 if changed > written:
-                    written = changed + 50 * ANNOTATION_ALLOWS
+                    written = changed + 50 * CTIME_MARGIN_NS
                     metadata.set_attribute(handle, ATTRIBUTE, self._encoded(info.st_size, info.st_mtime_ns, written))
         return True
 

@@ -1,6 +1,7 @@
 """Write and hash chunks in a thread while the next ones are read, then commit.
 
-One thread call runs at a time. A small file needs only the last, and a disk worker takes that, with others.
+One thread call runs at a time; for a lone file it hashes in a second thread.
+A small file needs only the last, and a disk worker takes that, with others.
 """
 
 from __future__ import annotations
